@@ -1,0 +1,1 @@
+"""The broker process: it hosts partitions and connects them to their peers."""

@@ -1,0 +1,1 @@
+"""The catalog: which brokers and topics exist, and where their replicas belong."""

@@ -1,0 +1,146 @@
+"""One connection to one broker: calls go out in order, and each reply goes to its callback."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol, Self
+
+import anyio
+
+from ...protocol.addresses import Address
+from ...protocol.errors import ProtocolError
+from ...protocol.framing import FrameReader, encode_frame
+from ...protocol.handshake import GREETINGS, ClientHello, Unwelcome, Welcome, encode_hello
+from ...protocol.limits import MAX_HANDSHAKE_BYTES, MIB
+from ...protocol.replies import ANSWERS, Code, Failure, Respond
+from ...protocol.requests import Call, Cancel, Request
+
+_CHECKS_PER_SILENCE = 4
+
+
+class ByteStream(Protocol):
+    """The client's network seam. Both directions raise OSError when the connection fails."""
+
+    async def send(self, data: bytes, /) -> None: ...
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        """Empty once the other end has closed."""
+
+    def close(self) -> None: ...
+
+
+Connect = Callable[[Address], Awaitable[ByteStream]]
+
+
+class Refused(Exception):
+    """A broker answered the hello and said no."""
+
+    def __init__(self, unwelcome: Unwelcome) -> None:
+        super().__init__(unwelcome.reason)
+        self.passing = unwelcome.passing
+
+
+class Connection:
+    """`open` it, then keep `run` going in a task. When it ends, every open call is answered with INTERRUPTED."""
+
+    def __init__(self, address: Address, stream: ByteStream, frames: FrameReader, welcome: Welcome) -> None:
+        self.address = address
+        self.welcome = welcome
+        self.closed = False
+        self._stream = stream
+        self._frames = frames
+        self._calls: dict[int, Respond] = {}
+        self._last_id = 0
+        self._unsent: list[bytes] = []
+        self._has_unsent = anyio.Event()
+        self._silent_checks = 0
+        self._scope = anyio.CancelScope()
+
+    @classmethod
+    async def open(cls, connect: Connect, address: Address, hello: ClientHello) -> Self:
+        """Raises OSError, ProtocolError or Refused. The caller sets the deadline."""
+        stream = await connect(address)
+        try:
+            await stream.send(encode_hello(hello))
+            frames = FrameReader()
+            while (greeting := frames.next(GREETINGS, MAX_HANDSHAKE_BYTES)) is None:
+                frames.feed(await _receive(stream))
+            if isinstance(greeting, Unwelcome):
+                raise Refused(greeting)
+        except BaseException:
+            stream.close()
+            raise
+        return cls(address, stream, frames, greeting)
+
+    def call(self, request: Request, respond: Respond) -> int:
+        """Queue a request on a connection that is not closed. `respond` is called once, later."""
+        assert not self.closed
+        self._last_id += 1
+        self._send(Call(self._last_id, request))
+        self._calls[self._last_id] = respond
+        return self._last_id
+
+    def cancel(self, call_id: int) -> None:
+        """Forget a call. The broker drops it if it is a standing fetch, and may carry out any other."""
+        if self._calls.pop(call_id, None) is not None:
+            self._send(Call(call_id, Cancel()))
+
+    def close(self, reason: str = "it was closed") -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._scope.cancel()
+        failure = Failure(Code.INTERRUPTED, f"lost the connection to {self.address}: {reason}")
+        calls, self._calls = self._calls, {}
+        for respond in calls.values():
+            respond(failure)
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._write)
+                    tasks.start_soon(self._watch_silence)
+                    await self._read()
+        finally:
+            self._stream.close()
+            self.close()
+
+    def _send(self, call: Call) -> None:
+        self._unsent.append(encode_frame(call))
+        self._has_unsent.set()
+
+    async def _write(self) -> None:
+        try:
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent = anyio.Event()
+                frames, self._unsent = self._unsent, []
+                await self._stream.send(b"".join(frames))
+        except OSError as error:
+            self.close(str(error))
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                for answer in self._frames.drain(ANSWERS):
+                    if respond := self._calls.pop(answer.id, None):
+                        respond(answer.reply)
+                    elif answer.id == 0 and isinstance(answer.reply, Failure):
+                        raise ProtocolError(answer.reply.message)
+                self._frames.feed(await _receive(self._stream))
+                self._silent_checks = 0
+        except (OSError, ProtocolError) as error:
+            self.close(str(error))
+
+    async def _watch_silence(self) -> None:
+        # Checks are counted rather than timed, so that a stall of this process is not blamed on the broker.
+        silence_s = self.welcome.silence_ms / 1000
+        while self._silent_checks <= _CHECKS_PER_SILENCE:
+            await anyio.sleep(silence_s / _CHECKS_PER_SILENCE)
+            self._silent_checks = self._silent_checks + 1 if self._calls else 0
+        self.close(f"the broker was silent for {silence_s:g} s")
+
+
+async def _receive(stream: ByteStream) -> bytes:
+    if data := await stream.receive(MIB):
+        return data
+    raise ConnectionResetError("the broker closed it")

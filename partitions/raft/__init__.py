@@ -1,0 +1,1 @@
+"""Raft, free of I/O."""

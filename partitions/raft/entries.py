@@ -1,0 +1,98 @@
+"""What a Raft log holds. Entries and snapshots are the same on every replica, in memory, on the wire and on disk."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+
+class Member(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
+    """A replica. One that has lost its disk gets a new incarnation, so it can never pass for the one that promised."""
+
+    broker: int
+    incarnation: int
+
+
+class Configuration(Struct, frozen=True, array_like=True):
+    """Who votes. While `outgoing` is not empty the configuration is joint, and every decision needs two majorities."""
+
+    voters: tuple[Member, ...]
+    outgoing: tuple[Member, ...] = ()
+    learners: tuple[Member, ...] = ()
+    version: int = 0  # of the latest request to change it, so that a delayed older request can be refused
+
+    @property
+    def joint(self) -> bool:
+        return bool(self.outgoing)
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return tuple(dict.fromkeys(self.voters + self.outgoing + self.learners))
+
+    def is_voter(self, member: Member) -> bool:
+        return member in self.voters or member in self.outgoing
+
+    def quorum_value(self, value_of: Callable[[Member], int]) -> int:
+        """The highest value that a majority of each voter set has reached. Of 10, 10, 8 and 8, that is 8."""
+        value = _majority_value(self.voters, value_of)
+        return min(value, _majority_value(self.outgoing, value_of)) if self.outgoing else value
+
+    def has_quorum(self, agrees: Callable[[Member], bool]) -> bool:
+        return bool(self.quorum_value(agrees))
+
+
+def _majority_value(voters: tuple[Member, ...], value_of: Callable[[Member], int]) -> int:
+    return sorted(map(value_of, voters))[(len(voters) - 1) // 2]
+
+
+class _Entry(Struct, frozen=True, array_like=True):
+    index: int
+    term: int
+
+
+class InitialEntry(_Entry, frozen=True, tag=1):
+    """A leader's first entry. Committing it commits everything that the leader inherited."""
+
+
+class ConfigurationEntry(_Entry, frozen=True, tag=2):
+    """The configuration rules from the moment that it is in the log, committed or not."""
+
+    configuration: Configuration
+
+
+class ApplicationEntry(_Entry, frozen=True, tag=3):
+    """Every batch that was waiting. With no records, `highest_position` is one below `lowest_position`."""
+
+    lowest_position: int
+    highest_position: int
+    append_ms: int  # the leader's clock: the only time that a state machine may use
+    newest_record_ms: int
+    opens_segment: bool  # the leader decides, so that segments roll at the same entries on every replica
+    batches: list[bytes]
+
+
+Entry = InitialEntry | ConfigurationEntry | ApplicationEntry
+
+_ENTRY_OVERHEAD_BYTES = 64
+
+
+def entry_bytes(entry: Entry) -> int:
+    """About what the entry takes on the wire or on disk."""
+    if isinstance(entry, ApplicationEntry):
+        return _ENTRY_OVERHEAD_BYTES + sum(map(len, entry.batches))
+    return _ENTRY_OVERHEAD_BYTES
+
+
+class TermStart(Struct, frozen=True, array_like=True, gc=False):
+    """Entries have this term from this index up to the next TermStart."""
+
+    index: int
+    term: int
+
+
+class Snapshot(Struct, frozen=True, array_like=True):
+    """All that the entries up to and including `index` imply."""
+
+    index: int
+    term: int
+    configuration: Configuration
+    state: bytes

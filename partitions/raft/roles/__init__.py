@@ -1,0 +1,1 @@
+"""One class for each role that a replica can be in."""

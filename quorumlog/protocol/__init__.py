@@ -1,0 +1,1 @@
+"""What client and server share: records, batches, errors, ids, wire messages and framing."""

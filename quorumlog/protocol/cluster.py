@@ -1,0 +1,60 @@
+"""How a cluster describes itself: topics, brokers and partitions."""
+
+from msgspec import Struct
+
+from .limits import DEFAULT_SEGMENT_BYTES
+
+
+class TopicSettings(Struct, frozen=True):
+    """Nothing is deleted unless a retention is set."""
+
+    retention_ms: int | None = None
+    retention_bytes: int | None = None  # for each partition
+    segment_bytes: int = DEFAULT_SEGMENT_BYTES
+
+
+class Topic(Struct, frozen=True):
+    name: str
+    id: str
+    partitions: int
+    replicas: int
+    retention_ms: int | None
+    retention_bytes: int | None
+    segment_bytes: int
+
+
+class PositionRange(Struct, frozen=True):
+    """A partition holds the positions from `start` up to but not including `end`."""
+
+    partition: int
+    start: int
+    end: int
+
+
+class BrokerStatus(Struct, frozen=True):
+    id: int
+    address: str
+    alive: bool
+
+
+class PartitionStatus(Struct, frozen=True):
+    """`replicas` begins with the preferred leader. Without a leader, the figures are those of the furthest replica."""
+
+    topic: str
+    partition: int
+    leader: int | None
+    term: int
+    replicas: list[int]
+    learners: list[int]
+    in_sync: list[int]
+    start: int
+    end: int
+
+
+class ClusterStatus(Struct, frozen=True):
+    """`controller` is the broker that leads the catalog; topics cannot be made or deleted without one."""
+
+    cluster_id: str
+    controller: int | None
+    brokers: list[BrokerStatus]
+    partitions: list[PartitionStatus]

@@ -1,0 +1,122 @@
+"""The native payload: a batch's records as MessagePack columns, so that no Python loop runs per record.
+
+Six arrays follow each other: keys, values, timestamps, header counts, header names and header values. Keys come first
+so that they can be read alone. Three may be cut short: no keys means that all are null, one timestamp holds for every
+record, and no header counts means that no record has headers.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice, repeat
+from types import NoneType
+from typing import Any
+
+import msgpack
+from msgspec import Struct
+
+from .errors import Rejected
+from .limits import MAX_BATCH_HEADERS, MAX_RECORD_BYTES
+from .records import Headers, Record
+
+# The most that packing adds to a batch, to each record and to each header.
+BATCH_OVERHEAD_BYTES = 30
+RECORD_OVERHEAD_BYTES = 24
+HEADER_OVERHEAD_BYTES = 10
+
+MAX_TIMESTAMP_MS = 2**63 - 1
+
+_BYTES_OR_NULL = {bytes, NoneType}
+_COLUMN_TYPES: tuple[set[type], ...] = (_BYTES_OR_NULL, _BYTES_OR_NULL, {int}, {int}, {str}, _BYTES_OR_NULL)
+
+
+class Columns(Struct):
+    """A batch's records. `keys` and `headers` may be empty, and `timestamps` may hold one for all."""
+
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes | None]
+    timestamps: Sequence[int]
+    headers: Sequence[Headers] = ()
+
+    def records(self, topic: str, partition: int, first_position: int) -> Iterable[Record]:
+        return map(
+            Record,
+            repeat(topic),
+            repeat(partition),
+            range(first_position, first_position + len(self.values)),
+            self.timestamps if len(self.timestamps) > 1 else repeat(self.timestamps[0]),
+            self.keys or repeat(None),
+            self.values,
+            self.headers or repeat(()),
+        )
+
+
+def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
+    size = len(key or b"") + len(value or b"")
+    return size + sum(len(name.encode()) + len(data or b"") for name, data in headers) if headers else size
+
+
+def check_record_size(size_bytes: int) -> None:
+    if size_bytes > MAX_RECORD_BYTES:
+        raise Rejected(f"a record of {size_bytes:,} bytes is over the limit of 4 MiB ({MAX_RECORD_BYTES:,} bytes)")
+
+
+def pack_columns(columns: Columns) -> bytes:
+    pairs = list(chain.from_iterable(columns.headers))
+    if len(pairs) > MAX_BATCH_HEADERS:
+        raise Rejected(f"a batch with {len(pairs):,} headers is over the limit of {MAX_BATCH_HEADERS:,}")
+    counts = list(map(len, columns.headers)) if pairs else ()
+    names, data = zip(*pairs, strict=True) if pairs else ((), ())
+    packer = msgpack.Packer(autoreset=False)
+    for column in (columns.keys, columns.values, columns.timestamps, counts, names, data):
+        packer.pack(column)
+    return packer.bytes()
+
+
+def unpack_columns(payload: bytes) -> Columns:
+    """Decode a payload that `check_columns` has passed."""
+    keys, values, timestamps, counts, names, data = _unpack(payload)
+    pairs = zip(names, data, strict=True)
+    return Columns(keys, values, timestamps, [tuple(islice(pairs, n)) for n in counts])
+
+
+def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
+    """Raise Rejected unless the payload holds exactly `count` well-formed records within the limits."""
+    try:
+        columns = _unpack(payload)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise Rejected(f"the batch does not decode to its stated count of {count}: {error!r}") from None
+    if not all(set(map(type, column)) <= types for column, types in zip(columns, _COLUMN_TYPES, strict=True)):
+        raise Rejected("the batch holds a key, value, timestamp or header of the wrong type")
+    keys, values, timestamps, counts, names, data = columns
+    if len(values) != count or len(keys) not in (0, count) or len(timestamps) not in (1, count):
+        raise Rejected(f"the batch does not decode to its stated count of {count}: it has {len(values)} values")
+    if len(counts) not in (0, count) or min(counts, default=0) < 0 or not sum(counts) == len(names) == len(data):
+        raise Rejected("the batch's headers do not match their stated counts")
+    if min(timestamps) < 0 or max(timestamps) != newest_ms:
+        raise Rejected("the batch has a negative timestamp, or misstates its newest one")
+    if len(payload) > MAX_RECORD_BYTES:  # otherwise no one record can be over the limit
+        whole = unpack_columns(payload)
+        check_record_size(max(map(record_size, keys or repeat(None), values, whole.headers or repeat(()))))
+
+
+def _unpack(payload: bytes) -> list[list[Any]]:
+    """The six raw columns. A few bytes can claim millions of items, so both arrays and their lengths are bounded."""
+    allowance = iter(_COLUMN_TYPES)
+
+    def count_array(items: list[Any]) -> list[Any]:
+        if next(allowance, None) is None:
+            raise ValueError("it has more than six arrays")
+        return items
+
+    unpacker = msgpack.Unpacker(
+        read_size=len(payload) or 1,
+        max_buffer_size=len(payload) or 1,
+        max_array_len=MAX_BATCH_HEADERS,
+        max_map_len=0,
+        max_ext_len=0,
+        list_hook=count_array,
+    )
+    unpacker.feed(payload)
+    columns = [unpacker.unpack() for _ in _COLUMN_TYPES]
+    if unpacker.tell() != len(payload) or set(map(type, columns)) != {list}:
+        raise ValueError("expected six arrays and nothing else")
+    return columns

@@ -1,0 +1,41 @@
+"""The errors that users see."""
+
+
+class QuorumlogError(Exception):
+    """The base of every error that Quorumlog raises."""
+
+
+class TopicNotFound(QuorumlogError):
+    """There is no such topic. Nothing was written."""
+
+
+class Rejected(QuorumlogError):
+    """The request is wrong and would be refused again. Nothing was written."""
+
+
+class TopicExists(Rejected):
+    """A topic of that name is already there."""
+
+
+class Unavailable(QuorumlogError):
+    """The cluster could not take the request by its deadline. Nothing was written."""
+
+
+class OutcomeUnknown(QuorumlogError):
+    """The request was sent and no answer came by its deadline. It may have been written."""
+
+
+class PositionOutOfRange(QuorumlogError):
+    """The position is outside the partition, which holds `start` up to but not including `end`."""
+
+    def __init__(self, message: str, start: int, end: int) -> None:
+        super().__init__(message, start, end)
+        self.start = start
+        self.end = end
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ProtocolError(QuorumlogError):
+    """The other end of a connection sent something that this version cannot accept."""

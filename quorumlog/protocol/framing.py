@@ -1,0 +1,73 @@
+"""Frames on a byte stream: length, CRC32C, then one MessagePack value. Bytes in, messages out, and no I/O."""
+
+import struct
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+from fastcrc import crc32
+
+from .errors import ProtocolError
+from .limits import MAX_FRAME_BYTES
+
+T = TypeVar("T")
+
+_HEADER = struct.Struct("<II")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def encode_frame(message: object) -> bytes:
+    body = _encode(message)
+    return _HEADER.pack(len(body), crc32.iscsi(body)) + body
+
+
+class FrameReader:
+    """Feed it what arrives; take whole frames out. An oversized frame is refused on its header, before it is stored."""
+
+    def __init__(self) -> None:
+        self._data = b""
+        self._offset = 0
+        self._later: list[bytes] = []  # joined to `_data` once, when the frame that is being read is whole
+        self._held_bytes = 0
+        self._needed_bytes = _HEADER.size
+
+    @property
+    def mid_frame(self) -> bool:
+        return self._held_bytes > 0
+
+    def feed(self, data: bytes) -> None:
+        self._later.append(data)
+        self._held_bytes += len(data)
+
+    def next(self, decoder: msgspec.msgpack.Decoder[T], max_bytes: int = MAX_FRAME_BYTES) -> T | None:
+        """The next message, or None until more bytes have been fed."""
+        if self._held_bytes < self._needed_bytes:
+            return None
+        if self._later:
+            rest = self._data[self._offset :]
+            self._data = b"".join([rest, *self._later] if rest else self._later)
+            self._offset = 0
+            self._later.clear()
+        length, checksum = _HEADER.unpack_from(self._data, self._offset)
+        if length > max_bytes:
+            raise ProtocolError(f"a frame of {length:,} bytes is over the limit of {max_bytes:,}")
+        size = _HEADER.size + length
+        if self._held_bytes < size:
+            self._needed_bytes = size
+            return None
+        body = memoryview(self._data)[self._offset + _HEADER.size : self._offset + size]
+        self._offset += size
+        self._held_bytes -= size
+        self._needed_bytes = _HEADER.size
+        if self._offset == len(self._data):
+            self._data, self._offset = b"", 0
+        if crc32.iscsi(body) != checksum:
+            raise ProtocolError("a frame fails its checksum")
+        try:
+            return decoder.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"a frame does not hold a known message: {error}") from None
+
+    def drain(self, decoder: msgspec.msgpack.Decoder[T]) -> Iterator[T]:
+        while (message := self.next(decoder)) is not None:
+            yield message

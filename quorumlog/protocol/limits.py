@@ -1,0 +1,32 @@
+"""The limits that clients and brokers both enforce."""
+
+import re
+
+from .errors import Rejected
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_RECORD_BYTES = 4 * MIB  # key, value and headers together
+MAX_BATCH_BYTES = 8 * MIB  # the packed records, before compression
+MAX_BATCH_RECORDS = 65_536
+MAX_BATCH_HEADERS = 262_144
+MAX_FRAME_BYTES = 16 * MIB
+MAX_HANDSHAKE_BYTES = 64 * KIB
+MAX_TOPIC_PARTITIONS = 4096
+
+DEFAULT_SEGMENT_BYTES = 64 * MIB
+MIN_SEGMENT_BYTES = 1 * KIB
+MAX_SEGMENT_BYTES = 1024 * MIB
+
+# A partition remembers this many outcomes for each producer, so a producer sends no further past its oldest open batch.
+REMEMBERED_BATCHES = 8
+# A partition forgets a producer that has been silent for this long.
+PRODUCER_MEMORY_MS = 15 * 60 * 1000
+
+_TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+
+
+def check_topic_name(name: str) -> None:
+    if not _TOPIC_NAME.fullmatch(name) or name in (".", ".."):
+        raise Rejected(f"{name[:260]!r} is not a topic name: use 1-249 characters from A-Za-z0-9._- (not . or ..)")

@@ -1,0 +1,94 @@
+"""What a broker answers. Fields go by position, and new ones are only ever added at the end, with a default."""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from .cluster import ClusterStatus, Topic
+
+
+class Code(IntEnum):
+    """Why a request failed. Only after INTERRUPTED and FORGOTTEN can this attempt, or an earlier one, have been written."""
+
+    # Final.
+    REJECTED = 1
+    TOPIC_NOT_FOUND = 2
+    TOPIC_EXISTS = 3
+    FORGOTTEN = 4  # the batch is so old that the partition cannot tell whether it is a repeat
+    # Passing: ask again.
+    NOT_LEADER = 20
+    UNAVAILABLE = 21
+    SEQUENCE_GAP = 22  # the batch does not follow its producer's last one
+    INTERRUPTED = 23  # the leader or the connection to it was lost with the request under way
+
+
+class _Reply(Struct, array_like=True):
+    pass
+
+
+class Failure(_Reply, tag=1):
+    """A final failure of an Append that has used up its sequence is an Appended, never this."""
+
+    code: Code
+    message: str
+
+
+class Appended(_Reply, tag=2):
+    """The batch's outcome has committed, and its sequence is used up. `kind` is a `batch.Kind`."""
+
+    kind: int
+    position: int
+    reason: str = ""
+
+
+class Span(_Reply, tag=3):
+    start: int
+    end: int
+
+
+class Fetched(_Reply, tag=4):
+    """Batches of records, and the answering replica's range. There are none if the position is outside that range."""
+
+    batches: list[bytes]
+    start: int
+    end: int
+
+
+class Routes(_Reply, tag=5):
+    """The leader of each partition as far as this broker knows, and where every broker listens."""
+
+    topic: Topic
+    leaders: list[int | None]
+    addresses: dict[int, str]
+
+
+class Topics(_Reply, tag=6):
+    topics: list[Topic]
+
+
+class Status(_Reply, tag=7):
+    status: ClusterStatus
+
+
+class Done(_Reply, tag=8):
+    pass
+
+
+class Pulse(_Reply, tag=9):
+    """Sent under id 0 to show that the broker is alive while it owes answers."""
+
+
+Reply = Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse
+Respond = Callable[[Reply], None]
+
+
+class Answer(Struct, array_like=True):
+    """Id 0 belongs to no call. A Failure under it says why the broker is closing the connection."""
+
+    id: int
+    reply: Reply
+
+
+ANSWERS = Decoder(Answer)
