@@ -24,7 +24,7 @@ HEADER_OVERHEAD_BYTES = 10
 
 MAX_TIMESTAMP_MS = 2**63 - 1
 
-_BYTES_OR_NULL = {bytes, NoneType}
+_BYTES_OR_NULL: set[type] = {bytes, NoneType}
 _COLUMN_TYPES: tuple[set[type], ...] = (_BYTES_OR_NULL, _BYTES_OR_NULL, {int}, {int}, {str}, _BYTES_OR_NULL)
 
 

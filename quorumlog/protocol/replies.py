@@ -10,7 +10,7 @@ from .cluster import ClusterStatus, Topic
 
 
 class Code(IntEnum):
-    """Why a request failed. Only after INTERRUPTED and FORGOTTEN can this attempt, or an earlier one, have been written."""
+    """Why a request failed. This attempt was not written, unless the code is INTERRUPTED."""
 
     # Final.
     REJECTED = 1

@@ -1,0 +1,69 @@
+"""The clock seam. Every timer of a broker goes through one Clock, so that a simulation can skew or stop them all."""
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+import trio
+
+
+class Alarm:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self.callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Clock:
+    """Keep `run` going in a task. Another clock overrides `now`, `wall_ms` and `sleep_until`."""
+
+    def __init__(self) -> None:
+        self._alarms: list[tuple[float, int, Alarm]] = []
+        self._order = count()
+        self._nap = trio.CancelScope()
+
+    def now(self) -> float:
+        """Monotonic seconds."""
+        return trio.current_time()
+
+    def wall_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    async def sleep_until(self, deadline_s: float) -> None:
+        await trio.sleep_until(deadline_s)
+
+    async def sleep(self, seconds: float) -> None:
+        await self.sleep_until(self.now() + seconds)
+
+    def call_at(self, deadline_s: float, callback: Callable[[], object]) -> Alarm:
+        if not self._alarms or deadline_s < self._alarms[0][0]:
+            self._nap.cancel()
+        alarm = Alarm(callback)
+        heapq.heappush(self._alarms, (deadline_s, next(self._order), alarm))
+        return alarm
+
+    @contextmanager
+    def move_on_after(self, seconds: float) -> Iterator[trio.CancelScope]:
+        with trio.CancelScope() as scope:
+            alarm = self.call_at(self.now() + seconds, scope.cancel)
+            try:
+                yield scope
+            finally:
+                alarm.cancel()
+
+    async def run(self) -> None:
+        alarms = self._alarms
+        while True:
+            with trio.CancelScope() as self._nap:
+                await self.sleep_until(alarms[0][0] if alarms else math.inf)
+                # The sleep may end a rounding error early, and an alarm that was slept for is due all the same.
+                due_s = max(self.now(), alarms[0][0])
+                while not self._nap.cancel_called and alarms and alarms[0][0] <= due_s:
+                    if callback := heapq.heappop(alarms)[2].callback:
+                        callback()
