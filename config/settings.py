@@ -1,0 +1,147 @@
+"""What one broker is told when it starts, and which values make sense. `loader` knows where they come from."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator, model_validator
+
+from ..protocol.addresses import DEFAULT_ADDRESS, Address
+
+MIN_HEARTBEATS_PER_TIMEOUT = 4
+_MAX_INT32 = 2**31 - 1
+_HOUR_MS = 3_600_000
+
+
+class SettingsConflict(ValueError):
+    """Values that are each in range but cannot be used together. `names` are the settings at fault."""
+
+    def __init__(self, message: str, *names: str) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+def _address(value: object) -> Address:
+    return value if isinstance(value, Address) else Address.parse(str(value))
+
+
+def _not_a_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number, not true or false")
+    return value
+
+
+def _is_loopback(address: Address) -> bool:
+    try:
+        return ipaddress.ip_address(address.host).is_loopback
+    except ValueError:
+        return address.host.lower() == "localhost"
+
+
+def _is_wildcard(address: Address) -> bool:
+    # Resolvers read 0, 0.0.0.0, :: and every other run of zeros as "any interface".
+    return not address.host.strip("0.:")
+
+
+_Address = Annotated[Address, PlainValidator(_address)]
+_Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
+_BrokerId = Annotated[_Integer, Field(ge=1, le=_MAX_INT32)]
+_Milliseconds = Annotated[_Integer, Field(ge=1, le=_HOUR_MS)]
+
+
+class Settings(BaseModel):
+    """Constructing this reads no file and no environment."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    id: _BrokerId = 1
+    listen: _Address = Address.parse(DEFAULT_ADDRESS)
+    advertise: _Address | None = None
+    data: Path = Path("quorumlog-data")
+    peers: dict[_BrokerId, _Address] = {}  # every founding broker, this one too; empty for a one-broker cluster
+    priority: Annotated[_Integer, Field(ge=-_MAX_INT32, le=_MAX_INT32)] = 0  # higher is preferred as leader
+    validator: str | None = None  # MODULE:NAME
+    insecure: bool = False
+    auto_create_topics: bool = False
+    election_timeout_ms: _Milliseconds = 1000
+    heartbeat_interval_ms: _Milliseconds = 100
+    leases: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def address(self) -> Address:
+        """Where clients and other brokers are told to find this broker."""
+        return self.advertise or self.peers.get(self.id) or self.listen
+
+    @field_validator("peers", mode="before")
+    @classmethod
+    def _split_peers(cls, value: object) -> object:
+        if isinstance(value, str):
+            value = value.split(",") if value.strip() else []
+        if isinstance(value, dict):
+            value = [f"{broker_id}={address}" for broker_id, address in value.items()]
+        if not isinstance(value, list):
+            raise ValueError("expected ID=HOST:PORT,ID=HOST:PORT,...")
+        peers: dict[int, Address] = {}
+        for entry in value:
+            match = re.fullmatch(r"\s*([0-9]{1,10})\s*=(.*)", str(entry))
+            if match is None:
+                raise ValueError(f"{entry!r} is not a peer: expected ID=HOST:PORT, such as 1={DEFAULT_ADDRESS}")
+            broker_id, address = int(match[1]), Address.parse(match[2])
+            if broker_id in peers:
+                raise ValueError(f"broker {broker_id} is listed twice: give each broker an id of its own")
+            if address in peers.values():
+                raise ValueError(f"{address} is listed twice: give each broker an address of its own")
+            if _is_wildcard(address):
+                raise ValueError(f"{address} is a wildcard: give an address at which broker {broker_id} can be reached")
+            peers[broker_id] = address
+        return peers
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _check_data(cls, value: object) -> object:
+        if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+            raise ValueError("expected the path of a directory")
+        return value
+
+    @field_validator("validator")
+    @classmethod
+    def _check_validator(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
+            raise ValueError(f"{value!r} does not name a validator: expected MODULE:NAME, such as checks:only_json")
+        return value
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _lower_log_level(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.peers and self.id not in self.peers:
+            raise SettingsConflict(
+                f"peers does not list this broker: add {self.id}=HOST:PORT, or set id to one of {sorted(self.peers)}",
+                "id",
+                "peers",
+            )
+        if not self.insecure and not _is_loopback(self.listen):
+            raise SettingsConflict(
+                f"{self.listen} is beyond loopback, and Quorumlog has no TLS or authentication, so anyone who reaches "
+                "it could read and delete everything: listen on 127.0.0.1, or pass --insecure on a trusted network",
+                "listen",
+            )
+        if _is_wildcard(self.address):
+            raise SettingsConflict(
+                f"{self.address} is a wildcard, which nobody can connect to: "
+                "pass --advertise with an address at which this broker can be reached",
+                "advertise" if self.advertise else "listen",
+            )
+        if self.election_timeout_ms < MIN_HEARTBEATS_PER_TIMEOUT * self.heartbeat_interval_ms:
+            raise SettingsConflict(
+                f"an election timeout of {self.election_timeout_ms} ms is under {MIN_HEARTBEATS_PER_TIMEOUT} heartbeat "
+                f"intervals of {self.heartbeat_interval_ms} ms: raise the timeout or lower the interval",
+                "election_timeout_ms",
+                "heartbeat_interval_ms",
+            )
+        return self
