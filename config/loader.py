@@ -1,0 +1,96 @@
+"""Gathers a broker's settings from a TOML file, QUORUMLOG_* variables and flags. Each overrides the one before."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from ..protocol.errors import QuorumlogError
+from .settings import Settings, SettingsConflict
+
+_PREFIX = "QUORUMLOG_"
+_NAMES = list(Settings.model_fields)
+# The first names the settings file, and the others belong to clients, which often share a broker's shell.
+_OTHER_VARIABLES = ["QUORUMLOG_CONFIG", "QUORUMLOG_SERVER", "QUORUMLOG_TIMEOUT"]
+
+
+class SettingsError(QuorumlogError):
+    """A setting is wrong or unknown. The message names it and says where it was set."""
+
+
+class _Variables(Settings, BaseSettings):
+    # Decoding would expect QUORUMLOG_PEERS to be JSON, unlike the flag.
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, enable_decoding=False)
+
+
+def load_settings(file: Path | None = None, flags: Mapping[str, object] | None = None) -> Settings:
+    """`flags` goes by setting name, with None for a flag that was not given."""
+    from_file = _read_file(file) if file else {}
+    from_variables = _read_variables()
+    from_flags = {name: value for name, value in (flags or {}).items() if value is not None}
+    values = {**from_file, **from_variables, **from_flags}
+    sources = {
+        **{name: f"{name} in {file}" for name in from_file},
+        **{name: _variable(name) for name in from_variables},
+        **{name: "--" + name.replace("_", "-") for name in from_flags},
+    }
+    settings = _validate(values, sources)
+    if settings.peers and "listen" not in values:
+        # On the default port, a broker that its peers seek elsewhere would start and never be found.
+        own_entry = {"listen": settings.peers[settings.id]}
+        return _validate(values | own_entry, sources | {"listen": sources["peers"]})
+    return settings
+
+
+def _read_file(file: Path) -> dict[str, object]:
+    try:
+        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"cannot read the settings file {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{file} is not UTF-8, as TOML must be: save it with the encoding UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{file} is not valid TOML: {error}") from None
+    for name in values:
+        if name not in _NAMES:
+            raise SettingsError(f"{name!r} in {file} is not a setting: {_suggest(name.lower(), _NAMES)}")
+    return values
+
+
+def _read_variables() -> dict[str, object]:
+    known = [*map(_variable, _NAMES), *_OTHER_VARIABLES]
+    for variable in os.environ:
+        if variable.upper().startswith(_PREFIX) and variable.upper() not in known:
+            name = variable.lower().removeprefix(_PREFIX.lower())
+            close = difflib.get_close_matches(name, _NAMES, n=1)
+            cure = f"did you mean {_variable(close[0])}?" if close else "unset it"
+            raise SettingsError(f"the environment variable {variable} is not a setting: {cure}")
+    return EnvSettingsSource(_Variables)()
+
+
+def _variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def _suggest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
+
+
+def _validate(values: Mapping[str, object], sources: Mapping[str, str]) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise SettingsError("; ".join(_explain(fault, sources) for fault in error.errors())) from None
+
+
+def _explain(fault: ErrorDetails, sources: Mapping[str, str]) -> str:
+    cause = fault.get("ctx", {}).get("error")
+    names = cause.names if isinstance(cause, SettingsConflict) else fault["loc"][:1]
+    where = " and ".join(source for name, source in sources.items() if name in names)
+    return f"{where}: {cause or fault['msg'].replace('Input', repr(fault['input']), 1)}"
