@@ -1,8 +1,11 @@
 """What a Raft log holds. Entries and snapshots are the same on every replica, in memory, on the wire and on disk."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec import Struct
+
+Number = TypeVar("Number", int, float)
 
 
 class Member(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
@@ -31,7 +34,7 @@ class Configuration(Struct, frozen=True, array_like=True):
     def is_voter(self, member: Member) -> bool:
         return member in self.voters or member in self.outgoing
 
-    def quorum_value(self, value_of: Callable[[Member], int]) -> int:
+    def quorum_value(self, value_of: Callable[[Member], Number]) -> Number:
         """The highest value that a majority of each voter set has reached. Of 10, 10, 8 and 8, that is 8."""
         value = _majority_value(self.voters, value_of)
         return min(value, _majority_value(self.outgoing, value_of)) if self.outgoing else value
@@ -40,7 +43,7 @@ class Configuration(Struct, frozen=True, array_like=True):
         return bool(self.quorum_value(agrees))
 
 
-def _majority_value(voters: tuple[Member, ...], value_of: Callable[[Member], int]) -> int:
+def _majority_value(voters: tuple[Member, ...], value_of: Callable[[Member], Number]) -> Number:
     return sorted(map(value_of, voters))[(len(voters) - 1) // 2]
 
 

@@ -1,0 +1,146 @@
+"""Brings one follower's log level with the leader's.
+
+It pipelines while the logs are believed to match. After a refusal it probes, with one empty append at a time, until
+they are known to. If the follower needs entries that have been compacted away, it sends a snapshot first.
+"""
+
+import math
+from collections import deque
+from enum import Enum, auto
+
+from .effects import LoadEntries, LoadSnapshot
+from .entries import Entry, Member, Snapshot, entry_bytes
+from .messages import AppendAccepted, AppendEntries, AppendRefused, SnapshotProgress
+from .snapshots import OutgoingSnapshot
+from .state import ReplicaState
+
+
+class Mode(Enum):
+    PIPELINE = auto()
+    PROBE = auto()
+    SNAPSHOT = auto()
+
+
+class LeaderAppender:
+    def __init__(self, state: ReplicaState, follower: Member, next_index: int) -> None:
+        self.follower = follower
+        self.mode = Mode.PIPELINE
+        self.match_index = 0  # never falls
+        self.next_index = next_index  # always above match_index
+        self._state = state
+        self._in_flight: deque[tuple[int, int]] = deque()  # each append's last index and size
+        self._in_flight_bytes = 0
+        self._loading = False
+        self._snapshot: OutgoingSnapshot | None = None
+        self._waiting_since_s = state.now_s
+        self._pinned_index = -1  # of the latest snapshot that the follower needed
+        self._pinned_until_s = -math.inf
+
+    def replicate(self) -> None:
+        """Send whatever the window has room for."""
+        log, settings = self._state.log, self._state.settings
+        while (
+            self.next_index <= log.last_index
+            and self.mode is Mode.PIPELINE
+            and self._in_flight_bytes < settings.max_in_flight_bytes
+            and not self._loading
+        ):
+            if self.next_index <= log.start_index:
+                self.probe()
+            elif entries := log.cached_from(self.next_index, settings.max_append_bytes):
+                self._send(entries)
+            else:
+                self._loading = True
+                last_index = log.first_cached_index - 1
+                self._state.emit(LoadEntries(self.follower, self.next_index, last_index, settings.max_append_bytes))
+
+    def probe(self) -> None:
+        """Take all that is in flight for lost, and ask whether the follower has the entry before `next_index`."""
+        self._in_flight.clear()
+        self._in_flight_bytes = 0
+        self._snapshot = None
+        self._waiting_since_s = self._state.now_s
+        start_index = self._state.log.start_index
+        if self.next_index > start_index:
+            self.mode = Mode.PROBE
+            self._send([])
+            return
+        self.mode = Mode.SNAPSHOT
+        self._state.emit(LoadSnapshot(self.follower, start_index))
+        if start_index != self._pinned_index:
+            self._pinned_index, self._pinned_until_s = start_index, self._state.now_s + self._state.settings.pin_s
+
+    def nudge(self) -> None:
+        """The follower is alive. If it is also behind and quiet, a message was lost: make it say where it is."""
+        state = self._state
+        patience_s = state.settings.election_timeout_s if self._snapshot else state.settings.heartbeat_interval_s
+        if self.match_index == state.log.last_index or state.now_s - self._waiting_since_s < patience_s:
+            return
+        self._waiting_since_s = state.now_s
+        if self.mode is Mode.PIPELINE and self.next_index > state.log.start_index:
+            self._send([])  # it queues behind any entries that are merely slow
+        elif self._snapshot and self._snapshot.last_index == state.log.start_index:
+            self._send_chunk(self._snapshot)
+        else:
+            self.probe()
+
+    def pins(self, index: int) -> bool:
+        """Whether compacting to `index` would cost this follower a second snapshot."""
+        return self.match_index < index and self._state.now_s < self._pinned_until_s
+
+    def on_accepted(self, reply: AppendAccepted) -> None:
+        if reply.match_index > self.match_index:
+            self.match_index = reply.match_index
+            self._waiting_since_s = self._state.now_s
+            while self._in_flight and self._in_flight[0][0] <= self.match_index:
+                self._in_flight_bytes -= self._in_flight.popleft()[1]
+        if self.mode is not Mode.PIPELINE:
+            # An old acknowledgement says nothing of what was asked since.
+            awaited_index = self._pinned_index if self.mode is Mode.SNAPSHOT else self.next_index - 1
+            if self.match_index >= awaited_index:
+                self.mode, self._snapshot = Mode.PIPELINE, None
+        self.next_index = max(self.next_index, self.match_index + 1)
+
+    def on_refused(self, reply: AppendRefused) -> None:
+        answers_probe = self.mode is Mode.PROBE and reply.previous_index == self.next_index - 1
+        if reply.previous_index > self.match_index and (self.mode is Mode.PIPELINE or answers_probe):
+            possible_match = self._state.log.last_possible_match(reply.hint_index, reply.hint_term)
+            self.next_index = max(possible_match, self.match_index) + 1
+            self.probe()
+
+    def on_snapshot_progress(self, reply: SnapshotProgress) -> None:
+        snapshot = self._snapshot
+        if snapshot and reply.last_index == snapshot.last_index and reply.received_bytes != snapshot.offset:
+            snapshot.offset = reply.received_bytes
+            self._send_chunk(snapshot)
+
+    def on_entries_loaded(self, entries: list[Entry]) -> None:
+        self._loading = False
+        wanted = self.mode is Mode.PIPELINE and self.next_index > self._state.log.start_index
+        if wanted and entries and entries[0].index == self.next_index:
+            self._send(entries)
+
+    def on_snapshot_loaded(self, snapshot: Snapshot) -> None:
+        if self.mode is Mode.SNAPSHOT and self._snapshot is None and snapshot.index == self._pinned_index:
+            self._snapshot = OutgoingSnapshot(snapshot)
+            self._send_chunk(self._snapshot)
+
+    def _send(self, entries: list[Entry]) -> None:
+        state = self._state
+        previous_index = self.next_index - 1
+        previous_term = state.log.term_at(previous_index)
+        assert previous_term is not None
+        append = AppendEntries(state.term, previous_index, previous_term, entries, state.log.commit_index)
+        state.send(self.follower, append)
+        if entries:
+            if not self._in_flight:
+                self._waiting_since_s = state.now_s
+            size_bytes = sum(map(entry_bytes, entries))
+            self.next_index += len(entries)
+            self._in_flight.append((self.next_index - 1, size_bytes))
+            self._in_flight_bytes += size_bytes
+
+    def _send_chunk(self, snapshot: OutgoingSnapshot) -> None:
+        state = self._state
+        self._waiting_since_s = state.now_s
+        state.send(self.follower, snapshot.chunk(state.term, state.settings.snapshot_chunk_bytes))

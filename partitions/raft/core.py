@@ -1,0 +1,188 @@
+"""One replica of one Raft group: the rules that hold in every role, and the changes between roles.
+
+The host calls `advance_to` with the time, reports what has happened, and carries out `take_effects()`. It comes back
+when something else happens, or at `deadline_s`.
+"""
+
+import math
+from random import Random
+
+from .effects import Effect
+from .election import deserves_vote, may_stand
+from .entries import Entry, Member, Snapshot
+from .log import RaftLog
+from .messages import FROM_LEADER, REPLIES, Message, RequestVote, StaleTerm, VoteReply, VouchEnded
+from .roles.candidate import CandidateRole
+from .roles.follower import FollowerRole
+from .roles.inactive import InactiveRole
+from .roles.leader import LeaderRole
+from .roles.role import Become, Role
+from .settings import RaftSettings
+from .state import ReplicaState
+
+
+class Raft:
+    def __init__(
+        self,
+        me: Member,
+        settings: RaftSettings,
+        random: Random,
+        log: RaftLog,
+        term: int,
+        vote: Member | None,
+        now_s: float,
+    ) -> None:
+        self.log = log
+        self.state = ReplicaState(me, settings, random, log, term, vote, now_s)
+        self.role: Role = InactiveRole(self.state)
+
+    @property
+    def leading(self) -> LeaderRole | None:
+        """Proposals, membership changes and transfers go to this."""
+        return self.role if isinstance(self.role, LeaderRole) else None
+
+    @property
+    def deadline_s(self) -> float:
+        return self.role.deadline_s
+
+    def start(self) -> None:
+        state = self.state
+        alone = self.log.configuration.has_quorum(state.me.__eq__)
+        if state.settings.leases and state.term > 0 and not alone:
+            # Before the restart, this replica may have promised a leader its loyalty for this long.
+            state.loyal_until_s = state.now_s + state.settings.election_timeout_s
+            self._become(Become.FOLLOWER)
+        else:
+            first_in_line = alone or state.priorities[:1] == (state.me.broker,)
+            self._become(Become.PRE_CANDIDATE if first_in_line and may_stand(state) else Become.FOLLOWER)
+
+    def stop(self) -> None:
+        self.role.leave()
+        self.role = InactiveRole(self.state)
+
+    def advance_to(self, now_s: float) -> None:
+        self.state.now_s = now_s
+
+    def take_effects(self) -> list[Effect]:
+        state, log = self.state, self.log
+        while (transition := self.role.act()) is not None:
+            self._become(transition)
+        if log.writing and state.disk_busy_since_s == math.inf:
+            state.disk_busy_since_s = state.now_s
+        effects, log.effects = log.effects, []
+        return effects
+
+    def receive(self, sender: Member, message: Message) -> None:
+        state, kind = self.state, type(message)
+        if isinstance(self.role, InactiveRole):
+            return
+        if isinstance(message, RequestVote):
+            self._on_request_vote(sender, message)
+            return
+        if message.term < state.term:
+            if kind not in REPLIES and kind is not VouchEnded:
+                state.send(sender, StaleTerm(state.term))
+            return
+        if message.term > state.term and not (isinstance(message, VoteReply) and message.pre_vote and message.granted):
+            if kind not in FROM_LEADER and sender not in self.log.configuration.members:
+                return  # a replica that has been removed unseats nobody
+            self._follow_term(message.term, vote=None)
+        elif kind in FROM_LEADER and not isinstance(self.role, FollowerRole):
+            assert not self.leading, f"two leaders in term {state.term}"
+            self._become(Become.FOLLOWER)
+        self._become(self.role.receive(sender, message))
+
+    def read(self, read_id: int, *, lease: bool = False) -> None:
+        """Answered by one ReadReady or ReadFailed."""
+        self.role.read(read_id, lease)
+
+    def compact(self, index: int) -> bool:
+        """Drop the entries up to a saved snapshot. False if that must wait for a follower that is catching up."""
+        if (leader := self.leading) and any(appender.pins(index) for appender in leader.appenders.values()):
+            return False
+        self.log.compact(index)
+        return True
+
+    def set_priorities(self, brokers: tuple[int, ...]) -> None:
+        if brokers != self.state.priorities:
+            self.state.priorities = brokers
+            if leader := self.leading:
+                leader.handover.hurry()
+
+    def retire(self) -> None:
+        """The broker is about to stop: hand leadership on, and do not take it again."""
+        self.state.retiring = True
+
+    # What the disk reports.
+
+    def vote_saved(self, term: int, vote: Member | None) -> None:
+        if not isinstance(self.role, InactiveRole):
+            self.state.vote_saved(term, vote)
+
+    def written(self, write_id: int) -> None:
+        self.log.written(write_id)
+        self.state.disk_busy_since_s = math.inf
+
+    def entries_loaded(self, follower: Member, entries: list[Entry]) -> None:
+        """`entries` is empty if they have been compacted away since they were asked for."""
+        if (leader := self.leading) and (appender := leader.appenders.get(follower)):
+            appender.on_entries_loaded(entries)
+
+    def snapshot_loaded(self, follower: Member, snapshot: Snapshot) -> None:
+        if (leader := self.leading) and (appender := leader.appenders.get(follower)):
+            appender.on_snapshot_loaded(snapshot)
+
+    # What the links between brokers report.
+
+    def peer_lost(self, broker: int, heard_at_s: float) -> None:
+        """Messages to and from the broker may have been lost, and none gets through until `peer_returned`."""
+        self.state.unreachable.add(broker)
+        self.role.on_peer_lost(broker, heard_at_s)
+
+    def peer_dead(self, broker: int) -> None:
+        """The lost broker's machine is up and refuses connections, so its process is most likely gone."""
+        self.role.on_peer_dead(broker)
+
+    def peer_returned(self, broker: int) -> None:
+        self.state.unreachable.discard(broker)
+        self.role.on_peer_returned(broker)
+
+    def _on_request_vote(self, candidate: Member, request: RequestVote) -> None:
+        state = self.state
+        # A replica with a live leader does not even take the term, or one bad link could unseat that leader.
+        if request.term < state.term or (self.role.loyal and not request.invited):
+            state.send(candidate, VoteReply(state.term, False, request.pre_vote))
+            return
+        granted = deserves_vote(state, candidate, request)
+        if not request.pre_vote:
+            if request.term > state.term:
+                self._follow_term(request.term, vote=candidate if granted else None)
+            elif granted and state.vote is None:
+                state.set_term_and_vote(state.term, candidate)
+        state.send(candidate, VoteReply(request.term if granted else state.term, granted, request.pre_vote))
+        if granted:
+            self._become(self.role.on_granted(candidate, request.pre_vote))
+
+    def _follow_term(self, term: int, vote: Member | None) -> None:
+        state = self.state
+        self.role.leave()
+        state.set_term_and_vote(term, vote)
+        if not state.settings.leases:
+            state.loyal_until_s = -math.inf
+        self.role = FollowerRole(state)
+
+    def _become(self, transition: Become | None) -> None:
+        if transition is None:
+            return
+        self.role.leave()
+        match transition:
+            case Become.FOLLOWER:
+                self.role = FollowerRole(self.state)
+            case Become.PRE_CANDIDATE:
+                self.role = CandidateRole(self.state, pre_vote=True)
+            case Become.CANDIDATE:
+                self.role = CandidateRole(self.state, pre_vote=False)
+            case Become.INVITED_CANDIDATE:
+                self.role = CandidateRole(self.state, pre_vote=False, invited=True)
+            case Become.LEADER:
+                self.role = LeaderRole(self.state)

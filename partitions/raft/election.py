@@ -1,0 +1,56 @@
+"""When a replica stands, whom it may vote for, and how votes are counted. Priority affects only the first."""
+
+from .entries import Configuration, Member
+from .messages import RequestVote
+from .state import ReplicaState
+
+
+class VoteQuorum:
+    """The grants of one round. A voter counts once, however often its grant arrives."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        self._granted: set[Member] = set()
+
+    def grant(self, voter: Member) -> None:
+        self._granted.add(voter)
+
+    @property
+    def undecided(self) -> list[Member]:
+        configuration = self._configuration
+        return [m for m in configuration.members if configuration.is_voter(m) and m not in self._granted]
+
+    @property
+    def won(self) -> bool:
+        return self._configuration.has_quorum(self._granted.__contains__)
+
+
+def election_timeout_s(state: ReplicaState) -> float:
+    """From one to two of the shortest timeout. Each rank draws from its own slice, so the preferred stand first."""
+    rank = state.rank(state.me)
+    slices = max(len(state.priorities), rank + 1)
+    return state.settings.election_timeout_s * (1 + (rank + state.random.random()) / slices)
+
+
+def stagger_s(state: ReplicaState, gone: Member) -> float:
+    """The wait when the leader is known to be gone: just enough to let each replica of higher priority go first."""
+    ahead = state.priorities[: state.rank(state.me)]
+    rivals = sum(broker != gone.broker and broker not in state.unreachable for broker in ahead)
+    return rivals * state.settings.heartbeat_interval_s / 4
+
+
+def may_stand(state: ReplicaState) -> bool:
+    """A voter whose removal has not committed still stands: it may hold the only log that can finish the change."""
+    superseded = state.log.superseded_configuration
+    return state.log.configuration.is_voter(state.me) or (superseded is not None and superseded.is_voter(state.me))
+
+
+def deserves_vote(state: ReplicaState, candidate: Member, request: RequestVote) -> bool:
+    """Whether this replica is a voter is not asked: the candidate may know of a promotion that has not arrived."""
+    free = request.term > state.term or (not request.pre_vote and state.vote in (None, candidate))
+    return free and log_is_fresh(state, request)
+
+
+def log_is_fresh(state: ReplicaState, request: RequestVote) -> bool:
+    """Every committed entry is on a majority, so this check alone keeps them all in every later leader's log."""
+    return (request.last_term, request.last_index) >= (state.log.last_term, state.log.last_index)

@@ -1,0 +1,92 @@
+"""ReadIndex: a read is safe at the leader's commit index, once a quorum shows that it led after the read began."""
+
+import math
+from collections import deque
+
+from msgspec import Struct
+
+from .effects import ReadFailed, ReadReady
+from .entries import Member
+from .messages import ReadIndexReply, ReadIndexRequest
+from .state import ReplicaState
+
+
+class _LeaderRead(Struct):
+    round: int  # the first heartbeat round that starts after the read arrived
+    read_id: int
+    follower: Member | None  # who asked, if not this replica
+
+
+class LeaderReads:
+    def __init__(self, state: ReplicaState) -> None:
+        self._state = state
+        self._waiting: deque[_LeaderRead] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def newest_round(self) -> int:
+        return self._waiting[-1].round if self._waiting else 0
+
+    def add(self, heartbeat_round: int, read_id: int, follower: Member | None) -> None:
+        self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower))
+
+    def confirm(self, answered_round: int) -> None:
+        while self._waiting and self._waiting[0].round <= answered_round:
+            read = self._waiting.popleft()
+            self.answer(read.read_id, read.follower)
+
+    def answer(self, read_id: int, follower: Member | None) -> None:
+        state = self._state
+        if follower is None:
+            state.emit(ReadReady(read_id))
+        else:
+            state.send(follower, ReadIndexReply(state.term, read_id, state.log.commit_index))
+
+    def fail_all(self) -> None:
+        """Followers give up on their own reads, when they lose the leader or after a timeout."""
+        for read in self._waiting:
+            if read.follower is None:
+                self._state.emit(ReadFailed(read.read_id))
+        self._waiting.clear()
+
+
+class _FollowerRead(Struct):
+    read_id: int
+    deadline_s: float
+    index: float = math.inf  # until the leader names it
+
+
+class FollowerReads:
+    """A follower asks the leader for the index, and then waits until it has applied that much itself."""
+
+    def __init__(self, state: ReplicaState) -> None:
+        self._state = state
+        self._waiting: dict[int, _FollowerRead] = {}  # by nonce, oldest first
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def deadline_s(self) -> float:
+        return next(iter(self._waiting.values())).deadline_s if self._waiting else math.inf
+
+    def ask(self, leader: Member, read_id: int, lease: bool) -> None:
+        # The nonce is random so that a late reply cannot pass for the answer to a later read, even after a restart.
+        state = self._state
+        nonce = state.random.getrandbits(63)
+        self._waiting[nonce] = _FollowerRead(read_id, state.now_s + state.settings.election_timeout_s)
+        state.send(leader, ReadIndexRequest(state.term, nonce, lease))
+
+    def on_reply(self, reply: ReadIndexReply) -> None:
+        if read := self._waiting.get(reply.nonce):
+            read.index = reply.index
+
+    def settle(self, *, giving_up: bool = False) -> None:
+        state = self._state
+        for nonce, read in list(self._waiting.items()):
+            ready = read.index <= state.log.commit_index
+            if ready or giving_up or read.deadline_s <= state.now_s:
+                del self._waiting[nonce]
+                state.emit(ReadReady(read.read_id) if ready else ReadFailed(read.read_id))

@@ -1,0 +1,186 @@
+"""The follower: takes entries from the leader, acknowledges what is on its disk, and stands when the leader is gone."""
+
+import math
+
+from ..election import election_timeout_s, may_stand, stagger_s
+from ..entries import Member
+from ..messages import (
+    FROM_LEADER,
+    AppendAccepted,
+    AppendEntries,
+    AppendRefused,
+    Heartbeat,
+    HeartbeatReply,
+    InstallSnapshot,
+    Message,
+    ReadIndexReply,
+    SnapshotProgress,
+    StandNow,
+    VouchEnded,
+)
+from ..reads import FollowerReads
+from ..snapshots import IncomingSnapshot
+from ..state import ReplicaState
+from .role import Become, Role
+
+
+class FollowerRole(Role):
+    """One instance serves one term, so nothing that it knows of one leader's log can be credited to another."""
+
+    def __init__(self, state: ReplicaState) -> None:
+        super().__init__(state)
+        self._timeout_s = election_timeout_s(state)
+        self._stand_at_s = state.now_s + self._timeout_s
+        self._vouched = False
+        self._match_index = 0  # how far this log is known to agree with the leader's
+        self._leader_commit_index = 0
+        self._acknowledged_index = 0
+        self._snapshot = IncomingSnapshot()
+        self._reads = FollowerReads(state)
+
+    @property
+    def deadline_s(self) -> float:
+        return min(math.inf if self._vouched else self._stand_at_s, self._reads.deadline_s)
+
+    @property
+    def loyal(self) -> bool:
+        return self._vouched or super().loyal
+
+    def receive(self, sender: Member, message: Message) -> Become | None:
+        state = self.state
+        if type(message) in FROM_LEADER:
+            assert self.leader in (None, sender), f"two leaders in term {state.term}"
+            self.leader = sender
+            self._heard_leader(state.now_s)
+        match message:
+            case AppendEntries():
+                self._on_append(sender, message)
+            case Heartbeat():
+                self._on_heartbeat(sender, message)
+            case InstallSnapshot():
+                self._on_snapshot_chunk(sender, message)
+            case ReadIndexReply():
+                self._learn_commit(message.index)
+                self._reads.on_reply(message)
+            case StandNow() if state.log.configuration.is_voter(state.me) and state.willing_to_lead:
+                return Become.INVITED_CANDIDATE
+            case VouchEnded() if sender == self.leader:
+                self._end_vouch(state.now_s)
+                self._lose_leader(sender)
+        return None
+
+    def act(self) -> Become | None:
+        state = self.state
+        self._acknowledge()
+        state.log.evict(keep_bytes=0)
+        if self._reads:
+            self._reads.settle()
+        if self._vouched or state.now_s < self._stand_at_s:
+            return None
+        if may_stand(state) and state.willing_to_lead:
+            return Become.PRE_CANDIDATE
+        self.leader = None
+        self._stand_at_s = state.now_s + self._timeout_s if may_stand(state) else math.inf
+        return None
+
+    def read(self, read_id: int, lease: bool) -> None:
+        if self.leader is None or self.leader.broker in self.state.unreachable:
+            super().read(read_id, lease)
+        else:
+            self._reads.ask(self.leader, read_id, lease)
+
+    def on_granted(self, candidate: Member, pre_vote: bool) -> None:
+        if not pre_vote:
+            self._stand_at_s = self.state.now_s + self._timeout_s
+
+    def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
+        if self.leader is not None and self.leader.broker == broker:
+            self._end_vouch(heard_at_s)
+
+    def on_peer_dead(self, broker: int) -> None:
+        if self.leader is not None and self.leader.broker == broker:
+            self._lose_leader(self.leader)
+
+    def leave(self) -> None:
+        self._reads.settle(giving_up=True)
+        if self._vouched and self.leader is not None:
+            self.state.end_vouch(self.leader)
+
+    def _on_append(self, leader: Member, append: AppendEntries) -> None:
+        log = self.state.log
+        # What has committed here is in every later leader's log, even if it has been compacted out of ours.
+        if append.previous_index > log.commit_index and log.term_at(append.previous_index) != append.previous_term:
+            hint_index = max(log.last_possible_match(append.previous_index - 1, append.previous_term), log.commit_index)
+            hint_term = log.term_at(hint_index)
+            assert hint_term is not None
+            self.state.send(leader, AppendRefused(self.state.term, append.previous_index, hint_index, hint_term))
+            return
+        # Cut only at a real conflict: a late copy of an old append must not take back entries that came after it.
+        for offset, entry in enumerate(append.entries):
+            if entry.index > log.commit_index and log.term_at(entry.index) != entry.term:
+                if entry.index <= log.last_index:
+                    log.truncate(entry.index)
+                log.append(append.entries[offset:])
+                break
+        self._matched(append.previous_index + len(append.entries))
+        self._learn_commit(append.commit_index)
+
+    def _on_heartbeat(self, leader: Member, heartbeat: Heartbeat) -> None:
+        state = self.state
+        self._vouched = heartbeat.vouch
+        state.log.commit(heartbeat.commit_index)
+        state.send(leader, HeartbeatReply(state.term, heartbeat.round, heartbeat.sent_at_s, state.willing_to_lead))
+
+    def _on_snapshot_chunk(self, leader: Member, chunk: InstallSnapshot) -> None:
+        log = self.state.log
+        if chunk.last_index > log.commit_index and log.term_at(chunk.last_index) != chunk.last_term:
+            snapshot = self._snapshot.add(chunk)
+            if snapshot is None:
+                progress = SnapshotProgress(self.state.term, chunk.last_index, self._snapshot.received_bytes)
+                self.state.send(leader, progress)
+                return
+            log.replace(snapshot)
+        self._matched(chunk.last_index)
+        self._learn_commit(chunk.last_index)
+
+    def _matched(self, index: int) -> None:
+        """The leader awaits an answer. It gets one now if the disk allows, and otherwise when the write finishes."""
+        log = self.state.log
+        self._match_index = max(self._match_index, index, log.commit_index)
+        if log.durable_index >= index:
+            self._acknowledged_index = -1
+
+    def _learn_commit(self, index: int) -> None:
+        # Past the match index may lie a stale tail from another leader, which must not be applied.
+        self._leader_commit_index = max(self._leader_commit_index, index)
+        self.state.log.commit(min(self._leader_commit_index, self._match_index))
+
+    def _acknowledge(self) -> None:
+        index = self._durable_match_index()
+        if index > self._acknowledged_index and self.leader is not None:
+            self._acknowledged_index = index
+            self.state.send(self.leader, AppendAccepted(self.state.term, index))
+
+    def _durable_match_index(self) -> int:
+        return min(self._match_index, self.state.log.durable_index)
+
+    def _heard_leader(self, at_s: float) -> None:
+        state = self.state
+        self._stand_at_s = at_s + self._timeout_s
+        state.loyal_until_s = at_s + state.settings.election_timeout_s
+
+    def _end_vouch(self, heard_at_s: float) -> None:
+        if self._vouched:
+            self._vouched = False
+            state = self.state
+            self._heard_leader(max(heard_at_s, state.loyal_until_s - state.settings.election_timeout_s))
+
+    def _lose_leader(self, leader: Member) -> None:
+        """The leader has said that it is gone, or its broker is dead, so there is no need to wait out the timeout."""
+        state = self.state
+        self.leader = None
+        self._vouched = False
+        self._reads.settle(giving_up=True)
+        if not state.settings.leases:  # a lease rests on the wait, and a refused connection proves nothing
+            state.loyal_until_s = -math.inf
+            self._stand_at_s = state.now_s + stagger_s(state, leader)

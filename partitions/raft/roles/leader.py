@@ -1,0 +1,298 @@
+"""The leader: appends entries, replicates them, commits what a majority has on disk, and resigns without a majority."""
+
+import math
+
+from ..appender import LeaderAppender, Mode
+from ..contact import Contact
+from ..entries import ApplicationEntry, Configuration, ConfigurationEntry, InitialEntry, Member
+from ..handover import Handover
+from ..membership import MembershipGoal, next_step, objection
+from ..messages import (
+    AppendAccepted,
+    AppendRefused,
+    HeartbeatReply,
+    Message,
+    ReadIndexRequest,
+    SnapshotProgress,
+    StandNow,
+    VouchEnded,
+)
+from ..reads import LeaderReads
+from ..state import ReplicaState
+from .role import Become, Role
+
+
+class LeaderRole(Role):
+    def __init__(self, state: ReplicaState) -> None:
+        super().__init__(state)
+        self.leader = state.me
+        self.appenders: dict[Member, LeaderAppender] = {}
+        self.handover = Handover(state)
+        self.goal: MembershipGoal | None = None
+        self._contacts: dict[Member, Contact] = {}
+        self._reads = LeaderReads(state)
+        self._round = 0
+        self._beat_at_s = state.now_s
+        self._initial_index = state.log.last_index + 1
+        self._recent_commit_index = (
+            self._initial_index
+        )  # as of the latest beat: a follower with this much is keeping up
+        self._track_members()
+        state.log.append([InitialEntry(self._initial_index, state.term)])
+
+    @property
+    def deadline_s(self) -> float:
+        return min(self._beat_at_s, self.handover.deadline_s)
+
+    @property
+    def loyal(self) -> bool:
+        return True
+
+    @property
+    def established(self) -> bool:
+        """Until its InitialEntry commits, a leader does not know how much of its log has."""
+        return self.state.log.commit_index >= self._initial_index
+
+    @property
+    def accepts_proposals(self) -> bool:
+        return self.handover.target is None and self.state.log.backlog_bytes < self.state.settings.max_backlog_bytes
+
+    def propose(self, entry: ApplicationEntry) -> None:
+        assert entry.term == self.state.term and self.accepts_proposals
+        self.state.log.append([entry])
+
+    def propose_configuration(self, configuration: Configuration) -> str | None:
+        """Returns the reason if it is refused."""
+        log = self.state.log
+        if not self.established:  # a rival's change from an earlier term might otherwise still commit beside this one
+            return "the leader has committed nothing in its term"
+        if log.superseded_configuration is not None:
+            return "the previous change has not committed"
+        if reason := objection(log.configuration, configuration):
+            return reason
+        log.append([ConfigurationEntry(log.last_index + 1, self.state.term, configuration)])
+        self._track_members()
+        return None
+
+    def transfer(self, target: Member) -> str | None:
+        """Returns the reason if it is refused."""
+        if target == self.state.me or target not in self.state.log.configuration.voters:
+            return "leadership can only go to another voter"
+        self.handover.begin(target)
+        self._send_heartbeats([target])  # the reply says if it has become unwilling
+        return None
+
+    def read(self, read_id: int, lease: bool, follower: Member | None = None) -> None:
+        if lease and self._holds_lease():
+            self._reads.answer(read_id, follower)
+        else:
+            self._reads.add(self._round + 1, read_id, follower)
+
+    def keeps_up(self, member: Member) -> bool:
+        if member == self.state.me:
+            return True
+        contact, appender = self._contacts[member], self.appenders[member]
+        level = appender.mode is Mode.PIPELINE and appender.match_index >= self._recent_commit_index
+        return level and contact.reachable and contact.present
+
+    def receive(self, sender: Member, message: Message) -> None:
+        contact = self._contacts.get(sender)
+        if contact is None:
+            return
+        appender = self.appenders[sender]
+        match message:
+            case AppendAccepted():
+                appender.on_accepted(message)
+            case AppendRefused():
+                appender.on_refused(message)
+            case SnapshotProgress():
+                appender.on_snapshot_progress(message)
+            case HeartbeatReply():
+                contact.on_reply(message)
+                appender.nudge()
+                if sender == self.handover.target and not message.willing:
+                    self.handover.abandon()
+            case ReadIndexRequest():
+                self.read(message.nonce, message.lease, sender)
+            case VouchEnded():
+                contact.end_vouch(self._round, self.state.now_s)
+        contact.heard()
+
+    def act(self) -> Become | None:
+        state, log = self.state, self.state.log
+        self._commit()
+        if self.established and log.superseded_configuration is None:
+            if not log.configuration.is_voter(state.me):
+                return self._retire_from_group()
+            if (self.goal or log.configuration.joint) and self.handover.target is None:
+                self._step_membership()
+        if state.now_s >= self._beat_at_s:
+            if self._must_resign():
+                return Become.FOLLOWER
+            self._beat()
+        self._serve_reads()
+        self._hand_over()
+        self._replicate()
+        if self._beat_at_s == math.inf and not self._may_rest():
+            self._schedule_beat()
+        return None
+
+    def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
+        for follower, contact in self._contacts.items():
+            if follower.broker == broker:
+                contact.end_vouch(self._round, heard_at_s)
+                if follower == self.handover.target:
+                    self.handover.abandon()
+
+    def on_peer_returned(self, broker: int) -> None:
+        returned = [follower for follower in self.appenders if follower.broker == broker]
+        self._send_heartbeats(returned)
+        for follower in returned:
+            if self.appenders[follower].match_index < self.state.log.last_index:
+                self.appenders[follower].probe()
+
+    def leave(self) -> None:
+        self._reads.fail_all()
+        if self.state.settings.vouching:
+            for follower in self._contacts:
+                self.state.end_vouch(follower)
+
+    def _commit(self) -> None:
+        # Copies are counted only for entries of this term. An older one can be on a majority and still be replaced.
+        log = self.state.log
+        if log.commit_index < log.last_index:
+            index = log.configuration.quorum_value(self._match_index)
+            if index >= self._initial_index and index > log.commit_index:
+                log.commit(index)
+
+    def _match_index(self, member: Member) -> int:
+        appender = self.appenders.get(member)
+        return appender.match_index if appender else self.state.log.durable_index
+
+    def _replicate(self) -> None:
+        state, log = self.state, self.state.log
+        needed_past = log.last_index
+        for follower, appender in self.appenders.items():
+            if follower.broker not in state.unreachable:
+                appender.replicate()
+                needed_past = min(needed_past, appender.next_index - 1)
+        if state.settings.announce_commits and (owed := list(filter(self._owed_commit, self.appenders))):
+            self._send_heartbeats(owed)
+        if log.cached_bytes > state.settings.recent_cache_bytes:
+            log.evict(state.settings.recent_cache_bytes, through_index=needed_past)
+            log.evict(state.settings.max_cache_bytes)
+
+    def _serve_reads(self) -> None:
+        if not self._reads:
+            return
+        if self._reads.newest_round > self._round:
+            self._send_heartbeats(list(self._contacts))
+        if self.established:
+            self._reads.confirm(self.state.log.configuration.quorum_value(self._answered_round))
+
+    def _answered_round(self, member: Member) -> int:
+        contact = self._contacts.get(member)
+        return contact.answered_round if contact else self._round
+
+    def _holds_lease(self) -> bool:
+        state = self.state
+        if not state.settings.leases or not self.established or self.handover.ever_ordered:
+            return False
+        loyal_from_s = state.log.configuration.quorum_value(
+            lambda member: state.now_s if member == state.me else self._contacts[member].loyal_from_s
+        )
+        return state.now_s < loyal_from_s + state.settings.lease_s
+
+    def _step_membership(self) -> None:
+        if step := next_step(self.state.log.configuration, self.goal, self.keeps_up):
+            refusal = self.propose_configuration(step)
+            assert refusal is None, refusal
+        elif self.goal and self.goal.is_met_by(self.state.log.configuration):
+            self.goal = None
+
+    def _track_members(self) -> None:
+        state = self.state
+        followers = [member for member in state.log.configuration.members if member != state.me]
+        for follower in [follower for follower in self.appenders if follower not in followers]:
+            del self.appenders[follower], self._contacts[follower]
+            if state.settings.vouching:
+                state.end_vouch(follower)
+        for follower in followers:
+            if follower not in self.appenders:
+                self.appenders[follower] = LeaderAppender(
+                    state, follower, max(self._initial_index, state.log.last_index)
+                )
+                self._contacts[follower] = Contact(state, follower, self._round)
+
+    def _retire_from_group(self) -> Become:
+        """Its own removal has committed. Naming a successor spares the group an election timeout."""
+        state = self.state
+        successor = max(
+            state.log.configuration.voters, key=lambda voter: (self._match_index(voter), -state.rank(voter))
+        )
+        self._send_heartbeats(list(self._contacts))
+        state.send(successor, StandNow(state.term))
+        return Become.FOLLOWER
+
+    def successor(self) -> Member | None:
+        return self.handover.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
+
+    def _hand_over(self) -> None:
+        handover, log = self.handover, self.state.log
+        if handover.due and (successor := self.successor()):
+            self.transfer(successor)
+        if handover.target is not None:
+            # Waiting for the commit as well means that every proposal has had its answer before the term ends.
+            appender = self.appenders.get(handover.target)
+            handover.advance(appender is not None and appender.match_index == log.commit_index == log.last_index)
+
+    def _must_resign(self) -> bool:
+        state, configuration = self.state, self.state.log.configuration
+        if state.disk_stalled and not configuration.has_quorum(state.me.__eq__):
+            return True
+        return not configuration.has_quorum(lambda member: member == state.me or self._contacts[member].present)
+
+    def _beat(self) -> None:
+        log = self.state.log
+        self._recent_commit_index = max(self._initial_index, log.commit_index)
+        if self._may_rest():
+            self._beat_at_s = math.inf
+            log.evict(keep_bytes=0)
+        else:
+            self._send_heartbeats([f for f in self._contacts if self._reads or not self._is_settled(f)])
+            self._schedule_beat()
+
+    def _schedule_beat(self) -> None:
+        # Beats fall on multiples of the interval, so that those of many groups can share a frame.
+        interval_s = self.state.settings.heartbeat_interval_s
+        self._beat_at_s = (math.floor(self.state.now_s / interval_s + 1e-6) + 1) * interval_s
+
+    def _send_heartbeats(self, followers: list[Member]) -> None:
+        self._round += 1
+        for follower in followers:
+            if self._contacts[follower].reachable:
+                self._contacts[follower].send_heartbeat(self._round, self.appenders[follower].match_index)
+
+    def _owed_commit(self, follower: Member) -> bool:
+        contact, commit_index = self._contacts[follower], self.state.log.commit_index
+        known_index = min(commit_index, self.appenders[follower].match_index)
+        return contact.reachable and contact.announced_commit_index < known_index
+
+    def _is_settled(self, follower: Member) -> bool:
+        """Whether the follower needs nothing. One that cannot be reached is woken for when its broker returns."""
+        contact = self._contacts[follower]
+        level = self.appenders[follower].match_index == contact.announced_commit_index == self.state.log.last_index
+        return not contact.reachable or (contact.vouched and level)
+
+    def _may_rest(self) -> bool:
+        """With nothing to do and a majority vouched for, a leader needs no timer at all."""
+        state, log = self.state, self.state.log
+        return (
+            log.commit_index == log.last_index
+            and not log.writing
+            and not self._reads
+            and self.handover.target is None
+            and all(map(self._is_settled, self._contacts))
+            and log.configuration.has_quorum(lambda member: member == state.me or self._contacts[member].vouched)
+            and self.successor() is None
+        )

@@ -1,0 +1,78 @@
+"""What a replica keeps from role to role, and the rule that no message leaves before its term and vote are on disk."""
+
+import math
+from random import Random
+
+from .effects import Effect, SaveVote, Send
+from .entries import Member
+from .log import RaftLog
+from .messages import Message, VouchEnded
+from .settings import RaftSettings
+
+
+class ReplicaState:
+    def __init__(
+        self,
+        me: Member,
+        settings: RaftSettings,
+        random: Random,
+        log: RaftLog,
+        term: int,
+        vote: Member | None,
+        now_s: float,
+    ) -> None:
+        self.me = me
+        self.settings = settings
+        self.random = random
+        self.log = log
+        self.now_s = now_s
+        # Entries can reach the disk before their term does. Nothing was said in that term, so no vote was cast in it.
+        self.term, self.vote = (term, vote) if term >= log.last_term else (log.last_term, None)
+        self.vote_is_durable = True
+
+        self.priorities: tuple[int, ...] = ()  # brokers, with the preferred leader first
+        self.unreachable: set[int] = set()  # brokers
+        self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
+        self.retiring = False  # the broker is about to stop
+        self.disk_busy_since_s = math.inf  # with no write finishing
+        self._held: list[Send] = []
+
+    @property
+    def disk_stalled(self) -> bool:
+        return self.now_s - self.disk_busy_since_s >= self.settings.stall_s
+
+    @property
+    def willing_to_lead(self) -> bool:
+        return not self.retiring and not self.disk_stalled
+
+    def rank(self, member: Member) -> int:
+        """0 is the highest priority."""
+        return self.priorities.index(member.broker) if member.broker in self.priorities else len(self.priorities)
+
+    def emit(self, effect: Effect) -> None:
+        self.log.effects.append(effect)
+
+    def send(self, to: Member, message: Message) -> None:
+        if self.vote_is_durable:
+            self.log.effects.append(Send(to, message))
+        else:
+            self._held.append(Send(to, message))
+
+    def end_vouch(self, peer: Member) -> None:
+        """This promises nothing, so it need not wait for the disk. A held acceptance must not follow it out."""
+        self._held = [send for send in self._held if send.to != peer]
+        self.emit(Send(peer, VouchEnded(self.term)))
+
+    def set_term_and_vote(self, term: int, vote: Member | None) -> None:
+        assert term > self.term or (term == self.term and self.vote is None), "a term fell, or a vote was changed"
+        if term > self.term:
+            self._held.clear()
+        self.term, self.vote = term, vote
+        self.vote_is_durable = False
+        self.emit(SaveVote(term, vote))
+
+    def vote_saved(self, term: int, vote: Member | None) -> None:
+        if (term, vote) == (self.term, self.vote):
+            self.vote_is_durable = True
+            self.log.effects += self._held
+            self._held.clear()
