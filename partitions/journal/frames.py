@@ -1,0 +1,96 @@
+"""Checksummed frames: header checksum, body length, index, body checksum, then a msgpack body."""
+
+import struct
+from pathlib import PurePath
+from typing import TypeVar, cast
+
+import msgspec
+from fastcrc import crc32
+
+from ..disk import File
+from .errors import Damaged
+from .formats import BadBytes
+
+_HEADER = struct.Struct("<IIQI")
+_CHECKSUM = struct.Struct("<I")
+_BLANK_HEADER = bytes(_HEADER.size)
+_ENCODER = msgspec.msgpack.Encoder()
+
+T = TypeVar("T")
+
+
+class FrameWriter:
+    """Encodes frames straight into one buffer, so that a body is copied once on its way to the file."""
+
+    def __init__(self, file_header: bytes = b"") -> None:
+        self._buffer = bytearray(file_header)
+
+    def add(self, index: int, value: object) -> int:
+        """Returns the size of the frame."""
+        buffer = self._buffer
+        start = len(buffer)
+        buffer += _BLANK_HEADER
+        body_start = len(buffer)
+        _ENCODER.encode_into(value, buffer, body_start)
+        with memoryview(buffer) as view:
+            _HEADER.pack_into(view, start, 0, len(buffer) - body_start, index, crc32.iscsi(view[body_start:]))
+            _CHECKSUM.pack_into(view, start, crc32.iscsi(view[start + _CHECKSUM.size : body_start]))
+        return len(buffer) - start
+
+    def write(self, file: File, offset: int) -> None:
+        file.write(offset, cast(bytes, self._buffer))  # a File takes any buffer, and `bytes()` would copy it
+
+
+class FrameReader:
+    """Walks the frames between two offsets, reading large chunks. The caller says which index it expects next."""
+
+    def __init__(self, file: File, path: PurePath, offset: int, stop_offset: int, chunk_bytes: int) -> None:
+        self.offset = offset
+        self._file = file
+        self._path = path
+        self._stop_offset = stop_offset
+        self._chunk_bytes = chunk_bytes
+        self._chunk = memoryview(b"")
+        self._chunk_offset = offset
+
+    def peek_size(self, index: int) -> int:
+        return _HEADER.size + self._header(index)[0]
+
+    def skip(self, index: int) -> None:
+        self.offset += self.peek_size(index)
+
+    def take(self, index: int, decoder: msgspec.msgpack.Decoder[T]) -> T:
+        length, checksum = self._header(index)
+        body = self._bytes(index, self.offset + _HEADER.size, length)
+        if crc32.iscsi(body) != checksum:
+            raise self._bad(index, "fails its checksum")
+        try:
+            value = decoder.decode(body)
+        except msgspec.DecodeError as error:
+            # Not BadBytes: these are the bytes that were written, so they must never be trimmed as torn.
+            raise Damaged(f"index {index} in {self._path} cannot be decoded ({error})") from error
+        self.offset += _HEADER.size + length
+        return value
+
+    def _header(self, index: int) -> tuple[int, int]:
+        header = self._bytes(index, self.offset, _HEADER.size)
+        header_checksum, length, found_index, body_checksum = _HEADER.unpack(header)
+        if crc32.iscsi(header[_CHECKSUM.size :]) != header_checksum:
+            raise self._bad(index, "fails its header checksum")
+        if found_index != index:
+            raise self._bad(index, f"is missing, and index {found_index} is in its place")
+        return length, body_checksum
+
+    def _bytes(self, index: int, offset: int, size: int) -> memoryview:
+        start = offset - self._chunk_offset
+        if start + size > len(self._chunk):
+            wanted = min(max(size, self._chunk_bytes), self._stop_offset - offset)
+            self._chunk = memoryview(self._file.read(offset, wanted) if wanted >= size else b"")
+            self._chunk_offset = offset
+            start = 0
+            if len(self._chunk) < size:
+                raise self._bad(index, "is cut short")
+        return self._chunk[start : start + size]
+
+    def _bad(self, index: int, fault: str) -> BadBytes:
+        return BadBytes(f"index {index} at byte {self.offset} of {self._path} {fault}")

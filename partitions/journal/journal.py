@@ -1,0 +1,242 @@
+"""One replica's stored log. It carries out changes in an order that a crash at any point cannot corrupt."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+from ..raft.entries import ApplicationEntry, Entry, Snapshot, TermStart
+from ..raft.writes import AppendToLog, CompactLog, LogChange, ReplaceLog, SaveSnapshot, TruncateLog
+from .directory import ReplicaDirectory, StoredSnapshot
+from .errors import StorageError
+from .marks import Mark, MarkSlot
+from .segment import Point, Segment
+from .sidecars import Sidecars
+
+T = TypeVar("T")
+
+
+class Recovered(Struct, frozen=True):
+    start_index: int
+    start_term: int
+    terms: list[TermStart]  # of every entry after `start_index`
+    commit_index: int  # the last entry that was replayed, or else the newest snapshot's
+    tail: list[Entry]  # every entry after `commit_index`
+
+
+class SegmentSummary(Struct, frozen=True, gc=False):
+    """The times are None if the segment has no ApplicationEntry."""
+
+    first_index: int
+    size_bytes: int
+    first_append_ms: int | None
+    last_append_ms: int | None
+
+
+class Journal:
+    """Methods block. One `write` runs at a time, while any number of threads read committed entries."""
+
+    def __init__(
+        self,
+        directory: ReplicaDirectory,
+        sidecars: Sidecars,
+        slot: MarkSlot,
+        segments: Sequence[Segment],
+        snapshot_indexes: Sequence[int],
+    ) -> None:
+        self._directory = directory
+        self._sidecars = sidecars
+        self._slot = slot
+        self._commit_index = slot.mark.commit_index
+        # Readers take these without a lock, so they are replaced and never changed.
+        self._snapshot_indexes = tuple(snapshot_indexes)
+        self._segments: tuple[Segment, ...] = ()
+        self._summaries: tuple[SegmentSummary, ...] = ()
+        self._set_segments(*segments)
+        self._replaced_index = 0
+        self._sidecars_due = False
+        self._writable = True
+        self._closed = False
+        self._save_sidecars()
+
+    @property
+    def segments(self) -> tuple[SegmentSummary, ...]:
+        """Oldest first. It does not block."""
+        return self._summaries
+
+    def write(self, changes: Sequence[LogChange], commit_index: int) -> None:
+        """Make the changes durable. `commit_index` is of the log as they leave it.
+
+        After an exception nobody knows what reached the disk, so the journal must be closed and opened again.
+        """
+        if self._closed or not self._writable:
+            raise StorageError(f"the journal in {self._directory.path} has failed or is closed: open it again")
+        self._writable = False
+        entries: list[Entry] = []
+        for change in changes:
+            if isinstance(change, AppendToLog):
+                entries += change.entries
+                continue
+            self._append(entries)
+            entries = []
+            match change:
+                case TruncateLog(index):
+                    self._truncate(index)
+                case SaveSnapshot(snapshot):
+                    self._save_snapshot(snapshot)
+                case CompactLog(index):
+                    self._compact(index)
+                case ReplaceLog(snapshot):
+                    self._replace(snapshot)
+        self._append(entries)
+        if self._sidecars_due:
+            self._save_sidecars()
+        self._commit_index = max(self._commit_index, min(commit_index, self._last_index))
+        mark = Mark(self._start_index, self._last_index, self._commit_index)
+        if mark != self._slot.mark:
+            self._slot.write(mark)
+        self._writable = True
+
+    def read_entries(self, first_index: int, last_index: int, max_bytes: int) -> list[Entry]:
+        """At least one entry, from one segment. None at all if `first_index` is no longer in the log."""
+        segments = self._segments
+        place = bisect_right(segments, first_index, key=lambda segment: segment.first_index)
+        if place == 0 or first_index >= segments[place - 1].end.index:
+            return []
+        segment = segments[place - 1]
+        return self._read(segment, lambda points: segment.read_entries(points, first_index, last_index, max_bytes))
+
+    def read_records(self, position: int, last_index: int, max_bytes: int) -> list[ApplicationEntry]:
+        """Like `read_entries`, from the entry that holds `position`, and without the entries that have no records."""
+        segments = self._segments
+        place = bisect_right(segments, position, key=lambda segment: segment.end.position)
+        if place == len(segments):
+            return []
+        segment = segments[place]
+        entries = self._read(segment, lambda points: segment.read_records(points, position, last_index, max_bytes))
+        return entries if entries and entries[0].lowest_position <= position else []
+
+    def read_snapshot(self, index: int) -> Snapshot | None:
+        try:
+            return self._directory.read_snapshot(index).snapshot if index in self._snapshot_indexes else None
+        except FileNotFoundError:
+            if index in self._snapshot_indexes:
+                raise
+            return None
+
+    def close(self) -> None:
+        self._closed = True
+        self._snapshot_indexes = ()
+        for segment in self._segments:
+            segment.file.close()
+
+    @property
+    def _start_index(self) -> int:
+        return self._segments[0].first_index - 1
+
+    @property
+    def _last_index(self) -> int:
+        return self._segments[-1].end.index - 1
+
+    def _read(self, segment: Segment, read: Callable[[list[Point]], list[T]]) -> list[T]:
+        try:
+            had_points = bool(segment.points)
+            points = self._sidecars.points(segment)
+            if segment.points and not had_points:
+                self._sidecars_due = True
+            return read(points)
+        except (OSError, StorageError):
+            if segment.file.closed or segment.first_index <= self._replaced_index:
+                return []
+            raise
+
+    def _append(self, entries: list[Entry]) -> None:
+        run: list[Entry] = []
+        for expected_index, entry in enumerate(entries, self._last_index + 1):
+            if entry.index != expected_index:
+                raise ValueError(f"expected entry {expected_index}, and got entry {entry.index}")
+            if isinstance(entry, ApplicationEntry) and entry.opens_segment:
+                self._append_run(run)
+                run = []
+                if not (last := self._segments[-1]).empty:
+                    self._set_segments(*self._segments, self._directory.create_segment(entry.index, last.end.position))
+            run.append(entry)
+        self._append_run(run)
+
+    def _append_run(self, entries: list[Entry]) -> None:
+        if entries:
+            segment = self._segments[-1]
+            segment.append(entries)
+            self._summaries = (*self._summaries[:-1], _summary(segment))
+
+    def _truncate(self, index: int) -> None:
+        if index <= self._commit_index:
+            raise ValueError(f"cannot truncate at {index}: entries up to {self._commit_index} are committed")
+        if index > self._last_index:
+            return
+        # The mark goes first, or a crash would leave a log that looks as if it had lost entries.
+        self._slot.write_durably(Mark(self._start_index, index - 1, self._commit_index))
+        # A segment goes with the entry that opened it, unless a snapshot has made its start final.
+        while (last := self._segments[-1]).first_index >= index and last.first_index - 1 not in self._snapshot_indexes:
+            self._set_segments(*self._segments[:-1])
+            self._directory.remove_segment(last)
+        if index < last.end.index:
+            self._set_segments(*self._segments[:-1], last.truncated(index))
+
+    def _save_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.index <= self._start_index or snapshot.index in self._snapshot_indexes:
+            return
+        if all(segment.first_index != snapshot.index + 1 for segment in reversed(self._segments)):
+            raise ValueError(f"cannot save a snapshot at {snapshot.index}: the next entry does not open a segment")
+        self._directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=False))
+        self._snapshot_indexes = tuple(sorted((*self._snapshot_indexes, snapshot.index)))
+        self._commit_index = max(self._commit_index, snapshot.index)
+        self._sidecars_due = True
+
+    def _save_sidecars(self) -> None:
+        """Only a segment that a snapshot covers gets one, since no truncation can make it the last segment again."""
+        self._sidecars_due = False
+        for segment in self._segments:
+            if segment.points and segment.first_index <= self._snapshot_indexes[-1]:
+                self._sidecars.save(segment)
+
+    def _compact(self, index: int) -> None:
+        if index <= self._start_index:
+            return
+        if index not in self._snapshot_indexes:
+            raise ValueError(f"cannot start the log at {index}: no snapshot was saved there")
+        self._slot.write_durably(Mark(index, self._last_index, self._commit_index))
+        self._snapshot_indexes = tuple(kept for kept in self._snapshot_indexes if kept >= index)
+        dropped = [segment for segment in self._segments if segment.first_index <= index]
+        self._set_segments(*self._segments[len(dropped) :])
+        self._remove(dropped, index)
+
+    def _replace(self, snapshot: Snapshot) -> None:
+        index = snapshot.index
+        if index <= self._commit_index:
+            raise ValueError(f"cannot replace the log at {index}: entries up to {self._commit_index} are committed")
+        # The caller may know of commits that the journal does not, and be reading entries that are about to be cut.
+        self._replaced_index = index
+        # After this no old file is named for an index past the snapshot, so none can pass for part of the new log.
+        self._truncate(self._commit_index + 1)
+        self._directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=True))  # from here, recovery finishes it
+        self._slot.write_durably(Mark(index, index, index))
+        self._commit_index = index
+        self._snapshot_indexes = (index,)
+        self._remove(self._segments, index)
+        self._set_segments(self._directory.create_segment(index + 1, position=0))
+
+    def _remove(self, segments: Sequence[Segment], start_index: int) -> None:
+        for segment in segments:
+            segment.file.close()
+        self._directory.remove_before(start_index)
+
+    def _set_segments(self, *segments: Segment) -> None:
+        self._segments = segments
+        self._summaries = tuple(map(_summary, segments))
+
+
+def _summary(segment: Segment) -> SegmentSummary:
+    end = segment.end
+    return SegmentSummary(segment.first_index, end.offset, end.first_append_ms, end.last_append_ms)

@@ -1,0 +1,51 @@
+"""The metastore seam: who this broker is, which replicas it holds, and the term and vote of each."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from ...protocol.ids import PartitionId
+from ..raft.entries import Member
+
+
+class Founder(Struct, frozen=True):
+    broker: int
+    disk_id: str
+    address: str
+    priority: int
+
+
+class Founding(Struct, frozen=True):
+    cluster_id: str
+    founders: tuple[Founder, ...]
+
+
+class Identity(Struct, frozen=True):
+    broker: int
+    disk_id: str
+    founding: Founding | None = None
+
+
+class ReplicaRow(Struct, frozen=True):
+    """One for each partition. A retired row stays as a tombstone, so that its member can never be made again."""
+
+    partition: PartitionId
+    incarnation: int  # 63 bits
+    version: int  # the catalog's; storage only keeps it
+    slot: int  # in the marks file
+    term: int = 0
+    vote: Member | None = None
+    retired: bool = False
+
+
+class Metastore(Protocol):
+    """Every method blocks, so it is called from a disk job."""
+
+    def load(self) -> tuple[Identity | None, list[ReplicaRow]]:
+        """Rows come in the order of their partitions."""
+
+    def save(self, identity: Identity | None, rows: Sequence[ReplicaRow]) -> None:
+        """Atomic and durable. Each row replaces its partition's, and an identity of None keeps the saved one."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,158 @@
+"""One file of consecutive entries, and the sparse index that finds an entry in it."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+import msgspec
+from msgspec import Struct
+
+from ..disk import File
+from ..raft.entries import ApplicationEntry, Entry, TermStart
+from .file_cache import CachedFile
+from .formats import FILE_HEADER_BYTES, SEGMENT
+from .frames import FrameReader, FrameWriter
+
+POINT_SPACING_BYTES = 64 * 1024
+_SCAN_CHUNK_BYTES = 1024 * 1024
+
+_ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+_INDEX = attrgetter("index")
+_POSITION = attrgetter("position")
+
+
+class Point(Struct, frozen=True, array_like=True, gc=False):
+    """The place just before an entry, and what the segment holds up to there."""
+
+    index: int
+    offset: int
+    position: int  # every earlier record is below it
+    newest_record_ms: int = 0
+    first_append_ms: int | None = None
+    last_append_ms: int | None = None
+
+
+class Segment:
+    """One thread writes while others read committed entries, so `end` is replaced whole and `points` only grows."""
+
+    def __init__(self, file: CachedFile, first_index: int, position: int) -> None:
+        self.file = file
+        self.first_index = first_index
+        self.end = Point(first_index, FILE_HEADER_BYTES, position)
+        self.terms: list[TermStart] = []
+        self.points = [self.end]  # emptied once the sidecar has them
+
+    @property
+    def empty(self) -> bool:
+        return self.end.index == self.first_index
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        frames = FrameWriter()
+        sizes = [frames.add(entry.index, entry) for entry in entries]
+        with self.file.use() as file:
+            frames.write(file, self.end.offset)
+            file.sync()
+        for entry, size in zip(entries, sizes, strict=True):
+            self._note(entry, size)
+
+    def scan(self) -> Iterator[Entry]:
+        """Take in what the file holds past `end`. At bad bytes it raises, with `end` just before them."""
+        with self.file.use() as file:
+            SEGMENT.check(self.file.path, file.read(0, FILE_HEADER_BYTES))
+            size = file.size()
+            frames = FrameReader(file, self.file.path, self.end.offset, size, _SCAN_CHUNK_BYTES)
+            while frames.offset < size:
+                entry = frames.take(self.end.index, _ENTRY)
+                self._note(entry, frames.offset - self.end.offset)
+                yield entry
+
+    def scan_all(self) -> None:
+        for _ in self.scan():
+            pass
+
+    def truncated(self, index: int) -> "Segment":
+        """Durably cut the file before `index`. Readers keep this object, and the writer goes on with the result."""
+        kept = Segment(self.file, self.first_index, 0)
+        kept.points = self.points[: bisect_right(self.points, index, key=_INDEX)]
+        kept.end = kept.points[-1]
+        kept.terms = [run for run in self.terms if run.index < kept.end.index]
+        with self.file.use() as file:
+            frames = FrameReader(file, self.file.path, kept.end.offset, self.end.offset, POINT_SPACING_BYTES)
+            while kept.end.index < index:
+                entry = frames.take(kept.end.index, _ENTRY)
+                kept._note(entry, frames.offset - kept.end.offset)
+            file.truncate(kept.end.offset)
+            file.sync()
+        return kept
+
+    def rewrite(self, offset: int) -> None:
+        """Cut the file at `end`, and write it again from `offset`.
+
+        A failed fsync leaves pages that read well and count as clean, so syncing alone would not put them on disk.
+        """
+        with self.file.use() as file:
+            file.truncate(self.end.offset)
+            if offset == FILE_HEADER_BYTES:
+                file.write(0, SEGMENT.header)
+            for start in range(offset, self.end.offset, _SCAN_CHUNK_BYTES):
+                file.write(start, file.read(start, _SCAN_CHUNK_BYTES))
+            file.sync()
+
+    def read_entries(self, points: list[Point], first_index: int, last_index: int, max_bytes: int) -> list[Entry]:
+        point = points[bisect_right(points, first_index, key=_INDEX) - 1]
+        last_index = min(last_index, self.end.index - 1)
+        entries: list[Entry] = []
+        with self.file.use() as file:
+            frames = self._frames(file, points, point, last_index, max_bytes)
+            for index in range(point.index, first_index):
+                frames.skip(index)
+            limit = frames.offset + max_bytes
+            for index in range(first_index, last_index + 1):
+                if entries and frames.offset + frames.peek_size(index) > limit:
+                    break
+                entries.append(frames.take(index, _ENTRY))
+        return entries
+
+    def read_records(
+        self, points: list[Point], position: int, last_index: int, max_bytes: int
+    ) -> list[ApplicationEntry]:
+        point = points[max(bisect_right(points, position, key=_POSITION) - 1, 0)]
+        last_index = min(last_index, self.end.index - 1)
+        entries: list[ApplicationEntry] = []
+        with self.file.use() as file:
+            frames = self._frames(file, points, point, last_index, max_bytes)
+            for index in range(point.index, last_index + 1):
+                if not entries:
+                    limit = frames.offset + max_bytes
+                elif frames.offset + frames.peek_size(index) > limit:
+                    break
+                entry = frames.take(index, _ENTRY)
+                if isinstance(entry, ApplicationEntry) and entry.highest_position >= max(
+                    position, entry.lowest_position
+                ):
+                    entries.append(entry)
+        return entries
+
+    def _frames(self, file: File, points: list[Point], start: Point, last_index: int, max_bytes: int) -> FrameReader:
+        after = bisect_right(points, last_index, key=_INDEX)
+        stop = points[after] if after < len(points) else self.end
+        return FrameReader(file, self.file.path, start.offset, stop.offset, POINT_SPACING_BYTES + max_bytes)
+
+    def _note(self, entry: Entry, frame_bytes: int) -> None:
+        end = self.end
+        if not self.terms or self.terms[-1].term != entry.term:
+            self.terms.append(TermStart(entry.index, entry.term))
+        if isinstance(entry, ApplicationEntry):
+            end = Point(
+                end.index + 1,
+                end.offset + frame_bytes,
+                max(end.position, entry.highest_position + 1),
+                max(end.newest_record_ms, entry.newest_record_ms),
+                entry.append_ms if end.first_append_ms is None else end.first_append_ms,
+                entry.append_ms,
+            )
+        else:
+            end = msgspec.structs.replace(end, index=end.index + 1, offset=end.offset + frame_bytes)
+        self.end = end
+        if end.offset - self.points[-1].offset >= POINT_SPACING_BYTES:
+            self.points.append(end)

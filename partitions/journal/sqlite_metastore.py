@@ -1,0 +1,98 @@
+"""The metastore in SQLite. Each row is JSON with a checksum, since SQLite does not notice a changed value."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from fastcrc import crc32
+from sqlite_utils import Database
+
+from .errors import Damaged, StorageError, disk_failure, newer_format
+from .metastore import Identity, ReplicaRow
+
+FORMAT_VERSION = 1
+
+_COLUMNS = {"key": str, "value": str, "checksum": int}
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+T = TypeVar("T")
+
+
+class SqliteMetastore:
+    """The file is opened on first use, so that making one of these does not block."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()  # `close` may come while a save is still running on its thread
+        self._database: Database | None = None
+        self._closed = False
+
+    def load(self) -> tuple[Identity | None, list[ReplicaRow]]:
+        with self._use("read") as database:
+            identities = self._read(database, "identity", Identity)
+            rows = self._read(database, "replicas", ReplicaRow)
+        return identities[0] if identities else None, sorted(rows, key=lambda row: row.partition)
+
+    def save(self, identity: Identity | None, rows: Sequence[ReplicaRow]) -> None:
+        with self._use("write") as database, database.atomic():
+            if identity is not None:
+                database.table("identity").insert(_stored("broker", identity), replace=True)
+            database.table("replicas").insert_all((_stored(str(row.partition), row) for row in rows), replace=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._database is not None:
+                self._database.close()
+
+    @contextmanager
+    def _use(self, verb: str) -> Iterator[Database]:
+        with self._lock:
+            if self._closed:
+                raise StorageError(f"{self._path} is closed: open the data directory again")
+            try:
+                self._database = self._database or self._connect()
+                yield self._database
+            except sqlite3.Error as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES:
+                    raise Damaged(f"{self._path} is damaged ({error})") from error
+                raise disk_failure(f"{verb} {self._path}", error) from error
+
+    def _connect(self) -> Database:
+        connection = sqlite3.connect(self._path, check_same_thread=False)
+        try:
+            database = Database(connection, execute_plugins=False)
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise newer_format(self._path, version, FORMAT_VERSION)
+            # The checkpoint makes durable a commit that a killed process wrote and never synced.
+            for pragma in ("synchronous=FULL", "fullfsync=ON", "journal_mode=WAL", "wal_checkpoint(FULL)"):
+                database.execute(f"PRAGMA {pragma}").fetchall()
+            if version == 0:
+                with database.atomic():
+                    database.table("identity").create(_COLUMNS, pk="key")
+                    database.table("replicas").create(_COLUMNS, pk="key")
+                    database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
+        except BaseException:
+            connection.close()
+            raise
+        return database
+
+    def _read(self, database: Database, table: str, kind: type[T]) -> list[T]:
+        values = []
+        # As bytes, because a damaged row need not be UTF-8.
+        query = f"SELECT rowid, CAST(key AS BLOB), CAST(value AS BLOB), checksum FROM {table}"
+        for number, key, value, checksum in database.execute(query).fetchall():
+            if key is None or value is None or crc32.iscsi(key + value) != checksum:
+                raise Damaged(f"row {number} of table {table} in {self._path} fails its checksum")
+            values.append(msgspec.json.decode(value, type=kind))
+        return values
+
+
+def _stored(key: str, value: Identity | ReplicaRow) -> dict[str, str | int]:
+    encoded = msgspec.json.encode(value)
+    return {"key": key, "value": encoded.decode(), "checksum": crc32.iscsi(key.encode() + encoded)}
