@@ -1,7 +1,7 @@
 """One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import PurePath
@@ -55,7 +55,12 @@ class Storage:
                     f"{root} belongs to broker {identity.broker}, and this is broker {broker}:"
                     f" start it with id {identity.broker}, or give it a data directory of its own"
                 )
-            self._make_directories(root)
+            if identity is None:
+                disk.make_directory(root)
+                # Whoever made it may have been killed before syncing it. A parent that is closed to us is not our work.
+                with suppress(PermissionError):
+                    disk.sync_directory(root.parent)
+            disk.make_directory(self._replicas_path)
             names = disk.names(self._replicas_path)
             if identity is None and (names or rows):
                 raise Damaged(f"{root} holds replicas, and its metastore is missing or has lost the broker's identity")
@@ -144,14 +149,6 @@ class Storage:
         """Blocks."""
         with closing(self._metastore), closing(self._files):
             self._marks.close()
-
-    def _make_directories(self, root: PurePath) -> None:
-        try:
-            self._disk.make_directory(self._replicas_path)
-        except FileNotFoundError:
-            self._disk.make_directory(root)
-            self._disk.sync_directory(root.parent)
-            self._disk.make_directory(self._replicas_path)
 
     def _check_new(self, wanted: Sequence[NewReplica]) -> None:
         if len({new.partition for new in wanted}) < len(wanted):

@@ -126,7 +126,9 @@ class SimulatedFile:
 
     def read(self, offset, size):
         self._begin("read")
-        return bytes(self._inode.cache[offset : offset + size])
+        data = bytes(self._inode.cache[offset : offset + size])
+        self._disk.bytes_read += len(data)
+        return data
 
     def write(self, offset, data):
         try:
@@ -186,6 +188,7 @@ class SimulatedDisk:
         self.full = False  # while it is set, no file can grow
         self.open_files = 0
         self.operations = 0
+        self.bytes_read = 0
         self.observer = None  # called with (kind, path) before each operation, and may raise OSError
         self._root = _Directory()
         self._fault = None
