@@ -332,7 +332,6 @@ class SimulatedMetastore:
     PATH = PurePath("metastore")
 
     def __init__(self, disk):
-        self.saves = 0
         self._disk = disk
         self._identity = None
         self._rows = {}
@@ -345,7 +344,6 @@ class SimulatedMetastore:
         self._disk.begin("save", self.PATH)
         self._identity = identity or self._identity
         self._rows.update({row.partition: row for row in rows})
-        self.saves += 1
         self._disk.begin("saved", self.PATH)
 
     def close(self):

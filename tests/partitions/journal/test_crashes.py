@@ -26,6 +26,7 @@ CHANGES = {
     "snapshot": [SaveSnapshot(snapshot(9))],
     "compact": [CompactLog(6)],
     "replace past the end": [ReplaceLog(snapshot(30, 2)), append(31, 32, term=2, opens=[31])],
+    "replace, then snapshot": [ReplaceLog(snapshot(30)), append(31, 32, opens=[32]), SaveSnapshot(snapshot(31))],
     "replace at a segment's name": [ReplaceLog(snapshot(12, 2)), append(13, 14, term=2, opens=[13])],
 }
 

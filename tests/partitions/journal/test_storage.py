@@ -196,12 +196,11 @@ class TestOnSimulatedDisk:
             (partial(storage.retire_replicas, [PARTITION]), True),
             (partial(storage.create_replicas, [new_replica(incarnation=8)]), False),
         ):
-            saves = machine.metastore.saves
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(change)
                 await wait_all_tasks_blocked()
                 while held:
-                    if machine.metastore.saves == saves:
+                    if storage.replicas[PARTITION].retired != retired:
                         storage.save_vote(PARTITION, 5, Member(2, 9), partial(done.append, retired))
                     held.pop(0)()
                     await wait_all_tasks_blocked()
