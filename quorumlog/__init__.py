@@ -1,1 +1,45 @@
 """A durable, partitioned event log."""
+
+from .gateway.client.async_client import AsyncClient
+from .gateway.client.blocking_client import Client
+from .gateway.client.producers import AsyncProducer, Producer
+from .gateway.client.readers import AsyncReader, Reader
+from .protocol.cluster import BrokerStatus, ClusterStatus, PartitionStatus, PositionRange, Topic
+from .protocol.errors import (
+    OutcomeUnknown,
+    PositionOutOfRange,
+    QuorumlogError,
+    Rejected,
+    TopicExists,
+    TopicNotFound,
+    Unavailable,
+)
+from .protocol.records import Ack, Event, Record
+from .protocol.validation import Batch, EntryValidator, ValidationResult
+
+__all__ = [
+    "Ack",
+    "AsyncClient",
+    "AsyncProducer",
+    "AsyncReader",
+    "Batch",
+    "BrokerStatus",
+    "Client",
+    "ClusterStatus",
+    "EntryValidator",
+    "Event",
+    "OutcomeUnknown",
+    "PartitionStatus",
+    "PositionOutOfRange",
+    "PositionRange",
+    "Producer",
+    "QuorumlogError",
+    "Reader",
+    "Record",
+    "Rejected",
+    "Topic",
+    "TopicExists",
+    "TopicNotFound",
+    "Unavailable",
+    "ValidationResult",
+]

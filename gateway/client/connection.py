@@ -1,7 +1,7 @@
 """One connection to one broker: calls go out in order, and each reply goes to its callback."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import anyio
 
@@ -25,6 +25,14 @@ class ByteStream(Protocol):
         """Empty once the other end has closed."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class EagerStream(Protocol):
+    """A ByteStream may offer this too, which saves each call a turn of the event loop."""
+
+    def try_send(self, data: bytes, /) -> int:
+        """Send what fits without waiting, and say how many bytes that was. Never raises."""
 
 
 Connect = Callable[[Address], Awaitable[ByteStream]]
@@ -51,6 +59,8 @@ class Connection:
         self._last_id = 0
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
+        self._writing = False
+        self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
         self._silent_checks = 0
         self._scope = anyio.CancelScope()
 
@@ -105,8 +115,12 @@ class Connection:
             self.close()
 
     def _send(self, call: Call) -> None:
-        self._unsent.append(encode_frame(call))
-        self._has_unsent.set()
+        frame = encode_frame(call)
+        if self._try_send and not self._unsent and not self._writing:
+            frame = frame[self._try_send(frame) :]
+        if frame:
+            self._unsent.append(frame)
+            self._has_unsent.set()
 
     async def _write(self) -> None:
         try:
@@ -114,7 +128,9 @@ class Connection:
                 await self._has_unsent.wait()
                 self._has_unsent = anyio.Event()
                 frames, self._unsent = self._unsent, []
+                self._writing = True
                 await self._stream.send(b"".join(frames))
+                self._writing = False
         except OSError as error:
             self.close(str(error))
 

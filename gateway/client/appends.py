@@ -1,0 +1,192 @@
+"""One `append` or `append_batch` call: from its arguments to a lane, and on to a new topic if the name has moved."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from ...protocol.batch import Envelope, pack_batch
+from ...protocol.columns import Columns
+from ...protocol.errors import QuorumlogError, Rejected, TopicNotFound, Unavailable
+from ...protocol.limits import MAX_BATCH_RECORDS
+from ...protocol.partitioner import partition_for_key
+from ...protocol.records import Ack, Data, Event, Headers
+from ...protocol.requests import Locate
+from . import arguments
+from .arguments import HeadersLike
+from .exchange import Lookup, gave_up
+from .lane import BATCH_BYTES, Lane
+from .parcels import Parcel
+from .routes import Route, Router
+from .scheduler import Callback, Done
+
+
+class Draft(Struct):
+    """A call's checked arguments. `keys` are the distinct ones."""
+
+    topic: str
+    partition: int | None
+    keys: Sequence[bytes]
+    content: Columns | tuple[Envelope, bytes]
+    size_bytes: int
+
+    def partition_on(self, route: Route) -> int:
+        if self.partition is not None:
+            return route.checked(self.partition)
+        if not self.keys or route.topic.partitions == 1:
+            return route.next_in_turn()
+        number = partition_for_key(self.keys[0], route.topic.partitions)
+        if any(partition_for_key(key, route.topic.partitions) != number for key in self.keys[1:]):
+            raise Rejected("a batch goes to one partition, and these keys span several; append them apart")
+        return number
+
+
+def draft_batch(
+    topic: str,
+    values: Iterable[Data | Event],
+    key: Data,
+    partition: int | None,
+    headers: HeadersLike,
+    timestamp: int | None,
+    wall_ms: Callable[[], int],
+) -> Draft:
+    topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
+    if type(values) is not list and isinstance(values, str | bytes | bytearray | memoryview | Mapping | Event):
+        raise TypeError(f"append_batch takes a list of values, not one {type(values).__name__}; use append")
+    shared = (
+        arguments.data("a key", key),
+        arguments.headers_of(headers),
+        wall_ms() if timestamp is None else arguments.number("timestamp", timestamp),
+    )
+    records = [arguments.fields_of(value, *shared) for value in values]
+    if not records:
+        raise Rejected(f"a batch holds from 1 to {MAX_BATCH_RECORDS:,} records; this one has none")
+    stored, keys, each_headers, timestamps, sizes = zip(*records, strict=True)
+    columns = compact_columns(keys, stored, timestamps, each_headers)
+    size_bytes = sum(sizes)
+    # Packing checks a batch's limits, which one small enough to merge cannot pass.
+    content = columns if size_bytes <= BATCH_BYTES else pack_batch(columns)
+    return Draft(topic, partition, [key for key in dict.fromkeys(columns.keys) if key is not None], content, size_bytes)
+
+
+def compact_columns(
+    keys: Sequence[bytes | None], values: Sequence[bytes | None], timestamps: Sequence[int], headers: Sequence[Headers]
+) -> Columns:
+    return Columns(
+        keys if any(keys) or keys.count(None) < len(keys) else (),
+        values,
+        timestamps[:1] if timestamps[-1] == timestamps[0] and len(set(timestamps)) == 1 else timestamps,
+        headers if any(headers) else (),
+    )
+
+
+class Appender:
+    """The client's lanes, and the calls that wait to learn which is theirs."""
+
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self._lanes: dict[str, tuple[Route, dict[int, Lane]]] = {}
+        self._lookups: dict[str, tuple[Lookup, dict[_Call, None]]] = {}
+
+    def lane(self, route: Route, number: int) -> Lane:
+        name = route.topic.name
+        if name not in self._lanes or self._lanes[name][0] is not route:
+            self._lanes[name] = route, {}
+        lanes = self._lanes[name][1]
+        if number not in lanes:
+            lanes[number] = Lane(self.router, route, number)
+        return lanes[number]
+
+    def start(self, draft: Draft, done: Done[Ack]) -> Callback:
+        return _Call(self, draft, done).abandon
+
+    def look_up(self, topic: str, call: "_Call") -> None:
+        """Calls share one look-up, and go on in the order in which they came."""
+        if topic not in self._lookups:
+            lookup = Lookup(self.router, Locate(topic, create=True), math.inf, partial(self._found, topic))
+            self._lookups[topic] = lookup, {}
+        self._lookups[topic][1][call] = None
+
+    def stop_looking(self, topic: str, call: "_Call") -> str:
+        """Returns what has kept the look-up from succeeding."""
+        lookup, calls = self._lookups[topic]
+        del calls[call]
+        if not calls:
+            del self._lookups[topic]
+            lookup.cancel()
+        return lookup.problem()
+
+    def _found(self, topic: str, outcome: Route | Exception) -> None:
+        _, calls = self._lookups.pop(topic)
+        for call in calls:
+            call.found(outcome)
+
+
+class _Call:
+    __slots__ = ("_appender", "_done", "_draft", "_placed", "_refused_by", "_watch")
+
+    def __init__(self, appender: Appender, draft: Draft, done: Done[Ack]) -> None:
+        self._appender = appender
+        self._draft = draft
+        self._done: Done[Ack] | None = done
+        self._placed: tuple[Lane, Parcel] | None = None
+        self._refused_by: Route | None = None
+        scheduler = appender.router.scheduler
+        self._watch = scheduler.watch(scheduler.new_deadline(), self._expire)
+        route = appender.router.routes.get(draft.topic)
+        # What does not fit the topic that we remember may fit the one that bears its name now.
+        if route is None or route.gone or self._place(route) is not None:
+            appender.look_up(draft.topic, self)
+
+    def found(self, outcome: Route | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._finish(outcome)
+        elif outcome is self._refused_by:
+            self._finish(TopicNotFound(f"topic {self._draft.topic} is being deleted"))
+        elif error := self._place(outcome):
+            self._finish(error)
+
+    def abandon(self) -> None:
+        if self._done is None:
+            return
+        self._done = None
+        self._appender.router.scheduler.cancel(self._watch)
+        if self._placed:
+            lane, parcel = self._placed
+            lane.abandon(parcel)
+        else:
+            self._appender.stop_looking(self._draft.topic, self)
+
+    def _place(self, route: Route) -> Rejected | None:
+        try:
+            number = self._draft.partition_on(route)
+        except Rejected as error:
+            return error
+        lane = self._appender.lane(route, number)
+        parcel = Parcel(self._draft.content, self._draft.size_bytes)
+        self._placed = lane, parcel
+        lane.submit(parcel, partial(self._answered, route))
+        return None
+
+    def _answered(self, route: Route, outcome: Ack | QuorumlogError) -> None:
+        self._placed = None
+        if isinstance(outcome, TopicNotFound):
+            self._refused_by = route
+            self._appender.look_up(self._draft.topic, self)
+        else:
+            self._finish(outcome)
+
+    def _expire(self, reason: str | None) -> None:
+        if self._placed:
+            lane, parcel = self._placed
+            lane.expire(parcel, reason)
+        else:
+            problem = self._appender.stop_looking(self._draft.topic, self)
+            self._finish(Unavailable(gave_up(self._appender.router, reason, problem)))
+
+    def _finish(self, outcome: Ack | Exception) -> None:
+        done, self._done = self._done, None
+        self._appender.router.scheduler.cancel(self._watch)
+        if done:
+            done(outcome)

@@ -1,0 +1,156 @@
+"""The client for asyncio and trio."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Self
+
+import anyio
+
+from ...protocol.cluster import ClusterStatus, PositionRange, Topic
+from ...protocol.records import Ack, Data, Event
+from ...protocol.replies import Reply
+from ...protocol.requests import Request
+from .appends import draft_batch
+from .arguments import HeadersLike, seconds, seeds_of, topic_name
+from .core import Core
+from .exchange import ask_all
+from .producers import AsyncProducer
+from .readers import AsyncReader
+from .selection import ConsistencyName, StartLike, select
+from .surroundings import REAL_SURROUNDINGS, Surroundings
+
+
+class AsyncClient:
+    """Use it in `async with`, which owns its tasks and connections. Any number of tasks may share it.
+
+    `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
+    """
+
+    def __init__(self, servers: str | None = None, *, timeout: float = 30) -> None:
+        self._seeds = seeds_of(servers)
+        self._timeout_s = seconds(timeout)
+        self._surroundings = REAL_SURROUNDINGS
+        self._entered: Core | None = None
+
+    @classmethod
+    def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
+        """A client on another network, for simulations."""
+        client = cls(servers, timeout=timeout)
+        client._surroundings = surroundings
+        return client
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("an AsyncClient is entered once; share it as it is, or make another")
+        tasks = await anyio.create_task_group().__aenter__()
+        self._entered = Core(tasks, self._seeds, self._timeout_s, self._surroundings)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        scheduler = self._core.scheduler
+        scheduler.close()
+        # The task group is not shown the body's exception, which it would wrap in an ExceptionGroup.
+        await scheduler.tasks.__aexit__(None, None, None)
+
+    async def create_topic(
+        self,
+        name: str,
+        *,
+        partitions: int = 1,
+        replicas: int | None = None,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+        exist_ok: bool = False,
+    ) -> Topic:
+        """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
+        return await self._core.create_topic(
+            name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, exist_ok
+        )
+
+    async def alter_topic(
+        self,
+        name: str,
+        *,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+    ) -> Topic:
+        """None leaves a setting as it is, and 0 turns a retention off."""
+        return await self._core.alter_topic(name, retention_ms, retention_bytes, segment_bytes)
+
+    async def delete_topic(self, name: str) -> None:
+        await self._core.delete_topic(name)
+
+    async def topics(self) -> list[Topic]:
+        return await self._core.topics()
+
+    async def status(self) -> ClusterStatus:
+        return await self._core.status()
+
+    async def transfer_leader(self, topic: str, partition: int, *, to: int) -> None:
+        """Make a broker the partition's preferred leader, and wait until it leads."""
+        await self._core.transfer_leader(topic, partition, to)
+
+    async def positions(self, topic: str, *, consistency: ConsistencyName = "linearizable") -> list[PositionRange]:
+        return await self._core.positions(topic, consistency)
+
+    async def append(
+        self,
+        topic: str,
+        value: Data | Event,
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+    ) -> Ack:
+        """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
+        return await self.append_batch(
+            topic, [value], key=key, partition=partition, headers=headers, timestamp=timestamp
+        )
+
+    async def append_batch(
+        self,
+        topic: str,
+        values: Iterable[Data | Event],
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+    ) -> Ack:
+        """Append all of the records to one partition, side by side, or none of them."""
+        core = self._core
+        draft = draft_batch(topic, values, key, partition, headers, timestamp, core.wall_ms)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
+
+    def read(
+        self,
+        topic: str,
+        *,
+        partition: int | None = None,
+        start: StartLike = "earliest",
+        last: int | None = None,
+        limit: int | None = None,
+        follow: bool = False,
+        consistency: ConsistencyName = "linearizable",
+    ) -> AsyncReader:
+        """The records up to the end as of this call, or with `follow`, without end. Each partition's come in order."""
+        selection = select(topic, partition, start, last, limit, follow, consistency)
+        return AsyncReader(self._core.scheduler, self._core.prefetch(selection))
+
+    def producer(self, topic: str) -> AsyncProducer:
+        """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
+        return AsyncProducer(self._core, topic_name(topic))
+
+    async def _request(self, request: Request) -> Reply:
+        """Send one request with the usual retries. A final failure is raised as its error."""
+        [reply] = await ask_all(self._core.router, [request], self._core.scheduler.new_deadline())
+        return reply
+
+    @property
+    def _core(self) -> Core:
+        if self._entered is None:
+            raise RuntimeError("enter the client first: `async with AsyncClient(...) as client`")
+        return self._entered

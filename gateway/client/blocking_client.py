@@ -1,0 +1,157 @@
+"""The client for blocking code."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from ...protocol.cluster import ClusterStatus, PositionRange, Topic
+from ...protocol.records import Ack, Data, Event
+from .appends import draft_batch
+from .arguments import HeadersLike, seconds, seeds_of
+from .core import Core
+from .loop_thread import LoopThread
+from .prefetch import Prefetch
+from .producers import Producer
+from .readers import Reader
+from .scheduler import Callback, Done, Start
+from .selection import ConsistencyName, StartLike, select
+from .surroundings import REAL_SURROUNDINGS
+
+
+class Client:
+    """Use it in `with`, or `close` it. It keeps one background thread, and any number of threads may share it.
+
+    `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
+    """
+
+    def __init__(self, servers: str | None = None, *, timeout: float = 30) -> None:
+        seeds, timeout_s = seeds_of(servers), seconds(timeout)
+        self._thread = LoopThread(lambda tasks: Core(tasks, seeds, timeout_s, REAL_SURROUNDINGS))
+        self._producers: dict[Producer, None] = {}
+
+    def close(self) -> None:
+        """Close the producers that are still open, which waits for their records, and then the connections."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with ExitStack() as closing:
+            closing.callback(self._thread.close)
+            for producer in list(self._producers):
+                closing.callback(producer.__exit__, kind, error, traceback)
+
+    def create_topic(
+        self,
+        name: str,
+        *,
+        partitions: int = 1,
+        replicas: int | None = None,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+        exist_ok: bool = False,
+    ) -> Topic:
+        """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
+        return self._thread.run(
+            self._thread.core.create_topic,
+            name,
+            partitions,
+            replicas,
+            retention_ms,
+            retention_bytes,
+            segment_bytes,
+            exist_ok,
+        )
+
+    def alter_topic(
+        self,
+        name: str,
+        *,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+    ) -> Topic:
+        """None leaves a setting as it is, and 0 turns a retention off."""
+        return self._thread.run(self._thread.core.alter_topic, name, retention_ms, retention_bytes, segment_bytes)
+
+    def delete_topic(self, name: str) -> None:
+        self._thread.run(self._thread.core.delete_topic, name)
+
+    def topics(self) -> list[Topic]:
+        return self._thread.run(self._thread.core.topics)
+
+    def status(self) -> ClusterStatus:
+        return self._thread.run(self._thread.core.status)
+
+    def transfer_leader(self, topic: str, partition: int, *, to: int) -> None:
+        """Make a broker the partition's preferred leader, and wait until it leads."""
+        self._thread.run(self._thread.core.transfer_leader, topic, partition, to)
+
+    def positions(self, topic: str, *, consistency: ConsistencyName = "linearizable") -> list[PositionRange]:
+        return self._thread.run(self._thread.core.positions, topic, consistency)
+
+    def append(
+        self,
+        topic: str,
+        value: Data | Event,
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+    ) -> Ack:
+        """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
+        return self.append_batch(topic, [value], key=key, partition=partition, headers=headers, timestamp=timestamp)
+
+    def append_batch(
+        self,
+        topic: str,
+        values: Iterable[Data | Event],
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+    ) -> Ack:
+        """Append all of the records to one partition, side by side, or none of them."""
+        core = self._thread.core
+        draft = draft_batch(topic, values, key, partition, headers, timestamp, core.wall_ms)
+        start: Start[Ack] = partial(core.appender.start, draft)
+        return self._thread.wait_for(start)
+
+    def read(
+        self,
+        topic: str,
+        *,
+        partition: int | None = None,
+        start: StartLike = "earliest",
+        last: int | None = None,
+        limit: int | None = None,
+        follow: bool = False,
+        consistency: ConsistencyName = "linearizable",
+    ) -> Reader:
+        """The records up to the end as of this call, or with `follow`, without end. Each partition's come in order."""
+        selection = select(topic, partition, start, last, limit, follow, consistency)
+
+        def open_read(done: Done[Prefetch]) -> Callback:
+            prefetch = self._thread.core.prefetch(selection)
+            prefetch.opened(lambda _: done(prefetch))
+            return prefetch.stop
+
+        prefetch = self._thread.wait_for(open_read)
+        prefetch.check_opened()
+        return Reader(self._thread, prefetch)
+
+    def producer(self, topic: str) -> Producer:
+        """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
+        outbox = self._thread.run(self._thread.core.open_outbox, topic, self._thread.post)
+        self._thread.outboxes.add(outbox)
+        producer = Producer(self._thread, outbox, self._producers.pop)
+        self._producers[producer] = None
+        return producer

@@ -1,0 +1,158 @@
+"""One client's parts, and its operations as coroutines. `AsyncClient` and `Client` are two faces of this."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ...protocol.addresses import Address
+from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
+from ...protocol.errors import OutcomeUnknown, TopicExists, TopicNotFound, Unavailable
+from ...protocol.ids import new_id
+from ...protocol.limits import DEFAULT_SEGMENT_BYTES
+from ...protocol.replies import Done, Routes, Span, Status, Topics
+from ...protocol.requests import (
+    AlterTopic,
+    CreateTopic,
+    DeleteTopic,
+    GetStatus,
+    ListTopics,
+    Locate,
+    Positions,
+    TransferLeader,
+)
+from .appends import Appender
+from .arguments import number, optional_number, topic_name
+from .exchange import ask, ask_all, locate
+from .outbox import Outbox
+from .pool import Pool
+from .prefetch import Opened, Prefetch
+from .routes import Route, Router
+from .scheduler import Backoff, Callback, Scheduler
+from .selection import Selection, select
+from .surroundings import Surroundings
+
+
+class Core:
+    def __init__(self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, surroundings: Surroundings) -> None:
+        self.scheduler = Scheduler(tasks, timeout_s)
+        self.router = Router(self.scheduler, Pool(self.scheduler, surroundings.connect, seeds), surroundings.random)
+        self.appender = Appender(self.router)
+        self.wall_ms = surroundings.wall_ms
+
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int,
+        replicas: int | None,
+        retention_ms: int | None,
+        retention_bytes: int | None,
+        segment_bytes: int | None,
+        exist_ok: bool,
+    ) -> Topic:
+        settings = TopicSettings(
+            optional_number("retention_ms", retention_ms) or None,
+            optional_number("retention_bytes", retention_bytes) or None,
+            optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
+        )
+        request = CreateTopic(
+            topic_name(name),
+            new_id(self.router.random),
+            number("partitions", partitions, 1),
+            optional_number("replicas", replicas, 1),
+            settings,
+        )
+        deadline = self.scheduler.new_deadline()
+        while True:
+            try:
+                return self.router.adopt((await ask(self.router, request, Topics, deadline)).topics[0]).topic
+            except TopicExists:
+                if not exist_ok:
+                    raise
+            try:
+                return (await self._locate_fresh(name, deadline)).topic
+            except TopicNotFound:  # it is being deleted, so the name will be free
+                await anyio.sleep(Backoff().next_s())
+
+    async def alter_topic(
+        self, name: str, retention_ms: int | None, retention_bytes: int | None, segment_bytes: int | None
+    ) -> Topic:
+        changes = (
+            optional_number("retention_ms", retention_ms),
+            optional_number("retention_bytes", retention_bytes),
+            optional_number("segment_bytes", segment_bytes, 1),
+        )
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(name, deadline)
+        return (await ask(self.router, AlterTopic(route.topic.id, *changes), Topics, deadline)).topics[0]
+
+    async def delete_topic(self, name: str) -> None:
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(name, deadline)
+        await ask(self.router, DeleteTopic(route.topic.id), Done, deadline)
+        route.gone = True
+
+    async def topics(self) -> list[Topic]:
+        return (await ask(self.router, ListTopics(), Topics, self.scheduler.new_deadline())).topics
+
+    async def status(self) -> ClusterStatus:
+        return (await ask(self.router, GetStatus(), Status, self.scheduler.new_deadline())).status
+
+    async def transfer_leader(self, topic: str, partition: int, to: int) -> None:
+        partition, to = number("partition", partition), number("to", to)
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(topic, deadline)
+        await ask(self.router, TransferLeader(route.partition_id(partition), to), Done, deadline)
+        backoff = Backoff()
+        while anyio.current_time() < deadline:
+            try:
+                routes = await ask(self.router, Locate(topic), Routes, deadline)
+            except Unavailable:
+                break
+            if routes.topic.id != route.topic.id:
+                raise TopicNotFound(f"topic {topic} was deleted during the transfer")
+            if routes.leaders[partition] == to:
+                self.router.learn(routes)
+                return
+            await anyio.sleep_until(min(deadline, anyio.current_time() + backoff.next_s()))
+        raise OutcomeUnknown(
+            f"broker {to} is now the preferred leader of {topic}/{partition}, but has not been seen to take over; "
+            "it does once it is up and has caught up"
+        )
+
+    async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
+        _, ranges = await self._survey(select(topic, None, "earliest", None, None, False, consistency))
+        return ranges
+
+    async def open_outbox(self, topic: str, post: Callable[[Callback], None]) -> Outbox:
+        route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
+        self.scheduler.check_open()
+        return Outbox(self.appender, route, self.wall_ms, post)
+
+    def prefetch(self, selection: Selection) -> Prefetch:
+        self.scheduler.check_open()
+        return Prefetch(self.router, selection, partial(self._survey, selection))
+
+    async def _locate_fresh(self, name: str, deadline: float) -> Route:
+        return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
+
+    async def _survey(self, selection: Selection) -> Opened:
+        """The range of each selected partition."""
+        deadline = self.scheduler.new_deadline()
+        request = Locate(selection.topic, create=selection.follow)
+        route = await locate(self.router, request, deadline)
+        try:
+            return route, await self._ranges(route, selection, deadline)
+        except TopicNotFound:  # the broker was behind, and the name may belong to a new topic
+            route = await locate(self.router, request, deadline)
+            return route, await self._ranges(route, selection, deadline)
+
+    async def _ranges(self, route: Route, selection: Selection, deadline: float) -> list[PositionRange]:
+        numbers = selection.partitions(route)
+        requests = [Positions(route.partition_id(each), selection.consistency) for each in numbers]
+        ranges = []
+        for each, span in zip(numbers, await ask_all(self.router, requests, deadline, route), strict=True):
+            assert isinstance(span, Span)
+            ranges.append(PositionRange(each, span.start, span.end))
+        return ranges

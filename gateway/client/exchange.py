@@ -1,0 +1,194 @@
+"""One request that is safe to repeat, asked until it is answered, refused for good, or out of time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeVar
+
+from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
+from ...protocol.replies import Code, Failure, Reply, Routes
+from ...protocol.requests import Consistency, Fetch, GetStatus, ListTopics, Locate, Positions, Request
+from .connection import Connection
+from .routes import Route, Router
+from .scheduler import Backoff, Callback, Done
+
+R = TypeVar("R")
+
+PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
+
+_ERRORS = {Code.TOPIC_NOT_FOUND: TopicNotFound, Code.TOPIC_EXISTS: TopicExists, Code.FORGOTTEN: OutcomeUnknown}
+_CHANGE_NOTHING = (Positions, Fetch, Locate, ListTopics, GetStatus)
+
+
+def error_of(failure: Failure) -> QuorumlogError:
+    return _ERRORS.get(failure.code, Rejected)(failure.message)
+
+
+def gave_up(router: Router, reason: str | None, last_problem: str) -> str:
+    """The words for an expiry. `reason` is the scheduler's."""
+    return reason or f"gave up after {router.scheduler.timeout_s:g} s: {last_problem}"
+
+
+def connection_for(router: Router, request: Request, route: Route | None) -> Connection | None:
+    if isinstance(request, Positions | Fetch):
+        if request.consistency is Consistency.LOCAL:
+            return router.pool.named()
+        if route is not None:
+            return router.connection_for(route, request.partition.number)
+    return router.pool.any()
+
+
+class Exchange:
+    """A standing fetch is not repeated: after a passing failure, `done` gets that Failure."""
+
+    def __init__(
+        self, router: Router, request: Request, deadline: float, done: Done[Reply], route: Route | None = None
+    ) -> None:
+        self._router = router
+        self._request = request
+        self._route = route
+        self._done = done
+        self._over = False
+        self._unclean = False
+        self._problem: str | None = None
+        self._unconnected = False
+        self._attempt: tuple[Connection, int] | None = None
+        self._backoff = Backoff()
+        self._pause = 0
+        self._watch = router.scheduler.watch(deadline, self._expire)
+        self._send()
+
+    def problem(self) -> str:
+        if self._unconnected:
+            return self._router.pool.problem()
+        return self._problem or "the broker did not answer"
+
+    def cancel(self) -> None:
+        self._over = True
+        self._router.scheduler.cancel(self._watch)
+        self._router.scheduler.cancel(self._pause)
+        self._router.pool.forget(self._send)
+        if self._attempt:
+            connection, call_id = self._attempt
+            connection.cancel(call_id)
+
+    def _send(self) -> None:
+        connection = connection_for(self._router, self._request, self._route)
+        self._unconnected = connection is None
+        if connection:
+            self._attempt = connection, connection.call(self._request, partial(self._answered, connection))
+        elif self._stands():
+            self._pause = self._router.scheduler.after(0, partial(self._finish, Failure(Code.UNAVAILABLE, "")))
+        else:
+            self._router.pool.notify(self._send)
+
+    def _stands(self) -> bool:
+        return isinstance(self._request, Fetch) and self._request.wait
+
+    def _answered(self, connection: Connection, reply: Reply) -> None:
+        self._attempt = None
+        if self._over:
+            return
+        if not isinstance(reply, Failure):
+            self._finish(reply)
+        elif reply.code not in PASSING:
+            if self._route and reply.code is Code.TOPIC_NOT_FOUND:
+                self._route.gone = True
+            self._finish(error_of(reply))
+        else:
+            self._problem = reply.message
+            self._unclean |= reply.code is Code.INTERRUPTED
+            if self._route and isinstance(self._request, Positions | Fetch):
+                self._router.doubt(self._route, self._request.partition.number, connection)
+            else:
+                self._router.pool.doubt(connection)
+            if self._stands():
+                self._finish(reply)
+            else:
+                self._pause = self._router.scheduler.after(self._backoff.next_s(), self._send)
+
+    def _expire(self, reason: str | None) -> None:
+        message = gave_up(self._router, reason, self.problem())
+        if (self._unclean or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
+            self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
+        else:
+            self._finish(Unavailable(message))
+
+    def _finish(self, outcome: Reply | Exception) -> None:
+        self.cancel()
+        self._done(outcome)
+
+
+class Lookup:
+    """Find the topic that bears a name. It needs the catalog's quorum only when there is cause to doubt the broker."""
+
+    def __init__(self, router: Router, request: Locate, deadline: float, done: Done[Route]) -> None:
+        self._router = router
+        self._deadline = deadline
+        self._done = done
+        known = router.routes.get(request.topic)
+        self._ask(Locate(request.topic, request.fresh or bool(known and known.gone), request.create))
+
+    def problem(self) -> str:
+        return self._exchange.problem()
+
+    def cancel(self) -> None:
+        self._exchange.cancel()
+
+    def _ask(self, request: Locate) -> None:
+        self._exchange = Exchange(self._router, request, self._deadline, partial(self._answered, request))
+
+    def _answered(self, request: Locate, outcome: Reply | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._done(outcome)
+            return
+        assert isinstance(outcome, Routes)
+        known = self._router.routes.get(request.topic)
+        if known and known.topic.id != outcome.topic.id and not request.fresh:
+            self._ask(Locate(request.topic, fresh=True, create=request.create))  # one of us is behind
+        else:
+            route = self._router.learn(outcome)
+            route.gone &= not request.fresh
+            self._done(route)
+
+
+async def locate(router: Router, request: Locate, deadline: float) -> Route:
+    def start(done: Done[Route]) -> Callback:
+        return Lookup(router, request, deadline, done).cancel
+
+    return await router.scheduler.wait_for(start)
+
+
+async def ask_all(
+    router: Router, requests: Sequence[Request], deadline: float, route: Route | None = None
+) -> list[Reply]:
+    """The replies in the order of the requests, or the first error."""
+
+    def start(done: Done[list[Reply]]) -> Callback:
+        replies: dict[int, Reply] = {}
+
+        def cancel() -> None:
+            for exchange in exchanges:
+                exchange.cancel()
+
+        def answered(index: int, outcome: Reply | Exception) -> None:
+            if isinstance(outcome, Exception):
+                cancel()
+                done(outcome)
+                return
+            replies[index] = outcome
+            if len(replies) == len(requests):
+                done([replies[index] for index in range(len(requests))])
+
+        exchanges = [
+            Exchange(router, request, deadline, partial(answered, index), route)
+            for index, request in enumerate(requests)
+        ]
+        return cancel
+
+    return await router.scheduler.wait_for(start)
+
+
+async def ask(router: Router, request: Request, expected: type[R], deadline: float) -> R:
+    [reply] = await ask_all(router, [request], deadline)
+    assert isinstance(reply, expected)
+    return reply

@@ -1,0 +1,283 @@
+"""The appends to one partition: numbered, pipelined and retried so that each is written at most once, in order.
+
+The broker takes a producer's batches only in sequence, and answers a repeat with its first outcome. So a batch that may
+have been written keeps its number for as long as it is tried. Once a number is given up, no later one is used: the
+lane waits for the flights before it to settle, and starts again from 0 in a higher epoch, which shuts out stragglers.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from ...protocol.batch import MAX_EPOCH, Kind, next_sequence
+from ...protocol.columns import Columns
+from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, Unavailable
+from ...protocol.limits import KIB, MIB, REMEMBERED_BATCHES
+from ...protocol.records import Ack
+from ...protocol.replies import Appended, Code, Failure, Reply
+from ...protocol.requests import Append
+from .connection import Connection
+from .exchange import PASSING, error_of, gave_up
+from .parcels import Flight, Parcel
+from .routes import Route, Router
+from .scheduler import Backoff
+
+BATCH_BYTES = 512 * KIB  # what merging and producers fill a batch to
+WINDOW_BYTES = 4 * MIB
+
+_IDLE_S = 5 * 60  # well within the time after which a partition forgets a producer
+
+_Outcomes = list[tuple[Parcel, Ack | QuorumlogError]]
+
+
+class Lane:
+    def __init__(self, router: Router, route: Route, number: int) -> None:
+        self._router = router
+        self._route = route
+        self._partition = route.partition_id(number)
+        self._producer_id = router.random.getrandbits(63)
+        self._epoch = 0
+        self._sequence = 0
+        self._epoch_spent = False
+        self._last_outcome_at = anyio.current_time()
+        self._waiting: OrderedDict[Parcel, None] = OrderedDict()
+        self._flights: list[Flight] = []  # from the oldest that is not settled
+        self._connection: Connection | None = None  # of every attempt that is under way
+        self._problem: str | None = None
+        self._halted = False  # an attempt failed: hear the others out, pause, then send again from the oldest
+        self._pausing = False
+        self._backoff = Backoff()
+        self._pump_due = False
+
+    def submit(self, parcel: Parcel, done: Callable[[Ack | QuorumlogError], None]) -> None:
+        parcel.done = done
+        self._waiting[parcel] = None
+        if self._flights:
+            self._pump_soon()  # the lane is busy, so others may be about to join this one
+        else:
+            self._pump()
+
+    def abandon(self, parcel: Parcel) -> bool:
+        """Nobody waits for it any more. True if it is certain never to be written."""
+        flight, parcel.flight, parcel.done = parcel.flight, None, None
+        self._waiting.pop(parcel, None)
+        clean = flight is None or flight.clean
+        if flight and clean:
+            self._take_back(flight)
+        self._tidy()
+        self._pump_soon()
+        return clean
+
+    def expire(self, parcel: Parcel, reason: str | None) -> None:
+        if (done := parcel.done) is None:
+            return
+        problem = self._problem or "the broker did not answer"
+        message = gave_up(self._router, reason, problem if self._router.pool.any() else self._router.pool.problem())
+        done(Unavailable(f"not written to {self}: {message}") if self.abandon(parcel) else self._unknown(message))
+
+    def recall(self, parcel: Parcel) -> None:
+        """Send it no more. An attempt that is under way is heard out, so that its caller learns what happened."""
+        if parcel.flight and parcel.flight.call_id:
+            parcel.last_try = True
+        else:
+            self.expire(parcel, "an earlier batch failed")
+
+    def __str__(self) -> str:
+        return f"{self._route.topic.name}/{self._partition.number}"
+
+    def _unknown(self, why: str) -> OutcomeUnknown:
+        return OutcomeUnknown(f"the batch may or may not have been written to {self}: {why}")
+
+    # Sending
+
+    def _pump_soon(self) -> None:
+        if not self._pump_due:
+            self._pump_due = True
+            self._router.scheduler.soon(self._pump_as_due)
+
+    def _pump_as_due(self) -> None:
+        self._pump_due = False
+        self._pump()
+
+    def _pump(self) -> None:
+        under_way = any(flight.call_id for flight in self._flights)
+        if self._halted:
+            if not under_way and not self._pausing:
+                self._pausing = True
+                self._router.scheduler.after(self._backoff.next_s(), self._resume)
+            return
+        if not self._waiting and (under_way or not self._flights):
+            self._router.pool.forget(self._pump)
+            return
+        connection = self._router.connection_for(self._route, self._partition.number)
+        if connection is None:
+            self._router.pool.notify(self._pump)
+            return
+        if under_way and connection is not self._connection:
+            return  # batches on two paths would overtake each other
+        self._connection = connection
+        now = anyio.current_time()
+        if not under_way:
+            self._send_again(connection, now)
+        while self._waiting and self._has_room():
+            self._send(self._number_next(now), connection, now)
+
+    def _resume(self) -> None:
+        self._halted = self._pausing = False
+        self._pump()
+
+    def _send_again(self, connection: Connection, now: float) -> None:
+        """A flight that nobody waits for is sent only to clear the way for a later one."""
+        needed = max((index + 1 for index, flight in enumerate(self._flights) if flight.wanted), default=0)
+        for flight in self._flights[:needed]:
+            if not flight.settled:
+                self._send(flight, connection, now)
+
+    def _has_room(self) -> bool:
+        return not self._flights or (
+            not self._epoch_spent
+            and len(self._flights) < REMEMBERED_BATCHES
+            and sum(len(flight.batch) for flight in self._flights) < WINDOW_BYTES
+            and all(flight.settled or flight.wanted for flight in self._flights)
+        )
+
+    def _number_next(self, now: float) -> Flight:
+        if not self._flights and (self._epoch_spent or now - self._last_outcome_at >= _IDLE_S):
+            self._raise_epoch(now)
+        flight = Flight(self._take_waiting(), self._producer_id, self._epoch, self._sequence, now)
+        self._sequence = next_sequence(self._sequence, flight.count)
+        self._flights.append(flight)
+        return flight
+
+    def _raise_epoch(self, now: float) -> None:
+        if self._epoch == MAX_EPOCH:
+            self._producer_id, self._epoch = self._router.random.getrandbits(63), 0
+        else:
+            self._epoch += 1
+        self._sequence = 0
+        self._epoch_spent = False
+        self._last_outcome_at = now
+
+    def _take_waiting(self) -> list[Parcel]:
+        first, _ = self._waiting.popitem(last=False)
+        parcels, size_bytes = [first], first.size_bytes
+        if self._route.merges and isinstance(first.content, Columns):
+            for parcel in self._waiting:
+                size_bytes += parcel.size_bytes
+                if size_bytes > BATCH_BYTES or not isinstance(parcel.content, Columns):
+                    break
+                parcels.append(parcel)
+            for parcel in parcels[1:]:
+                del self._waiting[parcel]
+        return parcels
+
+    def _send(self, flight: Flight, connection: Connection, now: float) -> None:
+        request = Append(self._partition, flight.batch, int((now - flight.first_sent_at) * 1000))
+        flight.call_id = connection.call(request, partial(self._answered, flight, connection))
+
+    # Hearing back
+
+    def _answered(self, flight: Flight, connection: Connection, reply: Reply) -> None:
+        if not flight.call_id:
+            return  # it was dropped while a closing connection was failing its calls
+        flight.call_id = 0
+        outcomes: _Outcomes = []
+        if isinstance(reply, Appended):
+            outcomes = self._settle(flight, reply)
+        else:
+            assert isinstance(reply, Failure)
+            if reply.code in PASSING:
+                self._halt(flight, connection, reply)
+            else:
+                outcomes = self._refuse(flight, reply)
+        # Callers hear only now that the lane is in order, because a producer answers by submitting or recalling.
+        self._tidy()
+        for parcel, outcome in outcomes:
+            parcel.finish(outcome)
+        for parcel in flight.parcels:
+            if parcel.last_try:
+                self.recall(parcel)
+        self._pump()
+
+    def _settle(self, flight: Flight, reply: Appended) -> _Outcomes:
+        flight.settled = True
+        self._last_outcome_at = anyio.current_time()
+        self._problem = None
+        self._backoff.reset()
+        number = self._partition.number
+        if reply.kind == Kind.UNMERGED:
+            self._route.merges = False
+            self._requeue(flight.parcels)
+            return []
+        if reply.kind == Kind.SKIPPED:
+            return [(parcel, Ack(number, None, 0)) for parcel in flight.parcels]
+        if reply.kind != Kind.RECORDS:
+            return [(parcel, Rejected(reply.reason)) for parcel in flight.parcels]
+        acks: _Outcomes = []
+        position = reply.position
+        for parcel in flight.parcels:
+            acks.append((parcel, Ack(number, position, parcel.count)))
+            position += parcel.count
+        return acks
+
+    def _halt(self, flight: Flight, connection: Connection, failure: Failure) -> None:
+        self._halted = True
+        flight.interrupted |= failure.code is Code.INTERRUPTED
+        if failure.code is not Code.SEQUENCE_GAP:
+            self._problem = failure.message
+            self._router.doubt(self._route, self._partition.number, connection)
+        elif flight is self._flights[0]:
+            # Nothing of ours is missing, so the partition has lost track of us.
+            self._problem = failure.message
+            if flight.clean:
+                self._take_back(flight)
+
+    def _refuse(self, flight: Flight, failure: Failure) -> _Outcomes:
+        """A final failure, which speaks for this attempt alone and has used no sequence."""
+        if failure.code is Code.TOPIC_NOT_FOUND:
+            self._route.gone = True
+        if not flight.clean:
+            flight.settled = self._epoch_spent = True
+            return [(parcel, self._unknown(failure.message)) for parcel in flight.parcels]
+        if failure.code is Code.FORGOTTEN:  # the partition cannot tell whether it is a repeat, but we can
+            self._halted = True
+            self._take_back(flight)
+            return []
+        parcels, flight.parcels = flight.parcels, []
+        self._take_back(flight)
+        return [(parcel, error_of(failure)) for parcel in parcels]
+
+    # Giving numbers up
+
+    def _take_back(self, clean: Flight) -> None:
+        """Give up a clean flight's number. No flight behind that gap can ever be written, so they all wait again."""
+        index = self._flights.index(clean)
+        flights, self._flights = self._flights[index:], self._flights[:index]
+        self._drop(flights)
+        self._requeue([parcel for flight in flights for parcel in flight.parcels])
+
+    def _drop(self, flights: list[Flight]) -> None:
+        self._epoch_spent = True
+        for flight in flights:
+            if flight.call_id and self._connection:
+                self._connection.cancel(flight.call_id)
+            flight.call_id = 0
+
+    def _requeue(self, parcels: list[Parcel]) -> None:
+        for parcel in reversed(parcels):
+            parcel.flight = None
+            if parcel.done:
+                self._waiting[parcel] = None
+                self._waiting.move_to_end(parcel, last=False)
+        for parcel in parcels:
+            if parcel.last_try:
+                self.recall(parcel)
+
+    def _tidy(self) -> None:
+        while self._flights and self._flights[0].settled:
+            del self._flights[0]
+        if self._flights and not any(flight.wanted for flight in self._flights):
+            flights, self._flights = self._flights, []
+            self._drop(flights)

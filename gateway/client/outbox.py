@@ -1,0 +1,228 @@
+"""A producer's records on their way to the lanes. `add` runs on any thread; all else runs on the event loop."""
+
+import math
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from ...protocol.batch import pack_batch
+from ...protocol.columns import RECORD_OVERHEAD_BYTES
+from ...protocol.errors import OutcomeUnknown, QuorumlogError, Unavailable
+from ...protocol.limits import MAX_RECORD_BYTES, MIB, REMEMBERED_BATCHES
+from ...protocol.partitioner import partition_for_key
+from ...protocol.records import Ack, Data, Event
+from . import arguments
+from .appends import Appender, compact_columns
+from .arguments import HeadersLike
+from .lane import BATCH_BYTES, Lane
+from .parcels import Parcel
+from .routes import Route
+from .scheduler import Callback, Done
+
+BUFFER_BYTES = 8 * MIB  # of records that are not yet acknowledged
+
+_STRIDE = 5  # the length of `arguments.Fields`
+_PART_FULL_BATCHES = 2  # past this many in flight, a partition's records wait for an answer or a full batch
+_CACHED_KEYS = 65_536
+_CACHED_KEY_BYTES = 128
+_NO_HEADERS = ()
+
+
+class _Queue:
+    """One partition's records. They lie flat in `fields`, so that adding is one call and a column is one slice."""
+
+    __slots__ = ("fields", "finished", "lane", "number", "parcels", "size_bytes", "taken")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.fields: list[Any] = []
+        self.size_bytes = 0
+        self.lane: Lane | None = None
+        self.parcels: deque[Parcel] = deque()  # from the oldest that is open
+        self.taken = 0  # records made into parcels
+        self.finished = 0  # records before the oldest open parcel
+
+
+class Outbox:
+    def __init__(
+        self, appender: Appender, route: Route, wall_ms: Callable[[], int], post: Callable[[Callback], None]
+    ) -> None:
+        self.acknowledged = 0
+        self.skipped = 0
+        self.added_ms = 0
+        self.limit_bytes = BUFFER_BYTES  # 0 once nothing more may be added
+        self._appender = appender
+        self._scheduler = appender.router.scheduler
+        self._route = route
+        self._wall_ms = wall_ms
+        self._post = post
+        self._queues = [_Queue(number) for number in range(route.topic.partitions)]
+        self._keyless = self._queues[route.next_in_turn()]
+        self._by_key: dict[bytes, _Queue] = {}
+        self._lock = threading.Lock()  # guards each queue's fields and size, and the two below
+        self._held_bytes = 0
+        self._stirred: list[_Queue] = []
+        self._open_parcels = 0
+        self._error: Exception | None = None
+        self._waiters: dict[Done[None], Callable[[], bool]] = {}
+        self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
+
+    def add(
+        self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
+    ) -> bool:
+        """False if the record was not taken: wait for `room`, and try again."""
+        if self._held_bytes >= self.limit_bytes:
+            return False
+        self.added_ms = stamp = self._wall_ms()
+        if timestamp is not None:
+            stamp = arguments.number("timestamp", timestamp)
+        if key is not None and type(key) is not bytes:
+            key = arguments.data("a key", key)
+        fields: arguments.Fields
+        if (
+            type(value) is bytes
+            and headers is _NO_HEADERS
+            and (size_bytes := len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES) <= MAX_RECORD_BYTES
+        ):
+            fields = value, key, (), stamp, size_bytes
+        else:
+            fields = _, key, _, _, size_bytes = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
+        if partition is not None:
+            queue = self._queues[self._route.checked(arguments.number("partition", partition))]
+        elif key is None:
+            queue = self._keyless
+        else:
+            queue = self._by_key.get(key) or self._queue_for(key)
+        with self._lock:
+            if not self.limit_bytes:
+                return False
+            if not queue.fields:  # otherwise the loop knows of this queue already
+                if not self._stirred:
+                    self._post(self._dispatch_stirred)
+                self._stirred.append(queue)
+            self._held_bytes += size_bytes
+            queue.size_bytes += size_bytes
+            queue.fields += fields
+        return True
+
+    def room(self, done: Done[None]) -> Callback:
+        # Waiting for a whole batch of room keeps a sender from being woken for every few records.
+        return self._wait(done, lambda: self._held_bytes <= self.limit_bytes - BATCH_BYTES)
+
+    def flush(self, done: Done[None]) -> Callback:
+        """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
+        with self._lock:
+            goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
+
+        def reached() -> bool:
+            while goals and goals[-1][0].finished >= goals[-1][1]:
+                goals.pop()
+            return not goals
+
+        return self._wait(done, reached)
+
+    def finish(self, done: Done[None]) -> Callback:
+        """Take no more, and flush. Nothing can slip in between that and `close`."""
+        with self._lock:
+            self.limit_bytes = 0
+        return self.flush(done)
+
+    def close(self) -> None:
+        """Drop whatever is not acknowledged."""
+        self._fail(RuntimeError("the producer is closed"))
+
+    def _queue_for(self, key: bytes) -> _Queue:
+        if len(self._queues) == 1:
+            return self._keyless
+        queue = self._queues[partition_for_key(key, len(self._queues))]
+        if len(key) <= _CACHED_KEY_BYTES:
+            if len(self._by_key) >= _CACHED_KEYS:
+                self._by_key.clear()
+            self._by_key[key] = queue
+        return queue
+
+    def _dispatch_stirred(self) -> None:
+        with self._lock:
+            queues, self._stirred = self._stirred, []
+        for queue in queues:
+            self._dispatch(queue)
+
+    def _dispatch(self, queue: _Queue) -> None:
+        while queue.fields and len(queue.parcels) < (
+            REMEMBERED_BATCHES if queue.size_bytes >= BATCH_BYTES else _PART_FULL_BATCHES
+        ):
+            fields, size_bytes = self._take(queue)
+            values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
+            parcel = Parcel(pack_batch(compact_columns(keys, values, timestamps, headers)), size_bytes)
+            lane = queue.lane = queue.lane or self._appender.lane(self._route, queue.number)
+            watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(lane.expire, parcel))
+            queue.taken += parcel.count
+            queue.parcels.append(parcel)
+            self._open_parcels += 1
+            lane.submit(parcel, partial(self._answered, queue, parcel, watch))
+
+    def _take(self, queue: _Queue) -> tuple[list[Any], int]:
+        """The fields of the next batch, and its size."""
+        with self._lock:
+            size_bytes, end = queue.size_bytes, len(queue.fields)
+            if size_bytes > BATCH_BYTES:
+                # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
+                likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
+                totals = list(accumulate(queue.fields[_STRIDE - 1 : likely : _STRIDE]))
+                count = max(1, bisect_right(totals, BATCH_BYTES))
+                size_bytes, end = totals[count - 1], count * _STRIDE
+            fields = queue.fields[:end]
+            del queue.fields[:end]
+            queue.size_bytes -= size_bytes
+        return fields, size_bytes
+
+    def _answered(self, queue: _Queue, parcel: Parcel, watch: int, outcome: Ack | QuorumlogError) -> None:
+        self._scheduler.cancel(watch)
+        self._open_parcels -= 1
+        with self._lock:
+            self._held_bytes -= parcel.size_bytes
+        while queue.parcels and queue.parcels[0].done is None:
+            queue.finished += queue.parcels.popleft().count
+        if isinstance(outcome, Ack):
+            self.acknowledged += outcome.count
+            self.skipped += parcel.count - outcome.count
+            self._dispatch(queue)
+            self._wake()
+        else:
+            self._fail(outcome)
+
+    def _fail(self, error: Exception) -> None:
+        if self._error is None:
+            self._error = error
+            self._scheduler.cancel(self._watch)
+            with self._lock:
+                self.limit_bytes = 0
+                for queue in self._queues:
+                    queue.fields.clear()
+            for queue in self._queues:
+                for parcel in reversed(list(queue.parcels)):
+                    assert queue.lane
+                    queue.lane.recall(parcel)
+        elif isinstance(error, OutcomeUnknown) and isinstance(self._error, Unavailable):
+            self._error = error  # "not written" would promise too much
+        self._wake()
+
+    def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
+        self._waiters[done] = ready
+        self._wake()
+
+        def give_up() -> None:
+            self._waiters.pop(done, None)
+
+        return give_up
+
+    def _wake(self) -> None:
+        """An error is told once nothing is in flight, so that the counters are final by then."""
+        for done, ready in list(self._waiters.items()):
+            if self._open_parcels == 0 if self._error else ready():
+                del self._waiters[done]
+                done(self._error)

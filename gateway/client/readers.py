@@ -1,0 +1,121 @@
+"""What `read` returns. These are objects and not generators, so that dropping one can end its fetches."""
+
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain
+from typing import Self
+
+import anyio
+
+from ...protocol.records import Record
+from .decoding import Decoder
+from .loop_thread import LoopThread
+from .prefetch import Prefetch
+from .scheduler import Scheduler
+
+
+class Reader:
+    """An iterator of records, for one thread at a time. Any thread may `close` it, which ends the iteration."""
+
+    def __init__(self, thread: LoopThread, prefetch: Prefetch) -> None:
+        self._thread = thread
+        self._prefetch = prefetch
+        self._decoder = Decoder(prefetch, thread.post)
+        weakref.finalize(self, self._decoder.close)
+
+    def __iter__(self) -> Iterator[Record]:
+        # A `for` loop runs no Python code per record. It shares its place with `next` and with other loops.
+        return chain.from_iterable(self._chunks())
+
+    def __next__(self) -> Record:
+        while (record := next(self._decoder.current, None)) is None:
+            if not self._refill():
+                raise StopIteration
+        return record
+
+    def batches(self) -> Iterator[list[Record]]:
+        """The same records in lists, none empty, each of what has arrived so far."""
+        return filter(None, map(list, self._chunks()))
+
+    def close(self) -> None:
+        self._decoder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _chunks(self) -> Iterator[Iterator[Record]]:
+        while self._refill():
+            yield self._decoder.current
+
+    def _refill(self) -> bool:
+        while (filled := self._decoder.refill()) is None:
+            self._thread.wait_for(self._prefetch.available)
+        return filled
+
+
+class AsyncReader:
+    """An async iterator of records. `async with` waits until its first positions are fixed, and closes it after."""
+
+    def __init__(self, scheduler: Scheduler, prefetch: Prefetch) -> None:
+        self._scheduler = scheduler
+        self._prefetch = prefetch
+        self._decoder = Decoder(prefetch, lambda callback: callback())
+        weakref.finalize(self, _abandon, scheduler, prefetch)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        while (record := next(self._decoder.current, None)) is None:
+            await self._refill()
+        return record
+
+    def batches(self) -> AsyncIterator[list[Record]]:
+        """The same records in lists, none empty, each of what has arrived so far."""
+        return _AsyncBatches(self)
+
+    def close(self) -> None:
+        self._decoder.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._scheduler.wait_for(self._prefetch.opened)
+            self._prefetch.check_opened()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def _refill(self) -> None:
+        if self._prefetch.pieces:
+            await anyio.lowlevel.checkpoint()  # fetching goes on only while this task lets it
+        while (filled := self._decoder.refill()) is None:
+            await self._scheduler.wait_for(self._prefetch.available)
+        if not filled:
+            raise StopAsyncIteration
+
+
+class _AsyncBatches:
+    def __init__(self, reader: AsyncReader) -> None:
+        self._reader = reader
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Record]:
+        await self._reader._refill()
+        return list(self._reader._decoder.current)
+
+
+def _abandon(scheduler: Scheduler, prefetch: Prefetch) -> None:
+    if not prefetch.over:
+        scheduler.soon_from_anywhere(prefetch.stop)

@@ -1,0 +1,154 @@
+"""Time for a client whose work is callbacks: one timer serves every deadline and every pause between retries."""
+
+import heapq
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+T = TypeVar("T")
+
+Callback = Callable[[], None]
+Done = Callable[[T | Exception], None]
+# An operation: it begins when called, tells `Done` once, and returns the way to give it up.
+Start = Callable[[Done[T]], Callback]
+
+CLOSED = "the client is closed"
+
+_FIRST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.1
+
+
+def nothing() -> None:
+    pass
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._pause_s = _FIRST_PAUSE_S
+
+    def next_s(self) -> float:
+        pause_s, self._pause_s = self._pause_s, min(self._pause_s * 2, _LONGEST_PAUSE_S)
+        return pause_s
+
+
+class Scheduler:
+    """Timers and deadlines are known by number, and 0 is none."""
+
+    def __init__(self, tasks: TaskGroup, timeout_s: float) -> None:
+        self.tasks = tasks
+        self.timeout_s = timeout_s
+        self.closed = False
+        self._last_number = 0
+        self._heap: list[tuple[float, int]] = []
+        self._timers: dict[int, Callback] = {}
+        self._deadlines: dict[int, Callable[[str | None], None]] = {}
+        self._alarm = anyio.CancelScope()
+        self._soon: list[Callback] = []
+        self._has_soon = anyio.Event()
+        # These are the one way into each event loop that is safe from anywhere; anyio's own would wait for the loop.
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self._enter_loop = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+        tasks.start_soon(self._ring)
+        tasks.start_soon(self._run_soon)
+
+    def new_deadline(self) -> float:
+        return anyio.current_time() + self.timeout_s
+
+    def after(self, delay_s: float, callback: Callback) -> int:
+        number = self._arm(anyio.current_time() + delay_s)
+        self._timers[number] = callback
+        return number
+
+    def watch(self, deadline: float, expire: Callable[[str | None], None]) -> int:
+        """Call `expire` with None at the deadline, or earlier with the reason why waiting has become pointless."""
+        number = self._arm(deadline)
+        self._deadlines[number] = expire
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._deadlines.pop(number, None)
+        self._timers.pop(number, None)
+
+    def expire_all(self, reason: str) -> None:
+        for number in list(self._deadlines):
+            if expire := self._deadlines.pop(number, None):
+                expire(reason)
+
+    def soon(self, callback: Callback) -> None:
+        """Run it after the tasks that are ready now, so that it sees all that they bring."""
+        self._soon.append(callback)
+        self._has_soon.set()
+
+    def soon_from_anywhere(self, callback: Callback) -> None:
+        """For finalizers, which the garbage collector runs on any thread and in the middle of anything."""
+        if not self.closed:
+            self._enter_loop(self.soon, callback)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError(CLOSED)
+
+    async def wait_for(self, start: Start[T]) -> T:
+        self.check_open()
+        outcomes: list[T | Exception] = []
+        finished = anyio.Event()
+
+        def done(outcome: T | Exception) -> None:
+            outcomes.append(outcome)
+            finished.set()
+
+        give_up = start(done)
+        try:
+            await finished.wait()
+        except BaseException:
+            give_up()
+            raise
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def close(self) -> None:
+        self.closed = True
+        self.expire_all(CLOSED)
+        self.tasks.cancel_scope.cancel()
+
+    def _arm(self, when: float) -> int:
+        # Cancelled entries stay in the heap until they outnumber the others.
+        if len(self._heap) > 2 * (len(self._timers) + len(self._deadlines)) + 256:
+            self._heap = sorted(item for item in self._heap if item[1] in self._timers or item[1] in self._deadlines)
+        self._last_number += 1
+        if when < math.inf:
+            heapq.heappush(self._heap, (when, self._last_number))
+            if when < self._alarm.deadline:
+                self._alarm.deadline = when
+        return self._last_number
+
+    async def _ring(self) -> None:
+        try:
+            while True:
+                self._alarm = anyio.CancelScope(deadline=self._heap[0][0] if self._heap else math.inf)
+                with self._alarm:
+                    await anyio.sleep_forever()
+                now = anyio.current_time()
+                while self._heap and self._heap[0][0] <= now:
+                    _, number = heapq.heappop(self._heap)
+                    if callback := self._timers.pop(number, None):
+                        callback()
+                    elif expire := self._deadlines.pop(number, None):
+                        expire(None)
+        finally:
+            self.close()  # with this task cancelled, no deadline would ever come
+
+    async def _run_soon(self) -> None:
+        while True:
+            await self._has_soon.wait()
+            self._has_soon = anyio.Event()
+            callbacks, self._soon = self._soon, []
+            for callback in callbacks:
+                callback()

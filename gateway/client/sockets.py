@@ -1,0 +1,96 @@
+"""TCP for asyncio and trio alike. It goes to the event loop only when the socket would block."""
+
+import errno
+import ipaddress
+import os
+import socket
+from typing import Any
+
+import anyio
+
+from ...protocol.addresses import Address
+from ...protocol.limits import KIB
+
+_RECEIVE_BYTES = 256 * KIB
+
+
+class SocketStream:
+    """A ByteStream. Its owner closes it once no task is sending or receiving."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self._space = memoryview(bytearray(_RECEIVE_BYTES))
+        self._drained = True
+
+    def try_send(self, data: bytes, /) -> int:
+        try:
+            return self._socket.send(data)
+        except OSError:  # full or broken: `send` waits out the one and reports the other
+            return 0
+
+    async def send(self, data: bytes, /) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        space = self._space[:max_bytes]
+        while True:
+            if self._drained:
+                await anyio.wait_readable(self._socket)
+            try:
+                size = self._socket.recv_into(space)
+            except BlockingIOError:
+                self._drained = True
+            else:
+                self._drained = size < len(space)
+                return bytes(space[:size])
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+async def connect_tcp(address: Address) -> SocketStream:
+    *others, last = await _resolve(address)
+    for family, target in others:
+        try:
+            return await _connect(family, target)
+        except OSError:
+            continue
+    return await _connect(*last)
+
+
+async def _resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:
+    try:
+        ipaddress.ip_address(address.host)
+    except ValueError:
+        try:
+            found: list[Any] = await anyio.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise OSError("that is not a host name") from None
+    else:  # a number needs no look-up, and so no thread
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return [(family, target) for family, _, _, _, target in found]
+
+
+async def _connect(family: socket.AddressFamily, target: Any) -> SocketStream:
+    plain = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        plain.setblocking(False)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        code = plain.connect_ex(target)
+        if code == errno.EINPROGRESS:
+            await anyio.wait_writable(plain)
+            code = plain.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # Dialling a free local port again and again ends with the kernel joining the socket to itself.
+        if code == 0 and plain.getsockname() == plain.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        plain.close()
+        raise
+    return SocketStream(plain)

@@ -1,0 +1,225 @@
+"""Both clients over real sockets."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import anyio
+import pytest
+
+from quorumlog import Ack, AsyncClient, Client, OutcomeUnknown, TopicNotFound, Unavailable
+from quorumlog.protocol.limits import MAX_RECORD_BYTES
+from quorumlog.protocol.requests import Append
+
+from .fake_cluster import lose_answer
+
+
+def run_python(code, *arguments):
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def client_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "quorumlog"]
+
+
+def test_import_loads_none_of_the_brokers_libraries():
+    code = "import sys, quorumlog; print([m for m in ('trio', 'pydantic', 'sqlite_utils') if m in sys.modules])"
+    assert run_python(code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_async_client_round_trip(broker, backend):
+    big = Random(0).randbytes(MAX_RECORD_BYTES)  # more than a socket takes at once
+    broker.script(Append, lose_answer)
+
+    async def main():
+        async with AsyncClient(broker.address) as log:
+            await log.append("t", b"first")
+            async with log.producer("t") as producer:
+                for value in (big, b"between", big):
+                    await producer.send(value)
+            async for _ in log.read("t", follow=True, start=3):
+                break
+            return [record.value async for record in log.read("t")]
+
+    assert anyio.run(main, backend=backend) == [b"first", big, b"between", big]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_errors_leave_the_async_client_unwrapped(broker, backend):
+    async def main():
+        async with AsyncClient(broker.address) as log:
+            await log.append("missing", b"a")
+
+    with pytest.raises(TopicNotFound):
+        anyio.run(main, backend=backend)
+
+
+def test_asyncio_timeouts_work_inside_and_around_the_client(broker):
+    async def main():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as limit, AsyncClient(broker.address) as log:
+                reader = log.read("t", follow=True)
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(anext(reader), 0.01)
+                acks = await asyncio.gather(*(log.append("t", b"a") for _ in range(20)))
+                limit.reschedule(0)
+                await asyncio.Event().wait()
+        return acks, len(asyncio.all_tasks())
+
+    assert asyncio.run(main()) == ([Ack(0, n, 1) for n in range(20)], 1)
+
+
+def test_blocking_client_round_trip(broker, monkeypatch):
+    monkeypatch.setenv("QUORUMLOG_SERVER", broker.address.replace("127.0.0.1", "localhost"))
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_to_loopback(socket.getaddrinfo))
+    with Client() as log:
+        topic = log.create_topic("u")
+        assert topic in log.topics() and log.status().cluster_id == broker.id
+        assert log.alter_topic("u", retention_ms=3).retention_ms == 3
+        log.transfer_leader("u", 0, to=1)
+        assert log.append_batch("u", [b"a", b"b", b"c"]) == Ack(0, 0, 3)
+        assert log.positions("u")[0].end == 3
+        with log.read("u") as reader:
+            assert next(reader).value == b"a"
+            assert next(iter(reader)).value == b"b"
+            assert [[record.value for record in records] for records in reader.batches()] == [[b"c"]]
+            assert next(reader, None) is None
+        log.delete_topic("u")
+        for call in (log.read, log.producer):
+            with pytest.raises(TopicNotFound):
+                call("u")
+    assert client_threads() == []
+    with pytest.raises(RuntimeError, match="closed"):
+        log.topics()
+
+
+def resolve_to_loopback(resolve):
+    """A name must lead to the test's own broker, and not to whatever has its port on another address."""
+    return lambda host, *rest, **options: resolve("127.0.0.1", *rest, **options)
+
+
+def test_threads_share_a_client_and_a_producer(broker):
+    def work(worker):
+        for n in range(5000):
+            producer.send(b"%d %d" % (worker, n))
+        producer.flush()
+        return log.append("t", b"%d 5000" % worker)
+
+    with Client(broker.address) as log, log.producer("t") as producer, ThreadPoolExecutor(4) as pool:
+        acks = list(pool.map(work, range(4)))
+        values = [record.value for record in log.read("t")]
+    assert producer.acknowledged == 20_000
+    for worker, ack in enumerate(acks):
+        assert [value for value in values if value.startswith(b"%d " % worker)] == [
+            b"%d %d" % (worker, n) for n in range(5001)
+        ]
+        assert values[ack.position] == b"%d 5000" % worker
+
+
+def test_records_go_out_unflushed_and_close_delivers_the_rest(broker):
+    log = Client(broker.address)
+    producer = log.producer("t")
+    producer.send(b"a")
+    broker.wait_until(lambda: broker.log().end == 1)
+    for _ in range(20_000):
+        producer.send(bytes(1000))
+    log.close()
+    log.close()
+    assert broker.log().end == 20_001
+    with pytest.raises(RuntimeError, match="closed"):
+        producer.send(b"late")
+
+
+def test_breaking_out_of_a_follow_ends_its_fetch(broker):
+    with Client(broker.address) as log:
+        log.append("t", b"a")
+        for _ in log.read("t", follow=True):
+            broker.wait_until(lambda: broker.standing)
+            break
+        broker.wait_until(lambda: not broker.standing)
+
+
+def test_another_thread_can_close_a_reader_or_the_client(broker):
+    broker.hold(Append)
+    with ThreadPoolExecutor(1) as pool, Client(broker.address) as log:
+        reader = log.read("t", follow=True)
+        reading = pool.submit(list, reader)
+        broker.wait_until(lambda: broker.standing)
+        reader.close()
+        assert reading.result() == []
+        appending = pool.submit(log.append, "t", b"a")
+        broker.wait_until(lambda: broker.seen(Append))
+    assert isinstance(appending.exception(), OutcomeUnknown)
+
+
+def test_dropped_client_ends_its_thread_once_its_reader_is_gone_too(broker):
+    reader = Client(broker.address).read("t", follow=True)
+    [thread] = client_threads()
+    with Client(broker.address) as log:
+        log.append("t", b"a")
+    assert next(reader).value == b"a"
+    del reader
+    thread.join(60)
+    assert not thread.is_alive()
+
+
+def test_ctrl_c_leaves_the_client_usable(broker):
+    broker.script(Append, lambda _: os.kill(int(broker.seen(Append)[0].envelope.newest_ms), signal.SIGINT))
+    code = """
+import os, signal, sys, quorumlog
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with quorumlog.Client(sys.argv[1]) as log:
+    try:
+        log.append("t", b"unanswered", timestamp=os.getpid())
+    except KeyboardInterrupt:
+        print(log.append("t", b"next").position)
+"""
+    assert run_python(code, broker.address).stdout == "0\n"
+
+
+def test_use_after_fork_fails_with_the_reason_and_spares_the_parent(broker):
+    code = """
+import os, sys, quorumlog
+with quorumlog.Client(sys.argv[1]) as log, log.producer("t") as producer:
+    if os.fork() == 0:
+        for call in (log.topics, lambda: producer.send(b"child")):
+            try:
+                call()
+            except RuntimeError as error:
+                print(error)
+    else:
+        assert os.wait()[1] == 0
+        producer.send(b"parent")
+"""
+    assert run_python(code, broker.address).stdout.count("before a fork") == 2
+    assert broker.values() == [b"parent"]
+
+
+def test_port_where_nothing_listens_is_unavailable():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        with Client(address, timeout=0.2) as log, pytest.raises(Unavailable, match=address):
+            log.append("t", b"a")
+
+
+def test_server_of_another_protocol_is_named_as_such():
+    def answer(listener):
+        with listener.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            while connection.recv(1024):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        pool.submit(answer, listener)
+        with Client(f"127.0.0.1:{listener.getsockname()[1]}") as log, pytest.raises(Unavailable, match="not speak"):
+            log.topics()
