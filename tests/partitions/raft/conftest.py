@@ -1,0 +1,8 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.partitions.raft.harness")
+
+
+@pytest.fixture(params=[False, True], ids=["heartbeats", "vouching"])
+def vouching(request):
+    return request.param

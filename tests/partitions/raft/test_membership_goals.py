@@ -1,0 +1,95 @@
+"""A leader that is given the wanted voters takes the steps itself."""
+
+import math
+
+from quorumlog.partitions.raft.effects import Restore
+from quorumlog.partitions.raft.entries import Configuration
+from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.partitions.raft.messages import AppendEntries
+
+from .harness import Group, members
+from .test_membership import configurations
+
+
+def test_replica_that_knows_no_configuration_starts_and_waits():
+    _, b = group = Group("A", joiners="B", only="B", priorities="BA")
+    group.run(5)
+    assert (b.role, b.raft.deadline_s, group.sent()) == ("follower", math.inf, [])
+
+
+def test_newcomer_learns_then_votes_jointly_then_replaces(vouching):
+    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+    group.elect(a)
+    a.aim_for(MembershipGoal(members(a, b, d), version=1))
+    group.run(1)
+    assert configurations(a) == [
+        Configuration(members(a, b, c), learners=members(d), version=1),
+        Configuration(members(a, b, d), outgoing=members(a, b, c), version=1),
+        Configuration(members(a, b, d), version=1),
+    ]
+    assert d.emitted(Restore) and d.applied == a.applied
+    assert a.leading.goal is None
+
+
+def test_learner_is_promoted_only_once_it_has_caught_up(vouching):
+    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+    group.elect(a)
+    with group.intercept(AppendEntries, to=d, where=lambda sent: sent.message.entries):
+        a.aim_for(MembershipGoal(members(a, b, c, d), version=1))
+        group.run(3)
+    assert a.configuration.learners == members(d)
+    group.run(1)
+    assert a.configuration == Configuration(members(a, b, c, d), version=1)
+
+
+def test_newcomer_that_opens_late_is_still_brought_in(vouching):
+    a, b = group = Group("A", joiners="B", only="A", vouching=vouching)
+    group.elect(a)
+    a.aim_for(MembershipGoal(members(a, b), version=1))
+    group.run(5)
+    b.open()
+    group.run(1)
+    assert b.configuration == Configuration(members(a, b), version=1)
+
+
+def test_goal_of_a_lower_version_changes_nothing():
+    a, b, c = group = Group("ABC")
+    group.elect(a)
+    a.aim_for(MembershipGoal(members(a, b), version=2))
+    group.run(1)
+    a.aim_for(MembershipGoal(members(a, b, c), version=1))
+    group.run(1)
+    assert a.configuration == Configuration(members(a, b), version=2)
+
+
+def test_newer_goal_drops_a_learner_that_never_came():
+    a, b, c, d = group = Group("ABC", joiners="D", only="ABC")
+    group.elect(a)
+    a.aim_for(MembershipGoal(members(a, b, d), version=1))
+    group.run(1)
+    a.aim_for(MembershipGoal(members(a, b, c), version=2))
+    group.run(1)
+    assert a.configuration == Configuration(members(a, b, c), version=2)
+
+
+def test_joint_step_waits_until_its_new_half_could_commit(vouching):
+    a, b, _ = group = Group("ABC", vouching=vouching)
+    group.elect(a)
+    group.crash(b)
+    group.run(2)
+    a.aim_for(MembershipGoal(members(a, b), version=1))
+    group.run(3)
+    assert not a.configuration.joint and len(a.configuration.voters) == 3
+    group.restart(b)
+    group.run(1)
+    assert a.configuration == Configuration(members(a, b), version=1)
+
+
+def test_group_moves_to_wholly_new_replicas(vouching):
+    a, _, _, d, e, f = group = Group("ABC", joiners="DEF", vouching=vouching)
+    group.elect(a)
+    a.propose(b"kept")
+    a.aim_for(MembershipGoal(members(d, e, f), version=1))
+    group.run(5)
+    assert group.leader in (d, e, f)
+    assert [replica.applied[1].batches for replica in (d, e, f)] == [[b"kept"]] * 3
