@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line. Client commands start fast: only a command that needs trio or pydantic imports them."""

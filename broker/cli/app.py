@@ -1,0 +1,45 @@
+"""Puts the commands together, and turns every expected failure into one line and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ...protocol.errors import QuorumlogError
+from . import append, bench, cluster, dev, read, serve, topic
+from .output import tell
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(dev.dev)
+app.command()(serve.serve)
+app.command()(append.append)
+app.command()(read.read)
+app.command()(cluster.status)
+app.command()(bench.bench)
+app.add_typer(topic.app, name="topic")
+app.add_typer(cluster.app, name="cluster")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("quorumlog", version("quorumlog"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A durable, partitioned event log. Start with `quorumlog dev`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="quorumlog")
+    except (QuorumlogError, OSError) as error:
+        tell("error: " + " ".join(str(error).splitlines()))
+        sys.exit(1)

@@ -1,0 +1,49 @@
+"""The options that client commands share."""
+
+from typing import Annotated
+
+import typer
+
+from ...protocol.addresses import Address
+
+DEFAULT_TIMEOUT_S = 30.0
+
+
+def check_servers(servers: str | None) -> str | None:
+    if servers is not None:
+        try:
+            for server in servers.split(","):
+                Address.parse(server)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+    return servers
+
+
+def _check_timeout(timeout_s: float) -> float:
+    if not timeout_s > 0:  # written this way to catch nan too
+        raise typer.BadParameter("expected a number of seconds above 0, or inf")
+    return timeout_s
+
+
+Server = Annotated[
+    str,
+    typer.Option(
+        "--server",
+        envvar="QUORUMLOG_SERVER",
+        metavar="HOST:PORT,...",
+        callback=check_servers,
+        help="One or more brokers of the cluster.",
+    ),
+]
+Timeout = Annotated[
+    float,
+    typer.Option(
+        "--timeout",
+        envvar="QUORUMLOG_TIMEOUT",
+        metavar="SECONDS",
+        callback=_check_timeout,
+        help="How long each request may take; inf waits out any outage.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]

@@ -1,0 +1,86 @@
+"""`quorumlog read`: records to stdout."""
+
+import base64
+import re
+from typing import Annotated, Literal
+
+import msgspec
+from typer import BadParameter, Option
+
+from ... import Client, Record
+from ...gateway.client.selection import ConsistencyName
+from ...protocol.addresses import DEFAULT_ADDRESS
+from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName
+from .output import emit
+
+
+def read(
+    topic: TopicName,
+    partition: Annotated[int | None, Option(min=0, metavar="N", help="Read only this partition.")] = None,
+    start: Annotated[
+        str | None, Option("--from", metavar="POSITION|earliest|latest", help="Where to begin.  [default: earliest]")
+    ] = None,
+    last: Annotated[
+        int | None, Option(min=0, metavar="N", help="Begin N records before the end of each partition.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=0, metavar="N", help="Stop after N records.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Wait for new records instead of stopping.")] = False,
+    consistency: Annotated[
+        ConsistencyName, Option(help="local takes the contacted broker's own copy, which may lag but needs no quorum.")
+    ] = "linearizable",
+    as_json: Annotated[bool, Option("--json", help="Print each whole record as a line of JSON.")] = False,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Print a topic's values, one a line.
+
+    Records come in order within each partition, up to the end as of the call.
+    """
+    if start is not None and last is not None:
+        raise BadParameter("both say where to begin; give only one", param_hint="--from and --last")
+    begin = _parse_start(start)
+    render = _json_lines if as_json else _value_lines
+    with Client(server, timeout=timeout_s) as client:
+        reader = client.read(
+            topic, partition=partition, start=begin, last=last, limit=limit, follow=follow, consistency=consistency
+        )
+        for records in reader.batches():
+            emit(render(records))
+
+
+def _parse_start(text: str | None) -> int | Literal["earliest", "latest"]:
+    if text is None or text == "earliest":
+        return "earliest"
+    if text == "latest":
+        return "latest"
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise BadParameter(f"expected a position, earliest or latest, not {text!r}", param_hint="--from")
+    return int(text)
+
+
+def _value_lines(records: list[Record]) -> bytes:
+    return b"\n".join([*(record.value or b"" for record in records), b""])
+
+
+def _json_lines(records: list[Record]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(map(_json_object, records))
+
+
+def _json_object(record: Record) -> dict[str, object]:
+    return {
+        "partition": record.partition,
+        "position": record.position,
+        "timestamp": record.timestamp,
+        **_json_field("key", record.key),
+        **_json_field("value", record.value),
+        "headers": [{"name": name, **_json_field("value", data)} for name, data in record.headers],
+    }
+
+
+def _json_field(name: str, data: bytes | None) -> dict[str, str | None]:
+    if data is None:
+        return {name: None}
+    try:
+        return {name: data.decode()}
+    except UnicodeDecodeError:
+        return {f"{name}_base64": base64.b64encode(data).decode()}

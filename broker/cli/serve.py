@@ -1,0 +1,62 @@
+"""`quorumlog serve`: one broker, in the foreground."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ...protocol.addresses import DEFAULT_ADDRESS
+
+
+def serve(
+    config: Annotated[
+        Path | None, Option(envvar="QUORUMLOG_CONFIG", metavar="FILE", help="A TOML file of settings.")
+    ] = None,
+    broker_id: Annotated[int | None, Option("--id", metavar="N", help="This broker's id.  [default: 1]")] = None,
+    listen: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help=f"Where to take clients and peers.  [default: own entry in --peers, or {DEFAULT_ADDRESS}]",
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where others find this broker, if not where it listens.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="DIR", help="The data directory.  [default: quorumlog-data]")] = None,
+    peers: Annotated[
+        str | None, Option(metavar="ID=HOST:PORT,...", help="Every broker of the cluster, this one too.")
+    ] = None,
+    priority: Annotated[
+        int | None, Option(metavar="N", help="A broker with a higher one is preferred as leader.  [default: 0]")
+    ] = None,
+    validator: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
+    ] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Allow listening beyond loopback, with no encryption or authentication.")
+    ] = False,
+) -> None:
+    """Run one broker until SIGTERM or Ctrl-C.
+
+    With no settings it is a cluster of one. Flags override QUORUMLOG_* variables, which override the file.
+    """
+    from ...config.loader import load_settings
+
+    flags = {
+        "id": broker_id,
+        "listen": listen,
+        "advertise": advertise,
+        "data": data,
+        "peers": peers,
+        "priority": priority,
+        "validator": validator,
+        "insecure": insecure or None,
+    }
+    settings = load_settings(config, flags)
+    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+
+    from ..process import serve as run_broker
+
+    run_broker(settings)

@@ -1,0 +1,157 @@
+"""`quorumlog topic`: making, showing, changing and deleting topics."""
+
+import sys
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import BadParameter, Option
+
+from ... import Client
+from ...protocol.addresses import DEFAULT_ADDRESS
+from ...protocol.cluster import Topic
+from ...protocol.errors import QuorumlogError, TopicNotFound
+from .cluster import emit_partitions
+from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName
+from .output import counted, emit_json, emit_line, emit_table, tell
+from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
+
+app = typer.Typer(help="Create, list, describe, alter and delete topics.", no_args_is_help=True)
+
+RetentionTime = Annotated[
+    int | None,
+    Option("--retention-time", parser=parse_retention_ms, metavar="TIME|off", help="Delete older records, such as 7d."),
+]
+RetentionBytes = Annotated[
+    int | None,
+    Option(parser=parse_retention_bytes, metavar="SIZE|off", help="Keep this much of each partition, such as 10GiB."),
+]
+SegmentBytes = Annotated[
+    int | None,
+    Option(parser=parse_bytes, metavar="SIZE", help="Retention deletes files of this size; 64MiB unless set."),
+]
+
+
+@app.command()
+def create(
+    name: TopicName,
+    partitions: Annotated[int, Option(min=1, metavar="N", help="This cannot be changed later.")] = 1,
+    replicas: Annotated[
+        int | None, Option(min=1, metavar="N", help="Copies of each partition.  [default: 3, or every broker if fewer]")
+    ] = None,
+    retention_ms: RetentionTime = None,
+    retention_bytes: RetentionBytes = None,
+    segment_bytes: SegmentBytes = None,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Create a topic.
+
+    Nothing in it is deleted unless a retention is set.
+    """
+    with Client(server, timeout=timeout_s) as client:
+        topic = client.create_topic(
+            name,
+            partitions=partitions,
+            replicas=replicas,
+            retention_ms=retention_ms,
+            retention_bytes=retention_bytes,
+            segment_bytes=segment_bytes,
+        )
+    tell(f"created {name} with {counted(topic.partitions, 'partition')} of {counted(topic.replicas, 'replica')}")
+
+
+@app.command("list")
+def list_topics(
+    as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
+) -> None:
+    """List the topics."""
+    with Client(server, timeout=timeout_s) as client:
+        topics = client.topics()
+    if as_json:
+        emit_json(topics)
+    elif topics:
+        _emit_topics(topics)
+    else:
+        tell("there are no topics; make one with `quorumlog topic create NAME`")
+
+
+@app.command()
+def describe(
+    name: TopicName, as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
+) -> None:
+    """Show a topic's settings and partitions."""
+    with Client(server, timeout=timeout_s) as client:
+        topic = _find(client, name)
+        partitions = [partition for partition in client.status().partitions if partition.topic == name]
+    if as_json:
+        emit_json(msgspec.structs.asdict(topic) | {"partition_status": partitions})
+    else:
+        _emit_topics([topic])
+        emit_line()
+        emit_partitions(partitions)
+
+
+@app.command()
+def alter(
+    name: TopicName,
+    retention_ms: RetentionTime = None,
+    retention_bytes: RetentionBytes = None,
+    segment_bytes: SegmentBytes = None,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Change a topic's retention or segment size.
+
+    A setting that is not given stays as it is.
+    """
+    if retention_ms is None and retention_bytes is None and segment_bytes is None:
+        raise BadParameter("nothing to change: give --retention-time, --retention-bytes or --segment-bytes")
+    with Client(server, timeout=timeout_s) as client:
+        topic = client.alter_topic(
+            name, retention_ms=retention_ms, retention_bytes=retention_bytes, segment_bytes=segment_bytes
+        )
+    _emit_topics([topic])
+
+
+@app.command()
+def delete(
+    name: TopicName,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Delete a topic and all its records."""
+    with Client(server, timeout=timeout_s) as client:
+        if not yes:
+            _find(client, name)
+            if not sys.stdin.isatty():
+                raise QuorumlogError(f"{name} was not deleted: there is no terminal to ask on, so pass --yes")
+            typer.confirm(f"Delete {name} and all its records for good?", abort=True, err=True)
+        client.delete_topic(name)
+    tell(f"deleted {name}")
+
+
+def _find(client: Client, name: str) -> Topic:
+    for topic in client.topics():
+        if topic.name == name:
+            return topic
+    raise TopicNotFound(f"there is no topic {name!r}: `quorumlog topic list` shows those that exist")
+
+
+def _emit_topics(topics: Iterable[Topic]) -> None:
+    emit_table(
+        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes"],
+        [
+            (
+                topic.name,
+                topic.partitions,
+                topic.replicas,
+                format_ms(topic.retention_ms) if topic.retention_ms else "off",
+                format_bytes(topic.retention_bytes) if topic.retention_bytes else "off",
+                format_bytes(topic.segment_bytes),
+            )
+            for topic in topics
+        ],
+    )

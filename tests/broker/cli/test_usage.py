@@ -1,0 +1,98 @@
+"""What the command does before it reaches any broker."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
+
+from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus
+from quorumlog.broker.cli.app import app
+from quorumlog.broker.cli.cluster import faults_of
+from quorumlog.broker.local_cluster import free_ports
+from quorumlog.config.settings import Settings
+from tests.cluster.support import failure, run
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def test_version_is_the_installed_one():
+    assert run("--version").stdout.decode() == f"quorumlog {version('quorumlog')}\n"
+
+
+def test_client_command_loads_none_of_the_brokers_libraries():
+    server = f"127.0.0.1:{free_ports(1)[0]}"
+    command = [sys.executable, "-X", "importtime", "-m", "quorumlog", "status", "--server", server, "--timeout", "0.1"]
+    imports = subprocess.run(command, capture_output=True, text=True).stderr
+    loaded = set(re.findall(r"\| +(\w+)", imports))
+    assert "anyio" in loaded
+    assert not loaded & {"trio", "pydantic", "sqlite_utils"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("append t --key a --key-field b", "use only one"),
+        ("append t --header nameless", "expected NAME=VALUE"),
+        ("read t --from 3 --last 2", "give only one"),
+        ("read t --from yesterday", "expected a position, earliest or latest"),
+        ("read t --consistency eventual", "linearizable"),
+        ("status --server localhost", "expected HOST:PORT"),
+        ("status --timeout nan", "above 0"),
+        ("status --timeout 0", "above 0"),
+        ("topic create t --retention-time 7", "such as 7d"),
+        ("topic alter t", "nothing to change"),
+        ("bench --partitions 3 --records 2", "a record for each partition"),
+        ("bench --records 10000 --size 1000000", "2 GiB at most"),
+        ("dev --port 65535", "ports end at 65535"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_says_what_is_expected(arguments, expected):
+    # Should a check be missing, the command must not find a real cluster on the default port.
+    result = CliRunner().invoke(app, arguments, env={"QUORUMLOG_SERVER": f"127.0.0.1:{free_ports(1)[0]}"})
+    assert result.exit_code == 2
+    assert expected in result.stderr
+
+
+def test_absent_cluster_is_named_from_the_variable():
+    server = f"127.0.0.1:{free_ports(1)[0]}"
+    assert server in failure("topic", "list", env=os.environ | {"QUORUMLOG_SERVER": server, "QUORUMLOG_TIMEOUT": "0.2"})
+
+
+def test_missing_input_file_is_named(tmp_path):
+    line = failure("append", "t", tmp_path / "[bold]absent", server=f"127.0.0.1:{free_ports(1)[0]}")
+    assert line == f"error: cannot read {tmp_path}/[bold]absent: No such file or directory"
+
+
+def test_wrong_setting_stops_the_broker_before_it_touches_the_disk(tmp_path):
+    (tmp_path / "broker.toml").write_text("prioity = 1")
+    assert "'prioity' in broker.toml" in failure("serve", "--config", "broker.toml", cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["broker.toml"]
+
+
+def test_each_kind_of_degradation_is_named():
+    def partition(leader, in_sync):
+        return PartitionStatus("t", 0, leader, 1, [1, 2], [], in_sync, 0, 0)
+
+    up, down = BrokerStatus(1, "a:1", True), BrokerStatus(2, "b:1", False)
+    assert faults_of(ClusterStatus("c", 1, [up], [partition(1, [2, 1])])) == []
+    assert faults_of(ClusterStatus("c", None, [up, down], [partition(None, []), partition(1, [1])])) == [
+        "broker 2 is down",
+        "no controller",
+        "1 partition without a leader",
+        "1 partition with a replica out of sync",
+    ]
+
+
+def test_every_flag_and_setting_is_in_the_manual():
+    def flags(command):
+        own = {name for parameter in command.params for name in parameter.opts if name.startswith("--")}
+        return own.union(*map(flags, getattr(command, "commands", {}).values()))
+
+    assert flags(get_command(app)) <= set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text()))
+    assert set(Settings.model_fields) <= set(re.findall(r"^\| `(\w+)`", (DOCS / "settings.md").read_text(), re.M))
