@@ -25,13 +25,14 @@ def test_version_is_the_installed_one():
     assert run("--version").stdout.decode() == f"quorumlog {version('quorumlog')}\n"
 
 
-def test_client_command_loads_none_of_the_brokers_libraries():
+def test_client_command_loads_none_of_the_broker():
     server = f"127.0.0.1:{free_ports(1)[0]}"
     command = [sys.executable, "-X", "importtime", "-m", "quorumlog", "status", "--server", server, "--timeout", "0.1"]
     imports = subprocess.run(command, capture_output=True, text=True).stderr
-    loaded = set(re.findall(r"\| +(\w+)", imports))
-    assert "anyio" in loaded
-    assert not loaded & {"trio", "pydantic", "sqlite_utils"}
+    loaded = set(re.findall(r"\| +([\w.]+)", imports))
+    assert "quorumlog.gateway.client" in loaded
+    # pydantic is not on this list, because typer parses arguments with it.
+    assert not loaded & {"trio", "pydantic_settings", "sqlite_utils", "quorumlog.config", "quorumlog.partitions"}
 
 
 @pytest.mark.parametrize(
