@@ -49,13 +49,17 @@ def load_settings(file: Path | None = None, flags: Mapping[str, object] | None =
 
 def _read_file(file: Path) -> dict[str, object]:
     try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8-sig")
+        values = tomllib.loads(text)
     except OSError as error:
         raise SettingsError(f"cannot read the settings file {file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{file} is not UTF-8, as TOML must be: save it with the encoding UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(f"{file} is not valid TOML: {error}") from None
+    if not text.strip():
+        # Whatever should have written it has failed, and the defaults would found a new cluster of one.
+        raise SettingsError(f"the settings file {file} is empty: put settings in it, or start without it")
     for name in values:
         if name not in _NAMES:
             raise SettingsError(f"{name!r} in {file} is not a setting: {_suggest(name.lower(), _NAMES)}")

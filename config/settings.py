@@ -1,6 +1,7 @@
 """What one broker is told when it starts, and which values make sense. `loader` knows where they come from."""
 
 import ipaddress
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -103,6 +104,10 @@ class Settings(BaseModel):
     def _check_data(cls, value: object) -> object:
         if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
             raise ValueError("expected the path of a directory")
+        try:
+            os.fsencode(value)
+        except UnicodeEncodeError:
+            raise ValueError("this locale cannot spell that path: use a UTF-8 locale, or an ASCII path") from None
         return value
 
     @field_validator("validator")

@@ -171,3 +171,14 @@ def test_examples_for_three_brokers_describe_one_cluster():
     listening = {broker.id: broker.listen for broker in brokers}
     assert [broker.peers for broker in brokers] == [listening] * 3
     assert len({broker.data for broker in brokers}) == 3
+
+
+def test_empty_file_is_not_taken_for_the_defaults(toml):
+    with pytest.raises(SettingsError, match="is empty"):
+        load_settings(toml("\n"))
+    assert load_settings(toml("# id = 2\n")) == Settings()
+
+
+def test_data_path_that_the_locale_cannot_spell_is_refused():
+    with pytest.raises(SettingsError, match="--data: this locale cannot spell"):
+        load_settings(flags={"data": "\ud800"})  # no locale can spell half a surrogate pair
