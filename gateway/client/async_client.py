@@ -136,7 +136,10 @@ class AsyncClient:
         follow: bool = False,
         consistency: ConsistencyName = "linearizable",
     ) -> AsyncReader:
-        """The records up to the end as of this call, or with `follow`, without end. Each partition's come in order."""
+        """The records up to the current end, or with `follow`, without end. Each partition's come in order.
+
+        The positions are fixed in the background. Enter the reader with `async with` to wait for that.
+        """
         selection = select(topic, partition, start, last, limit, follow, consistency)
         return AsyncReader(self._core.scheduler, self._core.prefetch(selection))
 

@@ -149,10 +149,12 @@ class Connection:
 
     async def _watch_silence(self) -> None:
         # Checks are counted rather than timed, so that a stall of this process is not blamed on the broker.
+        # Only bytes reset the count: callers that give up early must not hide a broker that never answers.
         silence_s = self.welcome.silence_ms / 1000
         while self._silent_checks <= _CHECKS_PER_SILENCE:
             await anyio.sleep(silence_s / _CHECKS_PER_SILENCE)
-            self._silent_checks = self._silent_checks + 1 if self._calls else 0
+            if self._calls:
+                self._silent_checks += 1
         self.close(f"the broker was silent for {silence_s:g} s")
 
 

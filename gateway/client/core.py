@@ -24,7 +24,7 @@ from ...protocol.requests import (
 )
 from .appends import Appender
 from .arguments import number, optional_number, topic_name
-from .exchange import ask, ask_all, locate
+from .exchange import ask, ask_all, gave_up, locate
 from .outbox import Outbox
 from .pool import Pool
 from .prefetch import Opened, Prefetch
@@ -63,8 +63,8 @@ class Core:
             optional_number("replicas", replicas, 1),
             settings,
         )
-        deadline = self.scheduler.new_deadline()
-        while True:
+        deadline, backoff = self.scheduler.new_deadline(), Backoff()
+        while anyio.current_time() < deadline:
             try:
                 return self.router.adopt((await ask(self.router, request, Topics, deadline)).topics[0]).topic
             except TopicExists:
@@ -73,7 +73,8 @@ class Core:
             try:
                 return (await self._locate_fresh(name, deadline)).topic
             except TopicNotFound:  # it is being deleted, so the name will be free
-                await anyio.sleep(Backoff().next_s())
+                await backoff.sleep(deadline)
+        raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 
     async def alter_topic(
         self, name: str, retention_ms: int | None, retention_bytes: int | None, segment_bytes: int | None
@@ -115,7 +116,7 @@ class Core:
             if routes.leaders[partition] == to:
                 self.router.learn(routes)
                 return
-            await anyio.sleep_until(min(deadline, anyio.current_time() + backoff.next_s()))
+            await backoff.sleep(deadline)
         raise OutcomeUnknown(
             f"broker {to} is now the preferred leader of {topic}/{partition}, but has not been seen to take over; "
             "it does once it is up and has caught up"

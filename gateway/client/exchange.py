@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
-from ...protocol.replies import Code, Failure, Reply, Routes
+from ...protocol.replies import Code, Failure, Fetched, Reply, Routes
 from ...protocol.requests import Consistency, Fetch, GetStatus, ListTopics, Locate, Positions, Request
 from .connection import Connection
 from .routes import Route, Router
@@ -28,7 +28,14 @@ def gave_up(router: Router, reason: str | None, last_problem: str) -> str:
     return reason or f"gave up after {router.scheduler.timeout_s:g} s: {last_problem}"
 
 
-def connection_for(router: Router, request: Request, route: Route | None) -> Connection | None:
+def _refuse_if_behind(request: Request, reply: Reply) -> Reply:
+    """A copy that does not reach the position yet is waited for like any other passing failure."""
+    if isinstance(request, Fetch) and isinstance(reply, Fetched) and reply.end <= request.position:
+        return Failure(Code.UNAVAILABLE, f"the broker's copy ends at {reply.end}, before position {request.position}")
+    return reply
+
+
+def _connection_for(router: Router, request: Request, route: Route | None) -> Connection | None:
     if isinstance(request, Positions | Fetch):
         if request.consistency is Consistency.LOCAL:
             return router.pool.named()
@@ -72,7 +79,7 @@ class Exchange:
             connection.cancel(call_id)
 
     def _send(self) -> None:
-        connection = connection_for(self._router, self._request, self._route)
+        connection = _connection_for(self._router, self._request, self._route)
         self._unconnected = connection is None
         if connection:
             self._attempt = connection, connection.call(self._request, partial(self._answered, connection))
@@ -88,6 +95,7 @@ class Exchange:
         self._attempt = None
         if self._over:
             return
+        reply = _refuse_if_behind(self._request, reply)
         if not isinstance(reply, Failure):
             self._finish(reply)
         elif reply.code not in PASSING:
@@ -97,16 +105,21 @@ class Exchange:
         else:
             self._problem = reply.message
             self._unclean |= reply.code is Code.INTERRUPTED
-            if self._route and isinstance(self._request, Positions | Fetch):
-                self._router.doubt(self._route, self._request.partition.number, connection)
-            else:
-                self._router.pool.doubt(connection)
+            self._doubt(connection)
             if self._stands():
                 self._finish(reply)
             else:
                 self._pause = self._router.scheduler.after(self._backoff.next_s(), self._send)
 
+    def _doubt(self, connection: Connection) -> None:
+        if self._route and isinstance(self._request, Positions | Fetch):
+            self._router.doubt(self._route, self._request.partition.number, connection)
+        else:
+            self._router.pool.doubt(connection)
+
     def _expire(self, reason: str | None) -> None:
+        if self._attempt:
+            self._doubt(self._attempt[0])
         message = gave_up(self._router, reason, self.problem())
         if (self._unclean or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
             self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))

@@ -21,7 +21,7 @@ from .arguments import HeadersLike
 from .lane import BATCH_BYTES, Lane
 from .parcels import Parcel
 from .routes import Route
-from .scheduler import Callback, Done
+from .scheduler import Callback, Done, Waiters
 
 BUFFER_BYTES = 8 * MIB  # of records that are not yet acknowledged
 
@@ -68,7 +68,7 @@ class Outbox:
         self._stirred: list[_Queue] = []
         self._open_parcels = 0
         self._error: Exception | None = None
-        self._waiters: dict[Done[None], Callable[[], bool]] = {}
+        self._waiters = Waiters()
         self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
 
     def add(
@@ -191,7 +191,7 @@ class Outbox:
             self.acknowledged += outcome.count
             self.skipped += parcel.count - outcome.count
             self._dispatch(queue)
-            self._wake()
+            self._waiters.wake()
         else:
             self._fail(outcome)
 
@@ -209,20 +209,8 @@ class Outbox:
                     queue.lane.recall(parcel)
         elif isinstance(error, OutcomeUnknown) and isinstance(self._error, Unavailable):
             self._error = error  # "not written" would promise too much
-        self._wake()
+        self._waiters.wake()
 
     def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
-        self._waiters[done] = ready
-        self._wake()
-
-        def give_up() -> None:
-            self._waiters.pop(done, None)
-
-        return give_up
-
-    def _wake(self) -> None:
         """An error is told once nothing is in flight, so that the counters are final by then."""
-        for done, ready in list(self._waiters.items()):
-            if self._open_parcels == 0 if self._error else ready():
-                del self._waiters[done]
-                done(self._error)
+        return self._waiters.add(lambda: self._open_parcels == 0 if self._error else ready(), lambda: done(self._error))

@@ -66,8 +66,9 @@ class Pool:
         self._waiters.pop(callback, None)
 
     def problem(self) -> str:
-        """Why there is no connection."""
-        problems = (f"{address} ({self._problems.get(address, 'no answer')})" for address in self._candidates())
+        """Why there is no connection, or none to a named broker."""
+        addresses = self._seeds if self._open() else self._candidates()
+        problems = (f"{address} ({self._problems.get(address, 'no answer')})" for address in addresses)
         return f"cannot reach a broker at {', '.join(problems)}; check the address, and that a broker is running there"
 
     def _open(self) -> list[Connection]:
@@ -86,7 +87,7 @@ class Pool:
             if not self._open() and all(map(self._hopeless.get, self._candidates())):
                 self._scheduler.expire_all(self.problem())
             if self._waiters:
-                await anyio.sleep(backoff.next_s())
+                await backoff.sleep()
         self._seeking = False
 
     def _dial_if_due(self, address: Address) -> None:

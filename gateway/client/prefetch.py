@@ -14,9 +14,9 @@ from ...protocol.errors import QuorumlogError, Unavailable
 from ...protocol.limits import KIB, MIB
 from ...protocol.replies import Fetched, Reply
 from ...protocol.requests import Fetch, Positions
-from .exchange import Exchange, gave_up
+from .exchange import Exchange
 from .routes import Route, Router
-from .scheduler import Backoff, Callback, Done, nothing
+from .scheduler import Backoff, Callback, Done, Waiters, nothing
 from .selection import Selection, out_of_range
 
 PREFETCH_BYTES = 8 * MIB
@@ -45,7 +45,6 @@ class _Cursor:
         self.end = held.end  # as far as we know
         self.cancel: Callback = nothing
         self.backoff = Backoff()
-        self.deadline = math.inf  # runs from the first try that brought nothing
 
 
 class Prefetch:
@@ -69,17 +68,17 @@ class Prefetch:
         self._fetches = 0
         self._held_bytes = 0
         self._wanted = math.inf if selection.limit is None else selection.limit
-        self._waiters: dict[Done[None], Callable[[], bool]] = {}
+        self._waiters = Waiters()
         self._opening = anyio.CancelScope()
         self._watch = router.scheduler.watch(math.inf, lambda reason: self.stop(Unavailable(reason)))
         router.scheduler.tasks.start_soon(self._open, open_read)
 
     def opened(self, done: Done[None]) -> Callback:
         """Done once the read's first positions are fixed, or it has failed."""
-        return self._wait(done, lambda: self._route is not None)
+        return self._waiters.add(lambda: self.over or self._route is not None, partial(done, None))
 
     def available(self, done: Done[None]) -> Callback:
-        return self._wait(done, lambda: bool(self.pieces))
+        return self._waiters.add(lambda: self.over or bool(self.pieces), partial(done, None))
 
     def release(self, size_bytes: int) -> None:
         self._held_bytes -= size_bytes
@@ -98,7 +97,7 @@ class Prefetch:
         self._opening.cancel()
         for cursor in self._cursors:
             cursor.cancel()
-        self._wake()
+        self._waiters.wake()
 
     async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
         with self._opening:
@@ -114,7 +113,7 @@ class Prefetch:
                 self._wanted = math.inf
             self._begin(following=self.selection.follow and not self.sorts_backlog)
             self._pump()
-            self._wake()
+            self._waiters.wake()
 
     def _begin(self, *, following: bool) -> None:
         self._following = following
@@ -137,7 +136,7 @@ class Prefetch:
             return
         if self.sorts_backlog:
             self.pieces.append(None)
-            self._wake()
+            self._waiters.wake()
         if self.selection.follow:
             self._begin(following=True)
         else:
@@ -153,9 +152,8 @@ class Prefetch:
 
     def _fetch(self, cursor: _Cursor) -> None:
         self._fetches += 1
-        cursor.deadline = min(cursor.deadline, self._router.scheduler.new_deadline())
         request = self._request(cursor, FETCH_BYTES, wait=False)
-        self._ask(cursor, request, cursor.deadline, partial(self._answered, cursor, request))
+        self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
     def _stand(self, cursor: _Cursor) -> None:
         request = self._request(cursor, min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors)), wait=True)
@@ -165,21 +163,16 @@ class Prefetch:
         self._fetches -= not request.wait
         if isinstance(outcome, Exception):
             self.stop(outcome)
-        elif not isinstance(outcome, Fetched):
-            # Silence is no fault in a standing fetch, so a request with a deadline must show that the outage is over.
-            self._pause(cursor, partial(self._probe, cursor, Positions(request.partition, request.consistency)))
-        elif outcome.batches or cursor.position < outcome.start or (request.wait and outcome.end > cursor.position):
+        elif isinstance(outcome, Fetched):
             self._advance(cursor, outcome)
-        elif anyio.current_time() < cursor.deadline:
-            self._pause(cursor, partial(self._make_ready, cursor))
         else:
-            behind = f"the broker's copy of {self.selection.topic}/{cursor.number} ends at {outcome.end}"
-            self.stop(Unavailable(gave_up(self._router, None, f"{behind}, before position {cursor.position}")))
+            scheduler = self._router.scheduler
+            probe = partial(self._probe, cursor, Positions(request.partition, request.consistency))
+            cursor.cancel = partial(scheduler.cancel, scheduler.after(cursor.backoff.next_s(), probe))
         self._pump()
-        self._wake()
+        self._waiters.wake()
 
     def _advance(self, cursor: _Cursor, fetched: Fetched) -> None:
-        cursor.deadline = math.inf
         cursor.backoff.reset()
         if self._following:
             cursor.end = max(cursor.end, fetched.end)
@@ -202,34 +195,14 @@ class Prefetch:
         if self._wanted <= 0:
             self.stop()
 
-    def _pause(self, cursor: _Cursor, then: Callback) -> None:
-        scheduler = self._router.scheduler
-        cursor.cancel = partial(scheduler.cancel, scheduler.after(cursor.backoff.next_s(), then))
-
     def _probe(self, cursor: _Cursor, request: Positions) -> None:
+        """A standing fetch has failed. Silence is no fault in one, so a request with a deadline must end the outage."""
+
         def answered(outcome: Reply | Exception) -> None:
             if isinstance(outcome, Exception):
                 self.stop(outcome)
             else:
-                self._make_ready(cursor)
+                self._ready.append(cursor)
+                self._pump()
 
         self._ask(cursor, request, self._router.scheduler.new_deadline(), answered)
-
-    def _make_ready(self, cursor: _Cursor) -> None:
-        self._ready.append(cursor)
-        self._pump()
-
-    def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
-        self._waiters[done] = ready
-        self._wake()
-
-        def give_up() -> None:
-            self._waiters.pop(done, None)
-
-        return give_up
-
-    def _wake(self) -> None:
-        for done, ready in list(self._waiters.items()):
-            if self.over or ready():
-                del self._waiters[done]
-                done(None)

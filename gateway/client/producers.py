@@ -1,5 +1,6 @@
 """Producers, which batch and pipeline records: one for async code and one for blocking code, over the same outbox."""
 
+import threading
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
@@ -84,6 +85,7 @@ class Producer:
         self._outbox = outbox
         self._forget = forget
         self._closed = False
+        self._closing = threading.RLock()  # a second closer waits for the first, unless it is a signal handler
 
     @property
     def acknowledged(self) -> int:
@@ -121,15 +123,18 @@ class Producer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._closed or self._thread.forked:
+        if self._thread.forked:
             return
-        self._closed = True
-        try:
-            if not interrupts(error):
-                self._thread.wait_for(self._outbox.finish)
-        finally:
-            self._thread.post(self._outbox.close)
-            self._forget(self)
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                if not interrupts(error):
+                    self._thread.wait_for(self._outbox.finish)
+            finally:
+                self._thread.post(self._outbox.close)
+                self._forget(self)
 
 
 def interrupts(error: BaseException | None) -> bool:

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -35,6 +36,31 @@ class Backoff:
     def next_s(self) -> float:
         pause_s, self._pause_s = self._pause_s, min(self._pause_s * 2, _LONGEST_PAUSE_S)
         return pause_s
+
+    async def sleep(self, deadline: float = math.inf) -> None:
+        await anyio.sleep_until(min(deadline, anyio.current_time() + self.next_s()))
+
+
+class Waiters:
+    """Callers that wait for conditions on one object, which calls `wake` after each change."""
+
+    def __init__(self) -> None:
+        self._conditions: dict[Callback, Callable[[], bool]] = {}
+
+    def add(self, condition: Callable[[], bool], callback: Callback) -> Callback:
+        """Call back once, as soon as the condition holds. Returns the way to stop waiting."""
+        self._conditions[callback] = condition
+        self.wake()
+        return partial(self._remove, callback)
+
+    def wake(self) -> None:
+        for callback, condition in list(self._conditions.items()):
+            if condition():
+                self._remove(callback)
+                callback()
+
+    def _remove(self, callback: Callback) -> None:
+        self._conditions.pop(callback, None)
 
 
 class Scheduler:

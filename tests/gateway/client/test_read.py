@@ -18,6 +18,11 @@ async def fill(log, topic="t", partition=0):
         await log.append_batch(topic, [str(n) for n in range(first, first + 3)], partition=partition)
 
 
+async def serve_after(delay_s, asked):
+    await trio.sleep(delay_s)
+    asked.serve()
+
+
 async def positions_of(reader):
     return [record.position async for record in reader]
 
@@ -152,8 +157,22 @@ async def test_read_resumes_exactly_after_faults(cluster, log):
 async def test_copy_that_stays_behind_is_unavailable(cluster, log):
     await fill(log)
     cluster.scripts[Fetch] = lambda asked: asked.reply(Fetched([], 0, 0))
-    with pytest.raises(Unavailable):
+    with pytest.raises(Unavailable, match="ends at 0, before position 0"):
         await positions_of(log.read("t", consistency="local"))
+
+
+@virtual
+async def test_slow_reader_does_not_use_up_the_deadline_of_a_copy_that_was_behind(cluster, log):
+    cluster.create("wide", 2)
+    await log.append("wide", b"a", partition=0)
+    for seed in range(10):
+        await log.append("wide", Random(seed).randbytes(FETCH_BYTES), partition=1)
+    cluster.script(Fetch, lambda asked: asked.reply(Fetched([], 0, 0)))
+    async with log.read("wide", consistency="local") as reader:
+        await trio.sleep(100)
+        async with trio.open_nursery() as nursery:
+            cluster.scripts[Fetch] = lambda asked: nursery.start_soon(serve_after, 1, asked)
+            assert len(await positions_of(reader)) == 11
 
 
 @virtual

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 import trio
 
@@ -96,6 +98,23 @@ async def test_paused_leader_is_left_after_its_silence(cluster):
     assert 2 <= trio.current_time() < 3
 
 
+@pytest.mark.parametrize(("timeout_s", "cancel_after_s", "most_misses"), [(1, 9, 1), (30, 1, 4)])
+@virtual
+async def test_paused_broker_is_left_by_calls_that_give_up_within_its_silence(
+    cluster, timeout_s, cancel_after_s, most_misses
+):
+    cluster.silence_ms = 2000
+    answers = []
+    async with cluster.client(ALL, timeout=timeout_s) as log:
+        await log.topics()
+        cluster.paused = {1}
+        for _ in range(10):
+            await trio.sleep(1)
+            with trio.move_on_after(cancel_after_s), suppress(Unavailable):
+                answers.append(await log.topics())
+    assert len(answers) >= 10 - most_misses
+
+
 @virtual
 async def test_broker_cut_off_from_the_others_is_left(cluster, log):
     for kind in (Append, ListTopics):
@@ -113,7 +132,7 @@ async def test_local_reads_stay_with_the_named_broker(cluster):
         assert [record.value async for record in log.read("t", consistency="local")] == [b"a"]
         assert {asked.broker for asked in cluster.seen(Positions | Fetch)} == {3}
         cluster.kill(3)
-        with pytest.raises(Unavailable):
+        with pytest.raises(Unavailable, match=r"at broker3:7460 \(connection refused\);"):
             await log.positions("t", consistency="local")
         assert (await log.positions("t"))[0].end == 1
 
@@ -127,6 +146,16 @@ async def test_topic_is_made_once_though_the_answer_is_lost(cluster, log):
     with pytest.raises(TopicExists):
         await log.create_topic("u")
     assert await log.create_topic("u", exist_ok=True) == topic
+
+
+@virtual
+async def test_name_of_a_topic_that_is_being_deleted_is_waited_for(cluster, log):
+    cluster.scripts[CreateTopic] = refuse(Code.TOPIC_EXISTS)
+    with pytest.raises(Unavailable, match="still being deleted"):
+        await log.create_topic("u", exist_ok=True)
+    assert trio.current_time() <= 30
+    cluster.script(CreateTopic, *[refuse(Code.TOPIC_EXISTS)] * 3)
+    assert await log.create_topic("u", exist_ok=True) == cluster.topics["u"]
 
 
 @virtual

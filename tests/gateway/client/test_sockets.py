@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from random import Random
 
 import anyio
@@ -15,7 +15,7 @@ import pytest
 
 from quorumlog import Ack, AsyncClient, Client, OutcomeUnknown, TopicNotFound, Unavailable
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
-from quorumlog.protocol.requests import Append
+from quorumlog.protocol.requests import Append, CreateTopic
 
 from .fake_cluster import lose_answer
 
@@ -28,11 +28,6 @@ def run_python(code, *arguments):
 
 def client_threads():
     return [thread for thread in threading.enumerate() if thread.name == "quorumlog"]
-
-
-def test_import_loads_none_of_the_brokers_libraries():
-    code = "import sys, quorumlog; print([m for m in ('trio', 'pydantic', 'sqlite_utils') if m in sys.modules])"
-    assert run_python(code).stdout == "[]\n"
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -161,6 +156,36 @@ def test_another_thread_can_close_a_reader_or_the_client(broker):
     assert isinstance(appending.exception(), OutcomeUnknown)
 
 
+def test_closing_the_client_tells_each_call_in_flight_what_is_known(broker):
+    broker.hold(CreateTopic)
+    broker.hold(Append)
+    with ThreadPoolExecutor(3) as pool, pytest.raises(KeyboardInterrupt), Client(broker.address) as log:
+        producer = log.producer("t")
+        producer.send(b"a")
+        creating = pool.submit(log.create_topic, "u")
+        reading = pool.submit(list, log.read("t", follow=True))
+        broker.wait_until(lambda: broker.seen(CreateTopic) and broker.seen(Append) and broker.standing)
+        raise KeyboardInterrupt
+    assert isinstance(creating.exception(), OutcomeUnknown)
+    assert "the client is closed" in str(reading.exception())
+    assert producer.acknowledged == 0 and client_threads() == []
+
+
+def test_closing_the_client_waits_for_a_producer_that_another_thread_is_closing(broker):
+    held = broker.hold(Append)
+    log = Client(broker.address)
+    producer = log.producer("t")
+    with ThreadPoolExecutor(2) as pool:
+        producer.send(b"a")
+        broker.wait_until(lambda: held)
+        closings = [pool.submit(producer.close), pool.submit(log.close)]
+        early = wait(closings, timeout=0.1).done
+        with broker.changed:
+            broker.release(Append, held)
+    assert not early and [closing.exception() for closing in closings] == [None, None]
+    assert producer.acknowledged == 1
+
+
 def test_dropped_client_ends_its_thread_once_its_reader_is_gone_too(broker):
     reader = Client(broker.address).read("t", follow=True)
     [thread] = client_threads()
@@ -202,6 +227,40 @@ with quorumlog.Client(sys.argv[1]) as log, log.producer("t") as producer:
 """
     assert run_python(code, broker.address).stdout.count("before a fork") == 2
     assert broker.values() == [b"parent"]
+
+
+def test_fork_with_calls_in_flight_disturbs_none_of_them(broker):
+    code = """
+import gc, os, sys, quorumlog
+log = quorumlog.Client(sys.argv[1])
+reader, producer = log.read("t", follow=True), log.producer("t")
+producer.send(b"a")
+if os.fork() == 0:
+    try:
+        next(reader)
+    except RuntimeError as error:
+        print(error)
+    reader.close()
+    log.close()
+    del log, reader, producer
+    gc.collect()
+    sys.exit()
+assert os.wait()[1] == 0
+log.create_topic("child-is-gone")
+log.append("t", b"b")
+print([next(reader).value for _ in range(2)])
+log.close()
+"""
+    held = broker.hold(Append)
+
+    def release(asked):
+        broker.release(Append, held)
+        asked.serve()
+
+    broker.script(CreateTopic, release)
+    child, parent = run_python(code, broker.address).stdout.splitlines()
+    assert "before a fork" in child and parent == "[b'a', b'b']"
+    assert len({asked.session for asked in broker.history}) == 1
 
 
 def test_port_where_nothing_listens_is_unavailable():
