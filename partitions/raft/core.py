@@ -48,7 +48,9 @@ class Raft:
     def start(self) -> None:
         state = self.state
         alone = self.log.configuration.has_quorum(state.me.__eq__)
-        if state.settings.leases and state.term > 0 and not alone:
+        # Until a change to one voter commits, the leader may be the replica that is leaving.
+        long_alone = alone and self.log.superseded_configuration is None
+        if state.settings.leases and state.term > 0 and not long_alone:
             # Before the restart, this replica may have promised a leader its loyalty for this long.
             state.loyal_until_s = state.now_s + state.settings.election_timeout_s
             self._become(Become.FOLLOWER)
@@ -149,6 +151,7 @@ class Raft:
 
     def _on_request_vote(self, candidate: Member, request: RequestVote) -> None:
         state = self.state
+        self.role.on_canvassed(candidate)
         # A replica with a live leader does not even take the term, or one bad link could unseat that leader.
         if request.term < state.term or (self.role.loyal and not request.invited):
             state.send(candidate, VoteReply(state.term, False, request.pre_vote))

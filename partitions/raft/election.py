@@ -33,9 +33,13 @@ def election_timeout_s(state: ReplicaState) -> float:
 
 
 def stagger_s(state: ReplicaState, gone: Member) -> float:
-    """The wait when the leader is known to be gone: just enough to let each replica of higher priority go first."""
-    ahead = state.priorities[: state.rank(state.me)]
-    rivals = sum(broker != gone.broker and broker not in state.unreachable for broker in ahead)
+    """The wait when the leader is known to be gone: just enough to let each voter of higher priority go first.
+
+    Ties go by member, since two that stood at the same moment would split the vote.
+    """
+    place = (state.rank(state.me), state.me)
+    ahead = (voter for voter in state.log.configuration.voters if (state.rank(voter), voter) < place)
+    rivals = sum(voter != gone and voter.broker not in state.unreachable for voter in ahead)
     return rivals * state.settings.heartbeat_interval_s / 4
 
 
@@ -43,6 +47,12 @@ def may_stand(state: ReplicaState) -> bool:
     """A voter whose removal has not committed still stands: it may hold the only log that can finish the change."""
     superseded = state.log.superseded_configuration
     return state.log.configuration.is_voter(state.me) or (superseded is not None and superseded.is_voter(state.me))
+
+
+def can_take_over(state: ReplicaState) -> bool:
+    """Standing when invited skips the pre-vote, so one that cannot reach a majority would only cause an outage."""
+    reaches_majority = state.log.configuration.has_quorum(lambda member: member.broker not in state.unreachable)
+    return state.willing_to_lead and reaches_majority
 
 
 def deserves_vote(state: ReplicaState, candidate: Member, request: RequestVote) -> bool:

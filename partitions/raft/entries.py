@@ -40,7 +40,8 @@ class Configuration(Struct, frozen=True, array_like=True):
         return min(value, _majority_value(self.outgoing, value_of)) if self.outgoing else value
 
     def has_quorum(self, agrees: Callable[[Member], bool]) -> bool:
-        return bool(self.quorum_value(agrees))
+        """A replica that is joining knows of no voters yet, and so of no quorum."""
+        return bool(self.voters and self.quorum_value(agrees))
 
 
 def _majority_value(voters: tuple[Member, ...], value_of: Callable[[Member], Number]) -> Number:

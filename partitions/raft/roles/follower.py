@@ -2,7 +2,7 @@
 
 import math
 
-from ..election import election_timeout_s, may_stand, stagger_s
+from ..election import can_take_over, election_timeout_s, may_stand, stagger_s
 from ..entries import Member
 from ..messages import (
     FROM_LEADER,
@@ -32,6 +32,7 @@ class FollowerRole(Role):
         self._timeout_s = election_timeout_s(state)
         self._stand_at_s = state.now_s + self._timeout_s
         self._vouched = False
+        self._declined = False  # to take over, in the latest reply to a heartbeat
         self._match_index = 0  # how far this log is known to agree with the leader's
         self._leader_commit_index = 0
         self._acknowledged_index = 0
@@ -62,7 +63,7 @@ class FollowerRole(Role):
             case ReadIndexReply():
                 self._learn_commit(message.index)
                 self._reads.on_reply(message)
-            case StandNow() if state.log.configuration.is_voter(state.me) and state.willing_to_lead:
+            case StandNow() if state.log.configuration.is_voter(state.me) and can_take_over(state):
                 return Become.INVITED_CANDIDATE
             case VouchEnded() if sender == self.leader:
                 self._end_vouch(state.now_s)
@@ -75,6 +76,9 @@ class FollowerRole(Role):
         state.log.evict(keep_bytes=0)
         if self._reads:
             self._reads.settle()
+        if self._declined and self._vouched and self.leader is not None and can_take_over(state):
+            self._declined = False
+            state.end_vouch(self.leader)  # a sleeping leader would never ask again
         if self._vouched or state.now_s < self._stand_at_s:
             return None
         if may_stand(state) and state.willing_to_lead:
@@ -129,7 +133,8 @@ class FollowerRole(Role):
         state = self.state
         self._vouched = heartbeat.vouch
         state.log.commit(heartbeat.commit_index)
-        state.send(leader, HeartbeatReply(state.term, heartbeat.round, heartbeat.sent_at_s, state.willing_to_lead))
+        self._declined = not can_take_over(state)
+        state.send(leader, HeartbeatReply(state.term, heartbeat.round, heartbeat.sent_at_s, not self._declined))
 
     def _on_snapshot_chunk(self, leader: Member, chunk: InstallSnapshot) -> None:
         log = self.state.log

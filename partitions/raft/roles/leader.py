@@ -32,11 +32,11 @@ class LeaderRole(Role):
         self._contacts: dict[Member, Contact] = {}
         self._reads = LeaderReads(state)
         self._round = 0
+        self._read_round = 0  # the latest that was started for reads, and so went to every follower
         self._beat_at_s = state.now_s
         self._initial_index = state.log.last_index + 1
-        self._recent_commit_index = (
-            self._initial_index
-        )  # as of the latest beat: a follower with this much is keeping up
+        # As of the latest beat. A follower that has this much is keeping up.
+        self._recent_commit_index = self._initial_index
         self._track_members()
         state.log.append([InitialEntry(self._initial_index, state.term)])
 
@@ -137,6 +137,11 @@ class LeaderRole(Role):
             self._schedule_beat()
         return None
 
+    def on_canvassed(self, candidate: Member) -> None:
+        # It has stopped following, perhaps over a loss that only its end saw. Only a heartbeat will bring it back.
+        if contact := self._contacts.get(candidate):
+            contact.end_vouch(self._round, self.state.now_s)
+
     def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
         for follower, contact in self._contacts.items():
             if follower.broker == broker:
@@ -185,8 +190,9 @@ class LeaderRole(Role):
     def _serve_reads(self) -> None:
         if not self._reads:
             return
-        if self._reads.newest_round > self._round:
+        if self._reads.newest_round > self._read_round:
             self._send_heartbeats(list(self._contacts))
+            self._read_round = self._round
         if self.established:
             self._reads.confirm(self.state.log.configuration.quorum_value(self._answered_round))
 

@@ -44,6 +44,9 @@ class Role:
     def read(self, read_id: int, lease: bool) -> None:
         self.state.emit(ReadFailed(read_id))
 
+    def on_canvassed(self, candidate: Member) -> None:
+        """The candidate has asked for a vote or pre-vote, in whatever term."""
+
     def on_granted(self, candidate: Member, pre_vote: bool) -> Become | None:
         """This replica has given its vote or pre-vote."""
         return None
