@@ -74,7 +74,7 @@ def test_snapshot_that_matches_the_log_keeps_later_entries():
 
 def test_snapshot_that_conflicts_with_the_log_replaces_all_of_it():
     a, b, _ = group = Group("ABC", only="B", logs={"B": [1] * 5})
-    assert b.answer(a, whole_snapshot(group, [1, 2, 2], 2)) == [AppendAccepted(2, 4)]
+    assert b.answer(a, whole_snapshot(group, [1, 2, 2], 2)) == [AppendAccepted(2, 1), AppendAccepted(2, 4)]
     assert (b.applied, b.last_index, b.disk.log.entries) == (entries(2, [1, 2, 2]), 4, [])
 
 

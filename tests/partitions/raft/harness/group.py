@@ -1,6 +1,6 @@
 """Replicas named by letters, on one manual clock. The election timeout is 1 s and the heartbeat interval 0.1 s."""
 
-from itertools import combinations, count
+from itertools import combinations
 
 import msgspec
 
@@ -80,14 +80,14 @@ class Group:
 
     def settle(self, until=lambda: False):
         """Deliver messages and finish disk work while the clock stands still. True if `until` stopped it."""
-        for steps in count():
-            assert steps < _MAX_STEPS_AT_ONE_TIME, "the group never falls quiet"
+        for _ in range(_MAX_STEPS_AT_ONE_TIME):
             if until():
                 return True
             if not any(replica.finish_free_job() for replica in self.running):
                 if not self.network.in_transit:
                     return False
                 self.network.deliver_next()
+        raise AssertionError("the group never falls quiet")
 
     def run(self, duration_s, until=lambda: False):
         end_s = self.now_s + duration_s
@@ -152,8 +152,8 @@ class Group:
             for peer in peers:
                 self._tell_lost(peer, replica)
 
-    def report_dead(self, dead):
-        for replica in self.running:
+    def report_dead(self, dead, to=None):
+        for replica in to or self.running:
             replica.do(replica.raft.peer_dead, dead.broker)
 
     def restart(self, replica):

@@ -64,6 +64,10 @@ class Replica:
             return "pre-candidate"
         return type(role).__name__.removesuffix("Role").lower()
 
+    @property
+    def loyal(self):
+        return self.do(lambda: self.raft.role.loyal)
+
     def emitted(self, kind):
         """Its effects of a kind, or its changes to the log of a kind."""
         found = (effect.change if isinstance(effect, effects.Write) else effect for effect in self.effects)

@@ -1,0 +1,173 @@
+"""Priority decides who stands first and who is handed leadership, and a retiring replica takes neither turn."""
+
+import pytest
+
+from quorumlog.partitions.raft.messages import AppendEntries, RequestVote, StandNow
+
+from .harness import Group
+
+
+def test_preferred_voter_of_a_new_group_leads_without_waiting():
+    _, _, c = group = Group("ABC", priorities="CAB")
+    group.settle()
+    assert c.leading
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_next_in_priority_succeeds_a_lost_leader(seed, vouching):
+    a, _, _, d, _ = group = Group("ABCDE", priorities="ADBEC", seed=seed, vouching=vouching)
+    group.run(0.25)
+    group.crash(a)
+    group.run_until(lambda: group.leader, within_s=2)
+    assert (group.leader, d.term) == (d, 2)
+
+
+def test_priority_never_wins_a_vote_for_an_old_log(vouching):
+    a, _, c = group = Group("ABC", only="AC", priorities="ABC", logs={"C": [1, 1]}, vouching=vouching)
+    group.run(10)
+    assert list(group.checks.leaders.values()) == [c, a]
+    assert a.terms[:2] == [1, 1]
+
+
+def test_replicas_that_canvass_at_once_give_way_to_the_higher_priority():
+    _, b, c = group = Group("ABC", only="BC", priorities="ACB")
+    with group.intercept(RequestVote) as requests:
+        group.run_until(lambda: b.role == c.role == "pre-candidate")
+        group.settle()
+    group.replay(requests.caught)
+    group.settle()
+    assert (group.leader, c.term) == (c, 1)
+
+
+def b_leads_in_place_of_a(voters="ABC", **settings):
+    a, b, *_ = group = Group(voters, priorities=voters, **settings)
+    group.run(0.25)
+    group.crash(a)
+    group.run(5)
+    b.propose(b"missed")
+    group.run(0.25)
+    return group
+
+
+def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(vouching):
+    a, b, _ = group = b_leads_in_place_of_a(vouching=vouching)
+    with group.intercept(AppendEntries, to=a):
+        group.restart(a)
+        assert not group.run(3, until=lambda: not b.leading.accepts_proposals)
+    group.run(0.5)
+    assert (group.leader, a.applied[-2].batches) == (a, [b"missed"])
+    group.run(10)
+    assert (group.leader, a.term) == (a, 3)
+
+
+def test_preferred_learner_is_not_handed_leadership(vouching):
+    a, *_ = group = Group("ABC", learners="X", priorities="XABC", vouching=vouching)
+    group.run(10)
+    assert (group.leader, a.term, group.sent(StandNow)) == (a, 1, [])
+
+
+def test_change_of_priorities_moves_leadership_at_once(vouching):
+    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+    group.run(0.25)
+    for replica in group:
+        replica.do(replica.raft.set_priorities, (c.broker, b.broker, a.broker))
+    group.settle()
+    assert c.leading
+
+
+def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(vouching):
+    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+    group.run(0.25)
+    a.do(a.raft.set_priorities, (c.broker, b.broker, a.broker))
+    group.run(0.5)
+    assert (group.leader, c.term) == (c, 2)
+
+
+def test_hand_backs_that_fail_are_tried_less_and_less_often(vouching):
+    a, b, _ = group = b_leads_in_place_of_a(vouching=vouching)
+    with group.intercept(StandNow) as orders:
+        group.restart(a)
+        group.run(30)
+    assert (len(orders.caught), group.leader) == (4, b)
+    group.run_until(lambda: a.leading)
+
+
+def test_preferred_voter_is_passed_over_until_it_can_reach_a_majority():
+    a, b, c, d, e = group = b_leads_in_place_of_a("ABCDE", vouching=True)
+    group.cut(a, c, d, e)
+    group.restart(a)
+    group.run(20)
+    assert (group.leader, b.term, a.leader) == (b, 2, b)
+    group.heal()
+    group.run_until(lambda: a.leading, within_s=1)
+
+
+def test_target_that_has_just_lost_its_majority_does_not_stand():
+    a, b, c, d, e = group = Group("ABCDE", vouching=True)
+    group.elect(a)
+    group.cut(b, c, d, e)
+    a.transfer(b)
+    group.settle()
+    assert (b.term, a.leading.accepts_proposals) == (1, True)
+
+
+def retire(*replicas):
+    for replica in replicas:
+        replica.do(replica.raft.retire)
+
+
+def test_retiring_leader_hands_over_at_once_and_never_leads_again(vouching):
+    a, _, c = group = Group("ABC", priorities="ACB", vouching=vouching)
+    group.run(0.25)
+    index = a.propose()
+    retire(a)
+    group.settle()
+    assert c.leading and a.commit_index >= index
+    group.run(10)
+    assert (group.leader, c.term, len(group.sent(StandNow))) == (c, 2, 1)
+
+
+def test_retiring_leader_passes_over_a_retiring_successor(vouching):
+    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+    group.run(0.25)
+    retire(b, a)
+    group.settle()
+    assert (group.leader, c.term) == (c, 2)
+
+
+def test_retiring_leader_passes_over_a_successor_that_lags(vouching):
+    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+    group.run(0.25)
+    b.disk.writes.held = True
+    a.propose()
+    group.run(0.25)
+    retire(a)
+    group.settle()
+    assert c.leading
+
+
+@pytest.mark.parametrize("voters", ["A", "ABC"])
+def test_retiring_leader_with_no_successor_keeps_serving(voters, vouching):
+    a, *others = group = Group(voters, priorities=voters, vouching=vouching)
+    group.run(0.25)
+    retire(*others, a)
+    group.run(3)
+    index = a.propose()
+    group.settle()
+    assert (a.term, a.commit_index) == (1, index)
+
+
+def test_retiring_follower_votes_but_does_not_stand(vouching):
+    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+    group.run(0.25)
+    retire(b)
+    group.crash(a)
+    group.run(5)
+    assert (group.leader, b.vote, group.sent(RequestVote, sender=b)) == (c, c.member, [])
+
+
+def test_retiring_candidate_withdraws():
+    a, *_ = Group("ABC", only="A", priorities="ABC")
+    assert a.role == "pre-candidate"
+    retire(a)
+    assert a.role == "follower"

@@ -1,0 +1,205 @@
+"""Writes finish some time after they are asked for, and nothing may be promised before they do."""
+
+import pytest
+
+from quorumlog.partitions.raft.effects import LoadEntries
+from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries, Heartbeat, RequestVote, VoteReply
+
+from .harness import Group, entries
+from .test_election import a_in_role
+from .test_snapshots import whole_snapshot
+
+
+def acknowledged(group, **filters):
+    """The highest index that has been acknowledged in each term."""
+    return {reply.term: reply.match_index for reply in group.sent(AppendAccepted, **filters)}
+
+
+def test_grant_and_its_duplicate_wait_for_the_vote_to_be_saved():
+    a, b, _ = group = Group("ABC", only="B")
+    b.disk.votes.held = True
+    assert b.answer(a, RequestVote(1, 1, 0)) == b.answer(a, RequestVote(1, 1, 0)) == []
+    b.finish_vote()
+    assert set(group.sent()) == {VoteReply(1, granted=True)}
+
+
+def test_saving_the_term_does_not_release_a_vote_cast_later_in_it():
+    a, b, _ = group = Group("ABC", only="B")
+    b.disk.votes.held = True
+    b.answer(a, VoteReply(1, granted=False))
+    b.answer(a, RequestVote(1, 1, 0))
+    b.finish_vote()
+    assert group.sent() == []
+    b.finish_vote()
+    assert group.sent() == [VoteReply(1, granted=True)]
+
+
+def test_append_its_duplicate_and_a_probe_are_acknowledged_only_once_written():
+    a, b, _ = group = Group("ABC", only="B")
+    b.disk.writes.held = True
+    append = AppendEntries(1, 1, 0, entries(2, [1, 1]), 1)
+    for message in (append, append, AppendEntries(1, 3, 1, [], 1)):
+        b.answer(a, message)
+    assert acknowledged(group) == {1: 1}
+    b.finish_write()
+    assert acknowledged(group) == {1: 3}
+
+
+def test_acknowledgement_waits_for_its_term_to_be_saved():
+    a, b, _ = group = Group("ABC", only="B")
+    b.disk.votes.held = True
+    assert b.answer(a, AppendEntries(1, 1, 0, entries(2, [1]), 1)) == []
+    b.finish_vote()
+    assert acknowledged(group) == {1: 2}
+
+
+def test_entries_that_outran_their_term_to_the_disk_restore_it_on_restart():
+    a, b, _ = group = Group("ABC", only="B")
+    b.disk.votes.held = True
+    b.answer(a, AppendEntries(4, 1, 0, entries(2, [4]), 1))
+    group.restart(b)
+    assert (b.term, b.vote, b.terms) == (4, None, [4])
+
+
+@pytest.mark.parametrize("voters", ["A", "ABC"])
+def test_candidate_neither_asks_nor_leads_before_its_own_vote_is_saved(voters):
+    a, *others = group = Group(voters, priorities="A")
+    a.disk.votes.held = True
+    group.run(0.5)
+    for other in others:
+        a.answer(other, VoteReply(1, granted=True))
+    assert (a.role, a.last_index) == ("candidate", 1)
+    assert all(request.pre_vote for request in group.sent(sender=a))
+    a.finish_vote()
+    assert a.leading
+
+
+def test_followers_commit_while_the_leader_is_still_writing():
+    a, b, c = group = Group("ABC")
+    group.elect(a)
+    a.disk.writes.held = True
+    index = a.propose()
+    group.settle()
+    assert (a.disk.log.last_index, b.disk.log.last_index, c.disk.log.last_index) == (index - 1, index, index)
+    assert a.commit_index == index
+
+
+@pytest.mark.parametrize("voters", ["A", "AB", "ABC"])
+def test_leader_counts_itself_only_once_it_has_written(voters):
+    a, *others = group = Group(voters)
+    group.elect(a)
+    group.crash(*others[1:])
+    a.disk.writes.held = True
+    index = a.propose()
+    group.run(0.5)
+    assert a.commit_index == index - 1
+    a.finish_write()
+    assert a.commit_index == index
+
+
+def test_entry_that_is_replaced_and_restored_is_durable_only_after_the_last_write():
+    a, b, c = group = Group("ABC", only="B")
+    b.disk.writes.held = True
+    x, y = entries(2, [1]), entries(2, [2])
+    b.answer(a, AppendEntries(1, 1, 0, x, 1))
+    b.answer(c, AppendEntries(2, 1, 0, y, 1))
+    b.answer(a, AppendEntries(3, 1, 0, x, 1))
+    b.finish_write()
+    assert b.disk.log.entries == x
+    while b.disk.writes:
+        assert (b.raft.log.durable_index, acknowledged(group)[3]) == (1, 1)
+        b.finish_write()
+    assert acknowledged(group) == {1: 1, 2: 1, 3: 2}
+
+
+def test_write_that_ends_in_a_later_term_is_durable_but_acknowledges_nothing():
+    a, b, c = group = Group("ABC", only="B")
+    b.disk.writes.held = True
+    b.answer(a, AppendEntries(1, 1, 0, entries(2, [1, 1]), 1))
+    b.answer(c, Heartbeat(2, 0, 1, 0.0))
+    group.forget_sent()
+    b.finish_write()
+    assert (group.sent(), b.raft.log.durable_index) == ([], 3)
+
+
+def test_entries_that_survive_a_term_change_are_acknowledged_with_no_new_traffic():
+    a, b, c = group = Group("ABC", only="B")
+    b.disk.writes.held = True
+    b.answer(a, AppendEntries(1, 1, 0, entries(2, [1, 1, 1]), 1))
+    b.answer(c, AppendEntries(2, 3, 1, [], 1))
+    group.forget_sent()
+    b.finish_write()
+    assert (acknowledged(group, to=a), acknowledged(group, to=c)) == ({}, {2: 3})
+
+
+def test_snapshot_that_is_written_in_a_later_term_stands_but_acknowledges_nothing():
+    a, b, c = group = Group("ABC", only="B", logs={"B": [1] * 5})
+    b.disk.writes.held = True
+    b.answer(a, whole_snapshot(group, [1, 2, 2], 2))
+    assert acknowledged(group) == {2: 1}
+    b.answer(c, Heartbeat(3, 0, 1, 0.0))
+    group.forget_sent()
+    b.finish_write()
+    assert (group.sent(), b.raft.log.durable_index) == ([], 4)
+    group.restart(b)
+    assert b.applied == entries(2, [1, 2, 2])
+
+
+def test_grant_that_is_saved_after_its_term_has_passed_is_never_sent():
+    a, b, c = group = Group("ABC", only="B")
+    b.disk.votes.held = True
+    b.answer(a, RequestVote(1, 1, 0))
+    b.answer(c, RequestVote(2, 1, 0))
+    b.finish_vote()
+    assert group.sent() == []
+    b.finish_vote()
+    assert (group.sent(to=a), group.sent(to=c)) == ([], [VoteReply(2, granted=True)])
+
+
+def test_own_vote_of_an_earlier_term_does_not_count_in_the_next():
+    a, b, _ = group = a_in_role("pre-candidate")
+    a.disk.votes.held = True
+    a.answer(b, VoteReply(4, granted=True, pre_vote=True))
+    a.answer(b, VoteReply(5, granted=False))
+    a.finish_vote()
+    group.run_until(lambda: a.role == "pre-candidate")
+    a.answer(b, VoteReply(6, granted=True, pre_vote=True))
+    assert (a.role, a.term) == ("pre-candidate", 5)
+    a.finish_vote()
+    a.answer(b, VoteReply(6, granted=True))
+    assert (a.role, a.term) == ("candidate", 6)
+    a.finish_vote()
+    assert a.leading
+
+
+def test_entries_stay_in_memory_until_the_leader_has_written_them():
+    a, _, _, x = group = Group("ABC", learners="X", recent_cache_bytes=0, max_cache_bytes=0, vouching=True)
+    group.elect(a)
+    group.isolate(x)
+    a.disk.writes.held = True
+    index = a.propose()
+    group.run(0.25)
+    group.heal()
+    group.run(0.25)
+    assert (x.applied_index, a.emitted(LoadEntries)) == (index, [])
+
+
+@pytest.mark.parametrize("compacted_meanwhile", [False, True])
+def test_entries_that_have_left_memory_are_read_back_for_a_follower(compacted_meanwhile):
+    a, _, c = group = Group("ABC", max_append_bytes=200, vouching=True)
+    group.elect(a)
+    group.isolate(c)
+    for _ in range(10):
+        a.propose()
+    group.run(0.5)
+    assert a.raft.log.cached == []
+    a.disk.loads.held = True
+    group.heal()
+    group.run(0.5)
+    assert (len(a.emitted(LoadEntries)), c.last_index) == (1, 2)
+    if compacted_meanwhile:
+        a.compact(8)
+        a.finish_write()
+    a.disk.loads.held = False
+    group.run(0.25)
+    assert c.applied == a.applied
