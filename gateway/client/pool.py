@@ -20,7 +20,8 @@ class Pool:
         self._seeds = seeds
         self._advertised: dict[int, Address] = {}
         self._cluster_id: str | None = None
-        self._connections: list[Connection] = []  # the most trusted first
+        self._trusted: dict[Connection, None] = {}
+        self._doubted: dict[Connection, None] = {}  # the latest to fail comes last
         self._dials: dict[Address, anyio.Event] = {}
         self._redial_at: dict[Address, float] = {}
         self._problems: dict[Address, str] = {}
@@ -49,9 +50,9 @@ class Pool:
 
     def doubt(self, connection: Connection) -> None:
         """A request failed here. The broker may be cut off from the others, so they get their turn."""
-        if connection in self._connections:
-            self._connections.remove(connection)
-            self._connections.append(connection)
+        self._remove(connection)
+        if not connection.closed:
+            self._doubted[connection] = None
         for address in self._candidates():
             self._dial_if_due(address)
 
@@ -72,7 +73,11 @@ class Pool:
         return f"cannot reach a broker at {', '.join(problems)}; check the address, and that a broker is running there"
 
     def _open(self) -> list[Connection]:
-        return [] if self._scheduler.closed else [each for each in self._connections if not each.closed]
+        return [] if self._scheduler.closed else [each for each in (*self._trusted, *self._doubted) if not each.closed]
+
+    def _remove(self, connection: Connection) -> None:
+        self._trusted.pop(connection, None)
+        self._doubted.pop(connection, None)
 
     def _candidates(self) -> list[Address]:
         return list(dict.fromkeys([*self._seeds, *self._advertised.values()]))
@@ -111,12 +116,12 @@ class Pool:
         self._dials.pop(address).set()
         if connection is None:
             return
-        self._connections.append(connection)
+        self._trusted[connection] = None
         self._wake_waiters()
         try:
             await connection.run()
         finally:
-            self._connections.remove(connection)
+            self._remove(connection)
 
     def _wake_waiters(self) -> None:
         for callback in list(self._waiters):

@@ -121,7 +121,7 @@ async def test_broker_cut_off_from_the_others_is_left(cluster, log):
         cluster.scripts[kind] = lambda asked: asked.fail(Code.UNAVAILABLE) if asked.broker == 1 else asked.serve()
     await log.append("t", b"a")
     await log.topics()
-    assert trio.current_time() < 1
+    assert [asked.broker for asked in cluster.seen(Append | ListTopics)].count(1) == 1
 
 
 @virtual
