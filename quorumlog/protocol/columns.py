@@ -7,14 +7,14 @@ record, and no header counts means that no record has headers.
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice, repeat
-from types import NoneType
-from typing import Any
+from typing import Annotated
 
 import msgpack
-from msgspec import Struct
+from msgspec import DecodeError, Meta, Struct
+from msgspec.msgpack import Decoder
 
 from .errors import Rejected
-from .limits import MAX_BATCH_HEADERS, MAX_RECORD_BYTES
+from .limits import MAX_BATCH_HEADERS, MAX_BATCH_RECORDS, MAX_RECORD_BYTES
 from .records import Headers, Record
 
 # The most that packing adds to a batch, to each record and to each header.
@@ -22,10 +22,20 @@ BATCH_OVERHEAD_BYTES = 30
 RECORD_OVERHEAD_BYTES = 24
 HEADER_OVERHEAD_BYTES = 10
 
-MAX_TIMESTAMP_MS = 2**63 - 1
-
-_BYTES_OR_NULL: set[type] = {bytes, NoneType}
-_COLUMN_TYPES: tuple[set[type], ...] = (_BYTES_OR_NULL, _BYTES_OR_NULL, {int}, {int}, {str}, _BYTES_OR_NULL)
+# A few compressed bytes can claim millions of items, so the decoder checks each length and type as it meets them.
+_PER_RECORD = Meta(max_length=MAX_BATCH_RECORDS)
+_PER_HEADER = Meta(max_length=MAX_BATCH_HEADERS)
+_Whole = Annotated[int, Meta(ge=0)]
+_Arrays = tuple[
+    Annotated[list[bytes | None], _PER_RECORD],
+    Annotated[list[bytes | None], _PER_RECORD],
+    Annotated[list[_Whole], _PER_RECORD],
+    Annotated[list[_Whole], _PER_RECORD],
+    Annotated[list[str], _PER_HEADER],
+    Annotated[list[bytes | None], _PER_HEADER],
+]
+_ARRAYS = Decoder(_Arrays)
+_ARRAY_OF_SIX = b"\x96"
 
 
 class Columns(Struct):
@@ -81,42 +91,19 @@ def unpack_columns(payload: bytes) -> Columns:
 def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
     """Raise Rejected unless the payload holds exactly `count` well-formed records within the limits."""
     try:
-        columns = _unpack(payload)
-    except (ValueError, msgpack.UnpackException) as error:
-        raise Rejected(f"the batch does not decode to its stated count of {count}: {error!r}") from None
-    if not all(set(map(type, column)) <= types for column, types in zip(columns, _COLUMN_TYPES, strict=True)):
-        raise Rejected("the batch holds a key, value, timestamp or header of the wrong type")
-    keys, values, timestamps, counts, names, data = columns
+        keys, values, timestamps, counts, names, data = _unpack(payload)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise Rejected(f"the batch does not decode to its stated count of {count}: {error}") from None
     if len(values) != count or len(keys) not in (0, count) or len(timestamps) not in (1, count):
         raise Rejected(f"the batch does not decode to its stated count of {count}: it has {len(values)} values")
-    if len(counts) not in (0, count) or min(counts, default=0) < 0 or not sum(counts) == len(names) == len(data):
+    if len(counts) not in (0, count) or not sum(counts) == len(names) == len(data):
         raise Rejected("the batch's headers do not match their stated counts")
-    if min(timestamps) < 0 or max(timestamps) != newest_ms:
-        raise Rejected("the batch has a negative timestamp, or misstates its newest one")
+    if max(timestamps) != newest_ms:
+        raise Rejected("the batch misstates its newest timestamp")
     if len(payload) > MAX_RECORD_BYTES:  # otherwise no one record can be over the limit
         whole = unpack_columns(payload)
         check_record_size(max(map(record_size, keys or repeat(None), values, whole.headers or repeat(()))))
 
 
-def _unpack(payload: bytes) -> list[list[Any]]:
-    """The six raw columns. A few bytes can claim millions of items, so both arrays and their lengths are bounded."""
-    allowance = iter(_COLUMN_TYPES)
-
-    def count_array(items: list[Any]) -> list[Any]:
-        if next(allowance, None) is None:
-            raise ValueError("it has more than six arrays")
-        return items
-
-    unpacker = msgpack.Unpacker(
-        read_size=len(payload) or 1,
-        max_buffer_size=len(payload) or 1,
-        max_array_len=MAX_BATCH_HEADERS,
-        max_map_len=0,
-        max_ext_len=0,
-        list_hook=count_array,
-    )
-    unpacker.feed(payload)
-    columns = [unpacker.unpack() for _ in _COLUMN_TYPES]
-    if unpacker.tell() != len(payload) or set(map(type, columns)) != {list}:
-        raise ValueError("expected six arrays and nothing else")
-    return columns
+def _unpack(payload: bytes) -> _Arrays:
+    return _ARRAYS.decode(_ARRAY_OF_SIX + payload)
