@@ -1,0 +1,154 @@
+"""The bytes on the wire and on disk are a promise. A change that fails here needs a new format version."""
+
+from typing import get_args
+
+import pytest
+from msgpack import packb
+
+from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus, Record, Topic
+from quorumlog.protocol import replies, requests
+from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, read_batch
+from quorumlog.protocol.cluster import TopicSettings
+from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.framing import FrameReader, encode_frame
+from quorumlog.protocol.handshake import ClientHello, Unwelcome, Welcome, encode_hello
+from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.protocol.replies import ANSWERS, Answer, Code
+from quorumlog.protocol.requests import CALLS, Call, Consistency
+
+from .support import batch_of, check
+
+BATCH = bytes.fromhex(
+    "01 00 00 00 01"  # version, kind, payload format, codec, flags
+    "2800000000000000"  # first position
+    "d007000000000000"  # append time
+    "e803000000000000"  # newest record time
+    "0807060504030201 0300 09000000"  # producer id, epoch, sequence
+    "02000000 1a000000 00000000"  # count, uncompressed size, size of the options
+    "59384cbe"  # checksum
+    "92 c4016b c0"  # keys
+    "92 c0 c4026869"  # values
+    "92 cd03e8 07"  # timestamps
+    "92 01 00 91 a168 91 c40176"  # header counts, names and values
+)
+COMPRESSED_BATCH = bytes.fromhex(
+    "01 00 00 01 00 0000000000000000 0000000000000000 0700000000000000 0000000000000000 0000 00000000"
+    "01000000 62020000 00000000 1dabf5d3"
+    "6f 9091c5025861 0100 ffff46 50 9107909090"  # one LZ4 block, with no size before it
+)
+
+ID = "0123456789abcdef" * 2
+PARTITION = PartitionId(ID, 3)
+TOPIC = {
+    "name": "t",
+    "id": ID,
+    "partitions": 4,
+    "replicas": 3,
+    "retention_ms": 1,
+    "retention_bytes": None,
+    "segment_bytes": 2,
+}
+BROKER = {"id": 1, "address": "a:1", "alive": True}
+STATE = {
+    "topic": "t",
+    "partition": 0,
+    "leader": 1,
+    "term": 2,
+    "replicas": [1, 2],
+    "learners": [3],
+    "in_sync": [1],
+    "start": 4,
+    "end": 5,
+}
+
+REQUESTS = [
+    (requests.Append(PARTITION, b"batch", age_ms=5), [1, [ID, 3], b"batch", 5]),
+    (requests.Positions(PARTITION, Consistency.LEASE), [2, [ID, 3], "lease"]),
+    (requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True), [3, [ID, 3], 4, 5, True, "linearizable"]),
+    (requests.Locate("t", create=True), [4, "t", False, True]),
+    (
+        requests.CreateTopic("t", ID, partitions=4, replicas=3, settings=TopicSettings(1, None, 2)),
+        [5, "t", ID, 4, 3, {"retention_ms": 1, "retention_bytes": None, "segment_bytes": 2}],
+    ),
+    (requests.DeleteTopic(ID), [6, ID]),
+    (requests.ListTopics(), [7]),
+    (requests.GetStatus(), [8]),
+    (requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3), [9, ID, 1, 2, 3]),
+    (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
+    (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
+    (requests.Cancel(), [12]),
+]
+REPLIES = [
+    (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
+    (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
+    (replies.Span(start=1, end=9), [3, 1, 9]),
+    (replies.Fetched([b"batch"], start=1, end=9), [4, [b"batch"], 1, 9]),
+    (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}]),
+    (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
+    (
+        replies.Status(ClusterStatus(ID, 1, [BrokerStatus(**BROKER)], [PartitionStatus(**STATE)])),
+        [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE]}],
+    ),
+    (replies.Done(), [8]),
+    (replies.Pulse(), [9]),
+]
+
+
+def test_batch_is_written_as_promised():
+    columns = Columns([b"k", None], [None, b"hi"], [1000, 7], [(("h", b"v"),), ()])
+    stamps = {"first_position": 40, "append_ms": 2000, "producer_id": 0x0102030405060708, "epoch": 3, "sequence": 9}
+    assert batch_of(columns, flags=MERGED_FLAG, **stamps) == BATCH
+
+
+def test_promised_batches_are_read():
+    check(BATCH)
+    assert list(read_batch(BATCH, "t", 0)) == [
+        Record("t", 0, 40, 1000, b"k", None, (("h", b"v"),)),
+        Record("t", 0, 41, 7, None, b"hi", ()),
+    ]
+    check(COMPRESSED_BATCH)  # only read, because another LZ4 may compress differently
+    assert Envelope.of(COMPRESSED_BATCH).codec == Codec.LZ4_BLOCK
+    assert list(read_batch(COMPRESSED_BATCH, "t", 0)) == [Record("t", 0, 0, 7, None, b"a" * 600, ())]
+
+
+def test_frame_is_length_checksum_and_message():
+    assert encode_frame(Call(1, requests.ListTopics())) == bytes.fromhex("04000000 de75ebea 92 01 91 07")
+
+
+def test_handshake_is_as_promised():
+    hello = encode_hello(ClientHello(ID, forwarding=True))
+    assert hello[:6] == b"QLOG\1\0"
+    assert hello[14:] == packb({"type": "client", "cluster_id": ID, "forwarding": True})
+    welcome = {"type": "welcome", "cluster_id": ID, "broker": 1, "silence_ms": 2}
+    assert encode_frame(Welcome(ID, 1, 2))[8:] == packb(welcome)
+    assert encode_frame(Unwelcome("why", True))[8:] == packb({"type": "unwelcome", "reason": "why", "passing": True})
+
+
+@pytest.mark.parametrize(
+    ("decoder", "message", "fields"),
+    [pytest.param(CALLS, Call(7, each), fields, id=type(each).__name__) for each, fields in REQUESTS]
+    + [pytest.param(ANSWERS, Answer(7, each), fields, id=type(each).__name__) for each, fields in REPLIES],
+)
+def test_message_is_as_promised(decoder, message, fields):
+    frame, reader = encode_frame(message), FrameReader()
+    assert frame[8:] == packb([7, fields])
+    reader.feed(frame)
+    assert reader.next(decoder) == message
+
+
+def test_every_message_has_a_promise():
+    assert {type(each) for each, _ in REQUESTS} == set(get_args(requests.Request))
+    assert {type(each) for each, _ in REPLIES} == set(get_args(replies.Reply))
+
+
+def test_constants_keep_their_values():
+    def values(enum):
+        return " ".join(f"{each.name}={each.value}" for each in enum)
+
+    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5"
+    assert values(Consistency) == "LINEARIZABLE=linearizable LEASE=lease LOCAL=local"
+    assert values(Code) == (
+        "REJECTED=1 TOPIC_NOT_FOUND=2 TOPIC_EXISTS=3 FORGOTTEN=4 "
+        "NOT_LEADER=20 UNAVAILABLE=21 SEQUENCE_GAP=22 INTERRUPTED=23"
+    )
+    assert str(CATALOG) == "0" * 32 + "-0"
