@@ -203,3 +203,20 @@ def test_entries_that_have_left_memory_are_read_back_for_a_follower(compacted_me
     a.disk.loads.held = False
     group.run(0.25)
     assert c.applied == a.applied
+
+
+def test_entries_read_back_for_a_place_that_the_follower_has_left_are_not_sent():
+    a, _, c = group = Group("ABC", max_cache_bytes=0, recent_cache_bytes=0)
+    group.elect(a)
+    a.disk.loads.held = True
+    with group.intercept(AppendEntries, to=c) as late:
+        for _ in range(3):
+            a.propose()
+        group.settle()
+    group.run_until(lambda: a.emitted(LoadEntries))
+    group.replay(late.caught[:1])
+    group.settle()
+    group.forget_sent()
+    a.disk.loads.held = False
+    group.settle()
+    assert group.sent(AppendEntries, to=c) == [AppendEntries(1, 3, 1, entries(4, [1, 1]), 5)]

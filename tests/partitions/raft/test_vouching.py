@@ -4,9 +4,10 @@ import math
 
 import pytest
 
+from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.messages import Heartbeat, HeartbeatReply, RequestVote, VoteReply, VouchEnded
 
-from .harness import Group
+from .harness import Group, members
 
 
 def assert_idle(group):
@@ -223,3 +224,21 @@ def test_lone_voter_with_a_stalled_disk_stays_since_nobody_could_replace_it():
     group.run(20)
     a.finish_write()
     assert (a.term, a.commit_index) == (1, index)
+
+
+def test_removed_follower_is_told_that_the_vouch_has_ended():
+    a, b, c = group = idle_group()
+    a.reconfigure(Configuration(members(a, b)))
+    group.settle()
+    assert (c.leader, c.loyal) == (None, False)
+
+
+def test_reply_that_waits_for_the_disk_does_not_follow_the_end_of_its_vouch():
+    a, b, *others = group = Group("ABCDE", only="B", vouching=True)
+    b.disk.votes.held = True
+    for other in others:
+        b.do(b.raft.peer_lost, other.broker, 0.0)
+    b.answer(a, Heartbeat(1, 0, 1, 0.0, vouch=True))
+    b.do(b.raft.peer_returned, others[0].broker)
+    b.finish_vote()
+    assert group.sent() == [VouchEnded(1)]
