@@ -1,9 +1,10 @@
 """One connection to one broker: calls go out in order, and each reply goes to its callback."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import anyio
+from msgspec.msgpack import Decoder
 
 from ...protocol.addresses import Address
 from ...protocol.errors import ProtocolError
@@ -12,6 +13,8 @@ from ...protocol.handshake import GREETINGS, ClientHello, Unwelcome, Welcome, en
 from ...protocol.limits import MAX_HANDSHAKE_BYTES, MIB
 from ...protocol.replies import ANSWERS, Code, Failure, Respond
 from ...protocol.requests import Call, Cancel, Request
+
+G = TypeVar("G")
 
 _CHECKS_PER_SILENCE = 4
 
@@ -46,6 +49,24 @@ class Refused(Exception):
         self.passing = unwelcome.passing
 
 
+async def greet(
+    connect: Connect, address: Address, hello: object, greetings: Decoder[G | Unwelcome]
+) -> tuple[ByteStream, FrameReader, G]:
+    """Connect and shake hands. Raises OSError, ProtocolError or Refused."""
+    stream = await connect(address)
+    try:
+        await stream.send(encode_hello(hello))
+        frames = FrameReader()
+        while (greeting := frames.next(greetings, MAX_HANDSHAKE_BYTES)) is None:
+            frames.feed(await receive(stream))
+        if isinstance(greeting, Unwelcome):
+            raise Refused(greeting)
+    except BaseException:
+        stream.close()
+        raise
+    return stream, frames, greeting
+
+
 class Connection:
     """`open` it, then keep `run` going in a task. When it ends, every open call is answered with INTERRUPTED."""
 
@@ -67,18 +88,7 @@ class Connection:
     @classmethod
     async def open(cls, connect: Connect, address: Address, hello: ClientHello) -> Self:
         """Raises OSError, ProtocolError or Refused. The caller sets the deadline."""
-        stream = await connect(address)
-        try:
-            await stream.send(encode_hello(hello))
-            frames = FrameReader()
-            while (greeting := frames.next(GREETINGS, MAX_HANDSHAKE_BYTES)) is None:
-                frames.feed(await _receive(stream))
-            if isinstance(greeting, Unwelcome):
-                raise Refused(greeting)
-        except BaseException:
-            stream.close()
-            raise
-        return cls(address, stream, frames, greeting)
+        return cls(address, *await greet(connect, address, hello, GREETINGS))
 
     def call(self, request: Request, respond: Respond) -> int:
         """Queue a request on a connection that is not closed. `respond` is called once, later."""
@@ -142,7 +152,7 @@ class Connection:
                         respond(answer.reply)
                     elif answer.id == 0 and isinstance(answer.reply, Failure):
                         raise ProtocolError(answer.reply.message)
-                self._frames.feed(await _receive(self._stream))
+                self._frames.feed(await receive(self._stream))
                 self._silent_checks = 0
         except (OSError, ProtocolError) as error:
             self.close(str(error))
@@ -158,7 +168,7 @@ class Connection:
         self.close(f"the broker was silent for {silence_s:g} s")
 
 
-async def _receive(stream: ByteStream) -> bytes:
+async def receive(stream: ByteStream) -> bytes:
     if data := await stream.receive(MIB):
         return data
     raise ConnectionResetError("the broker closed it")
