@@ -2,7 +2,7 @@
 
 import struct
 from pathlib import PurePath
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import msgspec
 from fastcrc import crc32
@@ -38,7 +38,7 @@ class FrameWriter:
         return len(buffer) - start
 
     def write(self, file: File, offset: int) -> None:
-        file.write(offset, cast(bytes, self._buffer))  # a File takes any buffer, and `bytes()` would copy it
+        file.write(offset, self._buffer)
 
 
 class FrameReader:

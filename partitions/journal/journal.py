@@ -32,6 +32,7 @@ class SegmentSummary(Struct, frozen=True, gc=False):
     size_bytes: int
     first_append_ms: int | None
     last_append_ms: int | None
+    end_position: int
 
 
 class Journal:
@@ -239,4 +240,4 @@ class Journal:
 
 def _summary(segment: Segment) -> SegmentSummary:
     end = segment.end
-    return SegmentSummary(segment.first_index, end.offset, end.first_append_ms, end.last_append_ms)
+    return SegmentSummary(segment.first_index, end.offset, end.first_append_ms, end.last_append_ms, end.position)

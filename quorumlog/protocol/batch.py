@@ -98,6 +98,10 @@ class Envelope(Struct, gc=False):
         return self.first_position + self.count if self.kind == Kind.RECORDS else self.first_position
 
 
+def kind_of(batch: bytes) -> int:
+    return batch[1]
+
+
 def body_of(batch: bytes) -> memoryview:
     return memoryview(batch)[HEADER_BYTES:]
 

@@ -11,6 +11,7 @@ MAX_RECORD_BYTES = 4 * MIB  # key, value and headers together
 MAX_BATCH_BYTES = 8 * MIB  # the packed records, before compression
 MAX_BATCH_RECORDS = 65_536
 MAX_BATCH_HEADERS = 262_144
+MAX_FETCH_BYTES = 4 * MIB  # a reply may pass it by one entry
 MAX_FRAME_BYTES = 16 * MIB
 MAX_HANDSHAKE_BYTES = 64 * KIB
 MAX_TOPIC_PARTITIONS = 4096

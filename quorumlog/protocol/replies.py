@@ -82,6 +82,7 @@ class Pulse(_Reply, tag=9):
 
 Reply = Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse
 Respond = Callable[[Reply], None]
+Abandon = Callable[[], object]  # withdraws a request that is waiting, which then gets no reply
 
 
 class Answer(Struct, array_like=True):

@@ -64,7 +64,10 @@ async def test_summaries_give_each_segments_size_and_append_times():
     machine.journal.write([AppendToLog([InitialEntry(1, 1)]), append(2, 5, opens=[2])], 0)
     machine.journal.write([TruncateLog(5)], 0)
     first, second = (len(machine.disk.files()[path]) for path in machine.paths(".log"))
-    assert machine.journal.segments == (SegmentSummary(1, first, None, None), SegmentSummary(2, second, 1002, 1004))
+    assert machine.journal.segments == (
+        SegmentSummary(1, first, None, None, 0),
+        SegmentSummary(2, second, 1002, 1004, 10),
+    )
 
 
 @pytest.mark.parametrize("sealed", [False, True])

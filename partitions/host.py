@@ -1,0 +1,37 @@
+"""What a partition takes from the broker that hosts it."""
+
+from collections.abc import Iterable
+from random import Random
+from typing import Protocol
+
+import trio
+from msgspec import Struct, field
+
+from ..protocol.ids import PartitionId
+from .clock import Clock
+from .disk import Disk
+from .journal.storage import Storage
+from .raft.entries import Member
+from .raft.messages import Message
+
+_RECOVERIES_AT_ONCE = 4  # replay is Python, and more threads of it would starve the event loop
+
+
+class Links(Protocol):
+    """The way to the other brokers. No method waits, and none calls back into the partition."""
+
+    def send(self, partition: PartitionId, sender: Member, to: Member, message: Message) -> None: ...
+
+    def announce(self, partition: PartitionId, term: int | None) -> None:
+        """This broker leads the partition in that term, or with None no longer leads it."""
+
+    def unreachable(self) -> Iterable[int]: ...
+
+
+class Host(Struct, frozen=True):
+    clock: Clock
+    disk: Disk
+    storage: Storage
+    links: Links
+    random: Random
+    recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

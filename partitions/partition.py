@@ -1,0 +1,258 @@
+"""One running replica of a partition: a task that drains its inbox, steps the Raft core, and carries out the effects.
+
+The task never waits for the disk or a peer. Whatever they report comes back through the inbox.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+from outcome import Outcome
+
+from ..protocol.limits import DEFAULT_SEGMENT_BYTES
+from .applier import Applier, M
+from .clock import Alarm
+from .doorbell import Doorbell
+from .host import Host
+from .journal.journal import Journal
+from .journal.metastore import ReplicaRow
+from .proposals import Proposals, no_leader
+from .raft.core import Raft
+from .raft.effects import Apply, LoadEntries, LoadSnapshot, ReadFailed, ReadReady, Restore, SaveVote, Send, Write
+from .raft.entries import Member, Snapshot
+from .raft.log import RaftLog
+from .raft.messages import Message
+from .raft.settings import RaftSettings
+from .raft.writes import SaveSnapshot
+from .state_machine import Proposal
+from .writer import JournalWriter
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class Opened(Struct, Generic[M]):
+    """A replica as recovery found it. `label` is its name in messages."""
+
+    label: str
+    row: ReplicaRow
+    journal: Journal
+    log: RaftLog
+    applier: Applier[M]
+
+
+class Partition(Generic[M]):
+    """`on_change` is called after each step that has committed entries or changed the leadership."""
+
+    max_segment_bytes = DEFAULT_SEGMENT_BYTES
+
+    def __init__(self, host: Host, opened: Opened[M], settings: RaftSettings, on_change: Callable[[], None]) -> None:
+        row = opened.row
+        self.id = row.partition
+        self.label = opened.label
+        self.me = Member(host.storage.identity.broker, row.incarnation)
+        self.host = host
+        self.journal = opened.journal
+        self.applier = opened.applier
+        self.machine = opened.applier.machine
+        self.raft = Raft(self.me, settings, host.random, opened.log, row.term, row.vote, host.clock.now())
+        self.stopped = False
+        self._on_change = on_change
+        self._inbox: list[Callable[[], object]] = []
+        self._doorbell = Doorbell()
+        self._writer = JournalWriter(host.disk, opened.journal, opened.log.commit_index, self._write_finished)
+        self._proposals: Proposals | None = None
+        self._priorities: tuple[int, ...] = ()
+        self._reads: dict[int, Callable[[bool], None]] = {}
+        self._last_read_id = 0
+        self._unsaved_votes = 0
+        self._alarm: Alarm | None = None
+        self._alarm_s = math.inf
+        self._tidy_at_s = math.inf
+        for broker in host.links.unreachable():
+            self.raft.peer_lost(broker, -math.inf)
+
+    # These may be called at any time, from any task. They leave the work to this partition's own.
+
+    def post(self, event: Callable[[], object]) -> None:
+        self._inbox.append(event)
+        self._doorbell.ring()
+
+    def receive(self, sender: Member, message: Message) -> None:
+        self.post(partial(self.raft.receive, sender, message))
+
+    def propose(self, proposal: Proposal) -> None:
+        if self._proposals is None:
+            proposal.respond(no_leader(self.label))
+        else:
+            self._proposals.add(proposal)
+            self._doorbell.ring()
+
+    def roll(self) -> None:
+        """If this replica leads, begin a new segment."""
+        if self._proposals is not None:
+            self._proposals.roll_wanted = True
+            self._doorbell.ring()
+
+    def confirm(self, done: Callable[[bool], None], *, lease: bool = False) -> None:
+        """`done(True)` once the machine holds every write acknowledged before now. `done(False)` without a leader."""
+        if self.stopped:
+            done(False)
+            return
+        self._last_read_id += 1
+        self._reads[self._last_read_id] = done
+        self.post(partial(self.raft.read, self._last_read_id, lease=lease))
+
+    def set_priorities(self, brokers: tuple[int, ...]) -> None:
+        if brokers != self._priorities:
+            self._priorities = brokers
+            self.post(partial(self.raft.set_priorities, brokers))
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._doorbell.ring()
+
+    # The task.
+
+    async def run(self) -> None:
+        """Until `stop`, or until the disk fails. Follow it with `wind_down`."""
+        self.post(self.raft.start)
+        while True:
+            await self._doorbell.wait()
+            if self.stopped:
+                return
+            self._step()
+
+    async def wind_down(self) -> None:
+        """Leave the group, fail what is under way, and wait until this replica has nothing more for the disk."""
+        self.stopped = True
+        self.raft.stop()
+        for effect in self.raft.take_effects():
+            if isinstance(effect, Send):
+                self.host.links.send(self.id, self.me, effect.to, effect.message)
+        self._follow_leadership()
+        while self._reads:
+            self._reads.pop(next(iter(self._reads)))(False)
+        self.changed()
+        if self._alarm:
+            self._alarm.cancel()
+        while self._writer.busy or self._unsaved_votes:
+            await self._doorbell.wait()
+
+    def changed(self) -> None:
+        self._on_change()
+
+    def _step(self) -> None:
+        raft, log = self.raft, self.raft.log
+        commit_index, proposals = log.commit_index, self._proposals
+        now_s = max(self.host.clock.now(), raft.state.now_s)
+        raft.advance_to(now_s)
+        events, self._inbox = self._inbox, []
+        for event in events:
+            event()
+        self._carry_out_effects()
+        while self._proposals is not None and self._proposals.ready:
+            self._proposals.propose(self.applier, self.host.clock.wall_ms(), self.max_segment_bytes)
+            self._carry_out_effects()
+        if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
+            self._carry_out_effects()
+        self._flush(now_s)
+        self._wake_at(min(raft.deadline_s, self._tidy_at_s))
+        if log.commit_index != commit_index or self._proposals is not proposals:
+            self.changed()
+
+    def _carry_out_effects(self) -> None:
+        self._queue_snapshots()
+        for effect in self.raft.take_effects():
+            match effect:
+                case Send():
+                    self.host.links.send(self.id, self.me, effect.to, effect.message)
+                case Write():
+                    self._writer.add(effect.change, effect.id)
+                case Apply():
+                    for entry in effect.entries:
+                        self.applier.apply(entry)
+                    self._queue_snapshots()
+                case ReadReady() | ReadFailed():
+                    self._reads.pop(effect.read_id)(isinstance(effect, ReadReady))
+                case SaveVote(term, vote):
+                    self._unsaved_votes += 1
+                    self.host.storage.save_vote(self.id, term, vote, partial(self._vote_saved, term, vote))
+                case Restore(snapshot):
+                    logger.info("%s installs the leader's snapshot at index %d", self.label, snapshot.index)
+                    self.applier.restore(snapshot)
+                case LoadEntries(follower, first_index, last_index, max_bytes):
+                    job = partial(self.journal.read_entries, first_index, last_index, max_bytes)
+                    self._load(job, partial(self.raft.entries_loaded, follower))
+                case LoadSnapshot(follower, index):
+                    self._load(partial(self.journal.read_snapshot, index), partial(self._snapshot_loaded, follower))
+        self._follow_leadership()
+
+    def _follow_leadership(self) -> None:
+        leader = self.raft.leading
+        if (ended := self._proposals) is not None and ended.leader is not leader:
+            logger.info("%s: no longer leading", self.label)
+            self._proposals = None
+            self.host.links.announce(self.id, None)
+            ended.end()
+        if self._proposals is not None:
+            self._proposals.answer_committed()
+        elif leader is not None:
+            logger.info("%s: leading in term %d", self.label, leader.state.term)
+            self._proposals = Proposals(leader, self.label)
+            self.host.links.announce(self.id, leader.state.term)
+
+    def _queue_snapshots(self) -> None:
+        while self.applier.unsaved:
+            self._writer.add(SaveSnapshot(self.applier.unsaved.pop(0)))
+
+    def _must_compact(self) -> bool:
+        return self.machine.first_kept_index - 1 > self.raft.log.start_index
+
+    def _flush(self, now_s: float) -> None:
+        """The commit index goes to disk with the next write, or by itself once the partition has gone quiet."""
+        writer, commit_index = self._writer, self.raft.log.commit_index
+        due = now_s >= self._tidy_at_s
+        writer.flush(commit_index, even_if_empty=due and writer.recorded_commit_index < commit_index)
+        if writer.recorded_commit_index == commit_index and not self._must_compact():
+            self._tidy_at_s = math.inf
+        elif due or self._tidy_at_s == math.inf:
+            self._tidy_at_s = now_s + self.raft.state.settings.election_timeout_s / 4
+
+    def _wake_at(self, deadline_s: float) -> None:
+        # An alarm that has become too early is left alone. It costs one idle step, and moving it costs every step.
+        if deadline_s < self._alarm_s:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_s = deadline_s
+            self._alarm = self.host.clock.call_at(deadline_s, self._alarm_rang)
+
+    def _alarm_rang(self) -> None:
+        self.raft.advance_to(max(self._alarm_s, self.raft.state.now_s))
+        self._alarm, self._alarm_s = None, math.inf
+        self._doorbell.ring()
+
+    # What the disk reports. A failure is raised in this partition's task, and ends `run`.
+
+    def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
+        self._writer.release()
+        self.post(partial(self._written, write_id, result))
+
+    def _written(self, write_id: int, result: Outcome[None]) -> None:
+        result.unwrap()
+        self.raft.written(write_id)
+
+    def _vote_saved(self, term: int, vote: Member | None) -> None:
+        self._unsaved_votes -= 1
+        self.post(partial(self.raft.vote_saved, term, vote))
+
+    def _load(self, job: Callable[[], T], loaded: Callable[[T], None]) -> None:
+        self.host.disk.submit(job, lambda result: self.post(lambda: loaded(result.unwrap())))
+
+    def _snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
+        if snapshot is not None:
+            self.raft.snapshot_loaded(follower, snapshot)

@@ -1,0 +1,88 @@
+"""One leadership's proposals: they wait, go into entries together, and are answered when those commit."""
+
+from collections import deque
+
+from ..protocol.limits import MIB
+from ..protocol.replies import Code, Failure, Reply, Respond
+from .applier import Applier, M
+from .raft.entries import ApplicationEntry, entry_bytes
+from .raft.roles.leader import LeaderRole
+from .state_machine import Proposal, Sequencer
+
+MAX_WAITING_BYTES = 32 * MIB
+_PROPOSAL_OVERHEAD_BYTES = 256
+
+
+class Proposals:
+    def __init__(self, leader: LeaderRole, label: str) -> None:
+        self.leader = leader
+        self.term = leader.state.term
+        self.roll_wanted = False  # open a segment now, even with nothing to put in it
+        self._label = label
+        self._log = leader.state.log
+        self._waiting: deque[Proposal] = deque()
+        self._waiting_bytes = 0
+        self._admitted: deque[tuple[int, Reply, Respond]] = deque()  # with the index that must commit first
+        self._sequencer: Sequencer | None = None
+        self._segment_bytes = 0
+
+    def add(self, proposal: Proposal) -> None:
+        if self._waiting_bytes >= MAX_WAITING_BYTES:
+            proposal.respond(Failure(Code.UNAVAILABLE, f"{self._label} has more appends waiting than it can hold"))
+        else:
+            self._waiting.append(proposal)
+            self._waiting_bytes += len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
+
+    @property
+    def ready(self) -> bool:
+        # Once the InitialEntry is applied, so is all that was inherited, and the state is a true starting point.
+        return bool(self._waiting or self.roll_wanted) and self.leader.established and self.leader.accepts_proposals
+
+    def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:
+        """Put what is waiting into one entry, as far as it fits."""
+        if self._sequencer is None:
+            self._sequencer, self._segment_bytes = applier.machine.sequencer(), applier.segment_bytes
+        sequencer, index = self._sequencer, self._log.last_index + 1
+        lowest_position, newest_ms = sequencer.end_position, 0
+        batches: list[bytes] = []
+        room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
+        while self._waiting and room_bytes > 0:
+            proposal = self._waiting.popleft()
+            self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
+            admission = sequencer.admit(proposal, append_ms)
+            if admission.batch is not None:
+                batches.append(admission.batch)
+                room_bytes -= len(admission.batch)
+                newest_ms = max(newest_ms, admission.newest_record_ms)
+            elif isinstance(admission.reply, Failure):
+                proposal.respond(admission.reply)
+                continue
+            # A repeat logs nothing, but its first outcome may be in an entry that has yet to commit.
+            self._admitted.append((index if batches else index - 1, admission.reply, proposal.respond))
+        if batches or self.roll_wanted:
+            opens = self.roll_wanted or self._segment_bytes >= max_segment_bytes
+            positions = lowest_position, sequencer.end_position - 1
+            entry = ApplicationEntry(index, self.term, *positions, append_ms, newest_ms, opens, batches)
+            self._segment_bytes = entry_bytes(entry) + (0 if opens else self._segment_bytes)
+            self.roll_wanted = False
+            self.leader.propose(entry)
+
+    def answer_committed(self) -> None:
+        """Call this only while still leading: afterwards, what commits at an index may be another leader's entry."""
+        admitted, commit_index = self._admitted, self._log.commit_index
+        while admitted and admitted[0][0] <= commit_index:
+            _, reply, respond = admitted.popleft()
+            respond(reply)
+
+    def end(self) -> None:
+        """The leadership is over."""
+        log = self._log
+        lost = Failure(Code.INTERRUPTED, f"{self._label} lost its leader before a majority of replicas confirmed")
+        for index, reply, respond in self._admitted:
+            respond(reply if index <= log.commit_index and log.term_at(index) == self.term else lost)
+        for proposal in self._waiting:
+            proposal.respond(no_leader(self._label))
+
+
+def no_leader(label: str) -> Failure:
+    return Failure(Code.NOT_LEADER, f"{label} has no leader here; it needs a majority of its replicas up and in touch")

@@ -1,0 +1,179 @@
+"""A running replica of a topic's partition: appends, reads and retention."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from outcome import Outcome
+
+from ...protocol.batch import Envelope, Kind, kind_of
+from ...protocol.cluster import TopicSettings
+from ...protocol.limits import KIB, MAX_FETCH_BYTES
+from ...protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond, Span
+from ...protocol.requests import Append, Consistency, Fetch, Positions
+from ..host import Host
+from ..journal.errors import StorageError
+from ..partition import Opened, Partition
+from ..proposals import no_leader
+from ..raft.entries import ApplicationEntry
+from ..raft.settings import RaftSettings
+from ..state_machine import Proposal
+from .machine import RecordMachine, deleted
+from .retention import due_trim, max_segment_bytes, must_roll
+from .state import seal_batch, trim_batch
+
+MAX_PUSH_BYTES = 64 * KIB
+
+logger = logging.getLogger(__name__)
+
+
+class RecordPartition(Partition[RecordMachine]):
+    def __init__(
+        self, host: Host, opened: Opened[RecordMachine], settings: RaftSettings, on_change: Callable[[], None]
+    ) -> None:
+        super().__init__(host, opened, settings, on_change)
+        self._topic_settings = TopicSettings()
+        self._standing: dict[Respond, Fetch] = {}
+        self._housekeeping = False  # a trim or a seal is under way
+        self._checked_segments = 0
+
+    def configure(self, settings: TopicSettings) -> None:
+        self._topic_settings = settings
+        self.max_segment_bytes = max_segment_bytes(settings)
+
+    def append(self, request: Append, respond: Respond) -> None:
+        self.propose(Proposal(request.batch, respond, request.age_ms))
+
+    def positions(self, request: Positions, respond: Respond) -> None:
+        def answer() -> None:
+            state = self.machine.state
+            respond(deleted(self.machine.topic) if state.sealed else Span(state.start.position, state.end_position))
+
+        self._when_current(request.consistency, answer, respond)
+
+    def fetch(self, request: Fetch, respond: Respond) -> Abandon | None:
+        """Committed records never change, so any replica that has them may serve them."""
+        if request.wait:
+            if (reply := self._push(request)) is None:
+                self._standing[respond] = request
+                return partial(self._standing.pop, respond, None)
+            respond(reply)
+        elif request.position < self.machine.state.end_position:
+            self._read(request, respond)
+        else:
+            self._when_current(request.consistency, partial(self._read, request, respond), respond)
+        return None
+
+    def seal(self) -> None:
+        """If this replica leads, end the log for good."""
+        self._keep_house(seal_batch())
+
+    def enforce_retention(self) -> None:
+        settings, log, start = self._topic_settings, self.raft.log, self.machine.state.start
+        self._checked_segments = len(self.journal.segments)
+        leader = self.raft.leading
+        if not (settings.retention_ms or settings.retention_bytes) or not (leader and leader.established):
+            return
+        # Any other segment may be a stale tail that is about to be cut, or one that is about to be dropped.
+        first_index, last_index = max(start.index, log.start_index + 1), min(log.commit_index, log.durable_index)
+        segments = [segment for segment in self.journal.segments if first_index <= segment.first_index <= last_index]
+        now_ms = self.host.clock.wall_ms()
+        if trim := due_trim(segments, settings, now_ms):
+            self._keep_house(trim_batch(trim))
+        elif self.journal.segments[-1] in segments[-1:] and must_roll(segments, settings, now_ms, start.position):
+            self.roll()
+
+    def changed(self) -> None:
+        for respond, request in list(self._standing.items()):
+            if (reply := self._push(request)) is not None and respond in self._standing:
+                del self._standing[respond]
+                respond(reply)
+        if len(self.journal.segments) != self._checked_segments:
+            self.enforce_retention()
+        super().changed()
+
+    def _keep_house(self, batch: bytes) -> None:
+        if not self._housekeeping:
+            self._housekeeping = True
+            self.propose(Proposal(batch, self._kept_house, internal=True))
+
+    def _kept_house(self, _: Reply) -> None:
+        self._housekeeping = False
+
+    def _when_current(self, consistency: Consistency, then: Callable[[], None], respond: Respond) -> None:
+        def confirmed(current: bool) -> None:
+            if current:
+                then()
+            else:
+                respond(no_leader(self.label))
+
+        if consistency is Consistency.LOCAL:
+            then()
+        else:
+            self.confirm(confirmed, lease=consistency is Consistency.LEASE)
+
+    def _push(self, request: Fetch) -> Reply | None:
+        """The answer to a standing fetch, or None while it should stand. It never costs a read of the disk."""
+        state = self.machine.state
+        if state.sealed:
+            return deleted(self.machine.topic)
+        if request.position < state.end_position:
+            max_bytes = min(request.max_bytes, MAX_PUSH_BYTES)
+            batches = _batches(self._recent_entries(request.position, max_bytes), request.position)
+            return self._fetched(batches if sum(map(len, batches)) <= max_bytes else [])
+        # A follower hears of commits late, and would not notice at all if it were cut off.
+        may_stand = self.raft.leading or (request.consistency is Consistency.LOCAL and not self.stopped)
+        return None if may_stand else no_leader(self.label)
+
+    def _read(self, request: Fetch, respond: Respond) -> None:
+        state, log, position = self.machine.state, self.raft.log, request.position
+        max_bytes = min(request.max_bytes, MAX_FETCH_BYTES)
+        if state.sealed:
+            respond(deleted(self.machine.topic))
+        elif not state.start.position <= position < state.end_position:
+            respond(self._fetched([]))
+        elif entries := self._recent_entries(position, max_bytes):
+            respond(self._fetched(_batches(entries, position)))
+        else:
+            job = partial(self.journal.read_records, position, min(log.commit_index, log.durable_index), max_bytes)
+            self.host.disk.submit(job, partial(self._read_finished, position, respond))
+
+    def _read_finished(self, position: int, respond: Respond, result: Outcome[list[ApplicationEntry]]) -> None:
+        try:
+            entries = result.unwrap()
+        except (OSError, StorageError) as error:
+            problem = f"broker {self.me.broker} cannot read position {position} of {self.label}: {error}"
+            logger.error("%s", problem)
+            respond(Failure(Code.UNAVAILABLE, problem))
+            return
+        if entries or position < self.machine.state.start.position:
+            respond(self._fetched(_batches(entries, position)))
+        else:  # it began at a snapshot, and has yet to apply the trim that says so
+            respond(Failure(Code.NOT_LEADER, f"broker {self.me.broker} is catching up on {self.label}"))
+
+    def _recent_entries(self, position: int, max_bytes: int) -> list[ApplicationEntry]:
+        """Committed entries from the one that holds `position`, if that one is in memory and has not been trimmed."""
+        log = self.raft.log
+        oldest = next((entry for entry in log.cached if isinstance(entry, ApplicationEntry)), None)
+        if oldest is None or position < max(oldest.lowest_position, self.machine.state.start.position):
+            return []
+        first = next(
+            e for e in reversed(log.cached) if isinstance(e, ApplicationEntry) and e.lowest_position <= position
+        )
+        entries = log.cached_from(first.index, max(max_bytes, 1))
+        return [entry for entry in entries if isinstance(entry, ApplicationEntry) and entry.index <= log.commit_index]
+
+    def _fetched(self, batches: list[bytes]) -> Fetched:
+        state = self.machine.state
+        return Fetched(batches, state.start.position, state.end_position)
+
+
+def _batches(entries: Sequence[ApplicationEntry], position: int) -> list[bytes]:
+    """The batches of records from the one that holds `position`."""
+    batches: list[bytes] = []
+    for entry in entries:
+        held: Iterable[bytes] = entry.batches
+        if entry.lowest_position < position:
+            held = (batch for batch in held if Envelope.of(batch).end_position > position)
+        batches += (batch for batch in held if kind_of(batch) == Kind.RECORDS)
+    return batches

@@ -1,0 +1,93 @@
+"""What a partition remembers of each producer, so that a retry is never taken for a new batch."""
+
+from collections import OrderedDict
+
+from msgspec import Struct
+
+from ...protocol.batch import SEQUENCE_MODULUS, Envelope, next_sequence
+from ...protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
+from ...protocol.replies import Appended, Code, Failure
+
+MAX_PRODUCERS = 100_000
+# One entry moves the log's clock no further than this, so a leader whose date is wrong makes nobody be forgotten.
+_MAX_CLOCK_STEP_MS = 30_000
+
+
+class Remembered(Struct, frozen=True, array_like=True, gc=False):
+    sequence: int
+    count: int
+    kind: int
+    position: int
+    reason: str
+
+
+class Producer(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    epoch: int
+    seen_ms: int  # on the log's clock
+    batches: tuple[Remembered, ...]  # oldest first, and never empty
+
+
+class SavedProducers(Struct, array_like=True):
+    clock_ms: int = 0
+    last_append_ms: int = 0
+    producers: list[Producer] = []
+
+
+class Producers:
+    def __init__(self, saved: SavedProducers) -> None:
+        self._clock_ms = saved.clock_ms
+        self._last_append_ms = saved.last_append_ms
+        self._by_id = OrderedDict((producer.id, producer) for producer in saved.producers)  # longest silent first
+
+    def save(self) -> SavedProducers:
+        return SavedProducers(self._clock_ms, self._last_append_ms, list(self._by_id.values()))
+
+    def judge(self, envelope: Envelope, age_ms: int, append_ms: int) -> Appended | Failure | None:
+        """None for the producer's next batch, the first outcome for a repeat, and otherwise a refusal."""
+        producer = self._by_id.get(envelope.producer_id)
+        if producer is None:
+            if age_ms > PRODUCER_MEMORY_MS // 2:
+                return _FORGOTTEN
+            if len(self._by_id) >= MAX_PRODUCERS and not self._clock_has_stood_still(append_ms):
+                return _FULL
+        if producer is None or envelope.epoch > producer.epoch:
+            return None if envelope.sequence == 0 else _GAP
+        if envelope.epoch < producer.epoch:
+            return Failure(Code.REJECTED, f"the batch has epoch {envelope.epoch}; its producer is at {producer.epoch}")
+        newest = producer.batches[-1]
+        behind = (next_sequence(newest.sequence, newest.count) - envelope.sequence) % SEQUENCE_MODULUS
+        if behind == 0:
+            return None
+        for batch in producer.batches:
+            if (batch.sequence, batch.count) == (envelope.sequence, envelope.count):
+                return Appended(batch.kind, batch.position, batch.reason)
+        return _FORGOTTEN if behind < SEQUENCE_MODULUS // 2 else _GAP
+
+    def remember(self, envelope: Envelope, reason: str) -> None:
+        if envelope.append_ms != self._last_append_ms:
+            self._advance_clock(envelope.append_ms)
+        batch = Remembered(envelope.sequence, envelope.count, envelope.kind, envelope.first_position, reason)
+        known = self._by_id.pop(envelope.producer_id, None)
+        earlier = known.batches[1 - REMEMBERED_BATCHES :] if known and known.epoch == envelope.epoch else ()
+        producer = Producer(envelope.producer_id, envelope.epoch, self._clock_ms, (*earlier, batch))
+        self._by_id[producer.id] = producer
+
+    def _advance_clock(self, append_ms: int) -> None:
+        self._clock_ms += max(0, min(append_ms - self._last_append_ms, _MAX_CLOCK_STEP_MS))
+        self._last_append_ms = append_ms
+        while self._by_id and self._clock_ms - next(iter(self._by_id.values())).seen_ms > PRODUCER_MEMORY_MS:
+            self._by_id.popitem(last=False)
+
+    def _clock_has_stood_still(self, append_ms: int) -> bool:
+        """Only a logged batch moves the clock. Were all refused while the table is full, it would stay full."""
+        return append_ms - self._last_append_ms >= _MAX_CLOCK_STEP_MS
+
+
+_GAP = Failure(Code.SEQUENCE_GAP, "the batch does not follow its producer's last one")
+_FORGOTTEN = Failure(Code.FORGOTTEN, "the batch is too old for the partition to tell whether it is a repeat")
+_FULL = Failure(
+    Code.UNAVAILABLE,
+    f"the partition has had {MAX_PRODUCERS:,} producers in {PRODUCER_MEMORY_MS // 60_000} minutes, which is the limit:"
+    " keep a client open rather than making one for each append",
+)

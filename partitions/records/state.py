@@ -1,0 +1,63 @@
+"""The state that a topic's partition replicates. The records themselves stay in the log, which is the data."""
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from ...protocol.batch import Envelope, Kind, body_of
+from ..state_machine import decode_versioned, encode_versioned
+from .producers import Producers, SavedProducers
+
+
+class Trim(Struct, frozen=True, array_like=True):
+    """The log starts at this entry, which opens a segment, and so at this position."""
+
+    index: int = 0
+    position: int = 0
+
+
+class _Saved(Struct, array_like=True):
+    end_position: int
+    start: Trim
+    sealed: bool
+    producers: SavedProducers
+
+
+_SAVED = Decoder(_Saved)
+_TRIM = Decoder(Trim)
+
+
+class RecordState:
+    def __init__(self, state: bytes = b"") -> None:
+        saved = _Saved(0, Trim(), False, SavedProducers())
+        if state:
+            saved = decode_versioned(state, _SAVED, "a partition's snapshot")
+        self.end_position = saved.end_position
+        self.start = saved.start
+        self.sealed = saved.sealed
+        self.producers = Producers(saved.producers)
+
+    def encode(self) -> bytes:
+        return encode_versioned(_Saved(self.end_position, self.start, self.sealed, self.producers.save()))
+
+    def take(self, envelope: Envelope, batch: bytes) -> None:
+        """Advance by one logged batch."""
+        assert envelope.first_position == self.end_position, "positions are not dense"
+        if envelope.kind == Kind.RECORDS:
+            self.end_position += envelope.count
+            self.producers.remember(envelope, "")
+        elif envelope.kind == Kind.TRIM:
+            trim = decode_versioned(body_of(batch), _TRIM, "a trim")
+            if trim.index > self.start.index:
+                self.start = trim
+        elif envelope.kind == Kind.SEAL:
+            self.sealed = True
+        else:
+            self.producers.remember(envelope, str(body_of(batch), "utf-8"))
+
+
+def trim_batch(trim: Trim) -> bytes:
+    return Envelope().wrap_note(Kind.TRIM, encode_versioned(trim))
+
+
+def seal_batch() -> bytes:
+    return Envelope().wrap_note(Kind.SEAL)
