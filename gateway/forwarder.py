@@ -1,0 +1,77 @@
+"""Passes requests on to other brokers, once each. Retries are the client's, since only it knows what is safe."""
+
+from functools import partial
+
+import trio
+
+from ..partitions.clock import Clock
+from ..protocol.errors import ProtocolError
+from ..protocol.handshake import ClientHello, Welcome
+from ..protocol.replies import Abandon, Code, Failure, Respond
+from ..protocol.requests import Request
+from .backend import Backend
+from .client.connection import Connect, Connection, Refused
+
+
+class _Queued:
+    def __init__(self, request: Request, respond: Respond) -> None:
+        self.request = request
+        self.respond = respond
+        self.abandoned = False
+        self.cancel: Abandon | None = None
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        if self.cancel:
+            self.cancel()
+
+
+class Forwarder:
+    """One connection to each broker carries everything, so every producer's batches stay in order."""
+
+    def __init__(self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery) -> None:
+        self._backend = backend
+        self._me = me
+        self._connect = connect
+        self._clock = clock
+        self._tasks = tasks
+        self._connections: dict[int, Connection] = {}
+        self._dialling: dict[int, list[_Queued]] = {}
+
+    def forward(self, broker: int, request: Request, respond: Respond) -> Abandon:
+        if (connection := self._connections.get(broker)) and not connection.closed:
+            return partial(connection.cancel, connection.call(request, respond))
+        if broker not in self._dialling:
+            self._dialling[broker] = []
+            self._tasks.start_soon(self._keep, broker)
+        queued = _Queued(request, respond)
+        self._dialling[broker].append(queued)
+        return queued.abandon
+
+    async def _keep(self, broker: int) -> None:
+        """The whole life of one connection."""
+        connection = await self._dial(broker)
+        for queued in self._dialling.pop(broker):
+            if queued.abandoned:
+                continue
+            if connection is None:
+                queued.respond(Failure(Code.UNAVAILABLE, f"broker {self._me.broker} cannot reach leader {broker}"))
+            else:
+                queued.cancel = partial(connection.cancel, connection.call(queued.request, queued.respond))
+        if connection is not None:
+            self._connections[broker] = connection
+            await connection.run()
+
+    async def _dial(self, broker: int) -> Connection | None:
+        hello = ClientHello(self._me.cluster_id, forwarding=True)
+        for address in self._backend.addresses_of(broker):
+            with self._clock.move_on_after(self._me.silence_ms / 1000):
+                try:
+                    connection = await Connection.open(self._connect, address, hello)
+                except (OSError, ProtocolError, Refused):
+                    continue
+                if connection.welcome.broker == broker:
+                    return connection
+                connection.close()
+                await connection.run()  # which now only releases the socket
+        return None

@@ -1,0 +1,44 @@
+"""The gateway that a broker embeds: its router, and the clients that are connected to it."""
+
+import trio
+
+from ..partitions.clock import Clock
+from ..protocol.framing import FrameReader, encode_frame
+from ..protocol.handshake import ClientHello, Unwelcome, Welcome
+from .backend import Backend
+from .client.connection import ByteStream, Connect
+from .forwarder import Forwarder
+from .native import NativeConnection, say_farewell
+from .router import Router
+
+_PULSES_PER_SILENCE = 4
+
+
+class Gateway:
+    """Keep `run` going in a task of `tasks`."""
+
+    def __init__(self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery) -> None:
+        self._me = me
+        self._clock = clock
+        self._router = Router(backend, Forwarder(backend, me, connect, clock, tasks), me.broker)
+        self._connections: dict[NativeConnection, None] = {}
+
+    async def run(self) -> None:
+        while True:
+            await self._clock.sleep(self._me.silence_ms / 1000 / _PULSES_PER_SILENCE)
+            for connection in self._connections:
+                connection.pulse()
+
+    async def serve(self, stream: ByteStream, frames: FrameReader, hello: ClientHello) -> None:
+        """Until the client leaves. The caller closes the stream."""
+        if hello.cluster_id not in (None, self._me.cluster_id):
+            reason = f"it belongs to cluster {self._me.cluster_id}, and this client has been talking to another"
+            await say_farewell(stream, self._clock, Unwelcome(reason))
+            return
+        await stream.send(encode_frame(self._me))
+        connection = NativeConnection(stream, frames, self._router, self._clock, hello.forwarding)
+        self._connections[connection] = None
+        try:
+            await connection.run()
+        finally:
+            del self._connections[connection]

@@ -1,0 +1,51 @@
+"""Every listener's way in: a request is answered by this broker if it can be, and otherwise by the leader."""
+
+from ..protocol.ids import CATALOG, PartitionId
+from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
+from ..protocol.requests import Append, Consistency, Fetch, Positions, Request
+from .backend import Backend
+from .forwarder import Forwarder
+
+
+class Router:
+    def __init__(self, backend: Backend, forwarder: Forwarder, broker: int) -> None:
+        self.backend = backend
+        self.forwarder = forwarder
+        self.broker = broker
+
+    def route(self, request: Request, respond: Respond, *, forwarded: bool) -> "Routed":
+        routed = Routed(self, request, respond, may_forward=not forwarded)
+        abandon = self.backend.handle(request, routed.answered_here)
+        routed.cancel = routed.cancel or abandon
+        return routed
+
+
+class Routed:
+    """One request on its way. While `cancel` is set, calling it means that no answer will come."""
+
+    __slots__ = ("_may_forward", "_request", "_respond", "_router", "cancel")
+
+    def __init__(self, router: Router, request: Request, respond: Respond, *, may_forward: bool) -> None:
+        self.cancel: Abandon | None = None
+        self._router = router
+        self._request = request
+        self._respond = respond
+        self._may_forward = may_forward
+
+    def answered_here(self, reply: Reply) -> None:
+        router = self._router
+        if isinstance(reply, Failure) and reply.code is Code.NOT_LEADER and self._may_forward:
+            partition = _deciding_partition(self._request)
+            leader = router.backend.leader_of(partition) if partition else None
+            if leader is not None and leader != router.broker:
+                self.cancel = router.forwarder.forward(leader, self._request, self._respond)
+                return
+        self._respond(reply)
+
+
+def _deciding_partition(request: Request) -> PartitionId | None:
+    if isinstance(request, Append):
+        return request.partition
+    if isinstance(request, Positions | Fetch):
+        return None if request.consistency is Consistency.LOCAL else request.partition
+    return CATALOG
