@@ -1,0 +1,124 @@
+"""One broker from start to stop: it opens its storage, joins its cluster, and greets whoever connects."""
+
+import logging
+from contextlib import suppress
+
+import trio
+from msgspec.msgpack import Decoder
+
+from ..config.settings import Settings
+from ..gateway.client.connection import ByteStream, receive
+from ..gateway.native import say_farewell
+from ..partitions.disk import run_job
+from ..partitions.journal.storage import Storage
+from ..partitions.raft.settings import RaftSettings
+from ..protocol.errors import ProtocolError
+from ..protocol.framing import FrameReader, encode_frame
+from ..protocol.handshake import PREAMBLE_BYTES, ClientHello, Unwelcome, check_preamble
+from ..protocol.ids import new_id
+from ..protocol.limits import MAX_HANDSHAKE_BYTES
+from ..protocol.validation import EntryValidator
+from .founding import Foundation
+from .node import Node, Seams
+from .peers.wire import Introduction, PeerHello
+
+HANDSHAKE_TIMEOUT_S = 10.0
+
+Hello = ClientHello | PeerHello | Introduction
+_HELLOS: Decoder[Hello] = Decoder(Hello)
+
+logger = logging.getLogger(__name__)
+
+
+def raft_settings(settings: Settings) -> RaftSettings:
+    return RaftSettings(settings.election_timeout_ms / 1000, settings.heartbeat_interval_ms / 1000, settings.leases)
+
+
+class Broker:
+    """`node` is None until the cluster has been founded."""
+
+    def __init__(
+        self, settings: Settings, raft: RaftSettings, seams: Seams, validator: EntryValidator | None = None
+    ) -> None:
+        self.node: Node | None = None
+        self._settings = settings
+        self._raft = raft
+        self._seams = seams
+        self._validator = validator
+        self._until_stopped = trio.CancelScope()
+
+    def stop(self) -> None:
+        self._until_stopped.cancel()
+
+    async def run(self) -> None:
+        """Until `stop`. If the broker cannot go on, this raises a group that holds a QuorumlogError."""
+        settings, seams = self._settings, self._seams
+        storage = await Storage.open(seams.disk, seams.metastore, settings.data, settings.id, new_id(seams.random))
+        for stray in storage.strays:
+            logger.warning("%s belongs to no replica that this broker knows, and is left as it is", stray)
+        foundation = Foundation(settings, storage, seams.network.connect, seams.clock)
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(seams.clock.run)
+            tasks.start_soon(storage.run, seams.clock)
+            tasks.start_soon(self._listen, foundation, tasks)
+            with self._until_stopped:
+                founding = await foundation.found()
+                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks)
+                await node.start()
+                self.node = node
+                logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)
+                await trio.sleep_forever()
+            if self.node:
+                logger.info("stopping")
+                await self.node.stop()
+            tasks.cancel_scope.cancel()
+        await run_job(seams.disk, storage.close)
+
+    async def _listen(self, foundation: Foundation, tasks: trio.Nursery) -> None:
+        while True:
+            tasks.start_soon(self._attend, await self._seams.network.accept(), foundation)
+
+    async def _attend(self, stream: ByteStream, foundation: Foundation) -> None:
+        handed_over = False
+        try:
+            with suppress(OSError):
+                handed_over = await self._greet(stream, foundation)
+        finally:
+            if not handed_over:
+                stream.close()
+
+    async def _greet(self, stream: ByteStream, foundation: Foundation) -> bool:
+        """True if the stream now belongs to a link with a peer."""
+        frames, clock = FrameReader(), self._seams.clock
+        try:
+            hello = await self._read_hello(stream, frames)
+        except ProtocolError as error:
+            logger.warning("refused a connection: %s", error)
+            await say_farewell(stream, clock, Unwelcome(str(error)))
+            return False
+        if isinstance(hello, Introduction):
+            await say_farewell(stream, clock, foundation.answer(hello))
+        elif (node := self.node) is None:
+            reason = foundation.problem() if foundation.awaited else "the broker is starting"
+            await say_farewell(stream, clock, Unwelcome(reason, passing=True))
+        elif isinstance(hello, ClientHello):
+            await node.gateway.serve(stream, frames, hello)
+        elif objection := node.mesh.objection_to(hello):
+            await say_farewell(stream, clock, Unwelcome(objection))
+        else:
+            await stream.send(encode_frame(node.welcome))
+            node.mesh.accept(hello, stream, frames)
+            return True
+        return False
+
+    async def _read_hello(self, stream: ByteStream, frames: FrameReader) -> Hello:
+        with self._seams.clock.move_on_after(HANDSHAKE_TIMEOUT_S):
+            data = b""
+            while len(data) < PREAMBLE_BYTES:
+                data += await receive(stream)
+            check_preamble(data)
+            frames.feed(data[PREAMBLE_BYTES:])
+            while (hello := frames.next(_HELLOS, MAX_HANDSHAKE_BYTES)) is None:
+                frames.feed(await receive(stream))
+            return hello
+        raise ProtocolError(f"no hello came within {HANDSHAKE_TIMEOUT_S:g} s")

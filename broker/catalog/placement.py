@@ -1,0 +1,34 @@
+"""Which brokers get a partition's replicas, who those replicas are, and in what order they should lead."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from ...partitions.raft.entries import Member
+from ...protocol.ids import PartitionId
+from .model import BrokerEntry, Placement
+
+
+def member_for(broker: int, disk_id: str, partition: PartitionId, version: int) -> Member:
+    """The disk is part of who a member is, so a wiped broker that replays the catalog cannot become its old self."""
+    digest = hashlib.sha256(f"{disk_id} {partition} {version}".encode()).digest()
+    return Member(broker, int.from_bytes(digest[:8]) >> 1)
+
+
+def eligible(brokers: Sequence[int], alive: Sequence[int], replicas: int) -> list[int]:
+    """The live brokers, and only as many others as it takes, so that a new partition has a majority to start with."""
+    live = [broker for broker in brokers if broker in alive]
+    others = [broker for broker in brokers if broker not in alive]
+    return sorted(live + others[: max(0, replicas - len(live))])
+
+
+def spread(brokers: Sequence[int], turn: int, replicas: int) -> list[int]:
+    """First replicas go round the ring. The runners-up rotate each lap, so a dead broker's leaders spread evenly."""
+    lap, first = divmod(turn, len(brokers))
+    others = [*brokers[first + 1 :], *brokers[:first]]
+    shift = lap % len(others) if others else 0
+    return [brokers[first], *others[shift:], *others[:shift]][:replicas]
+
+
+def leader_order(placement: Placement, brokers: Mapping[int, BrokerEntry]) -> tuple[int, ...]:
+    """A transfer's target, then brokers of higher priority, then the order of placement."""
+    return tuple(sorted(placement.brokers, key=lambda n: (n != placement.preferred, -brokers[n].priority)))

@@ -1,0 +1,45 @@
+"""What this broker believes of the others: where they are, which are in touch, and who leads what.
+
+All of it is hints. A wrong one costs a hop or a retry, and never a wrong answer.
+"""
+
+from collections.abc import Callable, Mapping
+
+from ..config.settings import Settings
+from ..protocol.addresses import Address
+from ..protocol.ids import PartitionId
+from .catalog.model import BrokerEntry
+
+
+class Directory:
+    def __init__(self, settings: Settings, brokers: Callable[[], Mapping[int, BrokerEntry]]) -> None:
+        self.me = settings.id
+        self.claims: dict[int, dict[PartitionId, int]] = {self.me: {}}  # of each broker in touch: the terms it leads in
+        self._configured = settings.peers
+        self._announced = {self.me: settings.address}
+        self._brokers = brokers
+
+    def alive(self) -> list[int]:
+        return sorted(self.claims)
+
+    def note_claim(self, broker: int, partition: PartitionId, term: int | None) -> None:
+        if term is None:
+            self.claims[broker].pop(partition, None)
+        else:
+            self.claims[broker][partition] = term
+
+    def leader_of(self, partition: PartitionId) -> int | None:
+        claims = [(terms[partition], broker) for broker, terms in self.claims.items() if partition in terms]
+        return max(claims)[1] if claims else None
+
+    def note_address(self, broker: int, address: Address) -> None:
+        self._announced[broker] = address
+
+    def advertised(self) -> dict[int, str]:
+        """Where each broker says that it is."""
+        return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
+
+    def addresses_of(self, broker: int) -> list[Address]:
+        """The settings come first, so that an operator can correct an address without a quorum."""
+        advertised = self._announced.get(broker) or Address.parse(self._brokers()[broker].address)
+        return list(dict.fromkeys([self._configured.get(broker, advertised), advertised]))

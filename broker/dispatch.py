@@ -1,0 +1,98 @@
+"""The broker as the gateway sees it: each request goes to the replica or the service that answers it."""
+
+from collections.abc import Sequence
+
+from ..partitions.proposals import no_leader
+from ..partitions.records.machine import deleted
+from ..protocol.addresses import Address
+from ..protocol.ids import CATALOG, PartitionId
+from ..protocol.replies import Abandon, Code, Failure, Respond
+from ..protocol.requests import (
+    AlterTopic,
+    Append,
+    Consistency,
+    CreateTopic,
+    DeleteTopic,
+    Fetch,
+    GetStatus,
+    ListTopics,
+    Locate,
+    MoveReplicas,
+    Positions,
+    Request,
+    TransferLeader,
+)
+from .catalog.catalog import Catalog
+from .catalog.controller import Controller
+from .directory import Directory
+from .replicas import Replicas
+from .status import Surveyor
+
+
+class Dispatcher:
+    def __init__(
+        self, catalog: Catalog, controller: Controller, replicas: Replicas, surveyor: Surveyor, directory: Directory
+    ) -> None:
+        self._catalog = catalog
+        self._controller = controller
+        self._replicas = replicas
+        self._surveyor = surveyor
+        self._directory = directory
+
+    def handle(self, request: Request, respond: Respond) -> Abandon | None:
+        match request:
+            case Append() | Fetch() | Positions():
+                return self._handle_records(request, respond)
+            case Locate():
+                self._controller.locate(request, respond)
+            case ListTopics():
+                self._controller.list_topics(respond)
+            case CreateTopic():
+                self._controller.create_topic(request, respond)
+            case AlterTopic():
+                self._controller.alter_topic(request, respond)
+            case DeleteTopic():
+                return self._controller.delete_topic(request, respond)
+            case TransferLeader():
+                self._controller.transfer_leader(request, respond)
+            case MoveReplicas():
+                return self._controller.move_replicas(request, respond)
+            case GetStatus():
+                self._surveyor.survey(respond)
+        return None
+
+    def leader_of(self, partition: PartitionId) -> int | None:
+        return self._directory.leader_of(partition)
+
+    def addresses_of(self, broker: int) -> Sequence[Address]:
+        return self._directory.addresses_of(broker)
+
+    def _handle_records(self, request: Append | Fetch | Positions, respond: Respond) -> Abandon | None:
+        running = self._replicas.running(request.partition)
+        if running is None:
+            respond(self._why_not_here(request))
+        elif isinstance(request, Append):
+            running.append(request, respond)
+        elif isinstance(request, Positions):
+            running.positions(request, respond)
+        else:
+            return running.fetch(request, respond)
+        return None
+
+    def _why_not_here(self, request: Append | Fetch | Positions) -> Failure:
+        state, partition, me = self._catalog.state, request.partition, self._directory.me
+        if partition.topic_id in state.deleted or partition.topic_id == CATALOG.topic_id:
+            return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
+        if (topic := state.topics.get(partition.topic_id)) is None:
+            return Failure(Code.NOT_LEADER, f"broker {me} has not heard of the topic")
+        if topic.deleting:
+            return deleted(topic.name)
+        if (placement := state.placement(partition)) is None:
+            return Failure(Code.REJECTED, f"topic {topic.name} has no partition {partition.number}")
+        if supervisor := self._replicas.hosted.get(partition):
+            return Failure(Code.NOT_LEADER, supervisor.problem)
+        label = f"{topic.name}/{partition.number}"
+        local = not isinstance(request, Append) and request.consistency is Consistency.LOCAL
+        if local and placement.member_on(me) is None:
+            return Failure(Code.REJECTED, f"broker {me} has no copy of {label} to read: ask one of {placement.brokers}")
+        return no_leader(label)

@@ -1,0 +1,67 @@
+"""The network seam, and TCP behind it."""
+
+import errno
+import logging
+import socket
+from typing import Protocol
+
+import trio
+
+from ..gateway.client.connection import ByteStream
+from ..gateway.client.sockets import SocketStream, connect_tcp
+from ..protocol.addresses import Address
+from ..protocol.errors import QuorumlogError
+
+_BACKLOG = 1024
+_ACCEPT_PAUSE_S = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+class Network(Protocol):
+    """A broker's way out, and the port that it listens on."""
+
+    async def connect(self, address: Address, /) -> ByteStream:
+        """Raises ConnectionRefusedError only if the machine is up and nothing listens there."""
+
+    async def accept(self) -> ByteStream: ...
+
+
+class TcpNetwork:
+    def __init__(self, listen: Address) -> None:
+        try:
+            found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)
+            family, _, _, _, target = min(found, key=lambda choice: choice[0] != socket.AF_INET)
+            self._listener = socket.create_server(target, family=family, backlog=_BACKLOG)
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+                cause = "the port is in use; stop whatever holds it, or choose another with --listen"
+            else:
+                cause = f"{error}; give --listen an address of this machine, and a port that you may use"
+            raise QuorumlogError(f"cannot listen on {listen}: {cause}") from None
+        self._listener.setblocking(False)
+
+    async def connect(self, address: Address, /) -> ByteStream:
+        return await connect_tcp(address)
+
+    async def accept(self) -> ByteStream:
+        while True:
+            await trio.lowlevel.wait_readable(self._listener)
+            try:
+                connected, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:  # such as too many open files, which passes when a connection closes
+                logger.error("cannot accept a connection: %s", error)
+                await trio.sleep(_ACCEPT_PAUSE_S)
+                continue
+            try:
+                connected.setblocking(False)
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            except OSError:  # it has been reset already
+                connected.close()
+            else:
+                return SocketStream(connected)
+
+    def close(self) -> None:
+        self._listener.close()

@@ -1,0 +1,110 @@
+"""A broker's parts once it belongs to a cluster: how they are wired together, and how they stop."""
+
+from random import Random
+from typing import Any
+
+import trio
+from msgspec import Struct
+
+from ..config.settings import Settings
+from ..gateway.gateway import Gateway
+from ..partitions.clock import Clock
+from ..partitions.disk import Disk
+from ..partitions.host import Host
+from ..partitions.journal.metastore import Founding, Metastore
+from ..partitions.journal.storage import Storage
+from ..partitions.partition import Partition
+from ..partitions.raft.settings import RaftSettings
+from ..protocol.handshake import Welcome
+from ..protocol.ids import CATALOG
+from ..protocol.validation import EntryValidator
+from .catalog.catalog import Catalog
+from .catalog.controller import Controller
+from .catalog.model import BrokerEntry
+from .directory import Directory
+from .dispatch import Dispatcher
+from .network import Network
+from .peers.mesh import Mesh
+from .replicas import Replicas
+from .status import Surveyor
+from .steward import Steward
+
+_HANDOVER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
+_SUCCESSOR_BEATS = 3  # how long it waits for any successor to appear, in heartbeat intervals
+
+
+class Seams(Struct, frozen=True):
+    """Everything outside a broker. With these replaced, the same broker runs in a simulation."""
+
+    clock: Clock
+    disk: Disk
+    metastore: Metastore
+    network: Network
+    random: Random
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        raft: RaftSettings,
+        validator: EntryValidator | None,
+        seams: Seams,
+        storage: Storage,
+        founding: Founding,
+        tasks: trio.Nursery,
+    ) -> None:
+        clock, connect, random = seams.clock, seams.network.connect, seams.random
+        self._raft = raft
+        self._clock = clock
+        self._tasks = tasks
+        self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
+        self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
+        self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random)
+        host = Host(clock, seams.disk, storage, self.mesh, random)
+        self.catalog = Catalog(host, founding, raft)
+        self.mesh.replicas[CATALOG] = self.catalog.supervisor
+        self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas)
+
+        parts = self.catalog, self.replicas, self.directory, self.mesh, clock
+        me = BrokerEntry(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
+        self._steward = Steward(me, *parts)
+        surveyor = Surveyor(founding.cluster_id, *parts, raft.election_timeout_s)
+        controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
+        dispatcher = Dispatcher(self.catalog, controller, self.replicas, surveyor, self.directory)
+        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks)
+
+    async def start(self) -> None:
+        await self.catalog.create_replica()
+        for run in (self.mesh.run, self.catalog.supervisor.run, self.replicas.run, self.gateway.run):
+            self._tasks.start_soon(run)
+        self._tasks.start_soon(self._steward.run, self._raft)
+
+    async def stop(self) -> None:
+        """Hand every leadership over, then close the journals. Neither may take for ever."""
+        self.replicas.freeze()
+        with self._clock.move_on_after(_HANDOVER_TIMEOUTS * self._raft.election_timeout_s):
+            await self._hand_over()
+        supervisors = list(self.mesh.replicas.values())
+        for supervisor in supervisors:
+            supervisor.stop()
+        with self._clock.move_on_after(self._raft.stall_s):
+            for supervisor in supervisors:
+                await supervisor.wait_stopped()
+
+    async def _hand_over(self) -> None:
+        clock, beat_s = self._clock, self._raft.heartbeat_interval_s
+        led: dict[Partition[Any], None] = {}
+        give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
+        while clock.now() < give_up_at_s:
+            for partition in self.mesh.running():
+                if not partition.raft.state.retiring:
+                    partition.post(partition.raft.retire)
+                if (leader := partition.raft.leading) and len(partition.raft.log.configuration.voters) > 1:
+                    led[partition] = None
+                    if leader.handover.target is not None:
+                        give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
+            # A successor may need this broker's vote, so stepping down is not the end.
+            if all(self.directory.leader_of(partition.id) not in (None, self.directory.me) for partition in led):
+                return
+            await clock.sleep(beat_s / 20)

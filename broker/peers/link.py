@@ -1,0 +1,152 @@
+"""Keeps a session with one other broker. The lower id dials; the higher one knocks, to be dialled sooner."""
+
+import logging
+from functools import partial
+from random import Random
+from typing import Protocol
+
+import trio
+from msgspec.structs import replace
+
+from ...gateway.client.connection import Connect, Refused, greet
+from ...partitions.clock import Clock
+from ...partitions.doorbell import Doorbell
+from ...partitions.raft.settings import RaftSettings
+from ...protocol.addresses import Address
+from ...protocol.errors import ProtocolError
+from ...protocol.handshake import GREETINGS
+from ..directory import Directory
+from .session import Connection, Session
+from .wire import Channel, Frame, PeerHello
+
+logger = logging.getLogger(__name__)
+
+
+class LinkObserver(Protocol):
+    """Calls for one peer come in order: `returned`, its frames, `lost`, and perhaps `dead`."""
+
+    def returned(self, peer: int, session: Session) -> None: ...
+
+    def received(self, peer: int, frame: Frame) -> None: ...
+
+    def lost(self, peer: int, heard_at_s: float) -> None: ...
+
+    def dead(self, peer: int) -> None: ...
+
+
+class Link:
+    def __init__(
+        self,
+        hello: PeerHello,
+        observer: LinkObserver,
+        directory: Directory,
+        connect: Connect,
+        clock: Clock,
+        random: Random,
+        settings: RaftSettings,
+    ) -> None:
+        self.peer = hello.receiver
+        self.session: Session | None = None
+        self._hello = hello
+        self._observer = observer
+        self._directory = directory
+        self._connect = connect
+        self._clock = clock
+        self._random = random
+        self._settings = settings
+        self._half: tuple[int, Connection] | None = None  # a control connection that awaits its data connection
+        self._next: Session | None = None
+        self._seeking = trio.CancelScope()
+        self._knock = Doorbell()
+        self._complaint = ""
+
+    async def run(self) -> None:
+        try:
+            while True:
+                with trio.CancelScope() as self._seeking:
+                    await self._seek()
+                await self._serve()
+        finally:
+            self._drop_half()
+            if self._next:
+                self._next.close()
+
+    def knocked(self) -> None:
+        self._knock.ring()
+
+    def accept(self, hello: PeerHello, connection: Connection) -> None:
+        """Take over a connection that the peer has dialled. It would not dial if the present session still worked."""
+        if hello.channel is Channel.CONTROL:
+            self._drop_half()
+            self._half = hello.session, connection
+        elif self._half and self._half[0] == hello.session:
+            if self._next:
+                self._next.close()
+            self._next, self._half = Session(self._half[1], connection, self._settings), None
+            self._seeking.cancel()
+            if self.session:
+                self.session.end("it has connected again")
+        else:
+            connection.stream.close()
+
+    async def _serve(self) -> None:
+        assert self._next is not None
+        session = self.session = self._next
+        self._next, self._complaint, began_s = None, "", self._clock.now()
+        logger.info("broker %d is in touch", self.peer)
+        self._observer.returned(self.peer, session)
+        await session.run(partial(self._observer.received, self.peer))
+        self.session = None
+        logger.warning("lost touch with broker %d: %s", self.peer, session.ended_because)
+        self._observer.lost(self.peer, session.control.heard_at_s)
+        await self._clock.sleep_until(began_s + self._settings.heartbeat_interval_s)  # in case each one ends at once
+
+    async def _seek(self) -> None:
+        pause_s, known_dead = self._settings.heartbeat_interval_s / 50, False
+        while self._next is None:
+            addresses = self._directory.addresses_of(self.peer)
+            refusals = [await self._is_refused_at(address) for address in addresses if self._next is None]
+            if all(refusals) and not known_dead:
+                known_dead = True
+                self._observer.dead(self.peer)
+            if self._next is None:
+                with self._clock.move_on_after(pause_s):
+                    await self._knock.wait()
+                pause_s = min(2 * pause_s, self._settings.election_timeout_s / 2)
+
+    async def _is_refused_at(self, address: Address) -> bool:
+        """Try for a session there. True if nothing listens."""
+        with self._clock.move_on_after(self._settings.election_timeout_s):
+            try:
+                if self._hello.sender < self.peer:
+                    self._next = await self._dial(address)
+                else:
+                    (await self._open(address, self._hello)).stream.close()
+            except ConnectionRefusedError:
+                return True
+            except OSError:
+                pass
+            except (Refused, ProtocolError) as error:
+                if str(error) != self._complaint and not (isinstance(error, Refused) and error.passing):
+                    self._complaint = str(error)
+                    logger.error("cannot link up with broker %d at %s: %s", self.peer, address, error)
+        return False
+
+    async def _dial(self, address: Address) -> Session:
+        hello = replace(self._hello, session=self._random.getrandbits(63))
+        control = await self._open(address, replace(hello, channel=Channel.CONTROL))
+        try:
+            data = await self._open(address, replace(hello, channel=Channel.DATA))
+        except BaseException:
+            control.stream.close()
+            raise
+        return Session(control, data, self._settings)
+
+    async def _open(self, address: Address, hello: PeerHello) -> Connection:
+        stream, frames, _ = await greet(self._connect, address, hello, GREETINGS)
+        return Connection(stream, frames, self._clock)
+
+    def _drop_half(self) -> None:
+        if self._half:
+            self._half[1].stream.close()
+            self._half = None

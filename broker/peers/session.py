@@ -1,0 +1,94 @@
+"""A pair of connections to one broker, which live and die together.
+
+Control carries heartbeats, votes and acknowledgements, and loses nothing while the session lasts: that is what lets
+one heartbeat stand for every partition. Data carries entries and snapshots, which can then never delay a heartbeat.
+"""
+
+import math
+from collections.abc import Callable
+
+import trio
+
+from ...gateway.client.connection import ByteStream, receive
+from ...gateway.outlet import Outlet
+from ...partitions.clock import Clock
+from ...partitions.raft.settings import RaftSettings
+from ...protocol.errors import ProtocolError
+from ...protocol.framing import FrameReader
+from ...protocol.limits import MIB
+from .wire import FRAMES, Beat, Frame
+
+MAX_UNSENT_CONTROL_BYTES = 16 * MIB
+MAX_UNSENT_DATA_BYTES = 64 * MIB
+_DATA_PATIENCE = 10  # the data connection's heartbeats are this much rarer, and its silence may be this much longer
+
+
+class Connection:
+    def __init__(self, stream: ByteStream, frames: FrameReader, clock: Clock) -> None:
+        self.stream = stream
+        self.outlet = Outlet(stream, clock)
+        self.heard_at_s = clock.now()
+        self.silent_ticks = 0
+        self._frames = frames
+        self._clock = clock
+
+    async def read(self, deliver: Callable[[Frame], None]) -> None:
+        while True:
+            for frame in self._frames.drain(FRAMES):
+                deliver(frame)
+            self._frames.feed(await receive(self.stream))
+            self.heard_at_s, self.silent_ticks = self._clock.now(), 0
+
+
+class Session:
+    def __init__(self, control: Connection, data: Connection, settings: RaftSettings) -> None:
+        self.control = control
+        self.data = data
+        self.ended_because: str | None = None
+        self._patience_ticks = math.ceil(settings.election_timeout_s / settings.heartbeat_interval_s)
+        self._ticks = 0
+        self._scope = trio.CancelScope()
+
+    def send(self, frame: Frame) -> None:
+        if self.control.outlet.unsent_bytes > MAX_UNSENT_CONTROL_BYTES:
+            self.end("it has stopped reading")
+        if self.ended_because is None:
+            self.control.outlet.put(frame)
+
+    def send_bulk(self, frame: Frame) -> None:
+        """Dropped if the peer is too far behind. Raft finds that out and sends it again."""
+        if self.ended_because is None and self.data.outlet.unsent_bytes < MAX_UNSENT_DATA_BYTES:
+            self.data.outlet.put(frame)
+
+    def tick(self) -> None:
+        """Once a heartbeat interval. Silence is counted in ticks, so that our own stall is not blamed on the peer."""
+        self._ticks += 1
+        self.control.silent_ticks += 1
+        self.data.silent_ticks += 1
+        if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_PATIENCE) > self._patience_ticks:
+            self.end("it has gone silent")
+        self.send(Beat())
+        if self._ticks % _DATA_PATIENCE == 0:
+            self.send_bulk(Beat())
+
+    def end(self, reason: str) -> None:
+        self.ended_because = self.ended_because or reason
+        self._scope.cancel()
+
+    async def run(self, deliver: Callable[[Frame], None]) -> None:
+        """Until the session ends."""
+        try:
+            with self._scope:
+                async with trio.open_nursery() as tasks:
+                    for connection in (self.control, self.data):
+                        tasks.start_soon(connection.outlet.run)
+                        tasks.start_soon(connection.read, deliver)
+        except* (OSError, ProtocolError) as errors:
+            self.end(str(errors.exceptions[0]))
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.end("it was closed")
+        self.control.stream.close()
+        self.data.stream.close()
