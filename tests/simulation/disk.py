@@ -137,6 +137,7 @@ class SimulatedFile:
             self._inode.write(offset, data[: self._disk.random.randint(0, len(data))])
             raise
         if self._disk.full and offset + len(data) > len(self._inode.cache):
+            self._disk.injected += 1
             raise _error(errno.ENOSPC, self._path)
         self._inode.write(offset, data)
 
@@ -188,6 +189,7 @@ class SimulatedDisk:
         self.full = False  # while it is set, no file can grow
         self.open_files = 0
         self.operations = 0
+        self.injected = 0  # failures so far
         self.bytes_read = 0
         self.observer = None  # called with (kind, path) before each operation, and may raise OSError
         self._root = _Directory()
@@ -234,6 +236,7 @@ class SimulatedDisk:
             if fault.countdown == 0:
                 self._fault = None
                 if fault.code is not None:
+                    self.injected += 1
                     raise _Injected(fault.code, os.strerror(fault.code), str(path))
                 self.crashed = True
                 if fault.then:
@@ -296,6 +299,14 @@ class SimulatedDisk:
             found.update(self.files(path) if isinstance(node, _Directory) else {path: bytes(node.cache)})
         return found
 
+    def durable_files(self, directory):
+        """{name: contents} of the files in a directory that are sure to outlive a power cut. It is not an operation."""
+        node = self._root
+        for name in directory.parts[1:]:
+            if (node := node.durable.get(name)) is None:
+                return {}
+        return {name: inode.platter for name, inode in node.durable.items()}
+
     def overwrite(self, path, contents):
         """Rot: the file's contents change, in the cache and on the platter. It is not an operation."""
         inode = self._find(path, _Inode)
@@ -335,6 +346,10 @@ class SimulatedMetastore:
         self._disk = disk
         self._identity = None
         self._rows = {}
+
+    def row(self, partition):
+        """It is not an operation."""
+        return self._rows.get(partition)
 
     def load(self):
         self._disk.begin("load", self.PATH)

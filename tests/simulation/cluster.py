@@ -1,0 +1,166 @@
+"""Real brokers and real clients in one process, on a simulated clock, network and disk."""
+
+import inspect
+from contextlib import asynccontextmanager
+from functools import wraps
+from pathlib import Path
+from random import Random
+from unittest.mock import patch
+
+import trio
+from msgspec import Struct
+
+from quorumlog import AsyncClient
+from quorumlog.broker.catalog import catalog
+from quorumlog.config.settings import Settings
+from quorumlog.gateway.client.surroundings import Surroundings
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.protocol.ids import CATALOG, PartitionId
+
+from .frames import sent_frames
+from .machine import Machine
+from .network import Network, Port, Weather, address_of
+from .process import EPOCH_MS, Process
+from .timeline import Timeline
+from .trace import Trace
+
+
+class Shape(Struct, frozen=True):
+    """All that is fixed for a run. The defaults are a quiet cluster with the product's own settings."""
+
+    seed: int = 0
+    brokers: int = 3
+    raft: RaftSettings = RaftSettings()
+    validator: object = None
+    priorities: tuple[int, ...] = ()  # of brokers 1, 2, ...
+    catalog_segment_bytes: int = catalog.SEGMENT_BYTES
+    weather: Weather = Weather()
+    disk_latency_s: float = 0.001
+    grain_s: float = 0.0
+    limit_s: float = 600.0
+
+
+class SimulatedCluster:
+    """Brokers are numbered from 1, and `cluster[1]` is the first one's Machine. None is started for you."""
+
+    def __init__(self, shape, *, verbose=False):
+        self.shape = shape
+        self.timeout_s = shape.raft.election_timeout_s
+        self.timeline = Timeline(shape.grain_s)
+        self.trace = Trace(self.timeline, verbose)
+        self.network = Network(self.timeline, self.random_for("network"), shape.weather)
+        self.brokers = list(range(1, shape.brokers + 1))
+        self.machines = [Machine(self, self._settings(n), self.random_for(f"machine {n}")) for n in self.brokers]
+        self.clients = []  # their hosts
+        self.tasks = None
+
+    def run(self, main):
+        """The result of `await main(cluster)`."""
+
+        async def with_tasks():
+            async with trio.open_nursery() as self.tasks:
+                result = await main(self)
+                self.tasks.cancel_scope.cancel()
+            return result
+
+        with self.trace.taking_logs(), patch.object(catalog, "SEGMENT_BYTES", self.shape.catalog_segment_bytes):
+            return self.timeline.run(with_tasks, self.shape.seed, self.shape.limit_s)
+
+    def __getitem__(self, broker):
+        return self.machines[broker - 1]
+
+    @property
+    def now_s(self):
+        return self.timeline.now_s
+
+    @property
+    def hosts(self):
+        return self.brokers + self.clients
+
+    def random_for(self, purpose):
+        return Random(f"{self.shape.seed} {purpose}")
+
+    async def start(self):
+        """Start every broker that is down, and wait until the catalog has a leader and lists them all."""
+        for machine in self.machines:
+            machine.start()
+        await self.until(lambda: self.leader(CATALOG) and all(map(self._is_registered, self.machines)))
+
+    @asynccontextmanager
+    async def client(self, *, only=None, timeout=30, name=None):
+        """A real AsyncClient on a host of its own. With `only`, that is the one broker that it can reach."""
+        host = name or f"client{len(self.clients) + 1}"
+        self.clients.append(host)
+        seeds = [only] if only else self.brokers
+        self.network.cut([host], [broker for broker in self.brokers if broker not in seeds])
+        port = Port(self.network, host, Process())
+        surroundings = Surroundings(port.connect, self.random_for(host), lambda: EPOCH_MS + int(self.now_s * 1000))
+        async with AsyncClient._create(",".join(str(address_of(n)) for n in seeds), timeout, surroundings) as client:
+            yield client
+
+    def isolating(self, *brokers):
+        """A context in which these reach no other broker. Clients still reach them."""
+        return self.network.cutting(brokers, [other for other in self.brokers if other not in brokers])
+
+    async def until(self, condition, within_s=60):
+        """Returns the condition's value once that is true."""
+        deadline_s = self.now_s + within_s
+        while not (value := condition()):
+            assert self.now_s < deadline_s, f"still not so after {within_s:g} s"
+            await trio.sleep(self.shape.raft.heartbeat_interval_s / 2)
+        return value
+
+    def partition_id(self, topic, number=0):
+        """By the catalog of the broker that knows most."""
+        states = [machine.node.catalog.state for machine in self.machines if machine.node]
+        return PartitionId(max(states, key=lambda state: state.revision).named[topic].id, number)
+
+    def replicas(self, partition):
+        """{broker: Partition} of those that are running."""
+        supervisors = {m.id: m.node.mesh.replicas.get(partition) for m in self.machines if m.node}
+        return {broker: each.running for broker, each in supervisors.items() if each and each.running}
+
+    def leader(self, partition):
+        """The broker that leads it in the highest term, or None."""
+        claims = [(each.raft.state.term, n) for n, each in self.replicas(partition).items() if each.raft.leading]
+        return max(claims)[1] if claims else None
+
+    def frames(self, since_s=0.0):
+        return sent_frames(self.network, since_s)
+
+    def job_failed(self, machine, error):
+        self.trace.count("disk job failed", machine.id, str(error))
+
+    def _is_registered(self, machine):
+        return machine.node and len(machine.node.catalog.state.brokers) == len(self.brokers)
+
+    def _settings(self, broker):
+        raft = self.shape.raft
+        return Settings(
+            id=broker,
+            data=Path("/data"),
+            peers={peer: address_of(peer) for peer in self.brokers},
+            priority=self.shape.priorities[broker - 1] if self.shape.priorities else 0,
+            election_timeout_ms=round(raft.election_timeout_s * 1000),
+            heartbeat_interval_ms=round(raft.heartbeat_interval_s * 1000),
+            leases=raft.leases,
+        )
+
+
+def simulated(**shape):
+    """Makes a test of `async def test(cluster, ...)`. The cluster has this Shape, and has been started."""
+
+    def decorate(test):
+        @wraps(test)
+        def run(**parameters):
+            async def main(cluster):
+                await cluster.start()
+                await test(cluster, **parameters)
+
+            SimulatedCluster(Shape(**shape), verbose=True).run(main)
+
+        signature = inspect.signature(test)
+        run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+        return run
+
+    return decorate

@@ -1,0 +1,142 @@
+"""A machine: a disk that lasts, and the broker processes that come and go on it."""
+
+from functools import partial
+from random import Random
+
+import outcome
+import trio
+
+from quorumlog.broker.broker import Broker
+from quorumlog.broker.node import Seams
+from quorumlog.partitions.journal.errors import StorageError
+
+from .disk import SimulatedDisk, SimulatedMetastore
+from .network import Port
+from .process import Process, ProcessClock
+from .timeline import causes
+
+
+class Machine:
+    """`process` and `broker` are the latest. A new `clock_rate` takes effect at the next start."""
+
+    def __init__(self, cluster, settings, random):
+        self.id = settings.id
+        self.settings = settings
+        self.disk = SimulatedDisk(random)
+        self.metastore = SimulatedMetastore(self.disk)
+        self.disk_latency_s = cluster.shape.disk_latency_s
+        self.hangs_s = []  # the next jobs take this much longer, one each
+        self.clock_rate = 1.0
+        self.wall_offset_ms = 0
+        self.process = Process()
+        self.process.die()
+        self.broker = None
+        self.exited = trio.Event()
+        self.exited.set()
+        self._cluster = cluster
+        self._random = random
+        self._port = None
+        self._scope = None
+        self._jobs = {}  # submitted, and not yet run
+        self._after_job = None
+        self._injected_before = 0
+
+    @property
+    def up(self):
+        return self.process.alive
+
+    @property
+    def node(self):
+        return self.broker.node if self.up else None
+
+    @property
+    def disk_has_failed(self):
+        """In this life of the process."""
+        return self.disk.injected > self._injected_before
+
+    def start(self):
+        if self.up:
+            return
+        cluster, random = self._cluster, self._random
+        cluster.trace.note("start", self.id)
+        self.process, self._scope, self._jobs = Process(), trio.CancelScope(), {}
+        self._injected_before = self.disk.injected
+        self._port = Port(cluster.network, self.id, self.process)
+        self._port.listen()
+        cluster.network.set_power(self.id, on=True)
+        clock = ProcessClock(cluster.timeline, self, self.process, origin_s=random.uniform(0, 1000))
+        seams = Seams(clock, self.disk, self.metastore, self._port, Random(random.getrandbits(64)))
+        self.broker = Broker(self.settings, cluster.shape.raft, seams, cluster.shape.validator)
+        earlier, self.exited = self.exited, trio.Event()
+        cluster.tasks.start_soon(self._live, self.broker, self.process, self._scope, earlier, self.exited)
+
+    def stop(self):
+        """SIGTERM."""
+        self._cluster.trace.note("stop", self.id)
+        if self.up:
+            self.process.call(self.broker.stop)
+
+    def kill(self):
+        """kill -9. The kernel closes the connections and refuses new ones, and keeps what was written."""
+        if self.up:
+            self._cluster.trace.note("kill", self.id)
+            self._end_process()
+            self._port.close()
+            self.disk.kill()
+
+    def cut_power(self):
+        """The machine goes silent, and the disk keeps only some of what was not synced."""
+        self._cluster.trace.note("power cut", self.id)
+        self._cluster.network.set_power(self.id, on=False)
+        self.kill()
+        self.disk.power_cut()
+
+    def crash_in_job(self, nth, crash, *, kind=None):
+        """Call `crash` just before the disk's `nth` operation from now."""
+        self.disk.crash_at(nth, kind=kind, then=lambda: setattr(self, "_after_job", crash))
+
+    def _end_process(self):
+        """The disk and the network are cut first, because cancelling runs `finally` blocks and a crash does not."""
+        self.process.die()
+        self._scope.cancel()
+        for run in self._jobs:
+            if not self.disk.crashed and self._random.random() < 0.5:
+                self.disk.crash_at(self._random.randint(1, 8))
+                run()
+        if self.disk.crashed:
+            self._cluster.trace.count("crash within a disk job")
+
+    async def _live(self, broker, process, scope, earlier_exited, exited):
+        try:
+            await earlier_exited.wait()
+            with scope:
+                self.disk.scheduler = partial(self._submit, process, self._jobs)
+                await broker.run()
+        except (StorageError, ExceptionGroup) as error:
+            excused = self.disk_has_failed or not process.alive
+            if not excused or not all(isinstance(cause, StorageError) for cause in causes(error)):
+                raise
+            self._cluster.trace.count("exit on a disk error")
+        finally:
+            exited.set()
+        if process.alive:
+            self.kill()
+
+    def _submit(self, process, jobs, run, done):
+        if not process.alive:
+            return
+        timeline, jobs[run] = self._cluster.timeline, None
+
+        def work():
+            del jobs[run]
+            result = run()
+            if crash := self._after_job:
+                self._after_job = None
+                crash()
+                return
+            if isinstance(result, outcome.Error):
+                self._cluster.job_failed(self, result.error)
+            timeline.after(self.disk_latency_s * self._random.random() / 4, partial(process.call, lambda: done(result)))
+
+        hang_s = self.hangs_s.pop(0) if self.hangs_s else 0
+        timeline.after(hang_s + self.disk_latency_s * self._random.expovariate(1), partial(process.call, work))
