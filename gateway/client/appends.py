@@ -42,6 +42,24 @@ class Draft(Struct):
         return number
 
 
+def draft_record(
+    topic: str,
+    value: Data | Event,
+    key: Data,
+    partition: int | None,
+    headers: HeadersLike,
+    timestamp: int | None,
+    wall_ms: Callable[[], int],
+) -> Draft:
+    """A batch of one, without the work of turning rows into columns."""
+    topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
+    fields = arguments.fields_of(value, *_shared_fields(key, headers, timestamp, wall_ms))
+    stored, own_key, own_headers, own_timestamp, size_bytes = fields
+    keys = () if own_key is None else (own_key,)
+    columns = Columns(keys, (stored,), (own_timestamp,), (own_headers,) if own_headers else ())
+    return Draft(topic, partition, keys, _content(columns, size_bytes), size_bytes)
+
+
 def draft_batch(
     topic: str,
     values: Iterable[Data | Event],
@@ -54,20 +72,27 @@ def draft_batch(
     topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
     if type(values) is not list and isinstance(values, str | bytes | bytearray | memoryview | Mapping | Event):
         raise TypeError(f"append_batch takes a list of values, not one {type(values).__name__}; use append")
-    shared = (
-        arguments.data("a key", key),
-        arguments.headers_of(headers),
-        wall_ms() if timestamp is None else arguments.number("timestamp", timestamp),
-    )
+    shared = _shared_fields(key, headers, timestamp, wall_ms)
     records = [arguments.fields_of(value, *shared) for value in values]
     if not records:
         raise Rejected(f"a batch holds from 1 to {MAX_BATCH_RECORDS:,} records; this one has none")
     stored, keys, each_headers, timestamps, sizes = zip(*records, strict=True)
     columns = compact_columns(keys, stored, timestamps, each_headers)
     size_bytes = sum(sizes)
-    # Packing checks a batch's limits, which one small enough to merge cannot pass.
-    content = columns if size_bytes <= BATCH_BYTES else pack_batch(columns)
-    return Draft(topic, partition, [key for key in dict.fromkeys(columns.keys) if key is not None], content, size_bytes)
+    distinct_keys = [key for key in dict.fromkeys(columns.keys) if key is not None]
+    return Draft(topic, partition, distinct_keys, _content(columns, size_bytes), size_bytes)
+
+
+def _shared_fields(
+    key: Data, headers: HeadersLike, timestamp: int | None, wall_ms: Callable[[], int]
+) -> tuple[bytes | None, Headers, int]:
+    stamp = wall_ms() if timestamp is None else arguments.number("timestamp", timestamp)
+    return arguments.data("a key", key), arguments.headers_of(headers), stamp
+
+
+def _content(columns: Columns, size_bytes: int) -> Columns | tuple[Envelope, bytes]:
+    """Packing checks a batch's limits, which one small enough to merge cannot pass."""
+    return columns if size_bytes <= BATCH_BYTES else pack_batch(columns)
 
 
 def compact_columns(

@@ -10,7 +10,7 @@ from ...protocol.cluster import ClusterStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from ...protocol.replies import Reply
 from ...protocol.requests import Request
-from .appends import draft_batch
+from .appends import draft_batch, draft_record
 from .arguments import HeadersLike, seconds, seeds_of, topic_name
 from .core import Core
 from .exchange import ask_all
@@ -106,9 +106,9 @@ class AsyncClient:
         timestamp: int | None = None,
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
-        return await self.append_batch(
-            topic, [value], key=key, partition=partition, headers=headers, timestamp=timestamp
-        )
+        core = self._core
+        draft = draft_record(topic, value, key, partition, headers, timestamp, core.wall_ms)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     async def append_batch(
         self,

@@ -8,7 +8,7 @@ from typing import Self
 
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
-from .appends import draft_batch
+from .appends import Draft, draft_batch, draft_record
 from .arguments import HeadersLike, seconds, seeds_of
 from .core import Core
 from .loop_thread import LoopThread
@@ -107,7 +107,7 @@ class Client:
         timestamp: int | None = None,
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
-        return self.append_batch(topic, [value], key=key, partition=partition, headers=headers, timestamp=timestamp)
+        return self._append(draft_record(topic, value, key, partition, headers, timestamp, self._thread.core.wall_ms))
 
     def append_batch(
         self,
@@ -120,10 +120,7 @@ class Client:
         timestamp: int | None = None,
     ) -> Ack:
         """Append all of the records to one partition, side by side, or none of them."""
-        core = self._thread.core
-        draft = draft_batch(topic, values, key, partition, headers, timestamp, core.wall_ms)
-        start: Start[Ack] = partial(core.appender.start, draft)
-        return self._thread.wait_for(start)
+        return self._append(draft_batch(topic, values, key, partition, headers, timestamp, self._thread.core.wall_ms))
 
     def read(
         self,
@@ -155,3 +152,7 @@ class Client:
         producer = Producer(self._thread, outbox, self._producers.pop)
         self._producers[producer] = None
         return producer
+
+    def _append(self, draft: Draft) -> Ack:
+        start: Start[Ack] = partial(self._thread.core.appender.start, draft)
+        return self._thread.wait_for(start)

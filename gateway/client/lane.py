@@ -9,8 +9,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-import anyio
-
 from ...protocol.batch import MAX_EPOCH, Kind, next_sequence
 from ...protocol.columns import Columns
 from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, Unavailable
@@ -35,13 +33,14 @@ _Outcomes = list[tuple[Parcel, Ack | QuorumlogError]]
 class Lane:
     def __init__(self, router: Router, route: Route, number: int) -> None:
         self._router = router
+        self._now = router.scheduler.now
         self._route = route
         self._partition = route.partition_id(number)
         self._producer_id = router.random.getrandbits(63)
         self._epoch = 0
         self._sequence = 0
         self._epoch_spent = False
-        self._last_outcome_at = anyio.current_time()
+        self._last_outcome_at = self._now()
         self._waiting: OrderedDict[Parcel, None] = OrderedDict()
         self._flights: list[Flight] = []  # from the oldest that is not settled
         self._connection: Connection | None = None  # of every attempt that is under way
@@ -50,12 +49,13 @@ class Lane:
         self._pausing = False
         self._backoff = Backoff()
         self._pump_due = False
+        self._crowded = False  # the latest answer woke several callers
 
     def submit(self, parcel: Parcel, done: Callable[[Ack | QuorumlogError], None]) -> None:
         parcel.done = done
         self._waiting[parcel] = None
-        if self._flights:
-            self._pump_soon()  # the lane is busy, so others may be about to join this one
+        if self._flights or self._crowded:
+            self._pump_soon()  # others may be about to join this one
         else:
             self._pump()
 
@@ -118,7 +118,7 @@ class Lane:
         if under_way and connection is not self._connection:
             return  # batches on two paths would overtake each other
         self._connection = connection
-        now = anyio.current_time()
+        now = self._now()
         if not under_way:
             self._send_again(connection, now)
         while self._waiting and self._has_room():
@@ -203,7 +203,8 @@ class Lane:
 
     def _settle(self, flight: Flight, reply: Appended) -> _Outcomes:
         flight.settled = True
-        self._last_outcome_at = anyio.current_time()
+        self._crowded = len(flight.parcels) > 1
+        self._last_outcome_at = self._now()
         self._problem = None
         self._backoff.reset()
         number = self._partition.number

@@ -23,10 +23,14 @@ from .parcels import Parcel
 from .routes import Route
 from .scheduler import Callback, Done, Waiters
 
-BUFFER_BYTES = 8 * MIB  # of records that are not yet acknowledged
+BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
 
 _STRIDE = 5  # the length of `arguments.Fields`
-_PART_FULL_BATCHES = 2  # past this many in flight, a partition's records wait for an answer or a full batch
+# A broker's work goes by batches and not by records, so only this many part-full ones are in flight, over all
+# partitions. Other records wait for an answer, for a full batch, or until those few seem to be stuck.
+_PART_FULL_BATCHES = 3
+_PART_FULL_BEHIND = 2  # and none goes behind this many batches of its own partition
+_STUCK_S = 0.1
 _CACHED_KEYS = 65_536
 _CACHED_KEY_BYTES = 128
 _NO_HEADERS = ()
@@ -35,12 +39,13 @@ _NO_HEADERS = ()
 class _Queue:
     """One partition's records. They lie flat in `fields`, so that adding is one call and a column is one slice."""
 
-    __slots__ = ("fields", "finished", "lane", "number", "parcels", "size_bytes", "taken")
+    __slots__ = ("fields", "finished", "lane", "number", "parcels", "size_bytes", "stir_at_bytes", "taken")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.fields: list[Any] = []
         self.size_bytes = 0
+        self.stir_at_bytes = 0  # the loop wants to hear of the first record, and then of a full batch
         self.lane: Lane | None = None
         self.parcels: deque[Parcel] = deque()  # from the oldest that is open
         self.taken = 0  # records made into parcels
@@ -67,6 +72,10 @@ class Outbox:
         self._held_bytes = 0
         self._stirred: list[_Queue] = []
         self._open_parcels = 0
+        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
+        self._waiting: dict[_Queue, None] = {}  # with a part-full batch, the longest waiting first
+        self._part_full: set[Parcel] = set()
+        self._stuck_timer = 0
         self._error: Exception | None = None
         self._waiters = Waiters()
         self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
@@ -100,13 +109,14 @@ class Outbox:
         with self._lock:
             if not self.limit_bytes:
                 return False
-            if not queue.fields:  # otherwise the loop knows of this queue already
-                if not self._stirred:
-                    self._post(self._dispatch_stirred)
-                self._stirred.append(queue)
             self._held_bytes += size_bytes
             queue.size_bytes += size_bytes
             queue.fields += fields
+            if queue.size_bytes >= queue.stir_at_bytes:
+                queue.stir_at_bytes = BUFFER_BYTES
+                if not self._stirred:
+                    self._post(self._dispatch_stirred)
+                self._stirred.append(queue)
         return True
 
     def room(self, done: Done[None]) -> Callback:
@@ -117,6 +127,8 @@ class Outbox:
         """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
         with self._lock:
             goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
+        self._dispatch_stirred()
+        self._send_part_full(flushing=True)
 
         def reached() -> bool:
             while goals and goals[-1][0].finished >= goals[-1][1]:
@@ -149,21 +161,46 @@ class Outbox:
         with self._lock:
             queues, self._stirred = self._stirred, []
         for queue in queues:
-            self._dispatch(queue)
+            self._send_full(queue)
+        self._send_part_full()
 
-    def _dispatch(self, queue: _Queue) -> None:
-        while queue.fields and len(queue.parcels) < (
-            REMEMBERED_BATCHES if queue.size_bytes >= BATCH_BYTES else _PART_FULL_BATCHES
-        ):
-            fields, size_bytes = self._take(queue)
-            values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
-            parcel = Parcel(pack_batch(compact_columns(keys, values, timestamps, headers)), size_bytes)
-            lane = queue.lane = queue.lane or self._appender.lane(self._route, queue.number)
-            watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(lane.expire, parcel))
-            queue.taken += parcel.count
-            queue.parcels.append(parcel)
-            self._open_parcels += 1
-            lane.submit(parcel, partial(self._answered, queue, parcel, watch))
+    def _send_full(self, queue: _Queue) -> None:
+        while queue.size_bytes >= self._full_bytes and len(queue.parcels) < REMEMBERED_BATCHES:
+            self._waiting.pop(queue, None)
+            self._send(queue)
+        with self._lock:
+            if len(queue.parcels) >= REMEMBERED_BATCHES:
+                return  # an answer brings us back
+            queue.stir_at_bytes = self._full_bytes if queue.fields else 0
+            if queue.fields and len(queue.parcels) < _PART_FULL_BEHIND:
+                self._waiting[queue] = None
+
+    def _send_part_full(self, *, flushing: bool = False) -> None:
+        while self._waiting and (len(self._part_full) < _PART_FULL_BATCHES or flushing):
+            queue = next(iter(self._waiting))
+            del self._waiting[queue]
+            self._part_full.add(self._send(queue))
+            self._send_full(queue)
+        if self._waiting and not self._stuck_timer:
+            self._stuck_timer = self._scheduler.after(_STUCK_S, self._pass_stuck)
+
+    def _pass_stuck(self) -> None:
+        """A partition that has no leader must not hold up the others."""
+        self._stuck_timer = 0
+        self._part_full.clear()
+        self._send_part_full(flushing=True)
+
+    def _send(self, queue: _Queue) -> Parcel:
+        fields, size_bytes = self._take(queue)
+        values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
+        parcel = Parcel(pack_batch(compact_columns(keys, values, timestamps, headers)), size_bytes)
+        lane = queue.lane = queue.lane or self._appender.lane(self._route, queue.number)
+        watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(lane.expire, parcel))
+        queue.taken += parcel.count
+        queue.parcels.append(parcel)
+        self._open_parcels += 1
+        lane.submit(parcel, partial(self._answered, queue, parcel, watch))
+        return parcel
 
     def _take(self, queue: _Queue) -> tuple[list[Any], int]:
         """The fields of the next batch, and its size."""
@@ -190,7 +227,12 @@ class Outbox:
         if isinstance(outcome, Ack):
             self.acknowledged += outcome.count
             self.skipped += parcel.count - outcome.count
-            self._dispatch(queue)
+            if parcel in self._part_full:
+                self._part_full.remove(parcel)
+                self._scheduler.cancel(self._stuck_timer)
+                self._stuck_timer = 0
+            self._send_full(queue)
+            self._send_part_full()
             self._waiters.wake()
         else:
             self._fail(outcome)
@@ -203,6 +245,8 @@ class Outbox:
                 self.limit_bytes = 0
                 for queue in self._queues:
                     queue.fields.clear()
+                    queue.size_bytes = 0
+            self._waiting.clear()
             for queue in self._queues:
                 for parcel in reversed(list(queue.parcels)):
                     assert queue.lane

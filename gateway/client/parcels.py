@@ -81,8 +81,9 @@ def _pack(parcels: list[Parcel]) -> tuple[Envelope, bytes]:
 
 def _join(columns: list[Sequence[T]], counts: list[int], absent: T) -> list[T]:
     """One column from several, each of which may be cut short to one item for all, or to none."""
-    joined: list[T] = []
-    if any(columns):
+    joined = list(chain.from_iterable(columns))
+    if 0 < len(joined) < sum(counts):
+        joined = []
         for column, count in zip(columns, counts, strict=True):
             joined += column if len(column) == count else [column[0] if column else absent] * count
     return joined

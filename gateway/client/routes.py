@@ -4,8 +4,6 @@ import math
 from functools import partial
 from random import Random
 
-import anyio
-
 from ...protocol.cluster import Topic
 from ...protocol.errors import Rejected
 from ...protocol.ids import PartitionId
@@ -65,14 +63,14 @@ class Router:
     def learn(self, routes: Routes) -> Route:
         route = self.adopt(routes.topic)
         route.leaders = [old if new is None else new for old, new in zip(route.leaders, routes.leaders, strict=True)]
-        route.refreshed_at = anyio.current_time()
+        route.refreshed_at = self.scheduler.now()
         self.pool.learn(routes.addresses)
         return route
 
     def connection_for(self, route: Route, number: int) -> Connection | None:
         leader = route.leaders[number]
         connection = self.pool.towards(leader)
-        age_s = anyio.current_time() - route.refreshed_at
+        age_s = self.scheduler.now() - route.refreshed_at
         if connection and not route.refreshing and age_s >= (_REFRESH_LEADERLESS_S if leader is None else _REFRESH_S):
             route.refreshing = True
             connection.call(Locate(route.topic.name), partial(self._refreshed, route))
@@ -84,6 +82,6 @@ class Router:
 
     def _refreshed(self, route: Route, reply: Reply) -> None:
         route.refreshing = False
-        route.refreshed_at = anyio.current_time()
+        route.refreshed_at = self.scheduler.now()
         if isinstance(reply, Routes) and reply.topic.id == route.topic.id and self.routes[route.topic.name] is route:
             self.learn(reply)

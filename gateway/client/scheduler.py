@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -63,6 +63,23 @@ class Waiters:
         self._conditions.pop(callback, None)
 
 
+class _EventFuture:
+    """For trio, the little of an asyncio future that `wait_for` uses."""
+
+    def __init__(self) -> None:
+        self._event = anyio.Event()
+        self.done = self._event.is_set
+
+    def set_result(self, result: object) -> None:
+        self._result = result
+        self._event.set()
+
+    def __await__(self) -> Generator[Any, None, object]:
+        if not self.done():
+            yield from self._event.wait().__await__()
+        return self._result
+
+
 class Scheduler:
     """Timers and deadlines are known by number, and 0 is none."""
 
@@ -77,17 +94,21 @@ class Scheduler:
         self._alarm = anyio.CancelScope()
         self._soon: list[Callback] = []
         self._has_soon = anyio.Event()
+        # anyio finds the running loop anew at each call, which would be a third of an append's work.
+        token = anyio.lowlevel.current_token()
+        loop: Any = token.native_token
+        self.now: Callable[[], float] = getattr(loop, "time", token.backend_class.current_time)
+        self._new_future: Callable[[], Any] = getattr(loop, "create_future", _EventFuture)
         # These are the one way into each event loop that is safe from anywhere; anyio's own would wait for the loop.
-        loop: Any = anyio.lowlevel.current_token().native_token
         self._enter_loop = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         tasks.start_soon(self._ring)
         tasks.start_soon(self._run_soon)
 
     def new_deadline(self) -> float:
-        return anyio.current_time() + self.timeout_s
+        return self.now() + self.timeout_s
 
     def after(self, delay_s: float, callback: Callback) -> int:
-        number = self._arm(anyio.current_time() + delay_s)
+        number = self._arm(self.now() + delay_s)
         self._timers[number] = callback
         return number
 
@@ -122,22 +143,23 @@ class Scheduler:
 
     async def wait_for(self, start: Start[T]) -> T:
         self.check_open()
-        outcomes: list[T | Exception] = []
-        finished = anyio.Event()
+        future = self._new_future()
 
         def done(outcome: T | Exception) -> None:
-            outcomes.append(outcome)
-            finished.set()
+            if not future.done():  # asyncio cancels it before the waiter can give up
+                future.set_result(outcome)
 
         give_up = start(done)
         try:
-            await finished.wait()
+            if future.done():
+                await anyio.lowlevel.checkpoint()
+            outcome: T | Exception = await future
         except BaseException:
             give_up()
             raise
-        if isinstance(outcomes[0], Exception):
-            raise outcomes[0]
-        return outcomes[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def close(self) -> None:
         self.closed = True
@@ -161,7 +183,7 @@ class Scheduler:
                 self._alarm = anyio.CancelScope(deadline=self._heap[0][0] if self._heap else math.inf)
                 with self._alarm:
                     await anyio.sleep_forever()
-                now = anyio.current_time()
+                now = self.now()
                 while self._heap and self._heap[0][0] <= now:
                     _, number = heapq.heappop(self._heap)
                     if callback := self._timers.pop(number, None):

@@ -55,6 +55,32 @@ async def test_slow_records_go_out_without_a_flush(cluster, log):
 
 
 @virtual
+async def test_trickle_over_many_partitions_has_few_batches_in_flight(cluster, log):
+    cluster.create("wide", 20)
+    held = cluster.hold(Append)
+    async with log.producer("wide") as producer:
+        for number in [*range(20)] * 5:
+            await producer.send(b"a", partition=number)
+            await settle()
+        assert len(held) == 3
+        cluster.release(Append, held)
+    assert producer.acknowledged == 100
+    assert len(cluster.seen(Append)) == 3 + 20
+
+
+@virtual
+async def test_stuck_partitions_do_not_hold_up_the_others(cluster, log):
+    cluster.create("wide", 20)
+    held = cluster.hold(Append)
+    async with log.producer("wide") as producer:
+        for number in range(20):
+            await producer.send(b"a", partition=number)
+        await trio.sleep(0.2)
+        assert len(held) == 20
+        cluster.release(Append, held)
+
+
+@virtual
 async def test_timestamps_are_those_of_the_send_even_when_records_wait(cluster, log):
     held = cluster.hold(Append)
     async with log.producer("t") as producer:
@@ -72,7 +98,7 @@ async def test_full_buffer_blocks_send_until_acknowledgements_come(cluster, log)
 
     async def send_all():
         async with log.producer("t") as producer:
-            for n in range(200):
+            for n in range(400):
                 await producer.send(value)
                 sent.append(n)
 
@@ -80,7 +106,7 @@ async def test_full_buffer_blocks_send_until_acknowledgements_come(cluster, log)
         await begin(nursery, send_all())
         assert abs(len(sent) * len(value) - BUFFER_BYTES) <= len(value)
         cluster.release(Append, held)
-    assert cluster.log().end == 200
+    assert cluster.log().end == 400
 
 
 @virtual
