@@ -35,6 +35,7 @@ class NativeConnection:
         self._costs: dict[int, int] = {}  # of each call that is owed an answer
         self._routed: dict[int, Routed] = {}
         self._held_bytes = 0
+        self._ended = False
 
     async def run(self) -> None:
         """Until the connection ends. The caller closes the stream."""
@@ -48,6 +49,7 @@ class NativeConnection:
         except* ProtocolError as errors:
             problem = str(errors.exceptions[0])
         finally:
+            self._ended = True  # a pulse could land in the middle of the farewell
             self._costs.clear()
             for routed in self._routed.values():
                 if routed.cancel:
@@ -59,7 +61,7 @@ class NativeConnection:
 
     def pulse(self) -> None:
         """Show a client that is waiting on this broker that it is alive."""
-        if (self._costs or self._frames.mid_frame) and not self._outlet.unsent_bytes:
+        if (self._costs or self._frames.mid_frame) and not self._outlet.unsent_bytes and not self._ended:
             self._outlet.put(Answer(0, Pulse()))
 
     async def _read(self) -> None:

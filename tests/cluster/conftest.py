@@ -1,16 +1,31 @@
 import pytest
 
+from quorumlog.broker.cli.cluster import faults_of
 from quorumlog.broker.local_cluster import LocalCluster
 
-from .support import connect, new_name
+from .support import check_logs, connect, new_name, wait_until
 
 
 @pytest.fixture(scope="package")
-def cluster():
-    """Three brokers that tests share. A module that breaks or configures brokers has its own fixture of this name."""
+def shared_cluster():
     with LocalCluster(3) as cluster:
         yield cluster
         check_logs(cluster)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Three healthy brokers. A test may end or pause them; a module that needs settings overrides `shared_cluster`."""
+    for broker_id in shared_cluster.running():
+        shared_cluster.resume(broker_id)
+    shared_cluster.start(*set(shared_cluster.ids) - set(shared_cluster.running()))
+    with connect(shared_cluster.address) as client:
+        for topic in client.topics():
+            client.delete_topic(topic.name)
+    for broker_id in shared_cluster.ids:
+        with connect(shared_cluster.address_of(broker_id)) as client:
+            wait_until(lambda: not faults_of(client.status()))
+    return shared_cluster
 
 
 @pytest.fixture
@@ -23,9 +38,3 @@ def client(cluster):
 def topic(client):
     """The name of a new topic with one partition."""
     return client.create_topic(new_name()).name
-
-
-def check_logs(cluster):
-    for broker_id in cluster.ids:
-        log = cluster.log_file(broker_id).read_text()
-        assert "Traceback" not in log, log

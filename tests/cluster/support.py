@@ -3,9 +3,12 @@
 import contextlib
 import itertools
 import json
+import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from quorumlog import Client, OutcomeUnknown, Unavailable
 
@@ -49,6 +52,16 @@ def connect(address):
     return Client(address, timeout=PATIENCE_S)
 
 
+def text_of(lines):
+    return b"".join(line + b"\n" for line in lines)
+
+
+def check_logs(cluster):
+    for broker_id in cluster.ids:
+        log = cluster.log_file(broker_id).read_text()
+        assert "Traceback" not in log, log
+
+
 def new_name():
     return f"topic-{next(_numbers)}"
 
@@ -84,12 +97,73 @@ def wait_until_settled(client, topic):
     return wait_until(settled)
 
 
+def log_bytes(cluster, broker_id, topic):
+    """How much of a broker's disk a `Topic` takes."""
+    total = 0
+    for directory in (cluster.directory(broker_id) / "replicas").glob(f"{topic.id}-*"):
+        for folder, _, names in os.walk(directory):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # the broker is deleting files meanwhile
+                    total += os.path.getsize(os.path.join(folder, name))
+    return total
+
+
+class Load:
+    """A producer that sends numbered records to every partition for as long as the block lasts.
+
+    Leaving raises whatever the producer saw, and checks that each record is there exactly once, in order.
+    """
+
+    _BURST = 50
+    _MAX_UNACKNOWLEDGED = 2000
+
+    def __init__(self, client, topic):
+        self._client = client
+        self._topic = topic
+        self._producer = client.producer(topic.name)
+        self._ending = threading.Event()
+
+    def __enter__(self):
+        self._thread = ThreadPoolExecutor(1)
+        self._sent = self._thread.submit(self._send)
+        return self
+
+    def __exit__(self, kind, *_):
+        self._ending.set()
+        self._thread.shutdown()
+        if kind is None:
+            sent, partitions = self._sent.result(), self._topic.partitions
+            assert self._producer.acknowledged == sent
+            for partition in range(partitions):
+                records = self._client.read(self._topic.name, partition=partition)
+                found = [(record.position, int(record.value)) for record in records]
+                assert found == list(enumerate(range(partition, sent, partitions)))
+
+    def wait_for_progress(self):
+        """Wait until more is acknowledged than could have been under way, so that every partition has moved."""
+        goal = self._producer.acknowledged + 2 * self._MAX_UNACKNOWLEDGED
+        wait_until(lambda: self._producer.acknowledged >= goal or self._sent.done())
+        if self._sent.done():
+            self._sent.result()
+
+    def _send(self):
+        sent = 0
+        with self._producer as producer:
+            while not self._ending.wait(0.002):  # bursts make many small batches, and several are always in flight
+                for number in range(sent, sent + self._BURST):
+                    producer.send(b"%d" % number, partition=number % self._topic.partitions)
+                sent += self._BURST
+                if sent % self._MAX_UNACKNOWLEDGED == 0:
+                    producer.flush()
+        return sent
+
+
 def quake_lines(count):
     """Lines of JSON with a nested key, of which some values are far more common than others."""
     networks = ["ci"] * 7 + ["nc"] * 4 + ["ak", "ak", "us", "nn", "hv", "uw", "pr", "mb"]
     return [
         json.dumps(
-            {"id": n, "properties": {"net": networks[n * n * 31 // 7 % 20], "place": "Pāhala " * (n % 90)}},
+            {"id": n, "properties": {"net": networks[n * n * 31 // 7 % len(networks)], "place": "Pāhala " * (n % 90)}},
             ensure_ascii=False,
         ).encode()
         for n in range(count)
