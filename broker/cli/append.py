@@ -53,6 +53,9 @@ def append(
                     producer.send(value, key=record_key, partition=partition, headers=headers)
         except (QuorumlogError, OSError) as error:
             raise QuorumlogError(f"{error}; {_tally(producer, topic)}") from None
+        except KeyboardInterrupt:
+            tell(f"interrupted; {_tally(producer, topic)}, and any that were under way may be there too")
+            raise
     tell(_tally(producer, topic))
 
 
