@@ -1,0 +1,84 @@
+"""The committed project installs outside the checkout, and works beside modules named like its own folders."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.support import by_network, quake_lines, text_of
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
+
+CHECKOUT = Path(__file__).parents[1]
+
+APPLICATION = """
+import subprocess, sys
+from importlib.resources import files
+from pathlib import Path
+
+import broker, config, gateway, partitions
+import quorumlog
+from quorumlog.broker.local_cluster import LocalCluster
+
+assert [module.OWNER for module in (broker, config, gateway, partitions)] == ["application"] * 4
+assert Path(quorumlog.__file__).is_relative_to(sys.prefix)
+assert (files("quorumlog") / "py.typed").is_file()
+assert (files("quorumlog.config") / "examples" / "single.toml").is_file()
+
+def command(broker_id, *arguments):
+    script = Path(sys.executable).with_name("quorumlog")
+    subprocess.run([script, *arguments, "--server", cluster.address_of(broker_id)], check=True)
+
+with LocalCluster(3, settings={"validator": "config:check"}) as cluster:
+    with quorumlog.Client(cluster.address) as log:
+        log.create_topic("quakes", partitions=6)
+        assert log.append("quakes", "").count == 0
+    command(1, "append", "quakes", "quakes.jsonl", "--key-field", "properties.net")
+    cluster.kill(1, 2, 3)
+    cluster.start(1, 2, 3)
+    command(2, "read", "quakes")
+"""
+VALIDATOR = """
+from quorumlog import ValidationResult
+
+def check(batch):
+    return ValidationResult.OK if all(record.value for record in batch.records()) else ValidationResult.SKIP
+"""
+
+
+def call(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True)
+    assert done.returncode == 0, (done.stdout[-2000:] + done.stderr).decode()
+    return done.stdout
+
+
+def wheel(scratch):
+    """Built from the source distribution, so that a file missing from either shows."""
+    call("git", "clone", CHECKOUT, "source", cwd=scratch)
+    call(sys.executable, "-m", "build", "--outdir", "dist", "source", cwd=scratch)
+    [built] = (scratch / "dist").glob("*.whl")
+    return built
+
+
+def git_url(scratch):
+    return f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_installed_project_does_the_main_job_beside_an_application(source, tmp_path):
+    venv.create(tmp_path / "venv", with_pip=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    call(python, "-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt", source(tmp_path), cwd=tmp_path)
+
+    application = tmp_path / "application"
+    application.mkdir()
+    for name in ("broker", "config", "gateway", "partitions"):
+        (application / f"{name}.py").write_text('OWNER = "application"\n' + (VALIDATOR if name == "config" else ""))
+    (application / "main.py").write_text(APPLICATION)
+    lines = quake_lines(500)
+    (application / "quakes.jsonl").write_bytes(text_of(lines))
+    assert by_network(call(python, "main.py", cwd=application).splitlines()) == by_network(lines)
