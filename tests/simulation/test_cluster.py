@@ -48,6 +48,7 @@ async def test_frames_show_what_clients_and_brokers_sent(cluster):
     async with cluster.client(only=2) as log:
         await log.create_topic("t")
         await log.append("t", b"x")
+    await trio.sleep(1)
     frames = cluster.frames()
     assert {Beat, Addressed} <= {type(frame.message) for frame in frames}
     appends = [f for f in frames if isinstance(f.message, Call) and isinstance(f.message.request, Append)]
