@@ -17,6 +17,7 @@ from quorumlog.gateway.client.surroundings import Surroundings
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import CATALOG, PartitionId
 
+from .checks.referee import Referee
 from .frames import sent_frames
 from .machine import Machine
 from .network import Network, Port, Weather, address_of
@@ -52,18 +53,21 @@ class SimulatedCluster:
         self.brokers = list(range(1, shape.brokers + 1))
         self.machines = [Machine(self, self._settings(n), self.random_for(f"machine {n}")) for n in self.brokers]
         self.clients = []  # their hosts
+        self.referee = Referee(self)
         self.tasks = None
 
     def run(self, main):
-        """The result of `await main(cluster)`."""
+        """The result of `await main(cluster)`. The referee's checks are on throughout."""
 
         async def with_tasks():
             async with trio.open_nursery() as self.tasks:
                 result = await main(self)
+                self.referee.check_states()
                 self.tasks.cancel_scope.cancel()
             return result
 
-        with self.trace.taking_logs(), patch.object(catalog, "SEGMENT_BYTES", self.shape.catalog_segment_bytes):
+        small_segments = patch.object(catalog, "SEGMENT_BYTES", self.shape.catalog_segment_bytes)
+        with self.trace.taking_logs(), self.referee.watching(), small_segments:
             return self.timeline.run(with_tasks, self.shape.seed, self.shape.limit_s)
 
     def __getitem__(self, broker):
@@ -127,9 +131,6 @@ class SimulatedCluster:
 
     def frames(self, since_s=0.0):
         return sent_frames(self.network, since_s)
-
-    def job_failed(self, machine, error):
-        self.trace.count("disk job failed", machine.id, str(error))
 
     def _is_registered(self, machine):
         return machine.node and len(machine.node.catalog.state.brokers) == len(self.brokers)

@@ -135,7 +135,8 @@ class Machine:
                 crash()
                 return
             if isinstance(result, outcome.Error):
-                self._cluster.job_failed(self, result.error)
+                self._cluster.trace.count("failed disk job", self.id, str(result.error))
+                self._cluster.referee.check_job_error(self, result.error)
             timeline.after(self.disk_latency_s * self._random.random() / 4, partial(process.call, lambda: done(result)))
 
         hang_s = self.hangs_s.pop(0) if self.hangs_s else 0

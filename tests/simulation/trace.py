@@ -20,7 +20,7 @@ class Trace:
     def note(self, *what):
         """Give it only values whose text is the same in every process."""
         self._notes.append((self._timeline.now_s, what))
-        self._show(*what)
+        self.show(*what)
 
     def count(self, name, *details):
         self.counts[name] += 1
@@ -35,7 +35,7 @@ class Trace:
     @contextmanager
     def taking_logs(self):
         logger, handler = logging.getLogger("quorumlog"), logging.Handler()
-        handler.emit = lambda record: self._show("   log:", record.getMessage())
+        handler.emit = lambda record: self.show("   log:", record.getMessage())
         level = logger.level
         logger.setLevel(logging.INFO if self._verbose else logging.CRITICAL)
         try:
@@ -44,6 +44,6 @@ class Trace:
         finally:
             logger.setLevel(level)
 
-    def _show(self, *what):
+    def show(self, *what):
         if self._verbose:
             print(f"{self._timeline.now_s:9.4f}", *what)

@@ -1,0 +1,51 @@
+"""A commit must outlive the worst that could happen next: a power cut everywhere, and any election after it."""
+
+from pathlib import PurePath
+
+import msgspec
+
+from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
+
+from .violation import Violation
+
+
+def has_majorities(configuration, agrees):
+    """Counted here, and not by the product, whose counting is under test."""
+    halves = [half for half in (configuration.voters, configuration.outgoing) if half]
+    return bool(halves) and all(2 * sum(map(agrees, half)) > len(half) for half in halves)
+
+
+def check_on_majority_of_disks(cluster, ledger, entry, configuration):
+    """It looks at the platters, so what is only in a cache, or in a file whose name is not synced, does not count."""
+    encoded = msgspec.msgpack.encode(entry)
+
+    def holds(member):
+        machine = cluster[member.broker]
+        row = machine.metastore.row(ledger.partition)
+        if row and row.retired and ledger.machine.state.sealed:
+            return True  # it acknowledged the entry, and then heard that the topic is deleted
+        directory = PurePath(machine.settings.data, "replicas", f"{ledger.partition}-{member.incarnation:016x}")
+        files = machine.disk.durable_files(directory)
+        return any(encoded in contents for name, contents in files.items() if name.endswith(SEGMENT_SUFFIX))
+
+    if not has_majorities(configuration, holds):
+        holders = [member.broker for member in configuration.members if holds(member)]
+        details = f"entry {entry.index} of {ledger.label} is on the disks of {holders}, under {configuration}"
+        raise Violation("a commit is durable on a majority", details)
+
+
+def check_nobody_could_win_without(ledger, logs):
+    """`logs` are those of the running replicas. Each voter is taken to have lost what it has not yet synced."""
+    for rival, log in logs.items():
+        if ledger.is_held_by(log, ledger.commit_index) or not log.configuration.is_voter(rival):
+            continue
+        claim = log.last_term, log.last_index
+        supporters = {member for member, other in logs.items() if member == rival or _would_grant(other, claim)}
+        if has_majorities(log.configuration, supporters.__contains__):
+            details = f"{rival} could win {ledger.label} without committed entry {ledger.commit_index}"
+            raise Violation("no election can undo a commit", details)
+
+
+def _would_grant(log, claim):
+    term = log.term_at(log.durable_index)
+    return term is not None and (term, log.durable_index) <= claim

@@ -1,0 +1,93 @@
+"""The one true history of a partition. The first replica to do a thing sets it, and every other must agree."""
+
+import msgspec
+
+from quorumlog.broker.catalog.machine import CatalogMachine
+from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
+from quorumlog.partitions.records.machine import RecordMachine
+from quorumlog.protocol.batch import Kind, kind_of, read_batch
+from quorumlog.protocol.ids import CATALOG
+
+from .violation import Violation
+
+# It goes through attributes, and so sees state that a machine's own snapshot leaves out.
+_fingerprint = msgspec.msgpack.Encoder(enc_hook=vars).encode
+
+
+class Ledger:
+    """`values` are the committed records by position, trimmed ones included."""
+
+    def __init__(self, partition, label, on_record):
+        self.partition = partition
+        self.label = label
+        self.commit_index = 1
+        self.configuration = None  # the committed one
+        self.values = []
+        self.machine = CatalogMachine() if partition == CATALOG else RecordMachine(label, partition.number, None)
+        self._on_record = on_record
+        self._leaders = {}  # by term
+        self._logged = {}  # by (index, term): the entry, and the term of the one before it
+        self._committed = {}  # by index: the entry, and the term in which it committed
+        self._states = {}  # by index
+
+    @property
+    def start_position(self):
+        return self.machine.state.start.position
+
+    def configurations_in_play(self):
+        """The committed one, and each that may yet follow it."""
+        entries = [entry for entry, _ in self._logged.values() if entry.index > self.commit_index]
+        return [self.configuration, *(e.configuration for e in entries if isinstance(e, ConfigurationEntry))]
+
+    def is_held_by(self, log, index):
+        """Whether the log has that committed entry, or a snapshot that covers it."""
+        return index <= max(1, log.start_index) or log.term_at(index) == self._committed[index][0].term
+
+    def note_leader(self, member, term, log):
+        if (first := self._leaders.setdefault(term, member)) != member:
+            raise Violation("one leader a term", f"{first} and {member} both lead {self.label} in term {term}")
+        index = max((index for index, (_, when) in self._committed.items() if when <= term), default=1)
+        if not self.is_held_by(log, index):
+            raise Violation("leader completeness", f"{member} leads {self.label} in term {term} without entry {index}")
+
+    def note_logged(self, member, entry, previous_term):
+        """Equal entries with equal predecessors make, by induction, equal logs up to there."""
+        logged = entry, previous_term
+        if (first := self._logged.setdefault((entry.index, entry.term), logged)) != logged:
+            raise Violation("log matching", f"{member} of {self.label} has {logged}, and another had {first}")
+
+    def note_committed(self, member, entry, term):
+        """True if no replica had committed it before."""
+        if entry.index <= self.commit_index:
+            if entry != (first := self._committed[entry.index][0]):
+                raise Violation("commits are final", f"{member} of {self.label} commits {entry} in place of {first}")
+            return False
+        if entry.index != self.commit_index + 1:
+            raise Violation("commits are in order", f"{member} of {self.label} skips to entry {entry.index}")
+        self.commit_index, self._committed[entry.index] = entry.index, (entry, term)
+        if isinstance(entry, ConfigurationEntry):
+            self.configuration = entry.configuration
+        elif isinstance(entry, ApplicationEntry):
+            if self.partition != CATALOG:
+                self._take_records(entry)
+            self.machine.apply(entry)
+        self._states[entry.index] = _fingerprint((self.machine.state, self.configuration))
+        return True
+
+    def check_state(self, member, index, applier):
+        """The reference has applied every entry from the first, and has never been through a snapshot."""
+        if index == 1:
+            self.configuration = self.configuration or applier.configuration
+        elif index and self._states.get(index) != _fingerprint((applier.machine.state, applier.configuration)):
+            raise Violation("equal state", f"{member} of {self.label} differs from the log's own state at {index}")
+
+    def _take_records(self, entry):
+        lowest_position = len(self.values)
+        for batch in entry.batches:
+            for record in read_batch(batch, self.label, 0) if kind_of(batch) == Kind.RECORDS else ():
+                if record.position != len(self.values):
+                    raise Violation("dense positions", f"{self.label} goes from {len(self.values)} to {record}")
+                self.values.append(record.value)
+                self._on_record(record.value, self, record.position)
+        if (entry.lowest_position, entry.highest_position) != (lowest_position, len(self.values) - 1):
+            raise Violation("dense positions", f"entry {entry.index} of {self.label} misstates what it holds")

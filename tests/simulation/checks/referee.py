@@ -1,0 +1,67 @@
+"""Puts a watch on each replica that opens in a cluster, and keeps the ledgers that they share."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from quorumlog.partitions.journal.errors import Damaged
+from quorumlog.partitions.partition import Partition
+from quorumlog.partitions.raft.roles.leader import LeaderRole
+from quorumlog.partitions.records.producers import Producers
+from quorumlog.protocol.replies import Appended
+
+from .history import History
+from .ledger import Ledger
+from .promises import Promises
+from .violation import Violation
+from .watch import ReplicaWatch
+
+
+class Referee:
+    def __init__(self, cluster):
+        self.history = History()
+        self.ledgers = {}  # by partition
+        self._cluster = cluster
+        self._promises = {}  # by (partition, member)
+        self._groups = defaultdict(dict)  # by partition: the newest watch of each member
+
+    @contextmanager
+    def watching(self):
+        count = self._cluster.trace.count
+        with (
+            _after(Partition, "__init__", lambda partition, _: self._opened(partition)),
+            _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
+            _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
+        ):
+            yield
+
+    def check_states(self):
+        """A watch checks the state at its replica's next step, and a quiet one takes no more."""
+        for group in self._groups.values():
+            for watch in group.values():
+                if watch.running:
+                    watch.check_state()
+
+    def check_job_error(self, machine, error):
+        if isinstance(error, Damaged) or not machine.disk_has_failed:
+            raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
+
+    def _opened(self, partition):
+        if not partition.host.clock.process.alive:
+            return
+        if (ledger := self.ledgers.get(partition.id)) is None:
+            ledger = self.ledgers[partition.id] = Ledger(partition.id, partition.label, self.history.note_record)
+        promises = self._promises.setdefault((partition.id, partition.me), Promises(partition.me, ledger))
+        ReplicaWatch(self._cluster, partition, ledger, promises, self._groups[partition.id])
+
+
+def _after(owner, name, observe):
+    """A context in which each call of the method is followed by `observe(instance, result)`."""
+    method = getattr(owner, name)
+
+    def observed(instance, *arguments):
+        result = method(instance, *arguments)
+        observe(instance, result)
+        return result
+
+    return patch.object(owner, name, observed)

@@ -1,0 +1,142 @@
+"""Stands between one replica's Raft core and its host, and checks each effect before it is carried out."""
+
+from quorumlog.partitions.raft.effects import Apply, LoadEntries, ReadFailed, ReadReady, Restore, Send, Write
+from quorumlog.partitions.raft.entries import ConfigurationEntry
+from quorumlog.partitions.raft.messages import ReadIndexReply, SnapshotProgress, StandNow
+from quorumlog.partitions.raft.writes import AppendToLog, CompactLog, ReplaceLog, TruncateLog
+from quorumlog.protocol.ids import CATALOG
+
+from .durability import check_nobody_could_win_without, check_on_majority_of_disks
+from .violation import Violation
+
+_RARE_MESSAGES = {StandNow: "hand-over", SnapshotProgress: "snapshot in chunks", ReadIndexReply: "follower read"}
+
+
+class ReplicaWatch:
+    """`group` is {member: watch} of the partition's replicas, this one included."""
+
+    def __init__(self, cluster, partition, ledger, promises, group):
+        self._cluster = cluster
+        self._partition = partition
+        self._process = partition.host.clock.process
+        self._me = partition.me
+        self._raft = raft = partition.raft
+        self._ledger = ledger
+        self._promises = promises
+        self._group = group
+        self._role = None
+        self._read_floors = {}  # by read id: what had committed anywhere when it began
+
+        # Effects come in runs, so the core's own log is ahead of the one being looked at. These keep in step.
+        log = raft.log
+        self._applied_index = log.commit_index
+        self._checked_index = None
+        self._terms = {log.commit_index: log.term_at(log.commit_index)}
+        self._configurations = {log.commit_index: partition.applier.configuration}
+
+        self._take_effects, raft.take_effects = raft.take_effects, self._watch_effects
+        self._read, raft.read = raft.read, self._watch_read
+        group[self._me] = self
+        self.check_state()
+        self._note_logged(log.cached)
+        promises.check_remembered(raft.state)
+        self._check_elections()
+
+    @property
+    def running(self):
+        return self._process.alive and not self._partition.stopped
+
+    def check_state(self):
+        if self._checked_index != self._applied_index:
+            self._checked_index = self._applied_index
+            self._ledger.check_state(self._me, self._applied_index, self._partition.applier)
+
+    def _watch_read(self, read_id, **options):
+        self._read_floors[read_id] = self._ledger.commit_index
+        self._read(read_id, **options)
+
+    def _watch_effects(self):
+        effects = self._take_effects()
+        if not self._process.alive:  # it is being unwound, and nothing that it does gets out
+            return effects
+        self.check_state()
+        self._note_role()
+        for effect in effects:
+            match effect:
+                case Send(to, message):
+                    self._promises.note_sent(to, message, self._applied_index)
+                    if name := _RARE_MESSAGES.get(type(message)):
+                        self._count(name)
+                case Write(_, change):
+                    self._note_change(change)
+                case Apply(entries):
+                    self._note_committed(entries)
+                case Restore(snapshot):
+                    self._applied_index = snapshot.index
+                case ReadReady(read_id):
+                    self._check_read(self._read_floors.pop(read_id))
+                case ReadFailed(read_id):
+                    del self._read_floors[read_id]
+                case LoadEntries():
+                    self._count("catch-up from disk")
+        return effects
+
+    def _note_role(self):
+        raft = self._raft
+        if raft.leading is self._role:
+            return
+        if self._role and not raft.log.configuration.is_voter(self._me):
+            self._count("leader removed itself")
+        self._role = raft.leading
+        if raft.leading:
+            self._ledger.note_leader(self._me, raft.state.term, raft.log)
+            self._count("election")
+            if raft.log.configuration.joint:
+                self._count("leader change while joint")
+
+    def _note_change(self, change):
+        match change:
+            case AppendToLog(entries):
+                self._note_logged(entries)
+                if self._role and isinstance(entries[-1], ConfigurationEntry):
+                    self._count("joint configuration" if entries[-1].configuration.joint else "configuration change")
+            case TruncateLog(index):
+                self._configurations = {at: each for at, each in self._configurations.items() if at < index}
+                self._count("truncation")
+            case ReplaceLog(snapshot):
+                self._terms[snapshot.index] = snapshot.term
+                self._configurations = {snapshot.index: snapshot.configuration}
+                self._promises.held_index = 0  # a majority has gone past all that it held
+                self._count("learner founded" if snapshot.index == 1 else self._of_its_kind("snapshot install"))
+            case CompactLog():
+                self._count(self._of_its_kind("compaction"))
+
+    def _note_logged(self, entries):
+        for entry in entries:
+            self._ledger.note_logged(self._me, entry, self._terms[entry.index - 1])
+            self._terms[entry.index] = entry.term
+            if isinstance(entry, ConfigurationEntry):
+                self._configurations[entry.index] = entry.configuration
+
+    def _note_committed(self, entries):
+        for entry in entries:
+            self._applied_index = entry.index
+            if self._ledger.note_committed(self._me, entry, self._raft.state.term):
+                newest = self._configurations[max(self._configurations)]
+                check_on_majority_of_disks(self._cluster, self._ledger, entry, newest)
+                self._check_elections()
+
+    def _check_elections(self):
+        logs = {member: watch._raft.log for member, watch in self._group.items() if watch.running}
+        check_nobody_could_win_without(self._ledger, logs)
+
+    def _check_read(self, floor_index):
+        if self._applied_index < floor_index:
+            details = f"{self._me} of {self._ledger.label} reads at {self._applied_index}, after commit {floor_index}"
+            raise Violation("linearizable reads", details)
+
+    def _of_its_kind(self, name):
+        return f"{name} of the catalog" if self._ledger.partition == CATALOG else name
+
+    def _count(self, name):
+        self._cluster.trace.count(name, self._me.broker, self._ledger.partition, self._raft.state.term)

@@ -1,0 +1,29 @@
+"""What goes wrong in a run. A fault is `async def fault(world)`: it does its harm, waits, and undoes it in `finally`.
+
+Faults overlap. One that ends a process need not start it again, since the scenario does that.
+"""
+
+from . import ambushes, disks, links, processes
+
+# With how often each is drawn, in a run that has it at all.
+FAULTS = {
+    links.isolate: 4,
+    links.split: 2,
+    links.cut_one_link: 2,
+    links.cut_one_way: 2,
+    links.slow_link: 2,
+    links.reset_connections: 2,
+    links.black_hole: 1,
+    processes.crash: 3,
+    processes.crash_all: 1,
+    processes.stop: 2,
+    processes.pause: 3,
+    processes.jump_wall_clock: 1,
+    disks.crash_in_job: 3,
+    disks.slow_disk: 1,
+    disks.hang_job: 2,
+    disks.fail_operation: 2,
+    disks.fill_disk: 1,
+    ambushes.ambush: 5,
+    ambushes.depose_each_leader: 3,
+}

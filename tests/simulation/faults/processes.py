@@ -1,0 +1,37 @@
+"""Faults of processes and their clocks."""
+
+_DAY_MS = 86_400_000
+
+
+async def crash(world, broker=None):
+    machine = world.cluster[broker] if broker else world.victim()
+    world.random.choice([machine.kill, machine.cut_power])()
+
+
+async def crash_all(world):
+    power_cut = world.chance(0.7)
+    world.cluster.trace.count("power cut of all" if power_cut else "kill of all")
+    for machine in world.cluster.machines:
+        (machine.cut_power if power_cut else machine.kill)()
+
+
+async def stop(world, broker=None):
+    (world.cluster[broker] if broker else world.victim()).stop()
+
+
+async def pause(world, broker=None):
+    machine = world.cluster[broker] if broker else world.victim()
+    process = machine.process
+    world.note("pause", machine.id)
+    process.pause()
+    try:
+        await world.while_it_lasts()
+    finally:
+        world.note("resume", machine.id)
+        process.resume()
+
+
+async def jump_wall_clock(world):
+    machine = world.victim()
+    machine.wall_offset_ms = world.random.choice([-1, 1]) * world.random.choice([500, 60_000, 400 * _DAY_MS])
+    world.note("wall clock", machine.id, machine.wall_offset_ms)

@@ -1,0 +1,133 @@
+"""How a run ends. A majority alone must make progress, and the whole cluster must then come to rest and agree."""
+
+from contextlib import ExitStack
+from pathlib import PurePath
+
+import trio
+
+from quorumlog import OutcomeUnknown, Unavailable
+from quorumlog.protocol.ids import CATALOG, PartitionId
+
+from .checks.durability import has_majorities
+from .checks.violation import Violation
+from .workloads.reads import checked_read
+
+
+def patience_s(cluster):
+    """Above the product's longest back-offs: 16 timeouts before a replica reopens, and a client's 5 s for a dial."""
+    return 60 * cluster.timeout_s + 10
+
+
+async def require_progress_of_a_majority(world):
+    cluster = world.cluster
+    world.abandoned = world.random.sample(cluster.brokers, len(cluster.brokers) // 2)
+    world.note("healing all but", world.abandoned)
+    healed = [broker for broker in cluster.brokers if broker not in world.abandoned]
+    with ExitStack() as harm:
+        for broker in world.abandoned:
+            _abandon(world, cluster[broker], harm)
+        for broker in healed:
+            cluster[broker].start()
+        only = world.random.choice([None, world.random.choice(healed)])
+        async with cluster.client(only=only, timeout=patience_s(cluster)) as log, trio.open_nursery() as tasks:
+            tasks.start_soon(_require_catalog, log)
+            for topic in world.topics:
+                for number in range(topic.partitions):
+                    tasks.start_soon(_require_append, world, log, topic, number, healed)
+    world.abandoned = []
+
+
+async def require_convergence(world):
+    cluster = world.cluster
+    world.note("healing all")
+    deadline_s = cluster.now_s + patience_s(cluster)
+    for machine in cluster.machines:
+        machine.start()
+    while unrest := next(_unrest(cluster), None):
+        if cluster.now_s > deadline_s:
+            raise Violation("a healed cluster comes to rest", unrest)
+        await trio.sleep(cluster.timeout_s / 2)
+    for broker in cluster.brokers:
+        await _require_own_copies(world, broker)
+
+
+def _abandon(world, machine, harm):
+    cluster = world.cluster
+    fate = world.random.choice(["killed", "dark", "paused", "cut off"])
+    if fate == "killed":
+        machine.kill()
+    elif fate == "dark":
+        machine.cut_power()
+    elif fate == "paused":
+        machine.process.pause()
+        harm.callback(machine.process.resume)
+    else:
+        harm.enter_context(cluster.isolating(machine.id))
+
+
+async def _require_catalog(log):
+    try:
+        await log.alter_topic("a")
+    except (Unavailable, OutcomeUnknown) as error:
+        raise Violation("a majority makes progress", f"the catalog: {error}") from None
+
+
+async def _require_append(world, log, topic, number, healed):
+    """A partition is excused once a configuration that it has, or may have, needs a broker that is not healed."""
+    ledger, values = world.ledger(topic, number), [world.new_value()]
+
+    async def excuse():
+        while all(has_majorities(each, lambda m: m.broker in healed) for each in ledger.configurations_in_play()):
+            await trio.sleep(world.cluster.timeout_s)
+        tasks.cancel_scope.cancel()
+
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(excuse)
+        try:
+            world.history.check_ack(values, await log.append_batch(topic.name, values, partition=number))
+            await checked_read(world, log, topic, number, consistency="linearizable")
+        except (Unavailable, OutcomeUnknown) as error:
+            raise Violation("a majority makes progress", f"{ledger.label}: {error}") from None
+        world.cluster.trace.count("progress of a majority")
+        tasks.cancel_scope.cancel()
+
+
+def _unrest(cluster):
+    """Each way in which the cluster is not yet as the catalog wants it."""
+    ledgers = cluster.referee.ledgers
+    wanted = {CATALOG: cluster.brokers}
+    for topic in ledgers[CATALOG].machine.state.topics.values():
+        for partition, placement in topic.partitions():
+            wanted[partition] = sorted(placement.brokers)
+            if topic.deleting or placement.moving:
+                yield f"{topic.name}/{partition.number} is being {'deleted' if topic.deleting else 'moved'}"
+    for partition, brokers in wanted.items():
+        replicas = cluster.replicas(partition)
+        if list(replicas) != brokers or not cluster.leader(partition):
+            yield f"{partition} runs on {list(replicas)} under {cluster.leader(partition)}, and belongs on {brokers}"
+        for broker, replica in replicas.items():
+            log = replica.raft.log
+            if not log.commit_index == log.last_index == log.durable_index == ledgers[partition].commit_index:
+                yield f"{replica.label} on broker {broker} is not level with the commit"
+    for machine in cluster.machines:
+        if not machine.disk_has_failed:  # files that it could not delete go at its next start
+            held = {path.parent.name for path in machine.disk.files(PurePath(machine.settings.data, "replicas"))}
+            kept = {str(partition) for partition, brokers in wanted.items() if machine.id in brokers}
+            if len(held) != len(kept):
+                yield f"broker {machine.id} has files of {sorted(held)}, and should have those of {sorted(kept)}"
+
+
+async def _require_own_copies(world, broker):
+    """Any replica may come to lead, so each must be able to serve every retained record by itself."""
+    cluster = world.cluster
+    async with cluster.client(only=broker, timeout=patience_s(cluster)) as log:
+        for topic in world.topics:
+            for number in range(topic.partitions):
+                if broker in cluster.replicas(PartitionId(topic.id, number)):
+                    ledger = world.ledger(topic, number)
+                    end = len(ledger.values)
+                    reached = await checked_read(world, log, topic, number, consistency="local")
+                    if reached < end and reached >= ledger.start_position:
+                        raise Violation(
+                            "no record is lost", f"broker {broker} has {reached} of {end} in {ledger.label}"
+                        )

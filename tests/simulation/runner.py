@@ -1,0 +1,70 @@
+"""Runs seeds, and says how each went."""
+
+import gc
+import traceback
+from collections import Counter
+
+from msgspec import Struct
+
+from .checks.violation import Violation
+from .cluster import SimulatedCluster
+from .scenario import play
+from .shapes import draw_shape
+
+# A set of seeds that has not run each of these has not tested what it is meant to.
+RARE_PATHS = [
+    "batch rejected",
+    "batch skipped",
+    "catch-up from disk",
+    "compaction",
+    "compaction of the catalog",
+    "crash within a disk job",
+    "exit on a disk error",
+    "failed disk job",
+    "follower read",
+    "hand-over",
+    "leader change while joint",
+    "leader removed itself",
+    "learner founded",
+    "lease read",
+    "not written",
+    "outcome unknown",
+    "position out of range",
+    "power cut of all",
+    "progress of a majority",
+    "repeat recognised",
+    "snapshot in chunks",
+    "snapshot install",
+    "snapshot install of the catalog",
+    "topic deleted",
+    "truncation",
+]
+
+
+class Result(Struct, frozen=True):
+    seed: int
+    digest: str
+    counts: Counter
+    failure: str | None = None  # a traceback
+    broken_rule: str | None = None  # if the failure is a Violation, and not a crash
+
+    @property
+    def report(self):
+        return (
+            f"{self.failure}\nseed {self.seed} failed. Replay it with: python -m tests.simulation {self.seed} --trace"
+        )
+
+
+def run_seed(seed, verbose=False):
+    cluster = SimulatedCluster(draw_shape(seed), verbose=verbose)
+    cluster.trace.show(cluster.shape)
+    failure = broken_rule = None
+    gc.disable()  # a finalizer would run at a moment that no seed decides
+    try:
+        cluster.run(play)
+    except Exception as error:
+        failure = f"{traceback.format_exc()}at {cluster.timeline.now_s:.4f} s of virtual time"
+        broken_rule = error.rule if isinstance(error, Violation) else None
+    finally:
+        gc.enable()
+    return Result(seed, cluster.trace.digest(cluster.network), cluster.trace.counts, failure, broken_rule)

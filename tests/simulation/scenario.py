@@ -1,0 +1,86 @@
+"""One seed's run: found a cluster, load it under faults, heal a majority, and then heal the rest."""
+
+from contextlib import AsyncExitStack
+
+import trio
+
+from . import recovery
+from .faults import FAULTS
+from .workloads import WORKLOADS
+from .workloads.admin import some_retention
+from .world import World
+
+_TROUBLE_TIMEOUTS = 20
+
+
+async def play(cluster):
+    world = World(cluster)
+    # A lease allows one clock to run a quarter faster than another. Nothing else may depend on clocks at all.
+    slowest, fastest = (0.9, 1.12) if cluster.shape.raft.leases else (0.6, 1.6)
+    for machine in cluster.machines:
+        machine.clock_rate = world.random.choice([1, slowest, fastest, world.random.uniform(slowest, fastest)])
+        cluster.tasks.start_soon(_keep_running, world, machine)
+    faults = [fault for fault in FAULTS if world.chance(0.5)] or list(FAULTS)
+
+    async with trio.open_nursery() as tasks:
+        if world.chance(0.15):
+            tasks.start_soon(_strike_at_founding, world, faults)
+        await _create_topics(world)
+        tasks.cancel_scope.cancel()
+
+    async with AsyncExitStack() as stack:
+        for _ in range(world.random.randint(2, 3)):
+            only = world.random.choice(cluster.brokers) if world.chance(0.3) else None
+            timeout_s = cluster.timeout_s * world.random.choice([0.3, 1.5, 4, 4, 10])
+            world.clients.append(await stack.enter_async_context(cluster.client(only=only, timeout=timeout_s)))
+        async with trio.open_nursery() as tasks:
+            tasks.cancel_scope.relative_deadline = _TROUBLE_TIMEOUTS * cluster.timeout_s
+            tasks.start_soon(_strike, world, faults, tasks)
+            for step, chance, pause in WORKLOADS:
+                if world.chance(chance):
+                    tasks.start_soon(_repeat, world, step, pause)
+
+    await recovery.require_progress_of_a_majority(world)
+    await recovery.require_convergence(world)
+
+
+async def _keep_running(world, machine):
+    while True:
+        if machine.id not in world.abandoned:
+            machine.start()
+            await machine.exited.wait()
+        await world.sleep(*world.random.choice([(0, 0.1), (0.1, 2), (2, 6)]))
+
+
+async def _create_topics(world):
+    cluster, random = world.cluster, world.random
+    async with cluster.client(timeout=recovery.patience_s(cluster), name="founder") as log:
+        for name, partitions in random.choice([{"a": 1}, {"a": 1}, {"a": 2}, {"a": 1, "b": 1}]).items():
+            replicas = min(len(cluster.brokers), random.choice([1, 2, 3, 3, 3, 3, 3, 5]))
+            retention = some_retention(world) if world.chance(0.8) else {}
+            world.topics.append(await log.create_topic(name, partitions=partitions, replicas=replicas, **retention))
+    ledgers = cluster.referee.ledgers
+    await cluster.until(lambda: all(map(ledgers.__contains__, world.partitions())), recovery.patience_s(cluster))
+
+
+async def _strike_at_founding(world, faults):
+    for _ in range(3):
+        await trio.sleep(world.random.uniform(0, 10 * world.cluster.shape.disk_latency_s))
+        await world.random.choice(faults)(world)
+
+
+async def _strike(world, faults, tasks):
+    mean_gap_s = world.cluster.timeout_s * world.random.choice([1, 2, 2, 4])
+    while True:
+        await trio.sleep(world.random.expovariate(1 / mean_gap_s))
+        [fault] = world.random.choices(faults, [FAULTS[fault] for fault in faults])
+        tasks.start_soon(fault, world)
+
+
+async def _repeat(world, step, pause):
+    """A step that is stuck holds up the next for only a while, or an outage would leave nothing in flight."""
+    async with trio.open_nursery() as steps:
+        while True:
+            await world.sleep(0, 2 * pause)
+            if len(steps.child_tasks) < (3 if pause < 1 else 1):
+                steps.start_soon(step, world, world.random.choice(world.clients))

@@ -1,0 +1,44 @@
+"""Draws a run's Shape from its seed. Bounds are shrunk, so that a few records reach the paths that need gigabytes."""
+
+from random import Random
+
+from quorumlog.partitions.raft.settings import RaftSettings
+
+from .cluster import Shape
+from .network import Weather
+from .workloads.writes import validator
+
+
+def draw_shape(seed):
+    random = Random(f"{seed} shape")
+    choice = random.choice
+    brokers, timeout_s = choice([1, 3, 3, 3, 3, 3, 3, 3, 5, 5]), choice([0.2, 0.4])
+    raft = RaftSettings(
+        election_timeout_s=timeout_s,
+        heartbeat_interval_s=timeout_s / choice([4, 4, 5]),
+        leases=random.random() < 0.3,
+        max_append_bytes=choice([1, 1, 500, 1 << 20]),
+        max_in_flight_bytes=choice([1, 1000, 1 << 22]),
+        max_backlog_bytes=choice([500, 1 << 23, 1 << 23]),
+        recent_cache_bytes=choice([0, 1000, 1 << 18]),
+        max_cache_bytes=choice([0, 2000, 1 << 24]),
+        snapshot_chunk_bytes=choice([100, 400, 1 << 18]),
+    )
+    weather = Weather(
+        latency_s=timeout_s * choice([0.001, 0.005, 0.03]),
+        loss_chance=choice([0, 0, 0.002, 0.02]),
+        resend_s=timeout_s * choice([0.1, 0.5]),
+        split_chance=choice([0, 0, 0.05]),
+        window_bytes=choice([600, 1 << 20, 1 << 20]),
+    )
+    return Shape(
+        seed=seed,
+        brokers=brokers,
+        raft=raft,
+        validator=validator if random.random() < 0.3 else None,
+        priorities=tuple(choice([0, 0, 0, 1]) for _ in range(brokers)),
+        catalog_segment_bytes=choice([150, 500, 1 << 20]),
+        weather=weather,
+        disk_latency_s=timeout_s * choice([0.001, 0.01, 0.04]),
+        grain_s=timeout_s * choice([0, 0.002, 0.01, 0.02]),
+    )

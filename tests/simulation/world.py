@@ -1,0 +1,55 @@
+"""What faults and workloads share in one run: the cluster, its topics and clients, and chance."""
+
+from itertools import count
+
+import trio
+
+from quorumlog.protocol.ids import CATALOG, PartitionId
+
+
+class World:
+    """Lengths of time are given in election timeouts."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.history = cluster.referee.history
+        self.note = cluster.trace.note
+        self.random = cluster.random_for("world")
+        self.topics = []  # that last the whole run
+        self.deleted_topic_ids = []
+        self.clients = []
+        self.abandoned = []  # brokers that are not to be restarted
+        self._serials = count()
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def timeouts_s(self, least, most):
+        return self.random.uniform(least, most) * self.cluster.timeout_s
+
+    async def sleep(self, least, most):
+        await trio.sleep(self.timeouts_s(least, most))
+
+    async def while_it_lasts(self):
+        """Some faults end before they are noticed, and most after an election."""
+        await self.sleep(*self.random.choice([(0.05, 1), (1, 3), (2, 6)]))
+
+    def victim(self):
+        """A machine, and more often than not a leader's."""
+        leader = self.cluster.leader(self.random.choice(self.partitions())) if self.chance(0.5) else None
+        return self.cluster[leader or self.random.choice(self.cluster.brokers)]
+
+    def partitions(self):
+        return [CATALOG, *(PartitionId(topic.id, n) for topic in self.topics for n in range(topic.partitions))]
+
+    def some_partition(self):
+        topic = self.random.choice(self.topics)
+        return topic, self.random.randrange(topic.partitions)
+
+    def ledger(self, topic, number):
+        return self.cluster.referee.ledgers[PartitionId(topic.id, number)]
+
+    def new_value(self, mark=b""):
+        """Unique, and long enough that a few fill a segment and one may span two sectors."""
+        padding = self.random.randbytes(self.random.choice([0, 40, 150, 300])).hex().encode()
+        return b"%s#%d " % (mark, next(self._serials)) + padding
