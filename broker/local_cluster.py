@@ -152,7 +152,10 @@ class LocalCluster:
         raise Unavailable(f"{topic}/{partition} has had no leader for {_WAIT_S:.0f} s")
 
     def _prepare_root(self) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise QuorumlogError(f"cannot make the directory {self._root} ({error.strerror}): choose another") from None
         founded = len(list(self._root.glob("broker-*.log")))
         if founded not in (0, len(self.ids)):
             raise QuorumlogError(

@@ -9,7 +9,13 @@ from ...protocol.errors import QuorumlogError
 from . import append, bench, cluster, dev, read, serve, topic
 from .output import tell
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(dev.dev)
 app.command()(serve.serve)
 app.command()(append.append)

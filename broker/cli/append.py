@@ -13,7 +13,7 @@ from ...protocol.errors import QuorumlogError
 from ...protocol.limits import MAX_RECORD_BYTES
 from ...protocol.records import Headers
 from .lines import BadLine, key_of, read_lines
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName
+from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
 from .output import counted, tell
 
 _STDIN = 0
@@ -27,7 +27,9 @@ def append(
         str | None, Option(metavar="A.B", help="Take each record's key from this field of its JSON.")
     ] = None,
     header: Annotated[list[str] | None, Option(metavar="K=V", help="A header for every record; repeatable.")] = None,
-    partition: Annotated[int | None, Option(min=0, metavar="N", help="Send every record to this partition.")] = None,
+    partition: Annotated[
+        int | None, Option(min=0, callback=check_number, metavar="N", help="Send every record to this partition.")
+    ] = None,
     keep_blank: Annotated[bool, Option("--keep-blank", help="Make records of blank lines too.")] = False,
     server: Server = DEFAULT_ADDRESS,
     timeout_s: Timeout = DEFAULT_TIMEOUT_S,
@@ -43,6 +45,8 @@ def append(
     record_key = None if key is None else os.fsencode(key)
     with _open(file) as stream, Client(server, timeout=timeout_s) as client:
         producer = client.producer(topic)
+        if stream.isatty():
+            tell("type a record on each line; Ctrl-D ends")
         try:
             with producer:  # leaving delivers what was sent, also after a bad line
                 for number, value in read_lines(stream, keep_blank=keep_blank):

@@ -10,7 +10,7 @@ from ... import Client
 from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.cluster import ClusterStatus, PartitionStatus
 from ...protocol.errors import QuorumlogError
-from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName
+from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell
 
 app = typer.Typer(help="Move leaders.", no_args_is_help=True)
@@ -55,8 +55,10 @@ def status(
 @app.command()
 def transfer(
     topic: TopicName,
-    partition: Annotated[int, Argument(min=0, metavar="PARTITION", help="The partition's number.")],
-    to: Annotated[int, Option(min=1, metavar="ID", help="A broker that holds a replica of it.")],
+    partition: Annotated[
+        int, Argument(min=0, callback=check_number, metavar="PARTITION", help="The partition's number.")
+    ],
+    to: Annotated[int, Option(min=1, callback=check_number, metavar="ID", help="A broker that holds a replica of it.")],
     server: Server = DEFAULT_ADDRESS,
     timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:

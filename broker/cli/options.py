@@ -19,6 +19,13 @@ def check_servers(servers: str | None) -> str | None:
     return servers
 
 
+def check_number(number: int | None) -> int | None:
+    """For a number whose real bound only the cluster knows. As `max=`, this one would clutter the help."""
+    if number is not None and number >= 2**63:
+        raise typer.BadParameter("the number is too large")
+    return number
+
+
 def _check_timeout(timeout_s: float) -> float:
     if not timeout_s > 0:  # written this way to catch nan too
         raise typer.BadParameter("expected a number of seconds above 0, or inf")

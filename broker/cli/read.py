@@ -10,20 +10,25 @@ from typer import BadParameter, Option
 from ... import Client, Record
 from ...gateway.client.selection import ConsistencyName
 from ...protocol.addresses import DEFAULT_ADDRESS
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName
+from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
 from .output import emit
 
 
 def read(
     topic: TopicName,
-    partition: Annotated[int | None, Option(min=0, metavar="N", help="Read only this partition.")] = None,
+    partition: Annotated[
+        int | None, Option(min=0, callback=check_number, metavar="N", help="Read only this partition.")
+    ] = None,
     start: Annotated[
         str | None, Option("--from", metavar="POSITION|earliest|latest", help="Where to begin.  [default: earliest]")
     ] = None,
     last: Annotated[
-        int | None, Option(min=0, metavar="N", help="Begin N records before the end of each partition.")
+        int | None,
+        Option(min=0, callback=check_number, metavar="N", help="Begin N records before the end of each partition."),
     ] = None,
-    limit: Annotated[int | None, Option(min=0, metavar="N", help="Stop after N records.")] = None,
+    limit: Annotated[
+        int | None, Option(min=0, callback=check_number, metavar="N", help="Stop after N records.")
+    ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Wait for new records instead of stopping.")] = False,
     consistency: Annotated[
         ConsistencyName, Option(help="local takes the contacted broker's own copy, which may lag but needs no quorum.")

@@ -13,7 +13,7 @@ from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.cluster import Topic
 from ...protocol.errors import QuorumlogError, TopicNotFound
 from .cluster import emit_partitions
-from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName
+from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell
 from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
 
@@ -36,9 +36,17 @@ SegmentBytes = Annotated[
 @app.command()
 def create(
     name: TopicName,
-    partitions: Annotated[int, Option(min=1, metavar="N", help="This cannot be changed later.")] = 1,
+    partitions: Annotated[
+        int, Option(min=1, callback=check_number, metavar="N", help="This cannot be changed later.")
+    ] = 1,
     replicas: Annotated[
-        int | None, Option(min=1, metavar="N", help="Copies of each partition.  [default: 3, or every broker if fewer]")
+        int | None,
+        Option(
+            min=1,
+            callback=check_number,
+            metavar="N",
+            help="Copies of each partition.  [default: 3, or every broker if fewer]",
+        ),
     ] = None,
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
@@ -137,7 +145,7 @@ def _find(client: Client, name: str) -> Topic:
     for topic in client.topics():
         if topic.name == name:
             return topic
-    raise TopicNotFound(f"there is no topic {name!r}: `quorumlog topic list` shows those that exist")
+    raise TopicNotFound(f"there is no topic {name}: `quorumlog topic list` shows those that exist")
 
 
 def _emit_topics(topics: Iterable[Topic]) -> None:

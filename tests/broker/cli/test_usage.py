@@ -19,6 +19,16 @@ from quorumlog.config.settings import Settings
 from tests.cluster.support import failure, run
 
 DOCS = Path(__file__).parents[3] / "docs"
+NUMBER_TAKERS = [
+    "append t --partition",
+    "read t --partition",
+    "read t --last",
+    "read t --limit",
+    "topic create t --partitions",
+    "topic create t --replicas",
+    "cluster transfer t 0 --to",
+    "cluster transfer --to 1 t",
+]
 
 
 def test_version_is_the_installed_one():
@@ -43,6 +53,7 @@ def test_client_command_loads_none_of_the_broker():
         ("read t --from 3 --last 2", "give only one"),
         ("read t --from yesterday", "expected a position, earliest or latest"),
         ("read t --consistency eventual", "linearizable"),
+        *((f"{start} {2**63}", "too large") for start in NUMBER_TAKERS),
         ("status --server localhost", "expected HOST:PORT"),
         ("status --timeout nan", "above 0"),
         ("status --timeout 0", "above 0"),
@@ -74,6 +85,12 @@ def test_wrong_setting_stops_the_broker_before_it_touches_the_disk(tmp_path):
     (tmp_path / "broker.toml").write_text("prioity = 1")
     assert "'prioity' in broker.toml" in failure("serve", "--config", "broker.toml", cwd=tmp_path)
     assert os.listdir(tmp_path) == ["broker.toml"]
+
+
+def test_dev_names_a_data_directory_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    line = failure("dev", "--brokers", 1, "--port", free_ports(1)[0], "--data", tmp_path / "file")
+    assert f"cannot make the directory {tmp_path}/file" in line
 
 
 def test_each_kind_of_degradation_is_named():
