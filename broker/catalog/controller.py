@@ -97,7 +97,7 @@ class Controller:
         elif request.create and self._auto_create:
             self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
         else:
-            cure = f"make it with `quorumlog topic create {request.topic}`"
+            cure = "`quorumlog topic list` shows those that exist, and `quorumlog topic create` makes one"
             respond(Failure(Code.TOPIC_NOT_FOUND, f"there is no topic {request.topic}: {cure}"))
 
     def _when_current(self, then: Callable[[], None], respond: Respond) -> None:

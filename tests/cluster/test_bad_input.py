@@ -158,7 +158,8 @@ def test_append_stops_at_a_bad_line_and_says_how_far_it_came(cluster, client, to
 
 def test_unknown_topic_is_named_and_not_made(cluster, client):
     for command in (["append"], ["read"], ["topic", "describe"], ["topic", "delete", "--yes"]):
-        assert "absent" in failure(*command, "absent", server=cluster.address, input=b"x\n")
+        line = failure(*command, "absent", server=cluster.address, input=b"x\n")
+        assert line.startswith("error: there is no topic absent: `quorumlog topic list` shows")
     with pytest.raises(TopicNotFound):
         client.append("absent", "x")
     assert client.topics() == []
