@@ -1,0 +1,125 @@
+"""The command line: run the benchmark, fetch the peers, or report on an earlier run."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+from sqlite_utils import Database
+
+from .chart import svg
+from .errors import BenchmarkError
+from .peers import Peers
+from .report import markdown
+from .results import FAILED, MISSING, Problem, Recorder, Run, load_run
+from .runner import Runner, check_disk
+from .scale import FULL, QUICK
+from .schedule import schedule
+from .systems.roster import SYSTEMS
+from .workloads.roster import WORKLOADS
+
+T = TypeVar("T")
+
+_OUT = Path(__file__).with_name("results")
+_PEERS = Path(__file__).with_name(".peers")
+_DATABASE = "results.db"
+
+Out = Annotated[Path, typer.Option(help="For results, and for the brokers' data: its disk is the one measured.")]
+PeersDirectory = Annotated[Path, typer.Option(help="Where the peers' servers are kept.")]
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback(invoke_without_command=True)
+def run(
+    context: typer.Context,
+    systems: Annotated[str, typer.Option(help=f"With commas, from: {', '.join(SYSTEMS)}.")] = "all",
+    workloads: Annotated[str, typer.Option(help=f"With commas, from: {', '.join(WORKLOADS)}.")] = "all",
+    long: Annotated[bool, typer.Option(help="Include idle and growth, which take minutes and run once.")] = True,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times each system takes its turn.")] = 3,
+    quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes, to check that everything works.")] = False,
+    out: Out = _OUT,
+    peers: PeersDirectory = _PEERS,
+) -> None:
+    """Measure Quorumlog beside NATS JetStream, Apache Kafka and bare files, on loopback."""
+    if context.invoked_subcommand:
+        if sys.argv[1] != context.invoked_subcommand:
+            raise typer.BadParameter(f"options go after `{context.invoked_subcommand}`")
+        return
+    scale = QUICK if quick else FULL
+    loads = [it for it in _choose(WORKLOADS, workloads, "--workloads") if long or not it.long]
+    chosen = [it for it in _choose(SYSTEMS, systems, "--systems") if any(it.name in load.systems for load in loads)]
+    if not chosen:
+        raise typer.BadParameter("none of those workloads runs on those systems")
+    missing = {system.name: reason for system in chosen if (reason := system.missing(Peers(peers)))}
+    turns = schedule([system for system in chosen if system.name not in missing], loads, rounds)
+    out.mkdir(parents=True, exist_ok=True)
+    check_disk(out, turns, scale)
+    with closing(Database(out / _DATABASE)) as database:
+        recorder = Recorder(database, shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]), scale)
+        for name, reason in missing.items():
+            print(f"{name} is missing: {reason}", file=sys.stderr)
+            recorder.problem(Problem(MISSING, name, None, reason))
+        runner = Runner(scale, Peers(peers), out, recorder)
+        for turn in turns:
+            runner.run(turn)
+    results = load_run(out / _DATABASE, recorder.run_id)
+    _publish(results, out)
+    if any(problem.kind == FAILED for problem in results.problems):
+        raise BenchmarkError("a workload failed; see the problems above")
+
+
+@app.command()
+def fetch(peers: PeersDirectory = _PEERS) -> None:
+    """Build nats-server with Go, and get Kafka's jars with Maven."""
+    failures = []
+    for step in (Peers(peers).fetch_nats, Peers(peers).fetch_kafka):
+        try:
+            step()
+        except BenchmarkError as error:  # one peer is still worth having without the other
+            failures.append(str(error))
+    if failures:
+        raise BenchmarkError("; ".join(failures))
+
+
+@app.command()
+def report(
+    run_id: Annotated[int | None, typer.Argument(metavar="RUN", help="The default is the latest.")] = None,
+    out: Out = _OUT,
+) -> None:
+    """Print the tables and draw the chart of an earlier run."""
+    _publish(load_run(out / _DATABASE, run_id), out)
+
+
+def _choose(known: Mapping[str, T], names: str, flag: str) -> list[T]:
+    wanted = set(known) if names == "all" else {name.strip() for name in names.split(",")}
+    if unknown := wanted - set(known):
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(known)}", param_hint=flag)
+    return [item for name, item in known.items() if name in wanted]
+
+
+def _publish(results: Run, out: Path) -> None:
+    tables, chart = out / f"run-{results.id}.md", out / f"run-{results.id}.svg"
+    tables.write_text(markdown(results), encoding="utf-8")
+    chart.write_text(svg(results), encoding="utf-8")
+    print(markdown(results), end="")
+    print(f"wrote {tables} and {chart}", file=sys.stderr)
+
+
+def main() -> None:
+    # These then unwind as Ctrl-C does, which deletes the brokers' data.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    try:
+        app(prog_name="python -m benchmarks")
+    except (BenchmarkError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""How long and how large each workload is."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Systems differ a hundredfold in speed, so a workload runs for a time and not for a count of records."""
+
+    name: str
+    main_s: float  # a workload that has a target
+    side_s: float  # bulk appends of the other record sizes
+    bulk_bytes: int  # ends a bulk append early, to bound the disk that it takes
+    jvm_warm_up_s: float
+    calm_s: float  # appends before a fault, and again after it
+    keyed_partitions: int
+    idle_partitions: int
+    idle_s: float
+    small_log_bytes: int
+    restarts: int
+    seeks: int
+
+
+FULL = Scale(
+    name="full",
+    main_s=3,
+    side_s=1,
+    bulk_bytes=500_000_000,
+    jvm_warm_up_s=30,
+    calm_s=1,
+    keyed_partitions=64,
+    idle_partitions=1000,
+    idle_s=300,
+    small_log_bytes=500_000_000,
+    restarts=3,
+    seeks=200,
+)
+QUICK = Scale(
+    name="quick",
+    main_s=0.1,
+    side_s=0.05,
+    bulk_bytes=4_000_000,
+    jvm_warm_up_s=0,
+    calm_s=0.1,
+    keyed_partitions=8,
+    idle_partitions=10,
+    idle_s=0.2,
+    small_log_bytes=1_000_000,
+    restarts=1,
+    seeks=5,
+)

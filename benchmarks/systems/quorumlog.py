@@ -1,0 +1,118 @@
+"""Quorumlog, through its public API and with its default settings."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from quorumlog import AsyncClient, AsyncProducer, PartitionStatus
+from quorumlog.broker.local_cluster import LocalCluster
+
+from .base import PATIENCE_S, Deliver, Use, wait_until
+
+
+@dataclass
+class QuorumlogWriter:
+    client: AsyncClient
+    producer: AsyncProducer
+    topic: str
+
+    async def append(self, value: bytes) -> None:
+        await self.client.append(self.topic, value)
+
+    async def send(self, values: Iterable[bytes]) -> None:
+        send = self.producer.send
+        for value in values:
+            await send(value)
+
+    async def flush(self) -> None:
+        await self.producer.flush()
+
+
+@dataclass
+class QuorumlogReader:
+    client: AsyncClient
+    topic: str
+
+    async def read(self, count: int, deliver: Deliver) -> None:
+        async with self.client.read(self.topic, follow=True, limit=count) as reader:
+            async for records in reader.batches():
+                deliver([record.value for record in records])
+
+
+@dataclass(frozen=True)
+class QuorumlogTopic:
+    address: str
+    name: str
+
+    def client(self) -> AsyncClient:
+        return AsyncClient(self.address)
+
+    @asynccontextmanager
+    async def writer(self, use: Use) -> AsyncIterator[QuorumlogWriter]:
+        async with self.client() as client, client.producer(self.name) as producer:
+            yield QuorumlogWriter(client, producer, self.name)
+
+    @asynccontextmanager
+    async def reader(self, use: Use) -> AsyncIterator[QuorumlogReader]:
+        async with self.client() as client:
+            await client.positions(self.name)
+            yield QuorumlogReader(client, self.name)
+
+    async def length(self) -> int:
+        async with self.client() as client:
+            return sum(span.end for span in await client.positions(self.name))
+
+    async def leader(self) -> int:
+        await self.settle()
+        async with self.client() as client:
+            [partition] = await self.partitions(client)
+        return partition.replicas[0]
+
+    async def delete(self) -> None:
+        async with self.client() as client:
+            await client.delete_topic(self.name)
+
+    async def partitions(self, client: AsyncClient) -> list[PartitionStatus]:
+        return [it for it in (await client.status()).partitions if it.topic == self.name]
+
+    async def settle(self) -> None:
+        """Wait until no election or handover is due, so that none is timed."""
+
+        async def settled() -> bool:
+            partitions = await self.partitions(client)
+            return bool(partitions) and all(it.leader == it.replicas[0] and len(it.in_sync) == 3 for it in partitions)
+
+        async with self.client() as client:
+            await wait_until(f"the preferred leaders of {self.name}", settled)
+
+
+@dataclass
+class QuorumlogCluster:
+    brokers: LocalCluster
+
+    def versions(self) -> dict[str, str]:
+        return {"quorumlog": version("quorumlog")}
+
+    def pids(self) -> list[int]:
+        return [self.brokers.pid(broker_id) for broker_id in self.brokers.running()]
+
+    def kill(self, broker_id: int) -> None:
+        self.brokers.kill(broker_id)
+
+    async def create_topic(self, name: str, *, fsync: bool = True, partitions: int = 1) -> QuorumlogTopic:
+        async with AsyncClient(self.brokers.address, timeout=PATIENCE_S) as client:
+            await client.create_topic(name, partitions=partitions, replicas=3)
+        topic = QuorumlogTopic(self.brokers.address, name)
+        await topic.settle()
+        return topic
+
+
+@asynccontextmanager
+async def start(directory: Path) -> AsyncIterator[QuorumlogCluster]:
+    with LocalCluster(3, data=directory) as brokers:
+        try:
+            yield QuorumlogCluster(brokers)
+        finally:
+            brokers.kill(*brokers.running())  # the data is about to be deleted, so a clean stop is wasted time

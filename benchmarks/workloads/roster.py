@@ -1,0 +1,88 @@
+"""The workloads that can be run, in the order in which they run, and the figures of each."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ..meter import Measurement
+from ..records import KIB, MIB, RECORD_BYTES
+from ..systems.roster import SYSTEMS
+from . import capacity, failover, latency, throughput
+from .trial import Trial
+
+RATE = "records/s"
+
+_ALL = tuple(SYSTEMS)
+_BROKERS = tuple(name for name in SYSTEMS if name != "floor")
+_OURS = ("quorumlog",)
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    label: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    run: Callable[[Trial], Awaitable[list[Measurement]]]
+    systems: tuple[str, ...]
+    figures: list[Figure]
+    spoils: bool = False  # leaves its cluster unfit for another workload
+    long: bool = False  # runs once, on a cluster of its own
+
+
+def _bulk(name: str, size_bytes: int, size: str) -> Workload:
+    figures = [
+        Figure(f"append_{size_bytes}", f"Bulk append, {size}", RATE),
+        Figure(f"read_{size_bytes}", f"Read from the start, {size}", RATE),
+    ]
+    return Workload(name, partial(throughput.bulk, size_bytes=size_bytes), _ALL, figures)
+
+
+def _percentiles(name: str, label: str) -> list[Figure]:
+    return [Figure(f"{name}_p{percent}", f"{label}, p{percent}", "ms") for percent in (50, 99)]
+
+
+_IDLE = [
+    Figure("idle_cpu", "Idle partitions: CPU of a broker", "% of a core"),
+    Figure("idle_memory", "Idle partitions: memory of a broker", "MB"),
+    Figure("idle_disk", "Idle partitions: disk of a broker", "MB"),
+    Figure("idle_elections", "Idle partitions: new terms", "elections"),
+    Figure("idle_recovery", "Idle partitions: all led again after kill -9", "ms"),
+]
+_GROWTH = [
+    Figure(f"{size}_{name}", f"{size.title()} log: {name}", unit)
+    for name, unit in (("restart", "ms"), ("seek", "ms"), ("append", RATE), ("memory", "MB"))
+    for size in ("small", "large")
+]
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        _bulk("bulk", RECORD_BYTES, "256 B"),
+        Workload("tasks", throughput.tasks, _BROKERS, [Figure("tasks", "64 tasks, each awaiting its append", RATE)]),
+        Workload("single", latency.single, _ALL, _percentiles("single", "One append at a time")),
+        Workload("paced", latency.paced, _BROKERS, _percentiles("paced", "Append to reader at 5,000/s")),
+        _bulk("bulk-100b", 100, "100 B"),
+        _bulk("bulk-4kib", 4 * KIB, "4 KiB"),
+        _bulk("bulk-1mib", MIB, "1 MiB"),
+        Workload("keyed", throughput.keyed, _OURS, [Figure("keyed", "Keyed bulk append, many partitions", RATE)]),
+        Workload("pause", failover.pause, _OURS, [Figure("pause_gap", "Gap after SIGSTOP", "ms")]),
+        Workload("terminate", failover.terminate, _OURS, [Figure("terminate_gap", "Gap after SIGTERM", "ms")]),
+        # Timeouts set this gap, not the disk, so each peer is killed once and not for each of its settings.
+        Workload(
+            "kill",
+            failover.kill,
+            ("quorumlog", "nats", "kafka"),
+            [Figure("kill_gap", "Gap after kill -9", "ms")],
+            spoils=True,
+        ),
+        Workload("idle", capacity.idle, _OURS, _IDLE, spoils=True, long=True),
+        Workload("growth", capacity.growth, _OURS, _GROWTH, spoils=True, long=True),
+    )
+}
+FIGURES = {figure.name: figure for workload in WORKLOADS.values() for figure in workload.figures}
+WORKLOAD_OF = {figure.name: workload for workload in WORKLOADS.values() for figure in workload.figures}

@@ -1,0 +1,51 @@
+"""One workload's turn on one system, and the steps that workloads share."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..errors import VerificationError
+from ..meter import Meter
+from ..records import InOrder, Records
+from ..scale import Scale
+from ..systems.base import Cluster, Topic, Use
+from ..systems.quorumlog import QuorumlogCluster
+
+
+@dataclass(frozen=True)
+class Trial:
+    cluster: Cluster
+    fsync: bool
+    scale: Scale
+    topic_name: str = field(default_factory=lambda: f"bench-{secrets.token_hex(4)}")
+
+    @property
+    def quorumlog(self) -> QuorumlogCluster:
+        assert isinstance(self.cluster, QuorumlogCluster)
+        return self.cluster
+
+    async def create_topic(self) -> Topic:
+        return await self.cluster.create_topic(self.topic_name, fsync=self.fsync)
+
+    def meter(self) -> Meter:
+        return Meter(self.cluster.pids())
+
+
+async def check_length(topic: Topic, count: int) -> None:
+    """A reader stops at `count`, so only this finds a surplus."""
+    if (length := await topic.length()) != count:
+        raise VerificationError(f"{count} records were acknowledged and the log holds {length}")
+
+
+async def verify(topic: Topic, records: Records, count: int) -> None:
+    await check_length(topic, count)
+    check = InOrder(records, count)
+    async with topic.reader(Use.BULK) as reader:
+        await reader.read(count, check.take)
+    check.finish()
+
+
+def percentile_ms(durations_s: Sequence[float], percent: int) -> float:
+    """By nearest rank, so that the figure is one that was measured."""
+    return sorted(durations_s)[math.ceil(len(durations_s) * percent / 100) - 1] * 1000
