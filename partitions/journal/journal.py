@@ -55,7 +55,6 @@ class Journal:
         self._segments: tuple[Segment, ...] = ()
         self._summaries: tuple[SegmentSummary, ...] = ()
         self._set_segments(*segments)
-        self._replaced_index = 0
         self._sidecars_due = False
         self._writable = True
         self._closed = False
@@ -148,7 +147,7 @@ class Journal:
                 self._sidecars_due = True
             return read(points)
         except (OSError, StorageError):
-            if segment.file.closed or segment.first_index <= self._replaced_index:
+            if segment.file.closed:
                 return []
             raise
 
@@ -217,10 +216,9 @@ class Journal:
         index = snapshot.index
         if index <= self._commit_index:
             raise ValueError(f"cannot replace the log at {index}: entries up to {self._commit_index} are committed")
-        # The caller may know of commits that the journal does not, and be reading entries that are about to be cut.
-        self._replaced_index = index
         # After this no old file is named for an index past the snapshot, so none can pass for part of the new log.
-        self._truncate(self._commit_index + 1)
+        # Entries up to it may have been acknowledged, and stay until the snapshot is durable.
+        self._truncate(index + 1)
         self._directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=True))  # from here, recovery finishes it
         self._slot.write_durably(Mark(index, index, index))
         self._commit_index = index

@@ -90,7 +90,7 @@ class Log:
             case ReplaceLog(saved):
                 return Log({saved.index: saved})
 
-    def states_during(self, changes, commit_index):
+    def states_during(self, changes):
         """Every log that a crash in the middle of the changes may leave."""
         log = self
         states = [log]
@@ -98,7 +98,7 @@ class Log:
             if isinstance(change, AppendToLog):
                 states += [log.after(AppendToLog(change.entries[:count])) for count in range(len(change.entries))]
             elif isinstance(change, TruncateLog | ReplaceLog):
-                lowest = change.index if isinstance(change, TruncateLog) else commit_index + 1
+                lowest = change.index if isinstance(change, TruncateLog) else change.snapshot.index + 1
                 states += [log.after(TruncateLog(index)) for index in range(lowest, log.last_index + 1)]
             log = log.after(change)
             states.append(log)

@@ -57,7 +57,7 @@ async def faulted_runs(changes, inject):
                 machine.journal.write(changes, COMMIT_INDEX)
                 allowed = [after(log, changes)]
             except (OSError, StorageError):
-                allowed = log.states_during(changes, COMMIT_INDEX)
+                allowed = log.states_during(changes)
             runs.append((machine, allowed))
             if machine.disk.fault_pending:
                 machine.disk.cancel_fault()
@@ -184,7 +184,7 @@ async def test_random_history_with_crashes_agrees_with_a_plain_list(seed):
             allowed = [after(log, changes)]
             restart = machine.disk.crashed or random.random() < 0.1
         except (OSError, StorageError):
-            allowed = log.states_during(changes, commit_index)
+            allowed = log.states_during(changes)
             restart = True
         machine.disk.cancel_fault()
         if restart:

@@ -131,7 +131,7 @@ async def test_repeated_or_outdated_snapshot_and_compaction_change_nothing():
     assert seen == []
 
 
-async def test_read_that_is_overtaken_by_a_replacement_finds_nothing():
+async def test_read_that_is_overtaken_by_a_replacement_still_gets_its_entries():
     machine = await Machine.with_replica()
     machine.journal.write([append(1, 6)], 2)
 
@@ -140,7 +140,7 @@ async def test_read_that_is_overtaken_by_a_replacement_finds_nothing():
         machine.journal.write([ReplaceLog(snapshot(20))], 20)
 
     machine.disk.observer = replace_during_the_read
-    assert machine.journal.read_entries(4, 6, EVERYTHING) == []
+    assert machine.journal.read_entries(4, 6, EVERYTHING) == append(4, 6).entries
 
 
 async def test_reads_in_the_middle_of_a_replacement_never_report_damage():
