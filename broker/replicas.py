@@ -18,6 +18,7 @@ from ..partitions.raft.settings import RaftSettings
 from ..partitions.records.machine import RecordMachine
 from ..partitions.records.partition import RecordPartition
 from ..partitions.supervisor import Supervisor
+from ..protocol.cluster import TopicSettings
 from ..protocol.ids import PartitionId
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog, founding_snapshot
@@ -91,9 +92,16 @@ class Replicas:
         return row is not None and member is not None and not row.retired and row.incarnation == member.incarnation
 
     def _build(self, opened: Opened[RecordMachine]) -> RecordPartition:
-        partition = RecordPartition(self._host, opened, self._settings, self.on_change)
+        partition = RecordPartition(self._host, opened, self._settings, self.on_change, self._confirm_settings)
         self._configure(partition)
         return partition
+
+    def _confirm_settings(self, topic_id: str, done: Callable[[TopicSettings | None], None]) -> None:
+        def confirmed(current: bool) -> None:
+            topic = self._catalog.state.topics.get(topic_id)
+            done(topic.settings if current and topic else None)
+
+        self._catalog.confirm(confirmed)
 
     def _configure(self, partition: RecordPartition) -> None:
         state = self._catalog.state
@@ -136,4 +144,5 @@ class Replicas:
         if all(member != member_for(identity.broker, identity.disk_id, partition, version) for version in versions):
             return None  # that member lived on another disk
         start = founding_snapshot(Configuration(placement.founders)) if member in placement.founders else _NOTHING
-        return NewReplica(partition, member.incarnation, placement.version, start)
+        new = NewReplica(partition, member.incarnation, placement.version, start)
+        return None if self._host.storage.is_orphaned(new) else new

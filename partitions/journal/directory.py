@@ -53,6 +53,14 @@ class ReplicaDirectory:
         self._write_snapshot(self.path_of(start.index, SNAPSHOT_SUFFIX), StoredSnapshot(start, replaces_log=True))
         self.create_segment(start.index + 1, position=0)
 
+    def has_entries(self) -> bool:
+        """If not, it is what an unfinished `create` leaves, and may be made again."""
+        for index in self.indexes(SEGMENT_SUFFIX):
+            with closing(self._disk.open(self.path_of(index, SEGMENT_SUFFIX))) as file:
+                if file.size() > FILE_HEADER_BYTES:
+                    return True
+        return False
+
     def destroy(self) -> None:
         """The caller syncs the parent."""
         self._empty()

@@ -72,8 +72,10 @@ class Storage:
                 metastore.save(identity, [])
             known = {_directory_name(row): row for row in rows}
             self._destroy([known[name] for name in names if name in known and known[name].retired])
+            self.strays = [self._replicas_path / name for name in names if name not in known]
+            # A metastore that has lost its newest rows leaves these. They may be the only copy of their records.
+            self._orphans = {path.name for path in self.strays if self._has_entries(path)}
             cleanup.pop_all()
-        self.strays = [self._replicas_path / name for name in names if name not in known]
         self._writer = MetastoreWriter(disk, metastore, identity, rows)
 
     @classmethod
@@ -96,6 +98,10 @@ class Storage:
     def save_vote(self, partition: PartitionId, term: int, vote: Member | None, done: Callable[[], None]) -> None:
         """`done` runs once it is durable, or once it is moot because the replica has been retired."""
         self._writer.submit([Vote(partition, self.replicas[partition].incarnation, term, vote)], done)
+
+    def is_orphaned(self, new: NewReplica) -> bool:
+        """Whether this replica has lived here before, and the metastore has forgotten it. It cannot be made again."""
+        return _directory_name(new) in self._orphans
 
     async def create_replicas(self, wanted: Sequence[NewReplica]) -> list[ReplicaRow]:
         """All or none. Their files are durable before their rows commit, so a row's missing file is always damage."""
@@ -154,11 +160,19 @@ class Storage:
         if len({new.partition for new in wanted}) < len(wanted):
             raise ValueError("a broker holds one replica of a partition, and two were asked for")
         for new in wanted:
+            if self.is_orphaned(new):
+                raise Damaged(f"{self._replicas_path / _directory_name(new)} has entries, and no row in the metastore")
             old = self.replicas.get(new.partition)
             if old is not None and not old.retired:
                 raise ValueError(f"there is a replica of {new.partition} already: retire it first")
             if old is not None and old.incarnation == new.incarnation:
                 raise ValueError(f"incarnation {new.incarnation} of {new.partition} was retired, and cannot return")
+
+    def _has_entries(self, path: PurePath) -> bool:
+        try:
+            return ReplicaDirectory(self._disk, self._files, path).has_entries()
+        except (NotADirectoryError, PermissionError):  # not ours, such as lost+found
+            return False
 
     def _create_directories(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
         for row, start in starts:
@@ -181,7 +195,7 @@ class Storage:
         return ReplicaDirectory(self._disk, self._files, self._replicas_path / _directory_name(row))
 
 
-def _directory_name(row: ReplicaRow) -> str:
+def _directory_name(row: ReplicaRow | NewReplica) -> str:
     return f"{row.partition}-{row.incarnation:016x}"
 
 

@@ -13,6 +13,7 @@ from ...protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond,
 from ...protocol.requests import Append, Consistency, Fetch, Positions
 from ..host import Host
 from ..journal.errors import StorageError
+from ..journal.journal import SegmentSummary
 from ..partition import Opened, Partition
 from ..proposals import no_leader
 from ..raft.entries import ApplicationEntry
@@ -24,14 +25,23 @@ from .state import seal_batch, trim_batch
 
 MAX_PUSH_BYTES = 64 * KIB
 
+# Calls back with a topic's settings as a quorum of the catalog has them now, or with None if that cannot be learnt.
+ConfirmSettings = Callable[[str, Callable[[TopicSettings | None], None]], None]
+
 logger = logging.getLogger(__name__)
 
 
 class RecordPartition(Partition[RecordMachine]):
     def __init__(
-        self, host: Host, opened: Opened[RecordMachine], settings: RaftSettings, on_change: Callable[[], None]
+        self,
+        host: Host,
+        opened: Opened[RecordMachine],
+        settings: RaftSettings,
+        on_change: Callable[[], None],
+        confirm_settings: ConfirmSettings,
     ) -> None:
         super().__init__(host, opened, settings, on_change)
+        self._confirm_settings = confirm_settings
         self._topic_settings = TopicSettings()
         self._standing: dict[Respond, Fetch] = {}
         self._housekeeping = False  # a trim or a seal is under way
@@ -78,8 +88,10 @@ class RecordPartition(Partition[RecordMachine]):
         first_index, last_index = max(start.index, log.start_index + 1), min(log.commit_index, log.durable_index)
         segments = [segment for segment in self.journal.segments if first_index <= segment.first_index <= last_index]
         now_ms = self.host.clock.wall_ms()
-        if trim := due_trim(segments, settings, now_ms):
-            self._keep_house(trim_batch(trim))
+        if due_trim(segments, settings, now_ms):
+            if not self._housekeeping:
+                self._housekeeping = True
+                self._confirm_settings(self.id.topic_id, partial(self._trim, segments, now_ms))
         elif self.journal.segments[-1] in segments[-1:] and must_roll(segments, settings, now_ms, start.position):
             self.roll()
 
@@ -91,6 +103,12 @@ class RecordPartition(Partition[RecordMachine]):
         if len(self.journal.segments) != self._checked_segments:
             self.enforce_retention()
         super().changed()
+
+    def _trim(self, segments: list[SegmentSummary], now_ms: int, confirmed: TopicSettings | None) -> None:
+        """This broker may have missed a change that turned the retention off, and a trim cannot be taken back."""
+        self._housekeeping = False
+        if confirmed and (trim := due_trim(segments, confirmed, now_ms)):
+            self._keep_house(trim_batch(trim))
 
     def _keep_house(self, batch: bytes) -> None:
         if not self._housekeeping:

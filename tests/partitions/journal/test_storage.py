@@ -84,6 +84,18 @@ class TestOnSimulatedDisk:
         assert (await machine.open_storage()).strays == [stray]
         assert machine.disk.files(stray) == {stray / "notes": b"mine"}
 
+    async def test_replica_that_the_metastore_has_forgotten_is_not_made_again_over_its_entries(self):
+        machine = await Machine.with_replica()
+        machine.journal.write([append(1, 5)], 5)
+        machine.stop()
+        machine.metastore._rows.clear()
+        before = machine.disk.files(ROOT / "replicas")
+        storage = await machine.open_storage()
+        assert storage.is_orphaned(new_replica())
+        with pytest.raises(Damaged, match="no row in the metastore"):
+            await storage.create_replicas([new_replica()])
+        assert machine.disk.files(ROOT / "replicas") == before
+
     async def test_retired_replica_leaves_a_tombstone_and_frees_its_files_and_slot(self):
         machine = await Machine.with_replica()
         machine.journal.write([append(1, 5)], 5)
