@@ -42,7 +42,14 @@ class Surveyor:
 
     def survey(self, respond: Respond) -> None:
         """It shows the newest topics if the catalog has a quorum, and otherwise those that this broker knows."""
-        self._catalog.confirm(lambda _: self._ask(respond))
+
+        def ask(_: bool = False) -> None:
+            if alarm.callback:
+                alarm.cancel()
+                self._ask(respond)
+
+        alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
+        self._catalog.confirm(ask)
 
     def _ask(self, respond: Respond) -> None:
         self._last_id = survey_id = self._last_id + 1

@@ -7,10 +7,13 @@ import trio
 from ..partitions.clock import Clock
 from ..protocol.errors import ProtocolError
 from ..protocol.handshake import ClientHello, Welcome
+from ..protocol.limits import MIB
 from ..protocol.replies import Abandon, Code, Failure, Respond
 from ..protocol.requests import Request
 from .backend import Backend
 from .client.connection import Connect, Connection, Refused
+
+MAX_UNSENT_BYTES = 64 * MIB
 
 
 class _Queued:
@@ -38,8 +41,11 @@ class Forwarder:
         self._connections: dict[int, Connection] = {}
         self._dialling: dict[int, list[_Queued]] = {}
 
-    def forward(self, broker: int, request: Request, respond: Respond) -> Abandon:
+    def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
         if (connection := self._connections.get(broker)) and not connection.closed:
+            if connection.unsent_bytes > MAX_UNSENT_BYTES:  # what is unsent outlives the clients that gave up on it
+                respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
+                return None
             return partial(connection.cancel, connection.call(request, respond))
         if broker not in self._dialling:
             self._dialling[broker] = []

@@ -4,21 +4,39 @@ import logging
 from functools import partial
 
 import trio
+from msgspec.structs import replace
 
 from ..partitions.clock import Clock
 from ..partitions.doorbell import Doorbell
 from ..protocol.errors import ProtocolError
 from ..protocol.framing import FrameReader, encode_frame
-from ..protocol.limits import MAX_FETCH_BYTES, MIB
-from ..protocol.replies import Answer, Code, Failure, Pulse, Reply
-from ..protocol.requests import CALLS, Append, Call, Cancel, Fetch, Request
+from ..protocol.limits import MAX_FETCH_BYTES, MAX_TOPIC_PARTITIONS, MIB
+from ..protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply
+from ..protocol.requests import (
+    CALLS,
+    Append,
+    Call,
+    Cancel,
+    DeleteTopic,
+    Fetch,
+    GetStatus,
+    ListTopics,
+    Locate,
+    MoveReplicas,
+    Request,
+)
 from .client.connection import ByteStream, receive
 from .outlet import Outlet
 from .router import Routed, Router
 
 WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
+# These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
+MAX_STANDING_CALLS = 100_000
 _CALL_OVERHEAD_BYTES = 512
+_CALLS_AT_ONCE = 256  # before other tasks get a turn
 _FAREWELL_S = 0.25
+
+_TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_STANDING_CALLS:,} partitions at once")
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +50,10 @@ class NativeConnection:
         self._forwarded = forwarded
         self._room = Doorbell()
         self._outlet = Outlet(stream, clock, self._room.ring)
-        self._costs: dict[int, int] = {}  # of each call that is owed an answer
+        self._costs: dict[int, int] = {}  # of each call that is owed an answer; 0 for one that stands
         self._routed: dict[int, Routed] = {}
         self._held_bytes = 0
+        self._standing_calls = 0
         self._ended = False
 
     async def run(self) -> None:
@@ -66,8 +85,10 @@ class NativeConnection:
 
     async def _read(self) -> None:
         while True:
-            for call in self._frames.drain(CALLS):
+            for count, call in enumerate(self._frames.drain(CALLS), 1):
                 self._begin(call)
+                if count % _CALLS_AT_ONCE == 0:
+                    await trio.lowlevel.checkpoint()
                 while self._held_bytes + self._outlet.unsent_bytes > WINDOW_BYTES:
                     await self._room.wait()
             self._frames.feed(await receive(self._stream))
@@ -82,26 +103,42 @@ class NativeConnection:
             raise ProtocolError(f"call id {call.id} is reserved or already in use")
         self._costs[call.id] = cost = _cost_bytes(call.request)
         self._held_bytes += cost
+        self._standing_calls += not cost
+        if not cost and self._standing_calls > MAX_STANDING_CALLS:
+            self._respond(call.id, _TOO_MANY_STAND)
+            return
         routed = self._router.route(call.request, partial(self._respond, call.id), forwarded=self._forwarded)
         if call.id in self._costs:
             self._routed[call.id] = routed
 
     def _respond(self, call_id: int, reply: Reply) -> None:
-        if call_id in self._costs:
+        if (cost := self._costs.get(call_id)) is not None:
+            if not cost and isinstance(reply, Fetched) and self._outlet.unsent_bytes > WINDOW_BYTES:
+                reply = replace(reply, batches=[])  # the client is not reading, and can fetch them when it is
             self._outlet.put(Answer(call_id, reply))
             self._finish(call_id)
 
     def _finish(self, call_id: int) -> None:
-        self._held_bytes -= self._costs.pop(call_id)
+        cost = self._costs.pop(call_id)
+        self._held_bytes -= cost
+        self._standing_calls -= not cost
         self._routed.pop(call_id, None)
         self._room.ring()
 
 
 def _cost_bytes(request: Request) -> int:
-    if isinstance(request, Append):
-        return _CALL_OVERHEAD_BYTES + len(request.batch)
-    if isinstance(request, Fetch) and not request.wait:
-        return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
+    """About the larger of the request and its reply."""
+    match request:
+        case Append():
+            return _CALL_OVERHEAD_BYTES + len(request.batch)
+        case Fetch(wait=True) | DeleteTopic() | MoveReplicas():
+            return 0
+        case Fetch():
+            return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
+        case GetStatus() | ListTopics():
+            return MIB
+        case Locate():
+            return _CALL_OVERHEAD_BYTES + 5 * MAX_TOPIC_PARTITIONS
     return _CALL_OVERHEAD_BYTES
 
 

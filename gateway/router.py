@@ -1,6 +1,8 @@
 """Every listener's way in: a request is answered by this broker if it can be, and otherwise by the leader."""
 
+from ..partitions.proposals import too_large
 from ..protocol.ids import CATALOG, PartitionId
+from ..protocol.limits import MAX_PACKED_BYTES
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
 from ..protocol.requests import Append, Consistency, Fetch, Positions, Request
 from .backend import Backend
@@ -15,6 +17,9 @@ class Router:
 
     def route(self, request: Request, respond: Respond, *, forwarded: bool) -> "Routed":
         routed = Routed(self, request, respond, may_forward=not forwarded)
+        if isinstance(request, Append) and len(request.batch) > MAX_PACKED_BYTES:
+            respond(too_large(request.batch))  # forwarded, it could pass the limit of a frame
+            return routed
         abandon = self.backend.handle(request, routed.answered_here)
         routed.cancel = routed.cancel or abandon
         return routed

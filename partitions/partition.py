@@ -155,15 +155,22 @@ class Partition(Generic[M]):
         for event in events:
             event()
         self._carry_out_effects()
-        while self._proposals is not None and self._proposals.ready:
-            self._proposals.propose(self.applier, self.host.clock.wall_ms(), self.max_segment_bytes)
-            self._carry_out_effects()
+        if self._proposals is not None:
+            self._propose(self._proposals)
         if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
             self._carry_out_effects()
         self._flush(now_s)
         self._wake_at(min(raft.deadline_s, self._tidy_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
             self.changed()
+
+    def _propose(self, proposals: Proposals) -> None:
+        proposals.give_up_if_stuck()
+        if proposals.ready:
+            proposals.propose(self.applier, self.host.clock.wall_ms(), self.max_segment_bytes)
+            self._carry_out_effects()
+            if proposals.ready:
+                self._doorbell.ring()
 
     def _carry_out_effects(self) -> None:
         self._queue_snapshots()

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ..protocol.limits import MIB
+from ..protocol.limits import MAX_PACKED_BYTES, MIB
 from ..protocol.replies import Code, Failure, Reply, Respond
 from .applier import Applier, M
 from .raft.entries import ApplicationEntry, entry_bytes
@@ -11,6 +11,7 @@ from .state_machine import Proposal, Sequencer
 
 MAX_WAITING_BYTES = 32 * MIB
 _PROPOSAL_OVERHEAD_BYTES = 256
+_MAX_PROPOSALS_AT_ONCE = 2048  # which bounds how long one step keeps the event loop
 
 
 class Proposals:
@@ -25,9 +26,13 @@ class Proposals:
         self._admitted: deque[tuple[int, Reply, Respond]] = deque()  # with the index that must commit first
         self._sequencer: Sequencer | None = None
         self._segment_bytes = 0
+        self._progress = (self._log.commit_index, leader.state.now_s)  # the index, and since when it has held us up
+        self._had_work = False
 
     def add(self, proposal: Proposal) -> None:
-        if self._waiting_bytes >= MAX_WAITING_BYTES:
+        if len(proposal.batch) > MAX_PACKED_BYTES:
+            proposal.respond(too_large(proposal.batch))
+        elif self._waiting_bytes >= MAX_WAITING_BYTES:
             proposal.respond(Failure(Code.UNAVAILABLE, f"{self._label} has more appends waiting than it can hold"))
         else:
             self._waiting.append(proposal)
@@ -46,7 +51,9 @@ class Proposals:
         lowest_position, newest_ms = sequencer.end_position, 0
         batches: list[bytes] = []
         room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
-        while self._waiting and room_bytes > 0:
+        for _ in range(_MAX_PROPOSALS_AT_ONCE):
+            if not self._waiting or room_bytes <= 0:
+                break
             proposal = self._waiting.popleft()
             self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
             admission = sequencer.admit(proposal, append_ms)
@@ -74,14 +81,32 @@ class Proposals:
             _, reply, respond = admitted.popleft()
             respond(reply)
 
+    def give_up_if_stuck(self) -> None:
+        """Followers whose disks hang still answer heartbeats, so the leader stays, and retries would pile up here."""
+        state, commit_index = self.leader.state, self._log.commit_index
+        if commit_index != self._progress[0] or not self._had_work:
+            self._progress = commit_index, state.now_s
+        elif state.now_s - self._progress[1] >= state.settings.stall_s:
+            why = f"{self._label} has committed nothing for {state.settings.stall_s:g} s; check its replicas' disks"
+            self._fail_all(Failure(Code.INTERRUPTED, why), Failure(Code.UNAVAILABLE, why))
+        self._had_work = bool(self._admitted or self._waiting)
+
     def end(self) -> None:
         """The leadership is over."""
-        log = self._log
-        lost = Failure(Code.INTERRUPTED, f"{self._label} lost its leader before a majority of replicas confirmed")
-        for index, reply, respond in self._admitted:
-            respond(reply if index <= log.commit_index and log.term_at(index) == self.term else lost)
-        for proposal in self._waiting:
-            proposal.respond(no_leader(self._label))
+        why = f"{self._label} lost its leader before a majority of replicas confirmed"
+        self._fail_all(Failure(Code.INTERRUPTED, why), no_leader(self._label))
+
+    def _fail_all(self, for_admitted: Failure, for_waiting: Failure) -> None:
+        log, admitted, waiting = self._log, self._admitted, self._waiting
+        self._admitted, self._waiting, self._waiting_bytes = deque(), deque(), 0
+        for index, reply, respond in admitted:
+            respond(reply if index <= log.commit_index and log.term_at(index) == self.term else for_admitted)
+        for proposal in waiting:
+            proposal.respond(for_waiting)
+
+
+def too_large(batch: bytes) -> Failure:
+    return Failure(Code.REJECTED, f"a batch of {len(batch):,} bytes is over the limit of 8 MiB")
 
 
 def no_leader(label: str) -> Failure:

@@ -74,13 +74,13 @@ class Connection:
         self.address = address
         self.welcome = welcome
         self.closed = False
+        self.unsent_bytes = 0
         self._stream = stream
         self._frames = frames
         self._calls: dict[int, Respond] = {}
         self._last_id = 0
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
-        self._writing = False
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
         self._silent_checks = 0
         self._scope = anyio.CancelScope()
@@ -126,10 +126,11 @@ class Connection:
 
     def _send(self, call: Call) -> None:
         frame = encode_frame(call)
-        if self._try_send and not self._unsent and not self._writing:
+        if self._try_send and not self.unsent_bytes:
             frame = frame[self._try_send(frame) :]
         if frame:
             self._unsent.append(frame)
+            self.unsent_bytes += len(frame)
             self._has_unsent.set()
 
     async def _write(self) -> None:
@@ -137,10 +138,9 @@ class Connection:
             while True:
                 await self._has_unsent.wait()
                 self._has_unsent = anyio.Event()
-                frames, self._unsent = self._unsent, []
-                self._writing = True
-                await self._stream.send(b"".join(frames))
-                self._writing = False
+                data, self._unsent = b"".join(self._unsent), []
+                await self._stream.send(data)
+                self.unsent_bytes -= len(data)
         except OSError as error:
             self.close(str(error))
 

@@ -41,6 +41,8 @@ class SocketStream:
         while True:
             if self._drained:
                 await anyio.wait_readable(self._socket)
+            else:
+                await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would keep the event loop
             try:
                 size = self._socket.recv_into(space)
             except BlockingIOError:

@@ -33,6 +33,7 @@ class LeaderAppender:
         self._loading = False
         self._snapshot: OutgoingSnapshot | None = None
         self._waiting_since_s = state.now_s
+        self._chunk_patience_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
         self._pinned_index = -1  # of the latest snapshot that the follower needed
         self._pinned_until_s = -math.inf
 
@@ -73,13 +74,14 @@ class LeaderAppender:
     def nudge(self) -> None:
         """The follower is alive. If it is also behind and quiet, a message was lost: make it say where it is."""
         state = self._state
-        patience_s = state.settings.election_timeout_s if self._snapshot else state.settings.heartbeat_interval_s
+        patience_s = self._chunk_patience_s if self._snapshot else state.settings.heartbeat_interval_s
         if self.match_index == state.log.last_index or state.now_s - self._waiting_since_s < patience_s:
             return
         self._waiting_since_s = state.now_s
         if self.mode is Mode.PIPELINE and self.next_index > state.log.start_index:
             self._send([])  # it queues behind any entries that are merely slow
         elif self._snapshot and self._snapshot.last_index == state.log.start_index:
+            self._chunk_patience_s = min(2 * patience_s, state.settings.election_timeout_s)
             self._send_chunk(self._snapshot)
         else:
             self.probe()

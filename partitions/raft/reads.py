@@ -15,6 +15,7 @@ class _LeaderRead(Struct):
     round: int  # the first heartbeat round that starts after the read arrived
     read_id: int
     follower: Member | None  # who asked, if not this replica
+    asked_at_s: float
 
 
 class LeaderReads:
@@ -30,7 +31,7 @@ class LeaderReads:
         return self._waiting[-1].round if self._waiting else 0
 
     def add(self, heartbeat_round: int, read_id: int, follower: Member | None) -> None:
-        self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower))
+        self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower, self._state.now_s))
 
     def confirm(self, answered_round: int) -> None:
         while self._waiting and self._waiting[0].round <= answered_round:
@@ -44,12 +45,11 @@ class LeaderReads:
         else:
             state.send(follower, ReadIndexReply(state.term, read_id, state.log.commit_index))
 
-    def fail_all(self) -> None:
+    def fail(self, asked_by_s: float = math.inf) -> None:
         """Followers give up on their own reads, when they lose the leader or after a timeout."""
-        for read in self._waiting:
-            if read.follower is None:
+        while self._waiting and self._waiting[0].asked_at_s <= asked_by_s:
+            if (read := self._waiting.popleft()).follower is None:
                 self._state.emit(ReadFailed(read.read_id))
-        self._waiting.clear()
 
 
 class _FollowerRead(Struct):

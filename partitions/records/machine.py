@@ -92,9 +92,10 @@ class RecordSequencer:
         except (Exception, SystemExit) as error:
             logger.debug("the validator raised an exception", exc_info=True)
             return Kind.REJECTED, f"the validator raised {error!r}"
-        if not isinstance(result, ValidationResult):
-            return Kind.REJECTED, f"the validator returned {type(result).__name__}, and not a ValidationResult"
-        return _KINDS[result.verdict], result.reason
+        match result:
+            case ValidationResult(Verdict() as verdict, str() as reason):
+                return _KINDS[verdict], reason
+        return Kind.REJECTED, f"the validator returned {type(result).__name__}, and not a proper ValidationResult"
 
 
 _KINDS = {Verdict.OK: Kind.RECORDS, Verdict.SKIP: Kind.SKIPPED, Verdict.ERROR: Kind.REJECTED}

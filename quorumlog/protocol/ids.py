@@ -11,7 +11,7 @@ TopicId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 class PartitionId(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
     """Storage and routing go by topic id, so a topic made again under an old name shares nothing with the old one."""
 
-    topic_id: str
+    topic_id: Annotated[str, Meta(max_length=32)]
     number: int
 
     def __str__(self) -> str:

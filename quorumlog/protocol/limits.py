@@ -9,6 +9,7 @@ MIB = 1024 * KIB
 
 MAX_RECORD_BYTES = 4 * MIB  # key, value and headers together
 MAX_BATCH_BYTES = 8 * MIB  # the packed records, before compression
+MAX_PACKED_BYTES = MAX_BATCH_BYTES + 128 * KIB  # with its envelope; so that no entry can outgrow a frame
 MAX_BATCH_RECORDS = 65_536
 MAX_BATCH_HEADERS = 262_144
 MAX_FETCH_BYTES = 4 * MIB  # a reply may pass it by one entry

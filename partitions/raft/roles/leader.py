@@ -157,7 +157,7 @@ class LeaderRole(Role):
                 self.appenders[follower].probe()
 
     def leave(self) -> None:
-        self._reads.fail_all()
+        self._reads.fail()
         if self.state.settings.vouching:
             for follower in self._contacts:
                 self.state.end_vouch(follower)
@@ -260,6 +260,7 @@ class LeaderRole(Role):
 
     def _beat(self) -> None:
         log = self.state.log
+        self._reads.fail(self.state.now_s - self.state.settings.stall_s)  # the InitialEntry may never commit
         self._recent_commit_index = max(self._initial_index, log.commit_index)
         if self._may_rest():
             self._beat_at_s = math.inf

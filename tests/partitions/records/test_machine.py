@@ -111,7 +111,12 @@ def raises(_):
         (lambda _: ValidationResult.SKIP, Kind.SKIPPED, ""),
         (lambda _: ValidationResult.error("no total"), Kind.REJECTED, "no total"),
         (lambda _: ValidationResult.error("\udc80" + "x" * 5000), Kind.REJECTED, "\\udc80" + "x" * 999),
-        (lambda _: True, Kind.REJECTED, "the validator returned bool, and not a ValidationResult"),
+        (lambda _: True, Kind.REJECTED, "the validator returned bool, and not a proper ValidationResult"),
+        (
+            lambda _: ValidationResult("ok", None),
+            Kind.REJECTED,
+            "the validator returned ValidationResult, and not a proper ValidationResult",
+        ),
         (raises, Kind.REJECTED, "the validator raised KeyError('total')"),
     ],
 )
