@@ -1,7 +1,7 @@
 """Real brokers and real clients in one process, on a simulated clock, network and disk."""
 
 import inspect
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import wraps
 from pathlib import Path
 from random import Random
@@ -11,7 +11,6 @@ import trio
 from msgspec import Struct
 
 from quorumlog import AsyncClient
-from quorumlog.broker.catalog import catalog
 from quorumlog.config.settings import Settings
 from quorumlog.gateway.client.surroundings import Surroundings
 from quorumlog.partitions.raft.settings import RaftSettings
@@ -34,7 +33,7 @@ class Shape(Struct, frozen=True):
     raft: RaftSettings = RaftSettings()
     validator: object = None
     priorities: tuple[int, ...] = ()  # of brokers 1, 2, ...
-    catalog_segment_bytes: int = catalog.SEGMENT_BYTES
+    constants: tuple[tuple[str, int], ...] = ()  # of the product, by dotted name, and what to set each to
     weather: Weather = Weather()
     disk_latency_s: float = 0.001
     grain_s: float = 0.0
@@ -66,8 +65,9 @@ class SimulatedCluster:
                 self.tasks.cancel_scope.cancel()
             return result
 
-        small_segments = patch.object(catalog, "SEGMENT_BYTES", self.shape.catalog_segment_bytes)
-        with self.trace.taking_logs(), self.referee.watching(), small_segments:
+        with self.trace.taking_logs(), self.referee.watching(), ExitStack() as patches:
+            for name, value in self.shape.constants:
+                patches.enter_context(patch(f"quorumlog.{name}", value))
             return self.timeline.run(with_tasks, self.shape.seed, self.shape.limit_s)
 
     def __getitem__(self, broker):

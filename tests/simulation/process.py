@@ -1,6 +1,7 @@
 """One life of a simulated process. All that reaches or leaves it goes through `call`, so it can pause or end."""
 
 import math
+from contextlib import contextmanager
 from functools import partial
 
 import trio
@@ -30,6 +31,14 @@ class Process:
         held, self._held = self._held, []
         for callback in held:
             self.call(callback)
+
+    @contextmanager
+    def pausing(self):
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
 
     def die(self):
         self.alive = self.paused = False

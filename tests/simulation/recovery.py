@@ -1,7 +1,9 @@
 """How a run ends. A majority alone must make progress, and the whole cluster must then come to rest and agree."""
 
 from contextlib import ExitStack
+from itertools import permutations
 from pathlib import PurePath
+from unittest.mock import patch
 
 import trio
 
@@ -24,11 +26,11 @@ async def require_progress_of_a_majority(world):
     world.note("healing all but", world.abandoned)
     healed = [broker for broker in cluster.brokers if broker not in world.abandoned]
     with ExitStack() as harm:
-        for broker in world.abandoned:
-            _abandon(world, cluster[broker], harm)
+        fates = [_abandon(world, cluster[broker], harm) for broker in world.abandoned]
         for broker in healed:
             cluster[broker].start()
-        only = world.random.choice([None, world.random.choice(healed)])
+        # One that is half cut off may lead, out of reach of any one broker that the client might be tied to.
+        only = world.random.choice(healed) if world.chance(0.5) and "half cut off" not in fates else None
         async with cluster.client(only=only, timeout=patience_s(cluster)) as log, trio.open_nursery() as tasks:
             tasks.start_soon(_require_catalog, log)
             for topic in world.topics:
@@ -52,17 +54,29 @@ async def require_convergence(world):
 
 
 def _abandon(world, machine, harm):
+    """A broker that is half alive can get in the majority's way, as a dead one cannot."""
     cluster = world.cluster
-    fate = world.random.choice(["killed", "dark", "paused", "cut off"])
-    if fate == "killed":
-        machine.kill()
-    elif fate == "dark":
-        machine.cut_power()
-    elif fate == "paused":
-        machine.process.pause()
-        harm.callback(machine.process.resume)
-    else:
-        harm.enter_context(cluster.isolating(machine.id))
+    fate = world.random.choice(["killed", "dark", "paused", "cut off", "half cut off", "hung disk", "full disk"])
+    world.note("abandoned", machine.id, fate)
+    match fate:
+        case "killed":
+            machine.kill()
+        case "dark":
+            machine.cut_power()
+        case "paused":
+            harm.enter_context(machine.process.pausing())
+        case "cut off":
+            harm.enter_context(cluster.isolating(machine.id))
+        case "half cut off":
+            for link in permutations(cluster.brokers, 2):
+                if machine.id in link and world.chance(0.4):
+                    harm.enter_context(cluster.network.cutting(link[:1], link[1:], both_ways=False))
+        case "hung disk":
+            harm.callback(machine.kill)
+            harm.enter_context(patch.object(machine, "disk_latency_s", 1e9))
+        case "full disk":
+            harm.enter_context(patch.object(machine.disk, "full", True))
+    return fate
 
 
 async def _require_catalog(log):

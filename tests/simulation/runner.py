@@ -46,7 +46,7 @@ class Result(Struct, frozen=True):
     digest: str
     counts: Counter
     failure: str | None = None  # a traceback
-    broken_rule: str | None = None  # if the failure is a Violation, and not a crash
+    broken_rule: str | None = None  # with the details, if the failure is a Violation and not a crash
 
     @property
     def report(self):
@@ -56,15 +56,21 @@ class Result(Struct, frozen=True):
 
 
 def run_seed(seed, verbose=False):
+    gc.disable()  # a finalizer would run at a moment that no seed decides
+    try:
+        return _run_seed(seed, verbose)
+    finally:
+        gc.collect(0)
+        gc.enable()
+
+
+def _run_seed(seed, verbose):
     cluster = SimulatedCluster(draw_shape(seed), verbose=verbose)
     cluster.trace.show(cluster.shape)
     failure = broken_rule = None
-    gc.disable()  # a finalizer would run at a moment that no seed decides
     try:
         cluster.run(play)
     except Exception as error:
         failure = f"{traceback.format_exc()}at {cluster.timeline.now_s:.4f} s of virtual time"
-        broken_rule = error.rule if isinstance(error, Violation) else None
-    finally:
-        gc.enable()
+        broken_rule = str(error) if isinstance(error, Violation) else None
     return Result(seed, cluster.trace.digest(cluster.network), cluster.trace.counts, failure, broken_rule)

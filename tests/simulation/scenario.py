@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack
 import trio
 
 from . import recovery
-from .faults import FAULTS
+from .faults import FAULTS, draw_faults
 from .workloads import WORKLOADS
 from .workloads.admin import some_retention
 from .world import World
 
-_TROUBLE_TIMEOUTS = 20
+_TROUBLE_TIMEOUTS = [8, 10, 12, 12, 12, 25]
 
 
 async def play(cluster):
@@ -20,7 +20,7 @@ async def play(cluster):
     for machine in cluster.machines:
         machine.clock_rate = world.random.choice([1, slowest, fastest, world.random.uniform(slowest, fastest)])
         cluster.tasks.start_soon(_keep_running, world, machine)
-    faults = [fault for fault in FAULTS if world.chance(0.5)] or list(FAULTS)
+    faults = draw_faults(world)
 
     async with trio.open_nursery() as tasks:
         if world.chance(0.15):
@@ -34,7 +34,7 @@ async def play(cluster):
             timeout_s = cluster.timeout_s * world.random.choice([0.3, 1.5, 4, 4, 10])
             world.clients.append(await stack.enter_async_context(cluster.client(only=only, timeout=timeout_s)))
         async with trio.open_nursery() as tasks:
-            tasks.cancel_scope.relative_deadline = _TROUBLE_TIMEOUTS * cluster.timeout_s
+            tasks.cancel_scope.relative_deadline = world.random.choice(_TROUBLE_TIMEOUTS) * cluster.timeout_s
             tasks.start_soon(_strike, world, faults, tasks)
             for step, chance, pause in WORKLOADS:
                 if world.chance(chance):

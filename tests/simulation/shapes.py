@@ -8,6 +8,16 @@ from .cluster import Shape
 from .network import Weather
 from .workloads.writes import validator
 
+_SHRUNK = {
+    "broker.catalog.catalog.SEGMENT_BYTES": [150, 500],
+    "broker.peers.session.MAX_UNSENT_DATA_BYTES": [500, 5000],
+    "gateway.client.lane.BATCH_BYTES": [100, 1000],
+    "gateway.client.prefetch.FETCH_BYTES": [1, 1000],
+    "partitions.journal.segment.POINT_SPACING_BYTES": [200],
+    "partitions.proposals.MAX_WAITING_BYTES": [2500, 5000],
+    "partitions.records.partition.MAX_PUSH_BYTES": [300],
+}
+
 
 def draw_shape(seed):
     random = Random(f"{seed} shape")
@@ -17,7 +27,7 @@ def draw_shape(seed):
         election_timeout_s=timeout_s,
         heartbeat_interval_s=timeout_s / choice([4, 4, 5]),
         leases=random.random() < 0.3,
-        max_append_bytes=choice([1, 1, 500, 1 << 20]),
+        max_append_bytes=choice([1, 1, 1, 500, 1 << 20]),
         max_in_flight_bytes=choice([1, 1000, 1 << 22]),
         max_backlog_bytes=choice([500, 1 << 23, 1 << 23]),
         recent_cache_bytes=choice([0, 1000, 1 << 18]),
@@ -37,7 +47,7 @@ def draw_shape(seed):
         raft=raft,
         validator=validator if random.random() < 0.3 else None,
         priorities=tuple(choice([0, 0, 0, 1]) for _ in range(brokers)),
-        catalog_segment_bytes=choice([150, 500, 1 << 20]),
+        constants=tuple((name, choice(values)) for name, values in _SHRUNK.items() if random.random() < 0.6),
         weather=weather,
         disk_latency_s=timeout_s * choice([0.001, 0.01, 0.04]),
         grain_s=timeout_s * choice([0, 0.002, 0.01, 0.02]),

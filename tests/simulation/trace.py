@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import msgspec
+
 
 class Trace:
     """With `verbose`, notes and the brokers' own log lines are printed as they happen."""
@@ -18,7 +20,7 @@ class Trace:
         self._notes = []
 
     def note(self, *what):
-        """Give it only values whose text is the same in every process."""
+        """Give it plain values and Structs, which are the same in every process."""
         self._notes.append((self._timeline.now_s, what))
         self.show(*what)
 
@@ -30,7 +32,7 @@ class Trace:
 
     def digest(self, network):
         """Of every note, and of every byte on the network with the time at which it was sent."""
-        return hashlib.sha256(repr((self._notes, [stream.sent for stream in network.streams])).encode()).hexdigest()
+        return hashlib.sha256(msgspec.msgpack.encode([self._notes, [end.sent for end in network.streams]])).hexdigest()
 
     @contextmanager
     def taking_logs(self):

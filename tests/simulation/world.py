@@ -19,6 +19,7 @@ class World:
         self.deleted_topic_ids = []
         self.clients = []
         self.abandoned = []  # brokers that are not to be restarted
+        self.deposing = trio.Lock()
         self._serials = count()
 
     def chance(self, probability):

@@ -6,4 +6,3 @@ class Violation(AssertionError):
 
     def __init__(self, rule, details):
         super().__init__(f"{rule}: {details}")
-        self.rule = rule

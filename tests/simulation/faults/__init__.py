@@ -25,5 +25,22 @@ FAULTS = {
     disks.fail_operation: 2,
     disks.fill_disk: 1,
     ambushes.ambush: 5,
-    ambushes.depose_each_leader: 3,
+    ambushes.depose_each_leader: 2,
+    ambushes.wake_deposed_leader: 2,
 }
+
+# A bug that needs several steps of one kind hides in a run that has a little of everything.
+_THEMES = [
+    [ambushes.depose_each_leader],
+    [ambushes.depose_each_leader],
+    [ambushes.ambush],
+    [ambushes.wake_deposed_leader],
+    [disks.crash_in_job, disks.fail_operation, processes.crash_all],
+]
+
+
+def draw_faults(world):
+    """The faults of one run."""
+    if world.chance(0.3):
+        return world.random.choice(_THEMES)
+    return [fault for fault in FAULTS if world.chance(0.5)] or list(FAULTS)

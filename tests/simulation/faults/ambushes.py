@@ -34,12 +34,32 @@ async def ambush(world):
 async def depose_each_leader(world):
     """Each new leader is cut off as its forerunner is let back, which leaves rival tails as in Raft's figure 8."""
     cluster = world.cluster
-    partition = world.random.choice(world.partitions())
-    broker = cluster.leader(partition) or world.victim().id
-    for _ in range(world.random.randint(2, 4)):
-        world.note("depose", broker, partition)
-        with cluster.isolating(broker), trio.move_on_after(5 * cluster.timeout_s):
-            broker = await _next(world, ["election"], partition)
+    if world.deposing.locked():  # two at once would leave no majority
+        return
+    async with world.deposing:
+        partition = world.random.choice(world.partitions())
+        broker = cluster.leader(partition) or world.victim().id
+        for _ in range(world.random.choice([2, 2, 3, 3, 4])):
+            world.note("depose", broker, partition)
+            with cluster.isolating(broker), trio.move_on_after(5 * cluster.timeout_s):
+                broker = await _next(world, ["election"], partition)
+        await world.sleep(1, 2)
+
+
+async def wake_deposed_leader(world):
+    """It sleeps through its successor's election, and wakes to waiting clients and no word from other brokers."""
+    cluster = world.cluster
+    if world.deposing.locked():
+        return
+    async with world.deposing:
+        partition = world.random.choice(world.partitions())
+        machine = cluster[cluster.leader(partition) or world.victim().id]
+        world.note("depose in its sleep", machine.id, partition)
+        with cluster.isolating(machine.id):
+            with machine.process.pausing(), trio.move_on_after(5 * cluster.timeout_s):
+                await _next(world, ["election"], partition)
+                await world.sleep(0, 0.5)
+            await world.sleep(0, 1)
 
 
 async def _next(world, moments, partition=None):

@@ -21,14 +21,10 @@ async def stop(world, broker=None):
 
 async def pause(world, broker=None):
     machine = world.cluster[broker] if broker else world.victim()
-    process = machine.process
     world.note("pause", machine.id)
-    process.pause()
-    try:
+    with machine.process.pausing():
         await world.while_it_lasts()
-    finally:
-        world.note("resume", machine.id)
-        process.resume()
+    world.note("resume", machine.id)
 
 
 async def jump_wall_clock(world):

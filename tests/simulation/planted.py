@@ -1,0 +1,97 @@
+"""Shows that the simulation can fail: `python -m tests.simulation.planted` plants bugs, and must catch each one.
+
+A bug is an edit to one function's text, made in memory. The source files are not touched.
+"""
+
+import argparse
+import inspect
+import sys
+import textwrap
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from quorumlog.partitions.journal.directory import ReplicaDirectory
+from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
+from quorumlog.partitions.journal.segment import Segment
+from quorumlog.partitions.raft import election
+from quorumlog.partitions.raft.entries import Configuration
+from quorumlog.partitions.raft.roles.leader import LeaderRole
+from quorumlog.partitions.records.state import RecordState
+
+from .runner import run_seed
+
+
+class Bug(Struct, frozen=True):
+    function: object
+    right: str
+    wrong: str
+
+
+BUGS = {
+    "vote-not-persisted": Bug(MetastoreWriter._merge, "vote=change.vote", "vote=None"),
+    "ack-before-fsync": Bug(Segment.append, "file.sync()", "pass"),
+    "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_fresh(state, request)", "True"),
+    "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
+    "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),
+    "read-without-a-quorum-round": Bug(
+        LeaderRole._serve_reads, "self.state.log.configuration.quorum_value(self._answered_round)", "self._round"
+    ),
+    "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
+    "directory-not-synced": Bug(ReplicaDirectory.create_segment, "self.sync()", "pass"),
+}
+
+
+class StalePatch(Exception):
+    """The source has changed, and the bug must be written anew."""
+
+
+@contextmanager
+def planted(bug):
+    function = bug.function
+    source = textwrap.dedent(inspect.getsource(function))
+    if (found := source.count(bug.right)) != 1:
+        raise StalePatch(f"expected {bug.right!r} once in {function.__qualname__}, and found it {found} times")
+    blank_lines = "\n" * (function.__code__.co_firstlineno - 1)  # so that a traceback names the right ones
+    made = {}
+    code = compile(blank_lines + source.replace(bug.right, bug.wrong), function.__code__.co_filename, "exec")
+    exec(code, function.__globals__, made)
+    original, function.__code__ = function.__code__, made[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+def hunt(bug, seeds):
+    """The first run that breaks a rule with the bug and passes without it, or None. A mere crash is no catch."""
+    for seed in seeds:
+        with planted(bug):
+            result = run_seed(seed)
+        if result.broken_rule and not run_seed(seed).failure:
+            return result
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.simulation.planted", description="Plant bugs and catch them."
+    )
+    parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"by default, all of: {', '.join(BUGS)}")
+    parser.add_argument("--seeds", type=int, default=500, help="how many to try on each bug")
+    options = parser.parse_args()
+    if unknown := [name for name in options.bugs if name not in BUGS]:
+        parser.error(f"there is no bug {unknown[0]}: choose from {', '.join(BUGS)}")
+
+    escaped = False
+    for name in options.bugs or BUGS:
+        if result := hunt(BUGS[name], range(options.seeds)):
+            print(f"{name}: caught at seed {result.seed}\n    {result.broken_rule}", flush=True)
+        else:
+            escaped = True
+            print(f"{name}: ESCAPED {options.seeds} seeds", flush=True)
+    return 1 if escaped else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
