@@ -154,7 +154,23 @@ class RecordPartition(Partition[RecordMachine]):
             respond(self._fetched(_batches(entries, position)))
         else:
             job = partial(self.journal.read_records, position, min(log.commit_index, log.durable_index), max_bytes)
-            self.host.disk.submit(job, partial(self._read_finished, position, respond))
+            self._read_from_disk(job, position, respond)
+
+    def _read_from_disk(self, job: Callable[[], list[ApplicationEntry]], position: int, respond: Respond) -> None:
+        """A client waits for as long as its broker is alive, so a read that hangs must be sent elsewhere."""
+        clock = self.host.clock
+
+        def give_up() -> None:
+            alarm.cancel()
+            respond(Failure(Code.NOT_LEADER, f"broker {self.me.broker}'s disk hangs on a read of {self.label}"))
+
+        def finished(result: Outcome[list[ApplicationEntry]]) -> None:
+            if alarm.callback is not None:
+                alarm.cancel()
+                self._read_finished(position, respond, result)
+
+        alarm = clock.call_at(clock.now() + self.raft.state.settings.stall_s, give_up)
+        self.host.disk.submit(job, finished)
 
     def _read_finished(self, position: int, respond: Respond, result: Outcome[list[ApplicationEntry]]) -> None:
         try:
