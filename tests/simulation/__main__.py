@@ -19,13 +19,13 @@ def seed_range(text):
     return seeds
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description="Run seeds of the simulation.")
     parser.add_argument("seeds", nargs="+", type=seed_range, help="such as 7, or 0-99")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--trace", action="store_true", help="print every fault, event and log line")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
 

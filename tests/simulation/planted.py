@@ -73,13 +73,13 @@ def hunt(bug, seeds):
     return None
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(
         prog="python -m tests.simulation.planted", description="Plant bugs and catch them."
     )
     parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"by default, all of: {', '.join(BUGS)}")
     parser.add_argument("--seeds", type=int, default=500, help="how many to try on each bug")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if unknown := [name for name in options.bugs if name not in BUGS]:
         parser.error(f"there is no bug {unknown[0]}: choose from {', '.join(BUGS)}")
 

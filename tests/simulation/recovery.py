@@ -8,6 +8,8 @@ from unittest.mock import patch
 import trio
 
 from quorumlog import OutcomeUnknown, Unavailable
+from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
+from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
 from quorumlog.protocol.ids import CATALOG, PartitionId
 
 from .checks.durability import has_majorities
@@ -125,10 +127,22 @@ def _unrest(cluster):
                 yield f"{replica.label} on broker {broker} is not level with the commit"
     for machine in cluster.machines:
         if not machine.disk_has_failed:  # files that it could not delete go at its next start
-            held = {path.parent.name for path in machine.disk.files(PurePath(machine.settings.data, "replicas"))}
-            kept = {str(partition) for partition, brokers in wanted.items() if machine.id in brokers}
-            if len(held) != len(kept):
-                yield f"broker {machine.id} has files of {sorted(held)}, and should have those of {sorted(kept)}"
+            kept = sorted(str(partition) for partition, brokers in wanted.items() if machine.id in brokers)
+            if (held := _partitions_with_files(machine)) != kept:
+                yield f"broker {machine.id} has files of {held}, and should have those of {kept}"
+
+
+def _partitions_with_files(machine):
+    """A creation that was cut short leaves a directory with no row and no entries, which is reported and left."""
+    directories = set()
+    for path, contents in machine.disk.files(PurePath(machine.settings.data, "replicas")).items():
+        name, _, incarnation = path.parent.name.rpartition("-")
+        topic_id, number = name.split("-")
+        row = machine.metastore.row(PartitionId(topic_id, int(number)))
+        has_row = row and row.incarnation == int(incarnation, 16)
+        if has_row or (path.suffix == SEGMENT_SUFFIX and len(contents) > FILE_HEADER_BYTES):
+            directories.add((name, incarnation))
+    return sorted(name for name, _ in directories)
 
 
 async def _require_own_copies(world, broker):

@@ -7,23 +7,27 @@ from .violation import Violation
 
 class Promises:
     def __init__(self, member, ledger):
-        self.held_index = 0  # acknowledged, and known to have committed
         self._member = member
         self._ledger = ledger
         self._term = 0
+        self._acknowledged_index = 0
         self._votes = {}  # by term
 
-    def note_sent(self, to, message, commit_index):
+    def note_sent(self, to, message):
         kind = type(message)
         if kind is VouchEnded or (kind in (RequestVote, VoteReply) and message.pre_vote):
             return
         self._term = max(self._term, message.term)
         if kind is AppendAccepted:
-            self.held_index = max(self.held_index, min(message.match_index, commit_index))
+            self._acknowledged_index = max(self._acknowledged_index, message.match_index)
         elif kind is RequestVote:
             self._note_vote(message.term, self._member)
         elif kind is VoteReply and message.granted:
             self._note_vote(message.term, to)
+
+    def release_past(self, index):
+        """A leader has told it to drop what follows."""
+        self._acknowledged_index = min(self._acknowledged_index, index)
 
     def check_remembered(self, state):
         """At a restart."""
@@ -32,8 +36,8 @@ class Promises:
             raise Violation("terms never fall", f"{who} spoke in term {self._term}, and restarts in {state.term}")
         if state.vote != (vote := self._votes.get(state.term, state.vote)):
             raise Violation("one vote a term", f"{who} has forgotten its vote for {vote} in term {state.term}")
-        if not self._ledger.is_held_by(state.log, self.held_index):
-            raise Violation("acknowledged entries stay", f"{who} restarts without entry {self.held_index}")
+        if state.log.last_index < self._acknowledged_index:
+            raise Violation("acknowledged entries stay", f"{who} restarts without entry {self._acknowledged_index}")
 
     def _note_vote(self, term, candidate):
         if (first := self._votes.setdefault(term, candidate)) != candidate:

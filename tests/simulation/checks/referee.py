@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from quorumlog.partitions.journal.errors import Damaged
+from quorumlog.partitions.journal.errors import Damaged, StorageError
 from quorumlog.partitions.partition import Partition
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.producers import Producers
@@ -43,6 +43,8 @@ class Referee:
                     watch.check_state()
 
     def check_job_error(self, machine, error):
+        if not isinstance(error, OSError | StorageError):
+            raise error
         if isinstance(error, Damaged) or not machine.disk_has_failed:
             raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
 

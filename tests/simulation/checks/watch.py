@@ -64,7 +64,7 @@ class ReplicaWatch:
         for effect in effects:
             match effect:
                 case Send(to, message):
-                    self._promises.note_sent(to, message, self._applied_index)
+                    self._promises.note_sent(to, message)
                     if name := _RARE_MESSAGES.get(type(message)):
                         self._count(name)
                 case Write(_, change):
@@ -102,11 +102,12 @@ class ReplicaWatch:
                     self._count("joint configuration" if entries[-1].configuration.joint else "configuration change")
             case TruncateLog(index):
                 self._configurations = {at: each for at, each in self._configurations.items() if at < index}
+                self._promises.release_past(index - 1)
                 self._count("truncation")
             case ReplaceLog(snapshot):
                 self._terms[snapshot.index] = snapshot.term
                 self._configurations = {snapshot.index: snapshot.configuration}
-                self._promises.held_index = 0  # a majority has gone past all that it held
+                self._promises.release_past(snapshot.index)
                 self._count("learner founded" if snapshot.index == 1 else self._of_its_kind("snapshot install"))
             case CompactLog():
                 self._count(self._of_its_kind("compaction"))

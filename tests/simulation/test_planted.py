@@ -1,0 +1,40 @@
+"""The planted bugs still fit the source. `python -m tests.simulation.planted` hunts them all."""
+
+import pytest
+from msgspec.structs import replace
+
+from .planted import BUGS, StalePatch, hunt, main, planted
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_bug_changes_its_function_and_is_taken_out_again(name):
+    function = BUGS[name].function
+    before = function.__code__
+    with planted(BUGS[name]):
+        assert function.__code__.co_code != before.co_code
+    assert function.__code__ is before
+
+
+def test_bug_that_no_longer_fits_the_source_is_an_error():
+    with pytest.raises(StalePatch), planted(replace(BUGS["ack-before-fsync"], right="file.flush()")):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("vote-not-persisted", "one vote a term"),
+        ("ack-before-fsync", "a commit is durable on a majority"),
+        ("directory-not-synced", "a commit is durable on a majority"),
+    ],
+)
+def test_bug_that_most_seeds_show_is_caught(name, rule):
+    assert hunt(BUGS[name], range(30)).broken_rule.startswith(rule)
+
+
+def test_bug_that_only_crashes_is_not_caught():
+    assert hunt(replace(BUGS["ack-before-fsync"], wrong="1 / 0"), range(1)) is None
+
+
+def test_escape_fails_the_command():
+    assert main(["ack-before-fsync", "--seeds", "0"]) == 1
