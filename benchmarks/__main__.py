@@ -47,7 +47,7 @@ def run(
 ) -> None:
     """Measure Quorumlog beside NATS JetStream, Apache Kafka and bare files, on loopback."""
     if context.invoked_subcommand:
-        if sys.argv[1] != context.invoked_subcommand:
+        if any(source and source.name != "DEFAULT" for source in map(context.get_parameter_source, context.params)):
             raise typer.BadParameter(f"options go after `{context.invoked_subcommand}`")
         return
     scale = QUICK if quick else FULL

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import BenchmarkError
@@ -16,14 +16,12 @@ from .peers import Peers
 from .results import FAILED, Problem, Recorder
 from .scale import Scale
 from .schedule import Job
-from .systems.base import Cluster
 from .workloads.capacity import GROWTH
-from .workloads.roster import WORKLOADS
 from .workloads.trial import Trial
+from .workloads.warm_up import warm_up
 
 _JOB_S = 180
 _LONG_JOB_S = 1800
-_WARM_UP = ("bulk", "single", "tasks", "paced")
 
 
 def check_disk(directory: Path, turns: Sequence[Sequence[Job]], scale: Scale) -> None:
@@ -60,7 +58,8 @@ class Runner:
         async with jobs[0].system.start(data, self.peers) as cluster:
             self.recorder.versions(cluster.versions())
             if jobs[0].system.product == "kafka" and not jobs[0].workload.spoils:
-                await self._warm_up(cluster)
+                async with asyncio.timeout(_LONG_JOB_S):
+                    await warm_up(cluster, self.scale)
             while jobs:
                 job = jobs[0]
                 async with asyncio.timeout(_LONG_JOB_S if job.workload.long else _JOB_S):
@@ -70,17 +69,6 @@ class Runner:
                 jobs.popleft()
                 if job.workload.spoils:
                     return
-
-    async def _warm_up(self, cluster: Cluster) -> None:
-        """A JVM compiles a path after thousands of calls, so most of the time goes to many small requests."""
-        deadline_s = time.monotonic() + self.scale.jvm_warm_up_s
-        brief = replace(self.scale, main_s=self.scale.jvm_warm_up_s / 20, bulk_bytes=self.scale.bulk_bytes // 10)
-        fsync = True
-        while time.monotonic() < deadline_s:
-            for name in _WARM_UP:
-                async with asyncio.timeout(_JOB_S):
-                    await WORKLOADS[name].run(Trial(cluster, fsync, brief))
-            fsync = False
 
     def _record_failure(self, job: Job, error: Exception, data: Path) -> None:
         logs = self.directory / f"run-{self.recorder.run_id}-{job.system.name}-{job.workload.name}-{job.round}"

@@ -11,7 +11,7 @@ class Scale:
     main_s: float  # a workload that has a target
     side_s: float  # bulk appends of the other record sizes
     bulk_bytes: int  # ends a bulk append early, to bound the disk that it takes
-    jvm_warm_up_s: float
+    jvm_warm_up_appends: int
     calm_s: float  # appends before a fault, and again after it
     keyed_partitions: int
     idle_partitions: int
@@ -26,7 +26,7 @@ FULL = Scale(
     main_s=3,
     side_s=1,
     bulk_bytes=500_000_000,
-    jvm_warm_up_s=30,
+    jvm_warm_up_appends=25_000,
     calm_s=1,
     keyed_partitions=64,
     idle_partitions=1000,
@@ -40,7 +40,7 @@ QUICK = Scale(
     main_s=0.1,
     side_s=0.05,
     bulk_bytes=4_000_000,
-    jvm_warm_up_s=0,
+    jvm_warm_up_appends=0,
     calm_s=0.1,
     keyed_partitions=8,
     idle_partitions=10,

@@ -54,7 +54,8 @@ def _as_log_grows(name: str, sense: str, bound: float) -> Target:
 
 
 TARGETS = [
-    _beside("append_256", AT_LEAST, 15, "nats", "NATS"),
+    _beside("append_256", AT_LEAST, 15, "nats", "NATS with atomic batches"),
+    Target("append_256", AT_LEAST, 15, "NATS with publish_async", ("nats", "unbatched")),
     _beside("append_256", AT_LEAST, 1.25, "kafka-fsync", "Kafka with fsync"),
     _beside("append_256", AT_LEAST, 1, "kafka", "Kafka"),
     _beside("tasks", AT_LEAST, 2, "nats", "NATS"),

@@ -3,7 +3,7 @@
 import asyncio
 import enum
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -19,16 +19,18 @@ class Use(enum.Enum):
     """What a client is about to be used for, so that it can be set up for that."""
 
     BULK = enum.auto()
-    AWAITED = enum.auto()  # each append is awaited
+    UNBATCHED = enum.auto()  # NATS alone: bulk, with an acknowledgement for each record
+    SINGLE = enum.auto()  # one append at a time
+    TASKS = enum.auto()  # many tasks, each awaiting its own append
     PACED = enum.auto()  # a steady stream, with a reader waiting at its end
-    FAILOVER = enum.auto()  # each append is awaited, and is retried promptly until it is written once
+    FAILOVER = enum.auto()  # one append at a time, retried promptly until it is written once
 
 
 class Writer(Protocol):
     async def append(self, value: bytes) -> None:
         """Return once the record is acknowledged."""
 
-    async def send(self, values: Iterable[bytes]) -> None:
+    async def send(self, values: Sequence[bytes]) -> None:
         """Pipeline the records, in order."""
 
     async def flush(self) -> None:

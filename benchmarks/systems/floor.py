@@ -1,7 +1,7 @@
 """The floor: the same bytes written and fsynced to three files at once, with no broker, network or compression."""
 
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class FloorWriter:
         await self.send([value])
         await self.flush()
 
-    async def send(self, values: Iterable[bytes]) -> None:
+    async def send(self, values: Sequence[bytes]) -> None:
         lines = b"\n".join([*values, b""])
         for file in self._files:
             file.write(lines)

@@ -1,7 +1,7 @@
 """A Kafka topic, through confluent-kafka. Its calls block the event loop, which has nothing else to do meanwhile."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
@@ -17,17 +17,20 @@ MAX_BATCH_BYTES = 8 * MIB
 _POLL_S = 0.1
 
 _PRODUCER = {"acks": "all", "compression.type": "lz4", "message.max.bytes": MAX_BATCH_BYTES}
-PRODUCER: dict[Use, dict[str, Any]] = {
+# Records gather while a request is out. With no limit, each goes alone, and the broker falls seconds behind.
+_SELF_BATCHING = {"linger.ms": 0, "max.in.flight": 1}
+_PRODUCER_BY_USE: dict[Use, dict[str, Any]] = {
     Use.BULK: {
-        "linger.ms": 20,
-        "batch.size": MIB,
+        "linger.ms": 100,
+        "batch.size": 4 * MIB,
         "batch.num.messages": 100_000,
         "queue.buffering.max.kbytes": 32 * KIB,
         "queue.buffering.max.messages": 1_000_000,
         "delivery.report.only.error": True,
     },
-    Use.AWAITED: {"linger.ms": 0},
-    Use.PACED: {"linger.ms": 0, "max.in.flight": 1},
+    Use.SINGLE: {"linger.ms": 0},
+    Use.TASKS: _SELF_BATCHING,
+    Use.PACED: _SELF_BATCHING,
     Use.FAILOVER: {
         "linger.ms": 0,
         "enable.idempotence": True,
@@ -36,16 +39,16 @@ PRODUCER: dict[Use, dict[str, Any]] = {
         "topic.metadata.refresh.interval.ms": 100,
     },
 }
-CONSUMER: dict[str, Any] = {
+_CONSUMER: dict[str, Any] = {
     "group.id": "unused",
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
-    "check.crcs": False,
     "max.partition.fetch.bytes": 4 * MIB,
-    "fetch.queue.backoff.ms": 5,  # the default stops fetching for a second whenever the local queue is full
+    "queued.min.messages": 20_000,
+    "fetch.queue.backoff.ms": 1,  # the default stops fetching for a second whenever the local queue is full
     "fetch.error.backoff.ms": 5,
 }
-CONSUME_RECORDS = 1000
+_CONSUME_RECORDS = 200
 
 
 def client_settings(servers: str) -> dict[str, Any]:
@@ -63,6 +66,7 @@ class KafkaWriter:
     def __init__(self, settings: dict[str, Any], topic: str) -> None:
         self._errors: list[KafkaError] = []
         self._producer = Producer(settings | {"on_delivery": self._note_error})
+        self._producer.list_topics(topic, PATIENCE_S)  # or the first record waits a second for metadata
         self._topic = topic
 
     async def append(self, value: bytes) -> None:
@@ -74,7 +78,7 @@ class KafkaWriter:
         if outcome[0]:
             raise KafkaException(outcome[0])
 
-    async def send(self, values: Iterable[bytes]) -> None:
+    async def send(self, values: Sequence[bytes]) -> None:
         produce, topic = self._producer.produce, self._topic
         for value in values:
             while True:
@@ -111,9 +115,9 @@ class KafkaReader:
         while count > 0:
             # `consume` waits for all that it is asked for, so a prompt reader waits for one and then takes the rest.
             if self.use is Use.PACED:
-                messages = self.consumer.consume(1, _POLL_S) + self.consumer.consume(CONSUME_RECORDS, 0)
+                messages = self.consumer.consume(1, _POLL_S) + self.consumer.consume(_CONSUME_RECORDS, 0)
             else:
-                messages = self.consumer.consume(min(count, CONSUME_RECORDS), _POLL_S)
+                messages = self.consumer.consume(min(count, _CONSUME_RECORDS), _POLL_S)
             if messages:
                 deliver([message.value() for message in messages])
                 count -= len(messages)
@@ -128,17 +132,19 @@ class KafkaTopic:
 
     @asynccontextmanager
     async def writer(self, use: Use) -> AsyncIterator[KafkaWriter]:
-        with closing(KafkaWriter(client_settings(self.servers) | _PRODUCER | PRODUCER[use], self.name)) as writer:
+        with closing(
+            KafkaWriter(client_settings(self.servers) | _PRODUCER | _PRODUCER_BY_USE[use], self.name)
+        ) as writer:
             yield writer
 
     @asynccontextmanager
     async def reader(self, use: Use) -> AsyncIterator[KafkaReader]:
-        with closing(Consumer(client_settings(self.servers) | CONSUMER)) as consumer:
+        with closing(Consumer(client_settings(self.servers) | _CONSUMER)) as consumer:
             self._end(consumer)  # connects to the leader
             yield KafkaReader(consumer, self.name, use)
 
     async def length(self) -> int:
-        with closing(Consumer(client_settings(self.servers) | CONSUMER)) as consumer:
+        with closing(Consumer(client_settings(self.servers) | _CONSUMER)) as consumer:
             return self._end(consumer)
 
     async def leader(self) -> int:

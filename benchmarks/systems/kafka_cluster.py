@@ -27,7 +27,7 @@ _JVM += ["-XX:+ExplicitGCInvokesConcurrent", "-XX:MaxInlineLevel=15"]
 _JVM += ["-XX:-UsePerfData", "-Djava.io.tmpdir=.", "-Djava.net.preferIPv4Stack=true"]
 _JVM += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
 
-SETTINGS = {
+_SETTINGS = {
     "process.roles": "broker,controller",
     "controller.listener.names": "CONTROLLER",
     "auto.create.topics.enable": "false",
@@ -57,7 +57,7 @@ class KafkaCluster(Servers):
         # Hex first, because an id that began with a dash would be taken for a flag.
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().hex[:16].encode()).decode().rstrip("=")
         for n in BROKER_IDS:
-            settings = SETTINGS | {
+            settings = _SETTINGS | {
                 "node.id": n,
                 "log.dirs": f"broker-{n}",
                 "listeners": f"PLAINTEXT://{listen[n]},CONTROLLER://{control[n]}",

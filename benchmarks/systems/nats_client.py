@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -10,15 +10,18 @@ import nats
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js.api import Header, PubAck, StreamInfo
+from nats.js.api import AckPolicy, ClusterInfo, ConsumerConfig, ConsumerInfo, Header, PubAck, StreamInfo
 
 from ..errors import BenchmarkError
 from ..records import MIB
 from .base import PATIENCE_S, Deliver, Use, wait_until
 
-WINDOW_RECORDS = 4000
-WINDOW_BYTES = 16 * MIB
-RETRY_AFTER_S = 0.1
+_BATCH_RECORDS = 512
+_WINDOW_BATCHES = 8
+_WINDOW_RECORDS = 1000
+_WINDOW_BYTES = 16 * MIB
+_RETRY_AFTER_S = 0.1
+_PLACEMENTS = 100
 
 
 @asynccontextmanager
@@ -37,23 +40,50 @@ async def connect(url: str) -> AsyncIterator[Client]:
 
 class NatsWriter:
     def __init__(self, connection: Client, subject: str) -> None:
-        self._stream = connection.jetstream(timeout=PATIENCE_S, publish_async_max_pending=WINDOW_RECORDS)
+        self._stream = connection.jetstream(timeout=PATIENCE_S, publish_async_max_pending=_WINDOW_RECORDS)
         self._subject = subject
         self._acks: deque[asyncio.Future[PubAck]] = deque()
 
     async def append(self, value: bytes) -> None:
         await self._stream.publish(self._subject, value)
 
-    async def send(self, values: Iterable[bytes]) -> None:
+    async def send(self, values: Sequence[bytes]) -> None:
         acks, publish, subject = self._acks, self._stream.publish_async, self._subject
         for value in values:
-            if len(acks) >= WINDOW_RECORDS or len(acks) * len(value) >= WINDOW_BYTES:
+            if len(acks) >= _WINDOW_RECORDS or len(acks) * len(value) >= _WINDOW_BYTES:
                 await acks.popleft()
             acks.append(await publish(subject, value))
 
     async def flush(self) -> None:
         while self._acks:
             await self._acks.popleft()
+
+
+class BatchingWriter(NatsWriter):
+    """Atomic batches, of which only the last record is acknowledged: faster than `publish_async`."""
+
+    def __init__(self, connection: Client, subject: str) -> None:
+        super().__init__(connection, subject)
+        self._connection = connection
+        self._batches = 0
+
+    async def send(self, values: Sequence[bytes]) -> None:
+        if len(values) == 1:
+            await super().send(values)
+            return
+        publish, subject = self._connection.publish, self._subject
+        id_header, sequence_header = Header.BATCH_ID.value, Header.BATCH_SEQUENCE.value
+        for start in range(0, len(values), _BATCH_RECORDS):
+            if len(self._acks) >= _WINDOW_BATCHES:
+                await self._acks.popleft()
+            *body, last = values[start : start + _BATCH_RECORDS]
+            self._batches += 1
+            batch_id = str(self._batches)
+            for sequence, value in enumerate(body, 1):
+                await publish(subject, value, headers={id_header: batch_id, sequence_header: str(sequence)})
+            commit = {id_header: batch_id, sequence_header: str(len(body) + 1), Header.BATCH_COMMIT.value: "1"}
+            self._acks.append(await self._stream.publish_async(subject, last, headers=commit))
+            await asyncio.sleep(0)  # nats-py writes to its socket from another task
 
 
 class RetryingWriter(NatsWriter):
@@ -64,7 +94,7 @@ class RetryingWriter(NatsWriter):
     async def append(self, value: bytes) -> None:
         async def acknowledged() -> bool:
             try:
-                await self._stream.publish(self._subject, value, timeout=RETRY_AFTER_S, headers=headers)
+                await self._stream.publish(self._subject, value, timeout=_RETRY_AFTER_S, headers=headers)
             except nats.errors.Error:
                 return False
             return True
@@ -77,7 +107,7 @@ class RetryingWriter(NatsWriter):
 @dataclass
 class NatsReader:
     connection: Client
-    subject: str
+    consumer: ConsumerInfo
 
     async def read(self, count: int, deliver: Deliver) -> None:
         async def receive(message: Msg) -> None:
@@ -87,7 +117,7 @@ class NatsReader:
         values: list[bytes] = []
         arrived = asyncio.Event()
         stream = self.connection.jetstream()
-        await stream.subscribe(self.subject, stream=self.subject, cb=receive, ordered_consumer=True)
+        await stream.subscribe_bind(self.consumer.stream_name, self.consumer.config, self.consumer.name, cb=receive)
         while count > 0:
             await arrived.wait()
             arrived.clear()
@@ -110,21 +140,36 @@ class NatsTopic:
                 yield RetryingWriter(connection, self.name)
         else:
             async with connect(self.urls[leader]) as connection:
-                yield NatsWriter(connection, self.name)
+                yield (BatchingWriter if use is Use.BULK else NatsWriter)(connection, self.name)
 
     @asynccontextmanager
     async def reader(self, use: Use) -> AsyncIterator[NatsReader]:
-        async with connect(self.urls[await self.leader()]) as connection:
-            yield NatsReader(connection, self.name)
+        """A push consumer without acks, which reads faster than an ordered consumer or large pulls."""
+        leader = await self.leader()
+        async with connect(self.urls[leader]) as connection:
+            stream = connection.jetstream(timeout=PATIENCE_S)
+            settings = ConsumerConfig(
+                deliver_subject=connection.new_inbox(),
+                ack_policy=AckPolicy.NONE,
+                flow_control=True,
+                idle_heartbeat=5,
+                num_replicas=1,
+                mem_storage=True,
+            )
+            # The cluster draws a consumer's server at random. The leader hears of a record first, and saves a hop.
+            for _ in range(_PLACEMENTS):
+                consumer = await stream.add_consumer(self.name, settings)
+                if _leader_of(consumer.cluster) == leader:
+                    yield NatsReader(connection, consumer)
+                    return
+                await stream.delete_consumer(self.name, consumer.name)
+            raise BenchmarkError(f"NATS put none of {_PLACEMENTS} consumers on the leader of {self.name}")
 
     async def length(self) -> int:
         return (await self._describe()).state.messages
 
     async def leader(self) -> int:
-        replicas = (await self._describe()).cluster
-        if replicas is None or replicas.leader is None:
-            raise BenchmarkError(f"the stream {self.name} has no leader")
-        return int(replicas.leader.removeprefix("broker-"))
+        return _leader_of((await self._describe()).cluster)
 
     async def delete(self) -> None:
         async with connect(self.urls[1]) as connection:
@@ -138,3 +183,9 @@ class NatsTopic:
             except (OSError, nats.errors.NoServersError):  # this is the server that was killed
                 continue
         raise BenchmarkError("no NATS server is running")
+
+
+def _leader_of(replicas: ClusterInfo | None) -> int:
+    if replicas is None or replicas.leader is None:
+        raise BenchmarkError("NATS names no leader")
+    return int(replicas.leader.removeprefix("broker-"))

@@ -1,6 +1,6 @@
 """Quorumlog, through its public API and with its default settings."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -21,7 +21,7 @@ class QuorumlogWriter:
     async def append(self, value: bytes) -> None:
         await self.client.append(self.topic, value)
 
-    async def send(self, values: Iterable[bytes]) -> None:
+    async def send(self, values: Sequence[bytes]) -> None:
         send = self.producer.send
         for value in values:
             await send(value)

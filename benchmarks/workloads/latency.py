@@ -24,7 +24,7 @@ async def single(trial: Trial) -> list[Measurement]:
     records = records_of()
     topic = await trial.create_topic()
     latencies_s: list[float] = []
-    async with topic.writer(Use.AWAITED) as writer:
+    async with topic.writer(Use.SINGLE) as writer:
         await writer.append(records.at(0))
         with trial.meter() as meter:
             while not latencies_s or meter.so_far_s() < trial.scale.main_s:

@@ -63,6 +63,9 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         _bulk("bulk", RECORD_BYTES, "256 B"),
+        Workload(
+            "unbatched", throughput.unbatched, ("nats",), [Figure("unbatched", "Bulk append by publish_async", RATE)]
+        ),
         Workload("tasks", throughput.tasks, _BROKERS, [Figure("tasks", "64 tasks, each awaiting its append", RATE)]),
         Workload("single", latency.single, _ALL, _percentiles("single", "One append at a time")),
         Workload("paced", latency.paced, _BROKERS, _percentiles("paced", "Append to reader at 5,000/s")),

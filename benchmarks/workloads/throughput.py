@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..errors import VerificationError
 from ..meter import Measurement, Meter
@@ -14,12 +15,12 @@ TASKS = 64
 _STEP_BYTES = 256 * KIB  # between looks at the clock
 
 
-async def bulk(trial: Trial, size_bytes: int) -> list[Measurement]:
+async def bulk(trial: Trial, size_bytes: int, use: Use = Use.BULK) -> list[Measurement]:
     """One producer, a call for each record, timed to the last acknowledgement. Then one reader, from the start."""
     records = records_of(size_bytes)
     duration_s = trial.scale.main_s if size_bytes == RECORD_BYTES else trial.scale.side_s
     topic = await trial.create_topic()
-    async with topic.writer(Use.BULK) as writer:
+    async with topic.writer(use) as writer:
         await writer.send([records.at(0)])  # connects before the clock starts
         await writer.flush()
         count = 1
@@ -41,6 +42,12 @@ async def bulk(trial: Trial, size_bytes: int) -> list[Measurement]:
     ]
 
 
+async def unbatched(trial: Trial) -> list[Measurement]:
+    """NATS alone, with `publish_async`: what nats-py offers without setting the batch headers oneself."""
+    appending, _ = await bulk(trial, RECORD_BYTES, Use.UNBATCHED)
+    return [replace(appending, figure="unbatched")]
+
+
 async def tasks(trial: Trial) -> list[Measurement]:
     records = records_of()
     count = 1
@@ -52,7 +59,7 @@ async def tasks(trial: Trial) -> list[Measurement]:
             await writer.append(records.at(count - 1))
 
     topic = await trial.create_topic()
-    async with topic.writer(Use.AWAITED) as writer:
+    async with topic.writer(Use.TASKS) as writer:
         await writer.append(records.at(0))
         with trial.meter() as meter:
             async with asyncio.TaskGroup() as group:

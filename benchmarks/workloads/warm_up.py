@@ -1,0 +1,28 @@
+"""Untimed work that lets a JVM compile the paths that will be timed."""
+
+from dataclasses import replace
+
+from ..records import RECORD_BYTES, records_of
+from ..scale import Scale
+from ..systems.base import Cluster, Use
+from . import latency, throughput
+from .trial import Trial
+
+_FSYNC_BY_CYCLE = (True, False, False, False, False)
+
+
+async def warm_up(cluster: Cluster, scale: Scale) -> None:
+    """By count and not by time, as the compiler goes: Kafka's latency falls tenfold over its first 20,000 requests."""
+    if not scale.jvm_warm_up_appends:
+        return
+    brief = replace(scale, main_s=0.5, bulk_bytes=scale.bulk_bytes // 10)
+    for fsync in _FSYNC_BY_CYCLE:
+        # The others come first: a path that is new to compiled code has it thrown away and compiled again.
+        await throughput.bulk(Trial(cluster, fsync, brief), RECORD_BYTES)
+        await throughput.tasks(Trial(cluster, fsync, brief))
+        await latency.paced(Trial(cluster, fsync, brief))
+        topic = await Trial(cluster, fsync, brief).create_topic()
+        async with topic.writer(Use.SINGLE) as writer:
+            for value in records_of().slice(0, scale.jvm_warm_up_appends // len(_FSYNC_BY_CYCLE)):
+                await writer.append(value)
+        await topic.delete()
