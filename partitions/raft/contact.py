@@ -12,6 +12,7 @@ class Contact:
         self.follower = follower
         self.vouched = False  # the follower has accepted a vouch that still stands
         self.willing = False  # to take over, as of its latest reply
+        self.disk_stalled = False
         self.answered_round = 0
         self.loyal_from_s = -math.inf  # when we sent the newest heartbeat that it has answered
         self.announced_commit_index = 0
@@ -40,6 +41,7 @@ class Contact:
     def on_reply(self, reply: HeartbeatReply) -> None:
         self.answered_round = max(self.answered_round, reply.round)
         self.loyal_from_s = max(self.loyal_from_s, reply.sent_at_s)
+        self.disk_stalled = reply.disk_stalled
         if reply.round > self._last_void_round:
             self.vouched = self._state.settings.vouching
             self.willing = reply.willing

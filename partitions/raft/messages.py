@@ -63,6 +63,7 @@ class HeartbeatReply(_Message, frozen=True, tag=7):
     round: int
     sent_at_s: float
     willing: bool = True  # to take over as leader
+    disk_stalled: bool = False
 
 
 class VouchEnded(_Message, frozen=True, tag=8):

@@ -134,7 +134,8 @@ class FollowerRole(Role):
         self._vouched = heartbeat.vouch
         state.log.commit(heartbeat.commit_index)
         self._declined = not can_take_over(state)
-        state.send(leader, HeartbeatReply(state.term, heartbeat.round, heartbeat.sent_at_s, not self._declined))
+        echo = heartbeat.round, heartbeat.sent_at_s
+        state.send(leader, HeartbeatReply(state.term, *echo, not self._declined, state.disk_stalled))
 
     def _on_snapshot_chunk(self, leader: Member, chunk: InstallSnapshot) -> None:
         log = self.state.log

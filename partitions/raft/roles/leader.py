@@ -103,6 +103,7 @@ class LeaderRole(Role):
         match message:
             case AppendAccepted():
                 appender.on_accepted(message)
+                contact.disk_stalled = False
             case AppendRefused():
                 appender.on_refused(message)
             case SnapshotProgress():
@@ -256,7 +257,14 @@ class LeaderRole(Role):
         state, configuration = self.state, self.state.log.configuration
         if state.disk_stalled and not configuration.has_quorum(state.me.__eq__):
             return True
-        return not configuration.has_quorum(lambda member: member == state.me or self._contacts[member].present)
+        present = {state.me, *(follower for follower, contact in self._contacts.items() if contact.present)}
+        if not configuration.has_quorum(present.__contains__):
+            return True
+        # A follower whose disk hangs still answers heartbeats. If that alone keeps this leader in office, it commits
+        # nothing, and its loyal followers keep out a majority that could.
+        stalled = {follower for follower, contact in self._contacts.items() if contact.disk_stalled}
+        stuck = bool(stalled) and not configuration.has_quorum((present - stalled).__contains__)
+        return stuck and configuration.has_quorum(lambda member: member != state.me and member not in stalled)
 
     def _beat(self) -> None:
         log = self.state.log

@@ -220,3 +220,33 @@ def test_entries_read_back_for_a_place_that_the_follower_has_left_are_not_sent()
     a.disk.loads.held = False
     group.settle()
     assert group.sent(AppendEntries, to=c) == [AppendEntries(1, 3, 1, entries(4, [1, 1]), 5)]
+
+
+def test_leader_whose_only_majority_includes_a_hung_disk_makes_way_for_the_others(vouching):
+    a, b, c, d, e = group = Group("ABCDE", vouching=vouching)
+    group.elect(a)
+    group.cut(a, b, c)
+    e.disk.writes.held = e.disk.votes.held = True
+    a.propose()
+    index = a.raft.log.last_index
+    group.run_until(lambda: all(replica.raft.log.commit_index >= index for replica in (b, c, d)))
+
+
+def test_leader_stays_when_hung_disks_leave_nobody_a_majority(vouching):
+    a, b, c = group = Group("ABC", vouching=vouching)
+    group.elect(a)
+    b.disk.writes.held = c.disk.writes.held = True
+    a.propose()
+    assert not group.run(20, until=lambda: not a.leading)
+
+
+def test_follower_counts_again_once_its_disk_has_come_back(vouching):
+    a, b, c, _, e = group = Group("ABCDE", vouching=vouching)
+    group.elect(a)
+    e.disk.writes.held = True
+    a.propose()
+    group.run(10)
+    e.disk.writes.held = False
+    group.run(1)
+    group.cut(a, b, c)
+    assert not group.run(10, until=lambda: not a.leading)
