@@ -31,6 +31,7 @@ class Machine:
         self.process = Process()
         self.process.die()
         self.broker = None
+        self.stopping = False
         self.exited = trio.Event()
         self.exited.set()
         self._cluster = cluster
@@ -60,7 +61,7 @@ class Machine:
         cluster, random = self._cluster, self._random
         cluster.trace.note("start", self.id)
         self.process, self._scope, self._jobs = Process(), trio.CancelScope(), {}
-        self._injected_before = self.disk.injected
+        self._injected_before, self.stopping = self.disk.injected, False
         self._port = Port(cluster.network, self.id, self.process)
         self._port.listen()
         cluster.network.set_power(self.id, on=True)
@@ -74,6 +75,7 @@ class Machine:
         """SIGTERM."""
         self._cluster.trace.note("stop", self.id)
         if self.up:
+            self.stopping = True
             self.process.call(self.broker.stop)
 
     def kill(self):

@@ -152,10 +152,14 @@ async def _require_own_copies(world, broker):
         for topic in world.topics:
             for number in range(topic.partitions):
                 if broker in cluster.replicas(PartitionId(topic.id, number)):
-                    ledger = world.ledger(topic, number)
-                    end = len(ledger.values)
-                    reached = await checked_read(world, log, topic, number, consistency="local")
-                    if reached < end and reached >= ledger.start_position:
-                        raise Violation(
-                            "no record is lost", f"broker {broker} has {reached} of {end} in {ledger.label}"
-                        )
+                    await _require_own_copy(world, log, broker, topic, number)
+
+
+async def _require_own_copy(world, log, broker, topic, number):
+    ledger = world.ledger(topic, number)
+    end = len(ledger.values)
+    reached = await checked_read(world, log, topic, number, consistency="local")
+    if ledger.start_position <= reached < end:
+        raise Violation("no record is lost", f"broker {broker} has {reached} of {end} in {ledger.label}")
+    if ledger.start_position and topic.name not in world.expiring:
+        raise Violation("no record is lost", f"{ledger.label} has no retention, and starts at {ledger.start_position}")

@@ -57,7 +57,7 @@ async def _create_topics(world):
     async with cluster.client(timeout=recovery.patience_s(cluster), name="founder") as log:
         for name, partitions in random.choice([{"a": 1}, {"a": 1}, {"a": 2}, {"a": 1, "b": 1}]).items():
             replicas = min(len(cluster.brokers), random.choice([1, 2, 3, 3, 3, 3, 3, 5]))
-            retention = some_retention(world) if world.chance(0.8) else {}
+            retention = some_retention(world, name) if world.chance(0.8) else {}
             world.topics.append(await log.create_topic(name, partitions=partitions, replicas=replicas, **retention))
     ledgers = cluster.referee.ledgers
     await cluster.until(lambda: all(map(ledgers.__contains__, world.partitions())), recovery.patience_s(cluster))

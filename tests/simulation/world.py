@@ -16,6 +16,7 @@ class World:
         self.note = cluster.trace.note
         self.random = cluster.random_for("world")
         self.topics = []  # that last the whole run
+        self.expiring = set()  # names of those for which a retention has ever been asked
         self.deleted_topic_ids = []
         self.clients = []
         self.abandoned = []  # brokers that are not to be restarted

@@ -45,7 +45,8 @@ class Referee:
     def check_job_error(self, machine, error):
         if not isinstance(error, OSError | StorageError):
             raise error
-        if isinstance(error, Damaged) or not machine.disk_has_failed:
+        # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
+        if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping):
             raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
 
     def _opened(self, partition):

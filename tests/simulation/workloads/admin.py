@@ -12,18 +12,21 @@ from .writes import checked_append
 _NO_ANSWER = Unavailable, OutcomeUnknown
 
 
-def some_retention(world):
-    return {
+def some_retention(world, name):
+    settings = {
         "retention_bytes": world.random.choice([0, 1, 1, 1500]),
         "retention_ms": world.random.choice([0, 0, round(1000 * world.timeouts_s(1, 8))]),
         "segment_bytes": world.random.choice([1024, 1024, 2048]),
     }
+    if settings["retention_bytes"] or settings["retention_ms"]:
+        world.expiring.add(name)
+    return settings
 
 
 async def alter(world, log):
     topic, _ = world.some_partition()
     with suppress(*_NO_ANSWER):
-        await log.alter_topic(topic.name, **some_retention(world))
+        await log.alter_topic(topic.name, **some_retention(world, topic.name))
 
 
 async def transfer(world, log):
