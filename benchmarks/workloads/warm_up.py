@@ -15,10 +15,10 @@ async def warm_up(cluster: Cluster, scale: Scale) -> None:
     """By count and not by time, as the compiler goes: Kafka's latency falls tenfold over its first 20,000 requests."""
     if not scale.jvm_warm_up_appends:
         return
-    brief = replace(scale, main_s=0.5, bulk_bytes=scale.bulk_bytes // 10)
+    brief = replace(scale, main_s=0.5)
     for fsync in _FSYNC_BY_CYCLE:
         # The others come first: a path that is new to compiled code has it thrown away and compiled again.
-        await throughput.bulk(Trial(cluster, fsync, brief), RECORD_BYTES)
+        await throughput.bulk(Trial(cluster, fsync, replace(scale, main_s=1)), RECORD_BYTES)
         await throughput.tasks(Trial(cluster, fsync, brief))
         await latency.paced(Trial(cluster, fsync, brief))
         topic = await Trial(cluster, fsync, brief).create_topic()
