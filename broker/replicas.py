@@ -124,7 +124,8 @@ class Replicas:
         if row.retired or row.partition.topic_id in state.deleted:
             return not row.retired
         placement = state.placement(row.partition)
-        return placement is not None and placement.version > row.version and not self._holds(row.partition, placement)
+        # The end of a move leaves the version as it is, and a replica may have been made while it was leaving.
+        return placement is not None and placement.version >= row.version and not self._holds(row.partition, placement)
 
     async def _create_missing(self) -> None:
         topics = self._catalog.state.topics.values()
