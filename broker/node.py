@@ -1,5 +1,7 @@
 """A broker's parts once it belongs to a cluster: how they are wired together, and how they stop."""
 
+from collections.abc import Callable
+from pathlib import PurePath
 from random import Random
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..gateway.gateway import Gateway
 from ..partitions.clock import Clock
 from ..partitions.disk import Disk
 from ..partitions.host import Host
+from ..partitions.journal.key_index import KeyIndex
 from ..partitions.journal.metastore import Founding, Metastore
 from ..partitions.journal.storage import Storage
 from ..partitions.partition import Partition
@@ -41,6 +44,7 @@ class Seams(Struct, frozen=True):
     metastore: Metastore
     network: Network
     random: Random
+    open_key_index: Callable[[PurePath], KeyIndex] = KeyIndex
 
 
 class Node:
@@ -61,7 +65,7 @@ class Node:
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
         self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
         self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random)
-        host = Host(clock, seams.disk, storage, self.mesh, random)
+        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index)
         self.catalog = Catalog(host, founding, raft)
         self.mesh.replicas[CATALOG] = self.catalog.supervisor
         self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas)

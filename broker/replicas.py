@@ -15,6 +15,7 @@ from ..partitions.journal.storage import NewReplica
 from ..partitions.partition import Opened
 from ..partitions.raft.entries import Configuration, Snapshot
 from ..partitions.raft.settings import RaftSettings
+from ..partitions.records.keyed_partition import KeyedPartition
 from ..partitions.records.machine import RecordMachine
 from ..partitions.records.partition import RecordPartition
 from ..partitions.supervisor import Supervisor
@@ -81,7 +82,8 @@ class Replicas:
                     self._configure(running)
                 elif partition not in self.hosted and self._holds(partition, placement) and not self._frozen:
                     label = f"{topic.name}/{partition.number}"
-                    machine = partial(RecordMachine, topic.name, partition.number, self._validator)
+                    indexed = topic.settings.index_keys
+                    machine = partial(RecordMachine, topic.name, partition.number, self._validator, indexed)
                     supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s)
                     self.hosted[partition] = self._addressable[partition] = supervisor
                     tasks.start_soon(supervisor.run)
@@ -92,7 +94,8 @@ class Replicas:
         return row is not None and member is not None and not row.retired and row.incarnation == member.incarnation
 
     def _build(self, opened: Opened[RecordMachine]) -> RecordPartition:
-        partition = RecordPartition(self._host, opened, self._settings, self.on_change, self._confirm_settings)
+        kind = KeyedPartition if opened.applier.machine.index_keys else RecordPartition
+        partition = kind(self._host, opened, self._settings, self.on_change, self._confirm_settings)
         self._configure(partition)
         return partition
 

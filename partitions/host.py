@@ -1,6 +1,7 @@
 """What a partition takes from the broker that hosts it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from random import Random
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from msgspec import Struct, field
 from ..protocol.ids import PartitionId
 from .clock import Clock
 from .disk import Disk
+from .journal.key_index import KeyIndex
 from .journal.storage import Storage
 from .raft.entries import Member
 from .raft.messages import Message
@@ -34,4 +36,5 @@ class Host(Struct, frozen=True):
     storage: Storage
     links: Links
     random: Random
+    open_key_index: Callable[[PurePath], KeyIndex]
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

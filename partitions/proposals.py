@@ -33,7 +33,7 @@ class Proposals:
         if len(proposal.batch) > MAX_PACKED_BYTES:
             proposal.respond(too_large(proposal.batch))
         elif self._waiting_bytes >= MAX_WAITING_BYTES:
-            proposal.respond(Failure(Code.UNAVAILABLE, f"{self._label} has more appends waiting than it can hold"))
+            proposal.respond(too_busy(self._label))
         else:
             self._waiting.append(proposal)
             self._waiting_bytes += len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
@@ -107,6 +107,10 @@ class Proposals:
 
 def too_large(batch: bytes) -> Failure:
     return Failure(Code.REJECTED, f"a batch of {len(batch):,} bytes is over the limit of 8 MiB")
+
+
+def too_busy(label: str) -> Failure:
+    return Failure(Code.UNAVAILABLE, f"{label} has more appends waiting than it can hold")
 
 
 def no_leader(label: str) -> Failure:

@@ -7,6 +7,7 @@ from .gateway.client.readers import AsyncReader, Reader
 from .protocol.cluster import BrokerStatus, ClusterStatus, PartitionStatus, PositionRange, Topic
 from .protocol.errors import (
     OutcomeUnknown,
+    PositionConflict,
     PositionOutOfRange,
     QuorumlogError,
     Rejected,
@@ -30,6 +31,7 @@ __all__ = [
     "Event",
     "OutcomeUnknown",
     "PartitionStatus",
+    "PositionConflict",
     "PositionOutOfRange",
     "PositionRange",
     "Producer",

@@ -1,6 +1,7 @@
 """What the catalog holds, and the commands that change it. Both are stored: new fields go last, with a default."""
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from ...partitions.raft.entries import Member
 from ...protocol.cluster import Topic, TopicSettings
@@ -45,9 +46,7 @@ class TopicEntry(_Stored, frozen=True):
     deleting: bool = False  # the name stays taken until every partition is sealed
 
     def describe(self) -> Topic:
-        settings, replicas = self.settings, len(self.placements[0].voters)
-        retention = settings.retention_ms, settings.retention_bytes
-        return Topic(self.name, self.id, len(self.placements), replicas, *retention, settings.segment_bytes)
+        return Topic(self.name, self.id, len(self.placements), len(self.placements[0].voters), **asdict(self.settings))
 
     def partitions(self) -> list[tuple[PartitionId, Placement]]:
         return [(PartitionId(self.id, number), placement) for number, placement in enumerate(self.placements)]

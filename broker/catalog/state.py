@@ -116,6 +116,7 @@ class CatalogState:
             old.retention_ms if command.retention_ms is None else command.retention_ms or None,
             old.retention_bytes if command.retention_bytes is None else command.retention_bytes or None,
             old.segment_bytes if command.segment_bytes is None else command.segment_bytes,
+            old.index_keys,
         )
         _check_settings(settings)
         return self._put(replace(topic, settings=settings))
@@ -176,3 +177,5 @@ def _check_settings(settings: TopicSettings) -> None:
         raise Rejected(f"a segment is from 1 KiB to 1 GiB, not {settings.segment_bytes:,} bytes")
     if any(limit is not None and limit < 1 for limit in (settings.retention_ms, settings.retention_bytes)):
         raise Rejected("a retention must be above zero")
+    if settings.index_keys and (settings.retention_ms or settings.retention_bytes):
+        raise Rejected("a topic with --index-keys keeps each key's whole history, so it cannot have a retention")

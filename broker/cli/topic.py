@@ -48,6 +48,9 @@ def create(
             help="Copies of each partition.  [default: 3, or every broker if fewer]",
         ),
     ] = None,
+    index_keys: Annotated[
+        bool, Option("--index-keys", help="Make each key a stream that can be read alone. Rules out a retention.")
+    ] = False,
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
@@ -63,6 +66,7 @@ def create(
             name,
             partitions=partitions,
             replicas=replicas,
+            index_keys=index_keys,
             retention_ms=retention_ms,
             retention_bytes=retention_bytes,
             segment_bytes=segment_bytes,
@@ -150,7 +154,7 @@ def _find(client: Client, name: str) -> Topic:
 
 def _emit_topics(topics: Iterable[Topic]) -> None:
     emit_table(
-        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes"],
+        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes", "keys"],
         [
             (
                 topic.name,
@@ -159,6 +163,7 @@ def _emit_topics(topics: Iterable[Topic]) -> None:
                 format_ms(topic.retention_ms) if topic.retention_ms else "off",
                 format_bytes(topic.retention_bytes) if topic.retention_bytes else "off",
                 format_bytes(topic.segment_bytes),
+                "indexed" if topic.index_keys else "-",
             )
             for topic in topics
         ],

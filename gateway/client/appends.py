@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ...protocol.batch import Envelope, pack_batch
+from ...protocol.batch import NO_OPTIONS, Envelope, Options, pack_batch
 from ...protocol.columns import Columns
 from ...protocol.errors import QuorumlogError, Rejected, TopicNotFound, Unavailable
 from ...protocol.limits import MAX_BATCH_RECORDS
@@ -30,11 +31,14 @@ class Draft(Struct):
     keys: Sequence[bytes]
     content: Columns | tuple[Envelope, bytes]
     size_bytes: int
+    options: Options
 
     def partition_on(self, route: Route) -> int:
         if self.partition is not None:
-            return route.checked(self.partition)
+            return route.checked(self.partition, self.keys)
         if not self.keys or route.topic.partitions == 1:
+            if self.options is not NO_OPTIONS and route.topic.partitions > 1:
+                raise Rejected("a condition or a source belongs to one partition: give a key or a partition")
             return route.next_in_turn()
         number = partition_for_key(self.keys[0], route.topic.partitions)
         if any(partition_for_key(key, route.topic.partitions) != number for key in self.keys[1:]):
@@ -49,6 +53,7 @@ def draft_record(
     partition: int | None,
     headers: HeadersLike,
     timestamp: int | None,
+    options: Options,
     wall_ms: Callable[[], int],
 ) -> Draft:
     """A batch of one, without the work of turning rows into columns."""
@@ -57,7 +62,7 @@ def draft_record(
     stored, own_key, own_headers, own_timestamp, size_bytes = fields
     keys = () if own_key is None else (own_key,)
     columns = Columns(keys, (stored,), (own_timestamp,), (own_headers,) if own_headers else ())
-    return Draft(topic, partition, keys, _content(columns, size_bytes), size_bytes)
+    return Draft(topic, partition, keys, _content(columns, size_bytes, options), size_bytes, options)
 
 
 def draft_batch(
@@ -67,6 +72,7 @@ def draft_batch(
     partition: int | None,
     headers: HeadersLike,
     timestamp: int | None,
+    options: Options,
     wall_ms: Callable[[], int],
 ) -> Draft:
     topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
@@ -80,7 +86,7 @@ def draft_batch(
     columns = compact_columns(keys, stored, timestamps, each_headers)
     size_bytes = sum(sizes)
     distinct_keys = [key for key in dict.fromkeys(columns.keys) if key is not None]
-    return Draft(topic, partition, distinct_keys, _content(columns, size_bytes), size_bytes)
+    return Draft(topic, partition, distinct_keys, _content(columns, size_bytes, options), size_bytes, options)
 
 
 def _shared_fields(
@@ -90,9 +96,15 @@ def _shared_fields(
     return arguments.data("a key", key), arguments.headers_of(headers), stamp
 
 
-def _content(columns: Columns, size_bytes: int) -> Columns | tuple[Envelope, bytes]:
-    """Packing checks a batch's limits, which one small enough to merge cannot pass."""
-    return columns if size_bytes <= BATCH_BYTES else pack_batch(columns)
+def _content(columns: Columns, size_bytes: int, options: Options) -> Columns | tuple[Envelope, bytes]:
+    """What is packed here is never merged with other calls. Packing checks limits that a small batch cannot pass."""
+    if options is NO_OPTIONS and size_bytes <= BATCH_BYTES:
+        return columns
+    if options.expected_version is not None:
+        if len(keys := set(columns.keys)) != 1 or None in keys:
+            raise Rejected("expected_version is about one key, and every record of the batch must have that key")
+        options = replace(options, key=arguments.stream_key(keys.pop()))
+    return pack_batch(columns, options)
 
 
 def compact_columns(

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...protocol.addresses import DEFAULT_ADDRESS, Address
+from ...protocol.batch import NO_OPTIONS, Options
 from ...protocol.columns import HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, check_record_size, record_size
 from ...protocol.errors import Rejected
-from ...protocol.limits import MAX_BATCH_HEADERS, check_topic_name
+from ...protocol.limits import MAX_BATCH_HEADERS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES, check_topic_name
 from ...protocol.records import Data, Event, Headers
 from ...protocol.requests import Consistency
 
@@ -55,6 +56,26 @@ def optional_number(what: str, value: int | None, least: int = 0) -> int | None:
     return None if value is None else number(what, value, least)
 
 
+def options_of(
+    expected_position: int | None, expected_version: int | None, source: str | None, sequence: int | None
+) -> Options:
+    if expected_position is None and expected_version is None and source is None and sequence is None:
+        return NO_OPTIONS
+    if (source is None) != (sequence is None):
+        raise ValueError("source and sequence go together: give both, or neither")
+    if source is not None:
+        if not isinstance(source, str):
+            raise TypeError(f"source must be a str, not {type(source).__name__}")
+        if not 1 <= len(source) <= MAX_SOURCE_CHARACTERS or not source.isprintable():
+            raise Rejected(f"a source's name is from 1 to {MAX_SOURCE_CHARACTERS} printable characters")
+    return Options(
+        expected_position=optional_number("expected_position", expected_position),
+        expected_version=optional_number("expected_version", expected_version),
+        source=source,
+        sequence=optional_number("sequence", sequence) or 0,
+    )
+
+
 def consistency_of(name: str) -> Consistency:
     try:
         return Consistency(name)
@@ -70,6 +91,13 @@ def data(what: str, value: object) -> bytes | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     raise TypeError(f"{what} must be bytes, str or None, not {type(value).__name__}")
+
+
+def stream_key(key: Data) -> bytes | None:
+    checked = data("a key", key)
+    if checked and len(checked) > MAX_STREAM_KEY_BYTES:
+        raise Rejected(f"a key of {len(checked):,} bytes is over the limit of 64 KiB for reading by key and for versions")
+    return checked
 
 
 def headers_of(headers: HeadersLike) -> Headers:

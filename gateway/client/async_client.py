@@ -11,7 +11,7 @@ from ...protocol.records import Ack, Data, Event
 from ...protocol.replies import Reply
 from ...protocol.requests import Request
 from .appends import draft_batch, draft_record
-from .arguments import HeadersLike, seconds, seeds_of, topic_name
+from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
 from .core import Core
 from .exchange import ask_all
 from .producers import AsyncProducer
@@ -61,11 +61,12 @@ class AsyncClient:
         retention_ms: int | None = None,
         retention_bytes: int | None = None,
         segment_bytes: int | None = None,
+        index_keys: bool = False,
         exist_ok: bool = False,
     ) -> Topic:
         """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
         return await self._core.create_topic(
-            name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, exist_ok
+            name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys, exist_ok
         )
 
     async def alter_topic(
@@ -104,10 +105,14 @@ class AsyncClient:
         partition: int | None = None,
         headers: HeadersLike = (),
         timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
-        core = self._core
-        draft = draft_record(topic, value, key, partition, headers, timestamp, core.wall_ms)
+        core, options = self._core, options_of(expected_position, expected_version, source, sequence)
+        draft = draft_record(topic, value, key, partition, headers, timestamp, options, core.wall_ms)
         return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     async def append_batch(
@@ -119,10 +124,14 @@ class AsyncClient:
         partition: int | None = None,
         headers: HeadersLike = (),
         timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
     ) -> Ack:
         """Append all of the records to one partition, side by side, or none of them."""
-        core = self._core
-        draft = draft_batch(topic, values, key, partition, headers, timestamp, core.wall_ms)
+        core, options = self._core, options_of(expected_position, expected_version, source, sequence)
+        draft = draft_batch(topic, values, key, partition, headers, timestamp, options, core.wall_ms)
         return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     def read(
@@ -131,6 +140,7 @@ class AsyncClient:
         *,
         partition: int | None = None,
         start: StartLike = "earliest",
+        key: Data = None,
         last: int | None = None,
         limit: int | None = None,
         follow: bool = False,
@@ -140,7 +150,7 @@ class AsyncClient:
 
         The positions are fixed in the background. Enter the reader with `async with` to wait for that.
         """
-        selection = select(topic, partition, start, last, limit, follow, consistency)
+        selection = select(topic, partition, start, key, last, limit, follow, consistency)
         return AsyncReader(self._core.scheduler, self._core.prefetch(selection))
 
     def producer(self, topic: str) -> AsyncProducer:

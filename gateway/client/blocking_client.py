@@ -9,7 +9,7 @@ from typing import Self
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from .appends import Draft, draft_batch, draft_record
-from .arguments import HeadersLike, seconds, seeds_of
+from .arguments import HeadersLike, options_of, seconds, seeds_of
 from .core import Core
 from .loop_thread import LoopThread
 from .prefetch import Prefetch
@@ -55,6 +55,7 @@ class Client:
         retention_ms: int | None = None,
         retention_bytes: int | None = None,
         segment_bytes: int | None = None,
+        index_keys: bool = False,
         exist_ok: bool = False,
     ) -> Topic:
         """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
@@ -66,6 +67,7 @@ class Client:
             retention_ms,
             retention_bytes,
             segment_bytes,
+            index_keys,
             exist_ok,
         )
 
@@ -105,9 +107,14 @@ class Client:
         partition: int | None = None,
         headers: HeadersLike = (),
         timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
-        return self._append(draft_record(topic, value, key, partition, headers, timestamp, self._thread.core.wall_ms))
+        options, wall_ms = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ms
+        return self._append(draft_record(topic, value, key, partition, headers, timestamp, options, wall_ms))
 
     def append_batch(
         self,
@@ -118,9 +125,14 @@ class Client:
         partition: int | None = None,
         headers: HeadersLike = (),
         timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
     ) -> Ack:
         """Append all of the records to one partition, side by side, or none of them."""
-        return self._append(draft_batch(topic, values, key, partition, headers, timestamp, self._thread.core.wall_ms))
+        options, wall_ms = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ms
+        return self._append(draft_batch(topic, values, key, partition, headers, timestamp, options, wall_ms))
 
     def read(
         self,
@@ -128,13 +140,14 @@ class Client:
         *,
         partition: int | None = None,
         start: StartLike = "earliest",
+        key: Data = None,
         last: int | None = None,
         limit: int | None = None,
         follow: bool = False,
         consistency: ConsistencyName = "linearizable",
     ) -> Reader:
         """The records up to the end as of this call, or with `follow`, without end. Each partition's come in order."""
-        selection = select(topic, partition, start, last, limit, follow, consistency)
+        selection = select(topic, partition, start, key, last, limit, follow, consistency)
 
         def open_read(done: Done[Prefetch]) -> Callback:
             prefetch = self._thread.core.prefetch(selection)

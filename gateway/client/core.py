@@ -19,7 +19,6 @@ from ...protocol.requests import (
     GetStatus,
     ListTopics,
     Locate,
-    Positions,
     TransferLeader,
 )
 from .appends import Appender
@@ -49,12 +48,14 @@ class Core:
         retention_ms: int | None,
         retention_bytes: int | None,
         segment_bytes: int | None,
+        index_keys: bool,
         exist_ok: bool,
     ) -> Topic:
         settings = TopicSettings(
             optional_number("retention_ms", retention_ms) or None,
             optional_number("retention_bytes", retention_bytes) or None,
             optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
+            bool(index_keys),
         )
         request = CreateTopic(
             topic_name(name),
@@ -123,8 +124,8 @@ class Core:
         )
 
     async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
-        _, ranges = await self._survey(select(topic, None, "earliest", None, None, False, consistency))
-        return ranges
+        _, spans = await self._survey(select(topic, consistency=consistency))
+        return [PositionRange(number, span.start, span.end) for number, span in spans.items()]
 
     async def open_outbox(self, topic: str, post: Callable[[Callback], None]) -> Outbox:
         route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
@@ -144,16 +145,16 @@ class Core:
         request = Locate(selection.topic, create=selection.follow)
         route = await locate(self.router, request, deadline)
         try:
-            return route, await self._ranges(route, selection, deadline)
+            return route, await self._spans(route, selection, deadline)
         except TopicNotFound:  # the broker was behind, and the name may belong to a new topic
             route = await locate(self.router, request, deadline)
-            return route, await self._ranges(route, selection, deadline)
+            return route, await self._spans(route, selection, deadline)
 
-    async def _ranges(self, route: Route, selection: Selection, deadline: float) -> list[PositionRange]:
+    async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:
         numbers = selection.partitions(route)
-        requests = [Positions(route.partition_id(each), selection.consistency) for each in numbers]
-        ranges = []
+        requests = [selection.positions_request(route.partition_id(each)) for each in numbers]
+        spans = {}
         for each, span in zip(numbers, await ask_all(self.router, requests, deadline, route), strict=True):
             assert isinstance(span, Span)
-            ranges.append(PositionRange(each, span.start, span.end))
-        return ranges
+            spans[each] = span
+        return spans

@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from ...protocol.batch import MAX_EPOCH, Kind, next_sequence
+from ...protocol.batch import MAX_EPOCH, Envelope, Kind, next_sequence, options_of
 from ...protocol.columns import Columns
-from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, Unavailable
+from ...protocol.errors import OutcomeUnknown, PositionConflict, QuorumlogError, Rejected, Unavailable
 from ...protocol.limits import KIB, MIB, REMEMBERED_BATCHES
 from ...protocol.records import Ack
 from ...protocol.replies import Appended, Code, Failure, Reply
@@ -89,6 +89,14 @@ class Lane:
 
     def _unknown(self, why: str) -> OutcomeUnknown:
         return OutcomeUnknown(f"the batch may or may not have been written to {self}: {why}")
+
+    def _conflict(self, flight: Flight, reply: Appended) -> PositionConflict:
+        options, actual = options_of(Envelope.of(flight.batch), flight.batch), int(reply.reason)
+        if options.expected_position not in (None, reply.position):
+            found = f"its next position is {actual}, not {options.expected_position}"
+        else:
+            found = f"key {options.key!r:.100} is at version {actual}, not {options.expected_version}"
+        return PositionConflict(f"not written to {self}: {found}; read what is new, and decide again", actual)
 
     # Sending
 
@@ -212,8 +220,10 @@ class Lane:
             self._route.merges = False
             self._requeue(flight.parcels)
             return []
-        if reply.kind == Kind.SKIPPED:
-            return [(parcel, Ack(number, None, 0)) for parcel in flight.parcels]
+        if reply.kind in (Kind.SKIPPED, Kind.DUPLICATE):
+            return [(parcel, Ack(number, None, 0, reply.kind == Kind.DUPLICATE)) for parcel in flight.parcels]
+        if reply.kind == Kind.CONFLICT:
+            return [(parcel, self._conflict(flight, reply)) for parcel in flight.parcels]
         if reply.kind != Kind.RECORDS:
             return [(parcel, Rejected(reply.reason)) for parcel in flight.parcels]
         acks: _Outcomes = []

@@ -101,7 +101,8 @@ class Outbox:
         else:
             fields = _, key, _, _, size_bytes = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
         if partition is not None:
-            queue = self._queues[self._route.checked(arguments.number("partition", partition))]
+            number = arguments.number("partition", partition)
+            queue = self._queues[self._route.checked(number, () if key is None else (key,))]
         elif key is None:
             queue = self._keyless
         else:

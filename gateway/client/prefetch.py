@@ -12,7 +12,7 @@ from ...protocol.batch import Envelope
 from ...protocol.cluster import PositionRange
 from ...protocol.errors import QuorumlogError, Unavailable
 from ...protocol.limits import KIB, MIB
-from ...protocol.replies import Fetched, Reply
+from ...protocol.replies import Fetched, Reply, Span
 from ...protocol.requests import Fetch, Positions
 from .exchange import Exchange
 from .routes import Route, Router
@@ -25,7 +25,7 @@ MAX_FETCHES = 4  # not counting standing ones, whose replies are small
 
 _PUSH_BYTES = 64 * KIB
 
-Opened = tuple[Route, list[PositionRange]]
+Opened = tuple[Route, dict[int, Span]]
 
 
 class Piece(Struct, gc=False):
@@ -38,8 +38,8 @@ class Piece(Struct, gc=False):
 
 
 class _Cursor:
-    def __init__(self, held: PositionRange, position: int, floating: bool) -> None:
-        self.number = held.partition
+    def __init__(self, number: int, held: Span, position: int, floating: bool) -> None:
+        self.number = number
         self.position = position
         self.floating = floating
         self.end = held.end  # as far as we know
@@ -102,13 +102,13 @@ class Prefetch:
     async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
         with self._opening:
             try:
-                route, ranges = await open_read()
-                self._cursors = [_Cursor(held, *self.selection.first_position(held)) for held in ranges]
+                route, spans = await open_read()
+                self._cursors = [_Cursor(*pair, *self.selection.first_position(*pair)) for pair in spans.items()]
             except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
                 self.stop(error)
                 return
             self._route = route
-            self.sorts_backlog = self.selection.last is not None and len(ranges) > 1
+            self.sorts_backlog = self.selection.last is not None and len(spans) > 1
             if self.sorts_backlog:
                 self._wanted = math.inf
             self._begin(following=self.selection.follow and not self.sorts_backlog)
@@ -148,7 +148,7 @@ class Prefetch:
     def _request(self, cursor: _Cursor, max_bytes: int, *, wait: bool) -> Fetch:
         assert self._route
         partition = self._route.partition_id(cursor.number)
-        return Fetch(partition, cursor.position, max_bytes, wait, self.selection.consistency)
+        return Fetch(partition, cursor.position, max_bytes, wait, self.selection.consistency, self.selection.key)
 
     def _fetch(self, cursor: _Cursor) -> None:
         self._fetches += 1
@@ -183,14 +183,15 @@ class Prefetch:
                 return
             cursor.position = fetched.start
         for batch in fetched.batches:
-            end = Envelope.of(batch).end_position
-            if not self._following:
-                end = min(end, cursor.end)
-            if end > cursor.position:
-                self.pieces.append(Piece(cursor.number, batch, cursor.position, end))
+            envelope = Envelope.of(batch)
+            start = max(envelope.first_position, cursor.position)  # a key's batches have gaps between them
+            end = envelope.end_position if self._following else min(envelope.end_position, cursor.end)
+            if end > start:
+                self.pieces.append(Piece(cursor.number, batch, start, end))
                 self._held_bytes += len(batch)
-                self._wanted -= end - cursor.position
+                self._wanted -= end - start
                 cursor.position, cursor.floating = end, False
+        cursor.position = max(cursor.position, fetched.searched_to)
         self._ready.append(cursor)
         if self._wanted <= 0:
             self.stop()

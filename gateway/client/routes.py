@@ -1,12 +1,14 @@
 """What the client knows of each topic, and which connection a request for a partition should take."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from random import Random
 
 from ...protocol.cluster import Topic
 from ...protocol.errors import Rejected
 from ...protocol.ids import PartitionId
+from ...protocol.partitioner import partition_for_key
 from ...protocol.replies import Reply, Routes
 from ...protocol.requests import Locate
 from .connection import Connection
@@ -37,11 +39,14 @@ class Route:
     def partition_id(self, number: int) -> PartitionId:
         return PartitionId(self.topic.id, self.checked(number))
 
-    def checked(self, number: int) -> int:
+    def checked(self, number: int, keys: Iterable[bytes] = ()) -> int:
         if number >= self.topic.partitions:
             last = self.topic.partitions - 1
             has = f"partitions 0-{last}" if last else "only partition 0"
             raise Rejected(f"there is no partition {number}: topic {self.topic.name} has {has}")
+        # A key is read from its own partition, so a record that strayed would be a hole in its history.
+        if self.topic.index_keys and any(partition_for_key(key, self.topic.partitions) != number for key in keys):
+            raise Rejected(f"topic {self.topic.name} indexes its keys, so a key picks the partition: leave that out")
         return number
 
 

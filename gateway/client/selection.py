@@ -1,24 +1,33 @@
 """Which records a read covers: its checked arguments, and where they put it in each partition."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from msgspec import Struct
 
-from ...protocol.cluster import PositionRange
+from ...protocol.cluster import PositionRange, not_indexed
 from ...protocol.errors import PositionOutOfRange, Rejected
-from ...protocol.requests import Consistency
+from ...protocol.ids import PartitionId
+from ...protocol.partitioner import partition_for_key
+from ...protocol.records import Data
+from ...protocol.replies import Span
+from ...protocol.requests import Consistency, Positions
 from . import arguments
 from .routes import Route
 
-StartLike = Literal["earliest", "latest"] | int | Mapping[int, int]
+StartLike = Literal["earliest", "latest"] | int | datetime | Mapping[int, int]
 ConsistencyName = Literal["linearizable", "lease", "local"]
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 class Selection(Struct, frozen=True):
     topic: str
     partition: int | None
-    start: str | int | dict[int, int]
+    start: str | int | datetime | dict[int, int]
+    key: bytes | None
     last: int | None
     limit: int | None
     follow: bool
@@ -28,8 +37,12 @@ class Selection(Struct, frozen=True):
         if isinstance(self.start, dict):
             for number in self.start:
                 route.checked(number)
+        if self.key is not None and not route.topic.index_keys:
+            raise Rejected(not_indexed(self.topic))
         if self.partition is not None:
             return [route.checked(self.partition)]
+        if self.key is not None:
+            return [partition_for_key(self.key, route.topic.partitions)]
         if isinstance(self.start, int) and route.topic.partitions > 1:
             raise Rejected(
                 f"a position belongs to one partition, and topic {self.topic} has {route.topic.partitions}; "
@@ -37,33 +50,47 @@ class Selection(Struct, frozen=True):
             )
         return list(range(route.topic.partitions))
 
-    def first_position(self, held: PositionRange) -> tuple[int, bool]:
+    def positions_request(self, partition: PartitionId) -> Positions:
+        if isinstance(self.start, datetime):
+            return Positions(partition, self.consistency, time_ms=max(0, -((_EPOCH - self.start) // _MILLISECOND)))
+        if self.key is not None and self.last is not None:
+            return Positions(partition, self.consistency, key=self.key, last=self.last)
+        return Positions(partition, self.consistency)
+
+    def first_position(self, number: int, held: Span) -> tuple[int, bool]:
         """Where to begin, and whether that just means "as early as there is", so that it may follow retention up."""
+        if held.found is not None:
+            return held.found, True
         if self.last is not None:
             return max(held.start, held.end - self.last), True
-        position = self.start.get(held.partition, "earliest") if isinstance(self.start, dict) else self.start
-        if isinstance(position, str):
-            return (held.start, True) if position == "earliest" else (held.end, False)
+        position = self.start.get(number, "earliest") if isinstance(self.start, dict) else self.start
+        if not isinstance(position, int):
+            return (held.end, False) if position == "latest" else (held.start, True)
         if not held.start <= position <= held.end:
-            raise out_of_range(self.topic, position, held)
+            raise out_of_range(self.topic, position, PositionRange(number, held.start, held.end))
         return position, False
 
 
 def select(
     topic: str,
-    partition: int | None,
-    start: StartLike,
-    last: int | None,
-    limit: int | None,
-    follow: bool,
-    consistency: str,
+    partition: int | None = None,
+    start: StartLike = "earliest",
+    key: Data = None,
+    last: int | None = None,
+    limit: int | None = None,
+    follow: bool = False,
+    consistency: str = "linearizable",
 ) -> Selection:
-    checked: str | int | dict[int, int]
+    checked: str | int | datetime | dict[int, int]
     if isinstance(start, str):
         if start not in ("earliest", "latest"):
             raise ValueError(
-                f"start must be 'earliest', 'latest', a position or {{partition: position}}, not {start!r}"
+                f"start must be 'earliest', 'latest', a datetime, a position or {{partition: position}}, not {start!r}"
             )
+        checked = start
+    elif isinstance(start, datetime):
+        if start.utcoffset() is None:
+            raise ValueError(f"start must say its time zone, such as with tzinfo=datetime.UTC; {start} does not")
         checked = start
     elif isinstance(start, Mapping):
         checked = {arguments.number("partition", n): arguments.number("a position", at) for n, at in start.items()}
@@ -75,6 +102,7 @@ def select(
         arguments.topic_name(topic),
         arguments.optional_number("partition", partition),
         checked,
+        arguments.stream_key(key),
         arguments.optional_number("last", last),
         arguments.optional_number("limit", limit),
         bool(follow),

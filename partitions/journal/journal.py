@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import PurePath
 from typing import TypeVar
 
 from msgspec import Struct
@@ -61,6 +63,11 @@ class Journal:
         self._save_sidecars()
 
     @property
+    def path(self) -> PurePath:
+        """Of the replica's directory, where others may keep files that they can make again."""
+        return self._directory.path
+
+    @property
     def segments(self) -> tuple[SegmentSummary, ...]:
         """Oldest first. It does not block."""
         return self._summaries
@@ -105,7 +112,8 @@ class Journal:
         if place == 0 or first_index >= segments[place - 1].end.index:
             return []
         segment = segments[place - 1]
-        return self._read(segment, lambda points: segment.read_entries(points, first_index, last_index, max_bytes))
+        entries = self._read(segment, lambda points: segment.read_entries(points, first_index, last_index, max_bytes))
+        return entries or []
 
     def read_records(self, position: int, last_index: int, max_bytes: int) -> list[ApplicationEntry]:
         """Like `read_entries`, from the entry that holds `position`, and without the entries that have no records."""
@@ -116,6 +124,15 @@ class Journal:
         segment = segments[place]
         entries = self._read(segment, lambda points: segment.read_records(points, position, last_index, max_bytes))
         return entries if entries and entries[0].lowest_position <= position else []
+
+    def find_time(self, time_ms: int, first_index: int, last_index: int) -> ApplicationEntry | None:
+        """The first entry with a record stamped at or after `time_ms`. `first_index` opens a segment, or is 0."""
+        for segment in self._segments:
+            if first_index <= segment.first_index <= last_index and segment.end.newest_record_ms >= time_ms:
+                search = partial(segment.find_time, time_ms=time_ms, last_index=last_index)
+                if entry := self._read(segment, search):
+                    return entry
+        return None
 
     def read_snapshot(self, index: int) -> Snapshot | None:
         try:
@@ -139,7 +156,8 @@ class Journal:
     def _last_index(self) -> int:
         return self._segments[-1].end.index - 1
 
-    def _read(self, segment: Segment, read: Callable[[list[Point]], list[T]]) -> list[T]:
+    def _read(self, segment: Segment, read: Callable[[list[Point]], T]) -> T | None:
+        """None if the segment has been dropped meanwhile."""
         try:
             had_points = bool(segment.points)
             points = self._sidecars.points(segment)
@@ -148,7 +166,7 @@ class Journal:
             return read(points)
         except (OSError, StorageError):
             if segment.file.closed:
-                return []
+                return None
             raise
 
     def _append(self, entries: list[Entry]) -> None:

@@ -1,6 +1,6 @@
 """One file of consecutive entries, and the sparse index that finds an entry in it."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
@@ -18,6 +18,7 @@ _SCAN_CHUNK_BYTES = 1024 * 1024
 
 _ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
 _INDEX = attrgetter("index")
+_NEWEST = attrgetter("newest_record_ms")
 _POSITION = attrgetter("position")
 
 
@@ -132,6 +133,18 @@ class Segment:
                 ):
                     entries.append(entry)
         return entries
+
+    def find_time(self, points: list[Point], time_ms: int, last_index: int) -> ApplicationEntry | None:
+        """Each point has the newest timestamp before it, so the points are in order even if the records are not."""
+        point = points[max(bisect_left(points, time_ms, key=_NEWEST) - 1, 0)]
+        last_index = min(last_index, self.end.index - 1)
+        with self.file.use() as file:
+            frames = self._frames(file, points, point, last_index, 0)
+            for index in range(point.index, last_index + 1):
+                entry = frames.take(index, _ENTRY)
+                if isinstance(entry, ApplicationEntry) and entry.has_record_from(time_ms):
+                    return entry
+        return None
 
     def _frames(self, file: File, points: list[Point], start: Point, last_index: int, max_bytes: int) -> FrameReader:
         after = bisect_right(points, last_index, key=_INDEX)

@@ -73,6 +73,9 @@ class ApplicationEntry(_Entry, frozen=True, tag=3):
     opens_segment: bool  # the leader decides, so that segments roll at the same entries on every replica
     batches: list[bytes]
 
+    def has_record_from(self, time_ms: int) -> bool:
+        return self.highest_position >= self.lowest_position and self.newest_record_ms >= time_ms
+
 
 Entry = InitialEntry | ConfigurationEntry | ApplicationEntry
 

@@ -2,14 +2,16 @@
 
 import logging
 
-from ...protocol.batch import MERGED_FLAG, Envelope, Kind, body_of, check_batch
-from ...protocol.errors import Rejected
-from ...protocol.limits import MAX_BATCH_RECORDS
+from ...protocol.batch import MERGED_FLAG, NO_OPTIONS, Envelope, Kind, body_of, check_batch, read_keys
+from ...protocol.cluster import not_indexed
+from ...protocol.errors import Rejected, Unavailable
+from ...protocol.limits import MAX_BATCH_RECORDS, MAX_SOURCES
 from ...protocol.replies import Appended, Code, Done, Failure
 from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
 from ..raft.entries import ApplicationEntry
 from ..state_machine import Admission, Proposal
 from .state import RecordState
+from .versions import IndexedProposal, Versions
 
 MAX_REASON_CHARACTERS = 1000
 
@@ -17,10 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 class RecordMachine:
-    def __init__(self, topic: str, partition: int, validator: EntryValidator | None) -> None:
+    def __init__(self, topic: str, partition: int, validator: EntryValidator | None, index_keys: bool = False) -> None:
         self.topic = topic
         self.partition = partition
         self.validator = validator
+        self.index_keys = index_keys
         self.state = RecordState()
 
     @property
@@ -47,6 +50,7 @@ class RecordSequencer:
     def __init__(self, machine: RecordMachine) -> None:
         self._machine = machine
         self._state = RecordState(machine.snapshot())
+        self._versions = Versions(self._state.end_position) if machine.index_keys else None
 
     @property
     def end_position(self) -> int:
@@ -68,21 +72,45 @@ class RecordSequencer:
         if proposal.internal:
             state.take(envelope, batch)
             return Admission(batch, Done())
-        kind, reason = self._validate(envelope, batch)
+        if self._versions and isinstance(proposal, IndexedProposal):
+            self._versions.forget_before(proposal.indexed_position)
+        try:
+            kind, reason = self._check(envelope, batch, proposal) or self._validate(envelope, batch)
+        except Rejected as error:
+            kind, reason = Kind.REJECTED, str(error)
+        except Unavailable as error:
+            return Admission(None, Failure(Code.UNAVAILABLE, str(error)))
         if kind is Kind.RECORDS:
             state.take(envelope, batch)
+            if self._versions:
+                self._versions.add(read_keys(envelope, batch), state.end_position)
             return Admission(batch, Appended(kind, envelope.first_position), envelope.newest_ms)
         reason_bytes = reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace")
         note = envelope.wrap_note(kind, reason_bytes)
         state.take(Envelope.of(note), note)
         return Admission(note, Appended(kind, envelope.first_position, reason_bytes.decode()))
 
+    def _check(self, envelope: Envelope, batch: bytes, proposal: Proposal) -> tuple[Kind, str] | None:
+        """The batch's own bytes and conditions. A source's resend is a duplicate even if its condition now fails."""
+        options, state = check_batch(envelope, batch), self._state
+        if options is NO_OPTIONS:
+            return None
+        if options.source is not None:
+            if options.sequence <= state.sources.get(options.source, -1):
+                return Kind.DUPLICATE, ""
+            if options.source not in state.sources and len(state.sources) >= MAX_SOURCES:
+                raise Rejected(f"the partition has {MAX_SOURCES:,} sources, which is the limit, and they never expire")
+        if options.expected_position not in (None, state.end_position):
+            return Kind.CONFLICT, str(state.end_position)
+        if options.key is not None:
+            if not self._versions or not isinstance(proposal, IndexedProposal):
+                raise Rejected(not_indexed(self._machine.topic))
+            if (version := self._versions.of(options.key, proposal)) != options.expected_version:
+                return Kind.CONFLICT, str(version)
+        return None
+
     def _validate(self, envelope: Envelope, batch: bytes) -> tuple[Kind, str]:
         machine = self._machine
-        try:
-            check_batch(envelope, batch)
-        except Rejected as error:
-            return Kind.REJECTED, str(error)
         if machine.validator is None:
             return Kind.RECORDS, ""
         if envelope.flags & MERGED_FLAG:

@@ -1,13 +1,13 @@
 """A running replica of a topic's partition: appends, reads and retention."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from outcome import Outcome
 
-from ...protocol.batch import Envelope, Kind, kind_of
-from ...protocol.cluster import TopicSettings
+from ...protocol.cluster import TopicSettings, not_indexed
 from ...protocol.limits import KIB, MAX_FETCH_BYTES
 from ...protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond, Span
 from ...protocol.requests import Append, Consistency, Fetch, Positions
@@ -19,9 +19,12 @@ from ..proposals import no_leader
 from ..raft.entries import ApplicationEntry
 from ..raft.settings import RaftSettings
 from ..state_machine import Proposal
+from .committed import Committed, batches_of
 from .machine import RecordMachine, deleted
 from .retention import due_trim, max_segment_bytes, must_roll
 from .state import seal_batch, trim_batch
+
+T = TypeVar("T")
 
 MAX_PUSH_BYTES = 64 * KIB
 
@@ -55,11 +58,7 @@ class RecordPartition(Partition[RecordMachine]):
         self.propose(Proposal(request.batch, respond, request.age_ms))
 
     def positions(self, request: Positions, respond: Respond) -> None:
-        def answer() -> None:
-            state = self.machine.state
-            respond(deleted(self.machine.topic) if state.sealed else Span(state.start.position, state.end_position))
-
-        self._when_current(request.consistency, answer, respond)
+        self._when_current(request.consistency, partial(self._seek, request, respond), respond)
 
     def fetch(self, request: Fetch, respond: Respond) -> Abandon | None:
         """Committed records never change, so any replica that has them may serve them."""
@@ -130,14 +129,39 @@ class RecordPartition(Partition[RecordMachine]):
         else:
             self.confirm(confirmed, lease=consistency is Consistency.LEASE)
 
+    def _seek(self, request: Positions, respond: Respond) -> None:
+        state = self.machine.state
+        span = Span(state.start.position, state.end_position)
+
+        def found(position: int | None) -> None:
+            respond(Span(span.start, span.end, span.end if position is None else position))
+
+        if state.sealed:
+            respond(deleted(self.machine.topic))
+        elif request.time_ms is not None:
+            committed = Committed(self.journal, self.raft.log)
+            self._in_job(partial(committed.find_time, request.time_ms, state.start.index), found, respond)
+        elif request.key is not None:
+            self._seek_key(request.key, request.last, span, respond)
+        else:
+            respond(span)
+
+    def _seek_key(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
+        respond(Failure(Code.REJECTED, not_indexed(self.machine.topic)))
+
+    def _read_key(self, key: bytes, request: Fetch, respond: Respond) -> None:
+        respond(Failure(Code.REJECTED, not_indexed(self.machine.topic)))
+
     def _push(self, request: Fetch) -> Reply | None:
         """The answer to a standing fetch, or None while it should stand. It never costs a read of the disk."""
         state = self.machine.state
         if state.sealed:
             return deleted(self.machine.topic)
         if request.position < state.end_position:
+            if request.key is not None:
+                return self._fetched([])
             max_bytes = min(request.max_bytes, MAX_PUSH_BYTES)
-            batches = _batches(self._recent_entries(request.position, max_bytes), request.position)
+            batches = batches_of(self._recent_entries(request.position, max_bytes), request.position)
             return self._fetched(batches if sum(map(len, batches)) <= max_bytes else [])
         # A follower hears of commits late, and would not notice at all if it were cut off.
         may_stand = self.raft.leading or (request.consistency is Consistency.LOCAL and not self.stopped)
@@ -150,22 +174,35 @@ class RecordPartition(Partition[RecordMachine]):
             respond(deleted(self.machine.topic))
         elif not state.start.position <= position < state.end_position:
             respond(self._fetched([]))
+        elif request.key is not None:
+            self._read_key(request.key, request, respond)
         elif entries := self._recent_entries(position, max_bytes):
-            respond(self._fetched(_batches(entries, position)))
+            respond(self._fetched(batches_of(entries, position)))
         else:
-            job = partial(self.journal.read_records, position, min(log.commit_index, log.durable_index), max_bytes)
-            self.host.disk.submit(job, partial(self._read_finished, position, respond))
+            job = partial(Committed(self.journal, log).entries, position, max_bytes)
+            self._in_job(job, partial(self._read_finished, position, respond), respond)
 
-    def _read_finished(self, position: int, respond: Respond, result: Outcome[list[ApplicationEntry]]) -> None:
-        try:
-            entries = result.unwrap()
-        except (OSError, StorageError) as error:
-            problem = f"broker {self.me.broker} cannot read position {position} of {self.label}: {error}"
-            logger.error("%s", problem)
-            respond(Failure(Code.UNAVAILABLE, problem))
-            return
+    def _in_job(self, job: Callable[[], T], then: Callable[[T], None], respond: Respond) -> None:
+        """A journal that was closed under a job shows it nothing, and that is no answer."""
+
+        def finished(result: Outcome[T]) -> None:
+            try:
+                found = result.unwrap()
+            except (OSError, StorageError) as error:
+                problem = f"broker {self.me.broker} cannot read {self.label}: {error}"
+                logger.error("%s", problem)
+                respond(Failure(Code.UNAVAILABLE, problem))
+            else:
+                if self.stopped:
+                    respond(no_leader(self.label))
+                else:
+                    then(found)
+
+        self.host.disk.submit(job, finished)
+
+    def _read_finished(self, position: int, respond: Respond, entries: list[ApplicationEntry]) -> None:
         if entries or position < self.machine.state.start.position:
-            respond(self._fetched(_batches(entries, position)))
+            respond(self._fetched(batches_of(entries, position)))
         else:  # it began at a snapshot, and has yet to apply the trim that says so
             respond(Failure(Code.NOT_LEADER, f"broker {self.me.broker} is catching up on {self.label}"))
 
@@ -184,14 +221,3 @@ class RecordPartition(Partition[RecordMachine]):
     def _fetched(self, batches: list[bytes]) -> Fetched:
         state = self.machine.state
         return Fetched(batches, state.start.position, state.end_position)
-
-
-def _batches(entries: Sequence[ApplicationEntry], position: int) -> list[bytes]:
-    """The batches of records from the one that holds `position`."""
-    batches: list[bytes] = []
-    for entry in entries:
-        held: Iterable[bytes] = entry.batches
-        if entry.lowest_position < position:
-            held = (batch for batch in held if Envelope.of(batch).end_position > position)
-        batches += (batch for batch in held if kind_of(batch) == Kind.RECORDS)
-    return batches

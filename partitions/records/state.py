@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from ...protocol.batch import Envelope, Kind, body_of
+from ...protocol.batch import Envelope, Kind, body_of, options_of
 from ..state_machine import decode_versioned, encode_versioned
 from .producers import Producers, SavedProducers
 
@@ -20,6 +20,7 @@ class _Saved(Struct, array_like=True):
     start: Trim
     sealed: bool
     producers: SavedProducers
+    sources: dict[str, int] = {}
 
 
 _SAVED = Decoder(_Saved)
@@ -35,9 +36,10 @@ class RecordState:
         self.start = saved.start
         self.sealed = saved.sealed
         self.producers = Producers(saved.producers)
+        self.sources = saved.sources  # the last sequence that each has written
 
     def encode(self) -> bytes:
-        return encode_versioned(_Saved(self.end_position, self.start, self.sealed, self.producers.save()))
+        return encode_versioned(_Saved(self.end_position, self.start, self.sealed, self.producers.save(), self.sources))
 
     def take(self, envelope: Envelope, batch: bytes) -> None:
         """Advance by one logged batch."""
@@ -45,6 +47,8 @@ class RecordState:
         if envelope.kind == Kind.RECORDS:
             self.end_position += envelope.count
             self.producers.remember(envelope, "")
+            if envelope.options_bytes and (options := options_of(envelope, batch)).source is not None:
+                self.sources[options.source] = options.sequence
         elif envelope.kind == Kind.TRIM:
             trim = decode_versioned(body_of(batch), _TRIM, "a trim")
             if trim.index > self.start.index:

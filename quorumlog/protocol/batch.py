@@ -5,18 +5,19 @@ the first position and the append time into the header. The checksum covers what
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import Self
+from typing import Annotated, Self
 
 import lz4.block
+import msgspec
 from fastcrc import crc32
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from .columns import Columns, check_columns, pack_columns, unpack_columns
+from .columns import Columns, check_columns, pack_columns, unpack_columns, unpack_keys
 from .errors import Rejected
-from .limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS
+from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES
 from .records import Record
 
 BATCH_VERSION = 1
@@ -30,6 +31,8 @@ MERGED_FLAG = 1
 _HEADER = struct.Struct("<BBBBBqqqqhiIIII")
 HEADER_BYTES = _HEADER.size
 _COMPRESS_FROM_BYTES = 512
+_MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
+_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Kind(IntEnum):
@@ -41,11 +44,27 @@ class Kind(IntEnum):
     UNMERGED = 3  # a merged batch met a validator; its calls must be sent apart
     TRIM = 4  # the payload names the log's new start
     SEAL = 5  # the topic is being deleted; nothing may follow
+    CONFLICT = 6  # its condition failed; the payload is the actual position or version, in decimal
+    DUPLICATE = 7  # its source has already written that sequence
 
 
 class Codec(IntEnum):
     NONE = 0
     LZ4_BLOCK = 1
+
+
+class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What must hold for the batch to be written. A broker refuses an option that it does not know."""
+
+    expected_position: _Whole | None = None
+    expected_version: _Whole | None = None  # how many records `key` has so far
+    key: bytes | None = None
+    source: Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)] | None = None
+    sequence: _Whole = 0
+
+
+NO_OPTIONS = Options()
+_OPTIONS = msgspec.msgpack.Decoder(Options)
 
 
 class Envelope(Struct, gc=False):
@@ -110,7 +129,7 @@ def next_sequence(sequence: int, count: int) -> int:
     return (sequence + count) % SEQUENCE_MODULUS
 
 
-def pack_batch(columns: Columns) -> tuple[Envelope, bytes]:
+def pack_batch(columns: Columns, options: Options = NO_OPTIONS) -> tuple[Envelope, bytes]:
     """An envelope and its body. The sender fills in producer, epoch and sequence, and calls `wrap`."""
     payload = body = pack_columns(columns)
     _check_size(len(columns.values), len(payload))
@@ -119,32 +138,61 @@ def pack_batch(columns: Columns) -> tuple[Envelope, bytes]:
         compressed = lz4.block.compress(payload, store_size=False)
         if len(compressed) < len(payload):
             codec, body = Codec.LZ4_BLOCK, compressed
+    options_bytes = 0
+    if options is not NO_OPTIONS:
+        encoded = msgspec.msgpack.encode(options)
+        options_bytes, body = len(encoded), encoded + body
     envelope = Envelope(
         codec=codec,
         newest_ms=max(columns.timestamps),
         count=len(columns.values),
         uncompressed_bytes=len(payload),
+        options_bytes=options_bytes,
         checksum=crc32.iscsi(body),
     )
     return envelope, body
 
 
-def check_batch(envelope: Envelope, batch: bytes) -> None:
+def check_batch(envelope: Envelope, batch: bytes) -> Options:
     """Raise Rejected unless every reader will be able to decode this batch. Sizes are checked before any work."""
     if envelope.kind != Kind.RECORDS or envelope.payload_format != NATIVE_FORMAT:
         raise Rejected(f"a batch of kind {envelope.kind} and format {envelope.payload_format} cannot be appended")
-    if envelope.options_bytes or envelope.flags & ~MERGED_FLAG:
-        raise Rejected("the batch uses options that this broker does not know; upgrade the brokers")
+    if envelope.flags & ~MERGED_FLAG:
+        raise Rejected("the batch uses flags that this broker does not know; upgrade the brokers")
     _check_size(envelope.count, envelope.uncompressed_bytes)
-    if len(batch) - HEADER_BYTES > envelope.uncompressed_bytes:
+    if envelope.options_bytes > _MAX_OPTIONS_BYTES:
+        raise Rejected(f"the batch's options take {envelope.options_bytes:,} bytes, which is over the limit of {_MAX_OPTIONS_BYTES:,}")
+    if len(batch) - HEADER_BYTES - envelope.options_bytes > envelope.uncompressed_bytes:
         raise Rejected(f"the batch is longer than its stated size of {envelope.uncompressed_bytes:,} bytes")
     check_columns(_payload(envelope, batch), envelope.count, envelope.newest_ms)
+    options = options_of(envelope, batch)
+    if options is not NO_OPTIONS and (options.expected_version is None) != (options.key is None):
+        raise Rejected("an expected version and its key go together")
+    return options
+
+
+def options_of(envelope: Envelope, batch: bytes) -> Options:
+    if not envelope.options_bytes:
+        return NO_OPTIONS
+    try:
+        return _OPTIONS.decode(body_of(batch)[: envelope.options_bytes])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Rejected(f"the batch has options that this broker cannot use: {str(error)[:200]}") from None
+
+
+def read_columns(envelope: Envelope, batch: bytes) -> Columns:
+    return unpack_columns(_payload(envelope, batch))
+
+
+def read_keys(envelope: Envelope, batch: bytes) -> Sequence[bytes | None]:
+    """Empty if all are null."""
+    return unpack_keys(_payload(envelope, batch))
 
 
 def read_batch(batch: bytes, topic: str, partition: int) -> Iterable[Record]:
     """The records of a batch of kind RECORDS that `check_batch` has passed."""
     envelope = Envelope.of(batch)
-    return unpack_columns(_payload(envelope, batch)).records(topic, partition, envelope.first_position)
+    return read_columns(envelope, batch).records(topic, partition, envelope.first_position)
 
 
 def _check_size(count: int, size_bytes: int) -> None:

@@ -11,6 +11,7 @@ class TopicSettings(Struct, frozen=True):
     retention_ms: int | None = None
     retention_bytes: int | None = None  # for each partition
     segment_bytes: int = DEFAULT_SEGMENT_BYTES
+    index_keys: bool = False
 
 
 class Topic(Struct, frozen=True):
@@ -21,6 +22,11 @@ class Topic(Struct, frozen=True):
     retention_ms: int | None
     retention_bytes: int | None
     segment_bytes: int
+    index_keys: bool = False
+
+
+def not_indexed(topic: str) -> str:
+    return f"topic {topic} has no index of its keys: only a topic made with --index-keys has one"
 
 
 class PositionRange(Struct, frozen=True):

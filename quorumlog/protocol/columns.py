@@ -10,7 +10,7 @@ from itertools import chain, islice, repeat
 from typing import Annotated
 
 import msgpack
-from msgspec import DecodeError, Meta, Struct
+from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.msgpack import Decoder
 
 from .errors import Rejected
@@ -35,6 +35,7 @@ _Arrays = tuple[
     Annotated[list[bytes | None], _PER_HEADER],
 ]
 _ARRAYS = Decoder(_Arrays)
+_KEYS = Decoder(tuple[list[bytes | None], Raw, Raw, Raw, Raw, Raw])
 _ARRAY_OF_SIX = b"\x96"
 
 
@@ -57,6 +58,10 @@ class Columns(Struct):
             self.values,
             self.headers or repeat(()),
         )
+
+    def part(self, start: int, stop: int) -> "Columns":
+        timestamps = self.timestamps[start:stop] if len(self.timestamps) > 1 else self.timestamps
+        return Columns(self.keys[start:stop], self.values[start:stop], timestamps, self.headers[start:stop])
 
 
 def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:
@@ -86,6 +91,10 @@ def unpack_columns(payload: bytes) -> Columns:
     keys, values, timestamps, counts, names, data = _unpack(payload)
     pairs = zip(names, data, strict=True)
     return Columns(keys, values, timestamps, [tuple(islice(pairs, n)) for n in counts])
+
+
+def unpack_keys(payload: bytes) -> list[bytes | None]:
+    return _KEYS.decode(_ARRAY_OF_SIX + payload)[0]
 
 
 def check_columns(payload: bytes, count: int, newest_ms: int) -> None:

@@ -17,6 +17,17 @@ class TopicExists(Rejected):
     """A topic of that name is already there."""
 
 
+class PositionConflict(QuorumlogError):
+    """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written."""
+
+    def __init__(self, message: str, actual: int) -> None:
+        super().__init__(message, actual)
+        self.actual = actual
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Unavailable(QuorumlogError):
     """The cluster could not take the request by its deadline. Nothing was written."""
 

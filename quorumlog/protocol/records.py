@@ -30,8 +30,9 @@ class Record(Struct, frozen=True, gc=False):
 
 
 class Ack(Struct, frozen=True, gc=False):
-    """`count` records are durable from `position` on. A batch that the validator skipped has no position."""
+    """`count` records are durable from `position` on. A batch that was skipped or a `duplicate` has no position."""
 
     partition: int
     position: int | None
     count: int
+    duplicate: bool = False  # its source had already written that sequence

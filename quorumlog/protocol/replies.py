@@ -46,6 +46,7 @@ class Appended(_Reply, tag=2):
 class Span(_Reply, tag=3):
     start: int
     end: int
+    found: int | None = None  # if something was sought: its position, or `end` if there is none
 
 
 class Fetched(_Reply, tag=4):
@@ -54,6 +55,7 @@ class Fetched(_Reply, tag=4):
     batches: list[bytes]
     start: int
     end: int
+    searched_to: int = 0  # for a key: it has no other records before this position
 
 
 class Routes(_Reply, tag=5):

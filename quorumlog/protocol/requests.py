@@ -11,8 +11,10 @@ from msgspec.msgpack import Decoder
 
 from .cluster import TopicSettings
 from .ids import PartitionId, TopicId
+from .limits import MAX_STREAM_KEY_BYTES
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
 
 
 class Consistency(StrEnum):
@@ -34,10 +36,16 @@ class Append(_Request, tag=1):
 
 
 class Positions(_Request, tag=2):
-    """Answered by Span. This is the only step of a read that needs a quorum: committed records never change."""
+    """Answered by Span. This is the only step of a read that needs a quorum: committed records never change.
+
+    With `time_ms` it also finds the first record stamped at or after that; with `key`, the first of that key's `last`.
+    """
 
     partition: PartitionId
     consistency: Consistency = Consistency.LINEARIZABLE
+    time_ms: Count | None = None
+    key: StreamKey | None = None
+    last: Count = 0
 
 
 class Fetch(_Request, tag=3):
@@ -46,6 +54,8 @@ class Fetch(_Request, tag=3):
     Without `wait`, the reply has at least one batch if the replica has any, and may pass `max_bytes` by one entry.
     With it, the request stands until the position commits. That reply is pushed whether or not the client is reading,
     so it is small, and may have no batches at all; its `end` then says that there is something to fetch.
+
+    With `key`, the batches hold only that key's records, and a reply to `wait` has none.
     """
 
     partition: PartitionId
@@ -53,6 +63,7 @@ class Fetch(_Request, tag=3):
     max_bytes: Count
     wait: bool = False
     consistency: Consistency = Consistency.LINEARIZABLE
+    key: StreamKey | None = None
 
 
 class Locate(_Request, tag=4):

@@ -1,0 +1,81 @@
+"""A replica's committed records as of one moment, wherever they are. It is made on the event loop and read in a job."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from ...protocol.batch import Envelope, Kind, kind_of, pack_batch, read_columns
+from ..journal.journal import Journal
+from ..raft.entries import ApplicationEntry
+from ..raft.log import RaftLog
+
+
+class Committed:
+    def __init__(self, journal: Journal, log: RaftLog) -> None:
+        self._journal = journal
+        self._stored_index = min(log.commit_index, log.durable_index)
+        # Others' disks can commit an entry that is not yet on ours.
+        unstored = log.cached[max(0, self._stored_index + 1 - log.first_cached_index) :]
+        self._unstored = [e for e in unstored if isinstance(e, ApplicationEntry) and e.index <= log.commit_index]
+
+    def entries(self, position: int, max_bytes: int) -> list[ApplicationEntry]:
+        """From the one that holds `position`. Empty if this replica does not have that."""
+        if self._unstored and position >= self._unstored[0].lowest_position:
+            return [entry for entry in self._unstored if entry.highest_position >= position]
+        return self._journal.read_records(position, self._stored_index, max_bytes)
+
+    def find_time(self, time_ms: int, first_index: int) -> int | None:
+        """The position of the first record stamped at or after `time_ms`."""
+        unstored = (entry for entry in self._unstored if entry.index >= first_index and entry.has_record_from(time_ms))
+        entry = self._journal.find_time(time_ms, first_index, self._stored_index) or next(unstored, None)
+        for envelope, batch in with_envelopes([entry] if entry else [], 0):
+            if envelope.newest_ms >= time_ms:
+                timestamps = read_columns(envelope, batch).timestamps
+                return envelope.first_position + next(n for n, stamp in enumerate(timestamps) if stamp >= time_ms)
+        return None
+
+    def pick(self, positions: Sequence[int], max_bytes: int, max_read_bytes: int) -> tuple[list[bytes], int]:
+        """Batches of just these records, and how many of the positions that covers before a limit is reached."""
+        picked: list[bytes] = []
+        count = 0
+        while count < len(positions) and (not picked or (max_bytes > 0 and max_read_bytes > 0)):
+            entries = self.entries(positions[count], 1)[:1]
+            if not entries:
+                break
+            for envelope, batch in with_envelopes(entries, positions[count]):
+                first = count
+                while count < len(positions) and positions[count] < envelope.end_position:
+                    count += 1
+                parts = _parts(envelope, batch, positions[first:count])
+                picked += parts
+                max_bytes -= sum(map(len, parts))
+                max_read_bytes -= envelope.uncompressed_bytes
+        return picked, count
+
+
+def batches_of(entries: Iterable[ApplicationEntry], position: int) -> list[bytes]:
+    """The batches of records from the one that holds `position`."""
+    batches: list[bytes] = []
+    for entry in entries:
+        held: Iterable[bytes] = entry.batches
+        if entry.lowest_position < position:
+            held = (batch for batch in held if Envelope.of(batch).end_position > position)
+        batches += (batch for batch in held if kind_of(batch) == Kind.RECORDS)
+    return batches
+
+
+def with_envelopes(entries: Iterable[ApplicationEntry], position: int) -> Iterator[tuple[Envelope, bytes]]:
+    return ((Envelope.of(batch), batch) for batch in batches_of(entries, position))
+
+
+def _parts(envelope: Envelope, batch: bytes, positions: Sequence[int]) -> list[bytes]:
+    """A batch for each run of consecutive positions."""
+    if len(positions) in (0, envelope.count):
+        return [batch] if positions else []
+    columns, parts = read_columns(envelope, batch), []
+    for _, pairs in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+        run = [position for _, position in pairs]
+        offset = run[0] - envelope.first_position
+        part, body = pack_batch(columns.part(offset, offset + len(run)))
+        part.first_position, part.append_ms = run[0], envelope.append_ms
+        parts.append(part.wrap(body))
+    return parts
