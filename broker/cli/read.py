@@ -1,8 +1,8 @@
 """`quorumlog read`: records to stdout."""
 
 import base64
-import re
-from typing import Annotated, Literal
+import os
+from typing import Annotated
 
 import msgspec
 from typer import BadParameter, Option
@@ -12,6 +12,7 @@ from ...gateway.client.selection import ConsistencyName
 from ...protocol.addresses import DEFAULT_ADDRESS
 from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
 from .output import emit
+from .places import PLACE_METAVAR, parse_place
 
 
 def read(
@@ -20,11 +21,14 @@ def read(
         int | None, Option(min=0, callback=check_number, metavar="N", help="Read only this partition.")
     ] = None,
     start: Annotated[
-        str | None, Option("--from", metavar="POSITION|earliest|latest", help="Where to begin.  [default: earliest]")
+        str | None, Option("--from", metavar=PLACE_METAVAR, help="Where to begin.  [default: earliest]")
     ] = None,
     last: Annotated[
         int | None,
         Option(min=0, callback=check_number, metavar="N", help="Begin N records before the end of each partition."),
+    ] = None,
+    key: Annotated[
+        str | None, Option("--key", metavar="KEY", help="Read only this key, from a topic made with --index-keys.")
     ] = None,
     limit: Annotated[
         int | None, Option(min=0, callback=check_number, metavar="N", help="Stop after N records.")
@@ -43,24 +47,21 @@ def read(
     """
     if start is not None and last is not None:
         raise BadParameter("both say where to begin; give only one", param_hint="--from and --last")
-    begin = _parse_start(start)
+    begin = parse_place(start or "earliest", "--from")
     render = _json_lines if as_json else _value_lines
     with Client(server, timeout=timeout_s) as client:
         reader = client.read(
-            topic, partition=partition, start=begin, last=last, limit=limit, follow=follow, consistency=consistency
+            topic,
+            partition=partition,
+            start=begin,
+            key=None if key is None else os.fsencode(key),
+            last=last,
+            limit=limit,
+            follow=follow,
+            consistency=consistency,
         )
         for records in reader.batches():
             emit(render(records))
-
-
-def _parse_start(text: str | None) -> int | Literal["earliest", "latest"]:
-    if text is None or text == "earliest":
-        return "earliest"
-    if text == "latest":
-        return "latest"
-    if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise BadParameter(f"expected a position, earliest or latest, not {text!r}", param_hint="--from")
-    return int(text)
 
 
 def _value_lines(records: list[Record]) -> bytes:
