@@ -15,6 +15,7 @@ from ..protocol.requests import (
     DeleteTopic,
     Fetch,
     GetStatus,
+    GroupRequest,
     ListTopics,
     Locate,
     MoveReplicas,
@@ -25,16 +26,24 @@ from ..protocol.requests import (
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .directory import Directory
+from .groups.coordinator import Coordinator
 from .replicas import Replicas
 from .status import Surveyor
 
 
 class Dispatcher:
     def __init__(
-        self, catalog: Catalog, controller: Controller, replicas: Replicas, surveyor: Surveyor, directory: Directory
+        self,
+        catalog: Catalog,
+        controller: Controller,
+        coordinator: Coordinator,
+        replicas: Replicas,
+        surveyor: Surveyor,
+        directory: Directory,
     ) -> None:
         self._catalog = catalog
         self._controller = controller
+        self._coordinator = coordinator
         self._replicas = replicas
         self._surveyor = surveyor
         self._directory = directory
@@ -59,6 +68,8 @@ class Dispatcher:
                 return self._controller.move_replicas(request, respond)
             case GetStatus():
                 self._surveyor.survey(respond)
+            case _ if isinstance(request, GroupRequest):
+                return self._coordinator.handle(request, respond)
         return None
 
     def leader_of(self, partition: PartitionId) -> int | None:

@@ -19,18 +19,19 @@ from ..partitions.journal.storage import Storage
 from ..partitions.partition import Partition
 from ..partitions.raft.settings import RaftSettings
 from ..protocol.handshake import Welcome
-from ..protocol.ids import CATALOG
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .catalog.model import BrokerEntry
 from .directory import Directory
 from .dispatch import Dispatcher
+from .groups.coordinator import Coordinator
 from .network import Network
 from .peers.mesh import Mesh
 from .replicas import Replicas
 from .status import Surveyor
 from .steward import Steward
+from .system import SystemPartition
 
 _HANDOVER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
 _SUCCESSOR_BEATS = 3  # how long it waits for any successor to appear, in heartbeat intervals
@@ -67,7 +68,10 @@ class Node:
         self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random)
         host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index)
         self.catalog = Catalog(host, founding, raft)
-        self.mesh.replicas[CATALOG] = self.catalog.supervisor
+        self.coordinator = Coordinator(host, founding, raft, self.catalog)
+        self._storage = storage
+        self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
+        self.mesh.replicas.update({system.supervisor.id: system.supervisor for system in self._system})
         self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas)
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
@@ -75,12 +79,12 @@ class Node:
         self._steward = Steward(me, *parts)
         surveyor = Surveyor(founding.cluster_id, *parts, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
-        dispatcher = Dispatcher(self.catalog, controller, self.replicas, surveyor, self.directory)
+        dispatcher = Dispatcher(self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory)
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks)
 
     async def start(self) -> None:
-        await self.catalog.create_replica()
-        for run in (self.mesh.run, self.catalog.supervisor.run, self.replicas.run, self.gateway.run):
+        await self._storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
+        for run in (self.mesh.run, *(it.supervisor.run for it in self._system), self.replicas.run, self.gateway.run):
             self._tasks.start_soon(run)
         self._tasks.start_soon(self._steward.run, self._raft)
 

@@ -22,9 +22,10 @@ from ..partitions.supervisor import Supervisor
 from ..protocol.cluster import TopicSettings
 from ..protocol.ids import PartitionId
 from ..protocol.validation import EntryValidator
-from .catalog.catalog import Catalog, founding_snapshot
+from .catalog.catalog import Catalog
 from .catalog.model import Placement
 from .catalog.placement import leader_order, member_for
+from .system import founding_snapshot
 
 _NOTHING = Snapshot(0, 0, Configuration(()), b"")
 

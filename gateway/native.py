@@ -17,13 +17,19 @@ from ..protocol.requests import (
     Append,
     Call,
     Cancel,
+    CommitPositions,
     DeleteTopic,
+    DescribeGroup,
     Fetch,
     GetStatus,
+    GroupHeartbeat,
+    JoinGroup,
+    ListGroups,
     ListTopics,
     Locate,
     MoveReplicas,
     Request,
+    SyncGroup,
 )
 from .client.connection import ByteStream, receive
 from .outlet import Outlet
@@ -131,12 +137,14 @@ def _cost_bytes(request: Request) -> int:
     match request:
         case Append():
             return _CALL_OVERHEAD_BYTES + len(request.batch)
-        case Fetch(wait=True) | DeleteTopic() | MoveReplicas():
+        case Fetch(wait=True) | DeleteTopic() | MoveReplicas() | GroupHeartbeat() | JoinGroup() | SyncGroup():
             return 0
         case Fetch():
             return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | ListTopics():
+        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup():
             return MIB
+        case CommitPositions():
+            return _CALL_OVERHEAD_BYTES + sum(100 + len(saved.note) for saved in request.positions)
         case Locate():
             return _CALL_OVERHEAD_BYTES + 5 * MAX_TOPIC_PARTITIONS
     return _CALL_OVERHEAD_BYTES

@@ -1,10 +1,10 @@
 """Every listener's way in: a request is answered by this broker if it can be, and otherwise by the leader."""
 
 from ..partitions.proposals import too_large
-from ..protocol.ids import CATALOG, PartitionId
+from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.limits import MAX_PACKED_BYTES
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
-from ..protocol.requests import Append, Consistency, Fetch, Positions, Request
+from ..protocol.requests import Append, Consistency, Fetch, GroupRequest, Positions, Request
 from .backend import Backend
 from .forwarder import Forwarder
 
@@ -53,4 +53,4 @@ def _deciding_partition(request: Request) -> PartitionId | None:
         return request.partition
     if isinstance(request, Positions | Fetch):
         return None if request.consistency is Consistency.LOCAL else request.partition
-    return CATALOG
+    return GROUPS if isinstance(request, GroupRequest) else CATALOG

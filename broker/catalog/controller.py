@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from ...partitions.proposals import no_leader
 from ...protocol.errors import Rejected
 from ...protocol.ids import new_id
 from ...protocol.limits import check_topic_name
 from ...protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Routes, Topics
 from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
 from ..directory import Directory
-from .catalog import LABEL, Catalog
+from .catalog import Catalog
 from .model import AddTopic, BeginDelete, BeginMove, ChangeSettings, Command, PreferLeader, RegisterBroker, TopicEntry
 
 Verdict = Callable[[], Reply | None]
@@ -32,14 +31,14 @@ class Controller:
         elif not request.fresh and (topic := self._find(request.topic)):
             respond(self._routes(topic))
         else:
-            self._when_current(partial(self._locate_now, request, respond), respond)
+            self._catalog.when_current(partial(self._locate_now, request, respond), respond)
 
     def list_topics(self, respond: Respond) -> None:
         def answer() -> None:
             topics = sorted(self._catalog.state.named.items())
             respond(Topics([topic.describe() for _, topic in topics if not topic.deleting]))
 
-        self._when_current(answer, respond)
+        self._catalog.when_current(answer, respond)
 
     def create_topic(self, request: CreateTopic, respond: Respond) -> None:
         if refusal := _refuse_name(request.name):
@@ -99,9 +98,6 @@ class Controller:
         else:
             cure = "`quorumlog topic list` shows those that exist, and `quorumlog topic create` makes one"
             respond(Failure(Code.TOPIC_NOT_FOUND, f"there is no topic {request.topic}: {cure}"))
-
-    def _when_current(self, then: Callable[[], None], respond: Respond) -> None:
-        self._catalog.confirm(lambda current: then() if current else respond(no_leader(LABEL)))
 
     def _submit_and_await(self, command: Command, verdict: Verdict, respond: Respond) -> Abandon:
         """For a command that only begins something. The answer waits until `verdict` has one."""

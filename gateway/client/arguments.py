@@ -96,7 +96,9 @@ def data(what: str, value: object) -> bytes | None:
 def stream_key(key: Data) -> bytes | None:
     checked = data("a key", key)
     if checked and len(checked) > MAX_STREAM_KEY_BYTES:
-        raise Rejected(f"a key of {len(checked):,} bytes is over the limit of 64 KiB for reading by key and for versions")
+        raise Rejected(
+            f"a key of {len(checked):,} bytes is over the limit of 64 KiB for reading by key and for versions"
+        )
     return checked
 
 

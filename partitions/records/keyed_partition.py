@@ -28,7 +28,12 @@ _Held = list[tuple[IndexedProposal, bytes | None]]  # each with the key in its c
 
 class KeyedPartition(RecordPartition):
     def __init__(
-        self, host: Host, opened: Opened[RecordMachine], settings: RaftSettings, on_change: Callable[[], None], confirm_settings: ConfirmSettings
+        self,
+        host: Host,
+        opened: Opened[RecordMachine],
+        settings: RaftSettings,
+        on_change: Callable[[], None],
+        confirm_settings: ConfirmSettings,
     ) -> None:
         super().__init__(host, opened, settings, on_change, confirm_settings)
         self._indexer = Indexer(self)

@@ -161,7 +161,9 @@ def check_batch(envelope: Envelope, batch: bytes) -> Options:
         raise Rejected("the batch uses flags that this broker does not know; upgrade the brokers")
     _check_size(envelope.count, envelope.uncompressed_bytes)
     if envelope.options_bytes > _MAX_OPTIONS_BYTES:
-        raise Rejected(f"the batch's options take {envelope.options_bytes:,} bytes, which is over the limit of {_MAX_OPTIONS_BYTES:,}")
+        raise Rejected(
+            f"the batch's options take {envelope.options_bytes:,} bytes, and the limit is {_MAX_OPTIONS_BYTES:,}"
+        )
     if len(batch) - HEADER_BYTES - envelope.options_bytes > envelope.uncompressed_bytes:
         raise Rejected(f"the batch is longer than its stated size of {envelope.uncompressed_bytes:,} bytes")
     check_columns(_payload(envelope, batch), envelope.count, envelope.newest_ms)

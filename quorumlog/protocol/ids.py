@@ -18,7 +18,9 @@ class PartitionId(Struct, frozen=True, order=True, array_like=True, cache_hash=T
         return f"{self.topic_id}-{self.number}"
 
 
+# The system partitions share a topic id that no topic can have.
 CATALOG = PartitionId("0" * 32, 0)
+GROUPS = PartitionId("0" * 32, 1)
 
 
 def new_id(random: Random) -> str:

@@ -21,6 +21,8 @@ MAX_SOURCE_CHARACTERS = 255
 MAX_SOURCES = 100_000  # on one partition
 MAX_GROUP_CHARACTERS = 255
 MAX_GROUP_MEMBERS = 1000
+MAX_GROUP_POSITIONS = 100_000
+MAX_GROUP_DATA_BYTES = 4 * MIB  # of all members' offers
 
 DEFAULT_SEGMENT_BYTES = 64 * MIB
 MIN_SEGMENT_BYTES = 1 * KIB
@@ -37,3 +39,8 @@ _TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
 def check_topic_name(name: str) -> None:
     if not _TOPIC_NAME.fullmatch(name) or name in (".", ".."):
         raise Rejected(f"{name[:260]!r} is not a topic name: use 1-249 characters from A-Za-z0-9._- (not . or ..)")
+
+
+def check_group_name(name: str) -> None:
+    if not 1 <= len(name) <= MAX_GROUP_CHARACTERS or not name.isprintable():
+        raise Rejected(f"{name[:260]!r} is not a group name: use 1-{MAX_GROUP_CHARACTERS} printable characters")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from .cluster import ClusterStatus, Topic
+from .groups import GroupView, MemberView, SavedPosition, Share
 
 
 class Code(IntEnum):
@@ -17,6 +18,11 @@ class Code(IntEnum):
     TOPIC_NOT_FOUND = 2
     TOPIC_EXISTS = 3
     FORGOTTEN = 4  # the batch is so old that the partition cannot tell whether it is a repeat
+    REBALANCING = 5  # join the group again
+    UNKNOWN_MEMBER = 6  # the member has been dropped, and has lost its partitions
+    STALE_GENERATION = 7
+    INCONSISTENT_GROUP = 8
+    GROUP_NOT_EMPTY = 9
     # Passing: ask again.
     NOT_LEADER = 20
     UNAVAILABLE = 21
@@ -82,7 +88,27 @@ class Pulse(_Reply, tag=9):
     """Sent under id 0 to show that the broker is alive while it owes answers."""
 
 
-Reply = Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse
+class Joined(_Reply, tag=10):
+    """Only the group's `leader` is told the `members`. It shares the partitions out among them."""
+
+    generation: int
+    protocol: str
+    leader: str
+    members: list[MemberView]
+
+
+class Assigned(_Reply, tag=11):
+    """The member's share, and the group's positions on those of its partitions that have one."""
+
+    share: Share
+    positions: list[SavedPosition]
+
+
+class Groups(_Reply, tag=12):
+    groups: list[GroupView]
+
+
+Reply = Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse | Joined | Assigned | Groups
 Respond = Callable[[Reply], None]
 Abandon = Callable[[], object]  # withdraws a request that is waiting, which then gets no reply
 

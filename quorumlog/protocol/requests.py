@@ -10,11 +10,13 @@ from msgspec import Meta, Struct
 from msgspec.msgpack import Decoder
 
 from .cluster import TopicSettings
+from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
-from .limits import MAX_STREAM_KEY_BYTES
+from .limits import MAX_GROUP_MEMBERS, MAX_STREAM_KEY_BYTES
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
+_Timeout = Annotated[int, Meta(ge=1, le=24 * 3600 * 1000)]
 
 
 class Consistency(StrEnum):
@@ -122,8 +124,80 @@ class MoveReplicas(_Request, tag=11):
 
 
 class Cancel(_Request, tag=12):
-    """Sent under the id of a standing Fetch, which then gets no reply."""
+    """Sent under the id of a request that is standing, which then gets no reply."""
 
+
+class JoinGroup(_Request, tag=13):
+    """Answered by Joined, once every member has joined. The member draws its own id, so a retry is recognised.
+
+    `generation` is the last that it was told of. If that is the group's present one, the join asks for a new one.
+    A member is dropped after `session_ms` without a request, or if it has not joined `rebalance_ms` into a rebalance.
+    """
+
+    group: str
+    member: Annotated[str, Meta(min_length=1, max_length=255)]
+    generation: int
+    kind: Name  # members of different kinds cannot share a group
+    offers: Annotated[list[Offer], Meta(max_length=16)]  # the preferred first
+    session_ms: _Timeout
+    rebalance_ms: _Timeout
+    client: Name = ""
+
+
+class SyncGroup(_Request, tag=14):
+    """Answered by Assigned, once the `shares` that the group's leader sends have committed. Others send none."""
+
+    group: str
+    member: Name
+    generation: int
+    shares: Annotated[list[Share], Meta(max_length=MAX_GROUP_MEMBERS)] = []
+
+
+class GroupHeartbeat(_Request, tag=15):
+    """Answered by Done after `wait_ms` or half the session, or by REBALANCING as soon as the member must join again."""
+
+    group: str
+    member: Name
+    generation: int
+    wait_ms: Count = 0
+
+
+class LeaveGroup(_Request, tag=16):
+    """Answered by Done."""
+
+    group: str
+    member: Name
+
+
+class CommitPositions(_Request, tag=17):
+    """Answered by Done. Without a `member`, the group must have none. Without `rewind`, no position goes back."""
+
+    group: str
+    member: Name
+    generation: int
+    positions: list[SavedPosition]
+    rewind: bool = False
+
+
+class DescribeGroup(_Request, tag=18):
+    """Answered by Groups, with that one or none."""
+
+    group: str
+
+
+class ListGroups(_Request, tag=19):
+    """Answered by Groups, without their members and positions."""
+
+
+class DeleteGroup(_Request, tag=20):
+    """Answered by Done, also if there is no such group."""
+
+    group: str
+
+
+GroupRequest = (
+    JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
+)
 
 Request = (
     Append
@@ -138,6 +212,7 @@ Request = (
     | TransferLeader
     | MoveReplicas
     | Cancel
+    | GroupRequest
 )
 
 

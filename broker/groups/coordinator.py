@@ -1,0 +1,128 @@
+"""Answers requests about groups. The coordinator is whichever broker leads the groups' system partition."""
+
+from functools import partial
+
+from ...partitions.host import Host
+from ...partitions.journal.metastore import Founding
+from ...partitions.proposals import no_leader
+from ...partitions.raft.roles.leader import LeaderRole
+from ...partitions.raft.settings import RaftSettings
+from ...protocol.errors import Rejected
+from ...protocol.groups import GroupView, Phase
+from ...protocol.ids import GROUPS
+from ...protocol.limits import check_group_name
+from ...protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
+from ...protocol.requests import (
+    CommitPositions,
+    DeleteGroup,
+    DescribeGroup,
+    GroupHeartbeat,
+    GroupRequest,
+    JoinGroup,
+    LeaveGroup,
+    ListGroups,
+    SyncGroup,
+)
+from ..catalog.catalog import Catalog
+from ..system import SystemPartition
+from .group import Group
+from .state import Commit, ForgetTopics, GroupsMachine, RemoveGroup, has_members, unknown_member
+
+
+class Coordinator:
+    def __init__(self, host: Host, founding: Founding, settings: RaftSettings, catalog: Catalog) -> None:
+        self.store = SystemPartition(GROUPS, "the coordinator of groups", GroupsMachine, host, founding, settings)
+        self._catalog = catalog
+        self._clock = host.clock
+        self._leadership: LeaderRole | None = None
+        self._groups: dict[str, Group] = {}  # those that have members, or have only just lost the last
+        self._deletions_seen = 0
+        self.store.watchers.append(self._follow_leadership)
+        catalog.watchers.append(self._follow_catalog)
+
+    def handle(self, request: GroupRequest, respond: Respond) -> Abandon | None:
+        if self._leadership is None:
+            respond(no_leader(self.store.label))
+            return None
+        if isinstance(request, ListGroups):
+            self.store.when_current(partial(self._list, respond), respond)
+            return None
+        try:
+            check_group_name(request.group)
+        except Rejected as error:
+            respond(Failure(Code.REJECTED, str(error)))
+            return None
+        name, group = request.group, self._groups.get(request.group)
+        match request:
+            case JoinGroup():
+                return self._join(request, respond)
+            case SyncGroup() if group:
+                return group.sync(request, respond)
+            case GroupHeartbeat() if group:
+                return group.heartbeat(request, respond)
+            case LeaveGroup():
+                if group:
+                    group.remove(request.member)
+                respond(Done())
+            case DescribeGroup():
+                self.store.when_current(partial(self._describe, name, respond), respond)
+            case DeleteGroup() | CommitPositions(member="") if group and group.members:
+                respond(has_members(name))
+            case DeleteGroup():
+                self.store.submit(RemoveGroup(name), respond)
+            case CommitPositions(_, member) if not member or (group and member in group.members):
+                self.store.submit(Commit(name, member, request.generation, request.positions, request.rewind), respond)
+            case _:
+                respond(unknown_member(name))
+        return None
+
+    def _join(self, request: JoinGroup, respond: Respond) -> Abandon | None:
+        group = self._groups.get(request.group) or self._load(request.group)
+        abandon = group.join(request, respond)
+        if group.members:
+            self._groups[group.name] = group
+        return abandon
+
+    def _load(self, name: str) -> Group:
+        return Group(name, self.store, self._clock, partial(self._groups.pop, name))
+
+    def _list(self, respond: Respond) -> None:
+        names = sorted(self.store.state.groups.keys() | self._groups.keys())
+        respond(Groups([self._view(name, whole=False) for name in names]))
+
+    def _describe(self, name: str, respond: Respond) -> None:
+        known = name in self.store.state.groups or name in self._groups
+        respond(Groups([self._view(name, whole=True)] if known else []))
+
+    def _view(self, name: str, *, whole: bool) -> GroupView:
+        stored, group = self.store.state.group(name), self._groups.get(name)
+        deleted = self._catalog.state.deleted
+        positions = [it for it in stored.positions.values() if it.partition.topic_id not in deleted] if whole else []
+        if group is None:
+            return GroupView(name, Phase.EMPTY, stored.generation.number, stored.generation.kind, "", [], positions)
+        members = group.views() if whole else []
+        return GroupView(name, group.phase, group.generation, group.kind, group.protocol, members, positions)
+
+    def _follow_leadership(self) -> None:
+        running = self.store.supervisor.running
+        leader = running.raft.leading if running else None
+        leadership = leader if leader and leader.established else None
+        if leadership is self._leadership:
+            return
+        self._leadership, self._deletions_seen = leadership, 0
+        for group in self._groups.values():
+            group.close(no_leader(self.store.label))
+        self._groups.clear()
+        if leadership:
+            stored = self.store.state.groups
+            self._groups.update({name: self._load(name) for name, group in stored.items() if group.generation.members})
+            self._follow_catalog()
+
+    def _follow_catalog(self) -> None:
+        self.store.set_priorities(self._catalog.leader_order())
+        deleted = self._catalog.state.deleted
+        if self._leadership and len(deleted) != self._deletions_seen:
+            self._deletions_seen = len(deleted)
+            in_use = {partition.topic_id for group in self.store.state.groups.values() for partition in group.positions}
+            if gone := sorted(in_use & deleted.keys()):
+                self.store.take_report(ForgetTopics(gone))

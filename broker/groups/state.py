@@ -1,0 +1,160 @@
+"""What is replicated of groups: each one's latest finished generation, and its positions. Nothing here expires.
+
+A commit is checked against the generation before it in the log. A new owner learns its positions only after its own
+generation is logged, so no commit from an old owner can follow that, whatever any coordinator believes.
+"""
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from ...partitions.state_machine import decode_versioned, encode_versioned
+from ...protocol.groups import Offer, SavedPosition, Share
+from ...protocol.ids import PartitionId
+from ...protocol.limits import MAX_GROUP_POSITIONS
+from ...protocol.replies import Code, Done, Failure, Reply
+from ..system import SystemMachine
+
+
+class _Stored(Struct, frozen=True, array_like=True):
+    """New fields go last, with a default."""
+
+
+class MemberEntry(_Stored, frozen=True):
+    id: str
+    client: str
+    offers: list[Offer]
+    session_ms: int
+    rebalance_ms: int
+    share: Share | None = None
+
+
+class Generation(_Stored, frozen=True):
+    number: int = 0
+    kind: str = ""
+    protocol: str = ""
+    members: list[MemberEntry] = []  # the group's leader first
+
+
+class SetGeneration(_Stored, frozen=True, tag=1):
+    group: str
+    generation: Generation
+
+
+class Commit(_Stored, frozen=True, tag=2):
+    group: str
+    member: str
+    generation: int
+    positions: list[SavedPosition]
+    rewind: bool
+
+
+class RemoveGroup(_Stored, frozen=True, tag=3):
+    group: str
+
+
+class ForgetTopics(_Stored, frozen=True, tag=4):
+    topic_ids: list[str]
+
+
+class _SavedGroup(_Stored, frozen=True):
+    name: str
+    generation: Generation
+    positions: list[SavedPosition]
+
+
+class _Saved(_Stored, frozen=True):
+    groups: list[_SavedGroup] = []
+    revision: int = 0
+
+
+Command = SetGeneration | Commit | RemoveGroup | ForgetTopics
+
+_SAVED = Decoder(_Saved)
+_COMMAND: Decoder[Command] = Decoder(Command)
+
+
+class StoredGroup:
+    def __init__(self, generation: Generation, positions: list[SavedPosition]) -> None:
+        self.generation = generation
+        self.positions = {saved.partition: saved for saved in positions}
+
+
+class GroupsState:
+    def __init__(self, state: bytes = b"") -> None:
+        saved = decode_versioned(state, _SAVED, "the groups' snapshot") if state else _Saved()
+        self.groups = {group.name: StoredGroup(group.generation, group.positions) for group in saved.groups}
+        self.revision = saved.revision
+
+    def encode(self) -> bytes:
+        groups = [_SavedGroup(name, it.generation, list(it.positions.values())) for name, it in self.groups.items()]
+        return encode_versioned(_Saved(groups, self.revision))
+
+    def group(self, name: str) -> StoredGroup:
+        """One that is not known is empty."""
+        return self.groups.get(name) or StoredGroup(Generation(), [])
+
+    def execute(self, command: Command) -> Reply:
+        if isinstance(command, ForgetTopics):
+            self._forget(set(command.topic_ids))
+            return Done()
+        group = self.group(command.group)
+        match command:
+            case SetGeneration(_, generation):
+                if generation.number > group.generation.number:
+                    group.generation = generation
+            case Commit():
+                if refusal := _refuse_commit(group, command):
+                    return refusal
+                for saved in command.positions:
+                    known = group.positions.get(saved.partition)
+                    if command.rewind or known is None or saved.position >= known.position:
+                        group.positions[saved.partition] = saved
+            case RemoveGroup(name) if group.generation.members:
+                return has_members(name)
+        self.groups[command.group] = group
+        if isinstance(command, RemoveGroup):
+            del self.groups[command.group]
+        self.revision += 1
+        return Done()
+
+    def _forget(self, topic_ids: set[str]) -> None:
+        for group in self.groups.values():
+            for partition in [partition for partition in group.positions if partition.topic_id in topic_ids]:
+                del group.positions[partition]
+                self.revision += 1
+
+
+class GroupsMachine(SystemMachine[GroupsState]):
+    def decode(self, state: bytes) -> GroupsState:
+        return GroupsState(state)
+
+    def execute(self, command: bytes) -> Reply:
+        return self.state.execute(decode_versioned(command, _COMMAND, "a command for the groups"))
+
+
+def has_members(group: str) -> Failure:
+    return Failure(Code.GROUP_NOT_EMPTY, f"group {group} has members: stop its consumers, or wait for them to expire")
+
+
+def unknown_member(group: str) -> Failure:
+    return Failure(Code.UNKNOWN_MEMBER, f"the consumer is no longer a member of group {group}")
+
+
+def stale_generation(group: str) -> Failure:
+    return Failure(Code.STALE_GENERATION, f"group {group} has shared its partitions out again")
+
+
+def _refuse_commit(group: StoredGroup, commit: Commit) -> Failure | None:
+    partitions: set[PartitionId] = {saved.partition for saved in commit.positions}
+    if len(group.positions) + sum(partition not in group.positions for partition in partitions) > MAX_GROUP_POSITIONS:
+        return Failure(Code.REJECTED, f"a group keeps up to {MAX_GROUP_POSITIONS:,} positions")
+    if not commit.member:
+        return has_members(commit.group) if group.generation.members else None
+    member = next((member for member in group.generation.members if member.id == commit.member), None)
+    if member is None or member.share is None:
+        return unknown_member(commit.group)
+    if commit.generation != group.generation.number:
+        return stale_generation(commit.group)
+    if member.share.partitions is not None and not partitions.issubset(member.share.partitions):
+        return Failure(Code.STALE_GENERATION, f"another member of group {commit.group} has that partition")
+    return None

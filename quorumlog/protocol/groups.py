@@ -1,0 +1,61 @@
+"""What the members of a group and its coordinator exchange. The coordinator never looks inside `data`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from .ids import PartitionId
+
+Name = Annotated[str, Meta(max_length=255)]
+
+
+class Phase(StrEnum):
+    EMPTY = "empty"
+    JOINING = "joining"  # waiting for every member to join again
+    SYNCING = "syncing"  # waiting for the group's leader to share the partitions out
+    STABLE = "stable"
+
+
+class _Part(Struct, frozen=True, array_like=True):
+    pass
+
+
+class Offer(_Part, frozen=True):
+    """A way of sharing partitions that a member can follow, and what the group's leader needs to know of it."""
+
+    protocol: Name
+    data: bytes
+
+
+class Share(_Part, frozen=True):
+    """A member may commit only for its `partitions`. With None, for any."""
+
+    member: Name
+    partitions: list[PartitionId] | None = None
+    data: bytes = b""
+
+
+class SavedPosition(_Part, frozen=True):
+    """The next position that the group is to handle."""
+
+    partition: PartitionId
+    position: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    note: Annotated[str, Meta(max_length=4096)] = ""
+
+
+class MemberView(_Part, frozen=True):
+    id: str
+    client: str
+    data: bytes  # of its offer for the group's protocol
+    share: Share | None = None
+
+
+class GroupView(_Part, frozen=True):
+    name: str
+    phase: Phase
+    generation: int
+    kind: str
+    protocol: str
+    members: list[MemberView]
+    positions: list[SavedPosition]
