@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.errors import QuorumlogError
-from . import append, bench, cluster, dev, read, serve, topic
+from . import append, bench, cluster, dev, export, gateway, group, read, serve, topic
 from .output import tell
 
 app = typer.Typer(
@@ -18,11 +18,14 @@ app = typer.Typer(
 )
 app.command()(dev.dev)
 app.command()(serve.serve)
+app.command()(gateway.gateway)
 app.command()(append.append)
 app.command()(read.read)
+app.command()(export.export)
 app.command()(cluster.status)
 app.command()(bench.bench)
 app.add_typer(topic.app, name="topic")
+app.add_typer(group.app, name="group")
 app.add_typer(cluster.app, name="cluster")
 
 

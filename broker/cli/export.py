@@ -1,0 +1,5 @@
+"""`quorumlog export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`quorumlog gateway`."""
+
+
+def gateway() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`quorumlog group`."""
+
+import typer
+
+app = typer.Typer()
