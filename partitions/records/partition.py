@@ -139,10 +139,10 @@ class RecordPartition(Partition[RecordMachine]):
         if state.sealed:
             respond(deleted(self.machine.topic))
         elif request.time_ms is not None:
-            committed = Committed(self.journal, self.raft.log)
+            committed, respond = Committed(self.journal, self.raft.log), self._impatient(respond)
             self._in_job(partial(committed.find_time, request.time_ms, state.start.index), found, respond)
         elif request.key is not None:
-            self._seek_key(request.key, request.last, span, respond)
+            self._seek_key(request.key, request.last, span, self._impatient(respond))
         else:
             respond(span)
 
@@ -175,12 +175,25 @@ class RecordPartition(Partition[RecordMachine]):
         elif not state.start.position <= position < state.end_position:
             respond(self._fetched([]))
         elif request.key is not None:
-            self._read_key(request.key, request, respond)
+            self._read_key(request.key, request, self._impatient(respond))
         elif entries := self._recent_entries(position, max_bytes):
             respond(self._fetched(batches_of(entries, position)))
         else:
-            job = partial(Committed(self.journal, log).entries, position, max_bytes)
+            job, respond = partial(Committed(self.journal, log).entries, position, max_bytes), self._impatient(respond)
             self._in_job(job, partial(self._read_finished, position, respond), respond)
+
+    def _impatient(self, respond: Respond) -> Respond:
+        """A client waits for as long as its broker is alive, so a read that hangs on the disk is sent elsewhere."""
+
+        def once(reply: Reply) -> None:
+            if alarm.callback is not None:
+                alarm.cancel()
+                respond(reply)
+
+        clock, hung = self.host.clock, f"broker {self.me.broker}'s disk hangs on a read of {self.label}"
+        deadline_s = clock.now() + self.raft.state.settings.stall_s
+        alarm = clock.call_at(deadline_s, partial(once, Failure(Code.NOT_LEADER, hung)))
+        return once
 
     def _in_job(self, job: Callable[[], T], then: Callable[[T], None], respond: Respond) -> None:
         """A journal that was closed under a job shows it nothing, and that is no answer."""
