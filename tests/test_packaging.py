@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster.support import by_network, quake_lines, text_of
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.thorough, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -58,7 +58,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     expected_position: _Whole | None = None
     expected_version: _Whole | None = None  # how many records `key` has so far
-    key: bytes | None = None
+    key: Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)] | None = None
     source: Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)] | None = None
     sequence: _Whole = 0
 

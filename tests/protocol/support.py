@@ -20,14 +20,15 @@ def payload_of(keys=(), values=(b"a",), timestamps=(5,), counts=(), names=(), da
     return b"".join(map(msgpack.packb, (keys, values, timestamps, counts, names, data)))
 
 
-def forge(payload, *, compress=False, **fields):
+def forge(payload, *, compress=False, options=b"", **fields):
     """A batch with a true checksum around any payload. By default it claims one record at time 5."""
-    body = lz4.block.compress(payload, store_size=False) if compress else payload
+    body = options + (lz4.block.compress(payload, store_size=False) if compress else payload)
     envelope = Envelope(
         codec=Codec.LZ4_BLOCK if compress else Codec.NONE,
         newest_ms=5,
         count=1,
         uncompressed_bytes=len(payload),
+        options_bytes=len(options),
         checksum=crc32.iscsi(body),
     )
     return replace(envelope, **fields).wrap(body)

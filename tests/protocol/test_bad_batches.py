@@ -38,7 +38,8 @@ def test_forged_batch_passes_when_nothing_is_wrong():
         ({"payload_format": 1}, "cannot be appended"),
         ({"codec": 2}, "codec 2"),
         ({"flags": 2}, "upgrade"),
-        ({"options_bytes": 1}, "upgrade"),
+        ({"options_bytes": 1}, f"holds {len(GOOD) - 1}"),
+        ({"options_bytes": 2**32 - 1}, "options take"),
         ({"checksum": 0}, "checksum"),
         ({"count": 0}, "from 1 to 65,536 records"),
         ({"count": 2}, "stated count of 2"),
@@ -93,6 +94,57 @@ def test_negative_number_is_rejected(columns):
 )
 def test_malformed_payload_is_rejected(payload):
     assert "does not decode" in rejection(forge(payload))
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_largest_options_pass_and_leave_the_records_readable(compress):
+    most = 2**63 - 1
+    numbers = dict.fromkeys(["expected_position", "expected_version", "sequence"], most)
+    options = msgpack.packb({**numbers, "key": bytes(64 * 1024), "source": "\U0001f30d" * 255})
+    batch = forge(FULL, count=2, compress=compress, options=options)
+    check(batch)
+    assert [record.key for record in read_batch(batch, "t", 0)] == [b"k", None]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"expected_mood": 1}, "unknown field `expected_mood`"),
+        ({"expected_position": -1}, ">= 0"),
+        ({"expected_position": 2**63}, "expected_position"),
+        ({"expected_position": "1"}, "expected_position"),
+        ({"expected_position": True}, "expected_position"),
+        ({"expected_version": 1}, "go together"),
+        ({"key": b"k"}, "go together"),
+        ({"expected_version": -1, "key": b"k"}, ">= 0"),
+        ({"expected_version": 1, "key": "text"}, "key"),
+        ({"expected_version": 1, "key": bytes(64 * 1024 + 1)}, "<= 65536"),
+        ({"expected_version": 1, "key": bytes(70_000)}, "options take"),
+        ({"source": ""}, "source"),
+        ({"source": "s" * 256}, "<= 255"),
+        ({"source": "s", "sequence": -1}, ">= 0"),
+        ({"source": "s", "sequence": None}, "sequence"),
+        ([1], "cannot use"),
+        (None, "cannot use"),
+    ],
+    ids=lambda each: str(each)[:50],
+)
+def test_wrong_options_are_rejected(options, words):
+    assert words in rejection(forge(GOOD, options=msgpack.packb(options)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [b"\x81", b"\x80\x80", b"\x81\xa6source\xa1\xff", b"\x81\xa1\xff\x01", b"\x91" * 60_000, b"\xdf\xff\xff\xff\xff"],
+    ids=["cut", "two maps", "source is not UTF-8", "name is not UTF-8", "nested arrays", "endless map"],
+)
+def test_malformed_options_are_rejected(options):
+    assert "cannot use" in rejection(forge(GOOD, options=options))
+
+
+def test_checksum_covers_the_options():
+    batch = forge(GOOD, options=msgpack.packb({"expected_position": 6}))
+    assert "checksum" in rejection(batch.replace(b"position\x06", b"position\x07"))
 
 
 @pytest.mark.parametrize("compress", [False, True])

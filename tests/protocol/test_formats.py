@@ -7,10 +7,11 @@ from msgpack import packb
 
 from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus, Record, Topic
 from quorumlog.protocol import replies, requests
-from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, read_batch
+from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, Options, options_of, pack_batch, read_batch
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.framing import FrameReader, encode_frame
+from quorumlog.protocol.groups import GroupView, MemberView, Offer, Phase, SavedPosition, Share
 from quorumlog.protocol.handshake import ClientHello, Unwelcome, Welcome, encode_hello
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.replies import ANSWERS, Answer, Code
@@ -47,6 +48,7 @@ TOPIC = {
     "retention_ms": 1,
     "retention_bytes": None,
     "segment_bytes": 2,
+    "index_keys": True,
 }
 BROKER = {"id": 1, "address": "a:1", "alive": True}
 STATE = {
@@ -60,15 +62,21 @@ STATE = {
     "start": 4,
     "end": 5,
 }
+SHARE, SHARE_FIELDS = Share("m", [PARTITION], b"share"), ["m", [[ID, 3]], b"share"]
+SAVED, SAVED_FIELDS = SavedPosition(PARTITION, 9, "note"), [[ID, 3], 9, "note"]
+MEMBER, MEMBER_FIELDS = MemberView("m", "host", b"offer", SHARE), ["m", "host", b"offer", SHARE_FIELDS]
 
 REQUESTS = [
     (requests.Append(PARTITION, b"batch", age_ms=5), [1, [ID, 3], b"batch", 5]),
-    (requests.Positions(PARTITION, Consistency.LEASE), [2, [ID, 3], "lease"]),
-    (requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True), [3, [ID, 3], 4, 5, True, "linearizable"]),
+    (requests.Positions(PARTITION, Consistency.LEASE, time_ms=4, key=b"k", last=5), [2, [ID, 3], "lease", 4, b"k", 5]),
+    (
+        requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True, key=b"k"),
+        [3, [ID, 3], 4, 5, True, "linearizable", b"k"],
+    ),
     (requests.Locate("t", create=True), [4, "t", False, True]),
     (
-        requests.CreateTopic("t", ID, partitions=4, replicas=3, settings=TopicSettings(1, None, 2)),
-        [5, "t", ID, 4, 3, {"retention_ms": 1, "retention_bytes": None, "segment_bytes": 2}],
+        requests.CreateTopic("t", ID, partitions=4, replicas=3, settings=TopicSettings(1, None, 2, True)),
+        [5, "t", ID, 4, 3, {"retention_ms": 1, "retention_bytes": None, "segment_bytes": 2, "index_keys": True}],
     ),
     (requests.DeleteTopic(ID), [6, ID]),
     (requests.ListTopics(), [7]),
@@ -77,12 +85,23 @@ REQUESTS = [
     (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
     (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
     (requests.Cancel(), [12]),
+    (
+        requests.JoinGroup("g", "m", 2, "kind", [Offer("p", b"offer")], session_ms=3, rebalance_ms=4, client="host"),
+        [13, "g", "m", 2, "kind", [["p", b"offer"]], 3, 4, "host"],
+    ),
+    (requests.SyncGroup("g", "m", 2, [SHARE]), [14, "g", "m", 2, [SHARE_FIELDS]]),
+    (requests.GroupHeartbeat("g", "m", 2, wait_ms=3), [15, "g", "m", 2, 3]),
+    (requests.LeaveGroup("g", "m"), [16, "g", "m"]),
+    (requests.CommitPositions("g", "m", 2, [SAVED], rewind=True), [17, "g", "m", 2, [SAVED_FIELDS], True]),
+    (requests.DescribeGroup("g"), [18, "g"]),
+    (requests.ListGroups(), [19]),
+    (requests.DeleteGroup("g"), [20, "g"]),
 ]
 REPLIES = [
     (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
-    (replies.Span(start=1, end=9), [3, 1, 9]),
-    (replies.Fetched([b"batch"], start=1, end=9), [4, [b"batch"], 1, 9]),
+    (replies.Span(start=1, end=9, found=4), [3, 1, 9, 4]),
+    (replies.Fetched([b"batch"], start=1, end=9, searched_to=4), [4, [b"batch"], 1, 9, 4]),
     (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}]),
     (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
     (
@@ -91,6 +110,12 @@ REPLIES = [
     ),
     (replies.Done(), [8]),
     (replies.Pulse(), [9]),
+    (replies.Joined(2, protocol="p", leader="m", members=[MEMBER]), [10, 2, "p", "m", [MEMBER_FIELDS]]),
+    (replies.Assigned(SHARE, [SAVED]), [11, SHARE_FIELDS, [SAVED_FIELDS]]),
+    (
+        replies.Groups([GroupView("g", Phase.STABLE, 2, "kind", "p", [MEMBER], [SAVED])]),
+        [12, [["g", "stable", 2, "kind", "p", [MEMBER_FIELDS], [SAVED_FIELDS]]]],
+    ),
 ]
 
 
@@ -109,6 +134,18 @@ def test_promised_batches_are_read():
     check(COMPRESSED_BATCH)  # only read, because another LZ4 may compress differently
     assert Envelope.of(COMPRESSED_BATCH).codec == Codec.LZ4_BLOCK
     assert list(read_batch(COMPRESSED_BATCH, "t", 0)) == [Record("t", 0, 0, 7, None, b"a" * 600, ())]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"expected_position": 0}, {"expected_version": 1, "key": b"", "source": "s", "sequence": 2}],
+    ids=["position", "version and source"],
+)
+def test_options_are_a_map_between_header_and_payload(fields):
+    columns = Columns((), [b"a"], [7])
+    envelope, body = pack_batch(columns, Options(**fields))
+    assert (envelope.options_bytes, body) == (len(packb(fields)), packb(fields) + pack_batch(columns)[1])
+    assert options_of(envelope, envelope.wrap(body)) == Options(**fields)
 
 
 def test_frame_is_length_checksum_and_message():
@@ -145,10 +182,12 @@ def test_constants_keep_their_values():
     def values(enum):
         return " ".join(f"{each.name}={each.value}" for each in enum)
 
-    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5"
+    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5 CONFLICT=6 DUPLICATE=7"
+    assert values(Phase) == "EMPTY=empty JOINING=joining SYNCING=syncing STABLE=stable"
     assert values(Consistency) == "LINEARIZABLE=linearizable LEASE=lease LOCAL=local"
     assert values(Code) == (
         "REJECTED=1 TOPIC_NOT_FOUND=2 TOPIC_EXISTS=3 FORGOTTEN=4 "
+        "REBALANCING=5 UNKNOWN_MEMBER=6 STALE_GENERATION=7 INCONSISTENT_GROUP=8 GROUP_NOT_EMPTY=9 "
         "NOT_LEADER=20 UNAVAILABLE=21 SEQUENCE_GAP=22 INTERRUPTED=23"
     )
     assert str(CATALOG) == "0" * 32 + "-0"

@@ -11,8 +11,8 @@ import quorumlog
 
 NAMES = """
     Ack AsyncClient AsyncProducer AsyncReader Batch BrokerStatus Client ClusterStatus EntryValidator Event
-    OutcomeUnknown PartitionStatus PositionOutOfRange PositionRange Producer QuorumlogError Reader Record Rejected
-    Topic TopicExists TopicNotFound Unavailable ValidationResult
+    OutcomeUnknown PartitionStatus PositionConflict PositionOutOfRange PositionRange Producer QuorumlogError Reader
+    Record Rejected Topic TopicExists TopicNotFound Unavailable ValidationResult
 """
 
 
@@ -39,7 +39,7 @@ def test_async_and_blocking_classes_take_the_same_calls(name):
 
 def test_every_error_has_the_one_base():
     errors = [each for each in public(quorumlog).values() if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) == 7 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
+    assert len(errors) == 8 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
 
 
 def test_error_with_fields_can_cross_processes():

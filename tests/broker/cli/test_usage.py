@@ -51,7 +51,7 @@ def test_client_command_loads_none_of_the_broker():
         ("append t --key a --key-field b", "use only one"),
         ("append t --header nameless", "expected NAME=VALUE"),
         ("read t --from 3 --last 2", "give only one"),
-        ("read t --from yesterday", "expected a position, earliest or latest"),
+        ("read t --from yesterday", "expected a position, earliest, latest or a time"),
         ("read t --consistency eventual", "linearizable"),
         *((f"{start} {2**63}", "too large") for start in NUMBER_TAKERS),
         ("status --server localhost", "expected HOST:PORT"),
