@@ -47,6 +47,18 @@ from quorumlog import ValidationResult
 def check(batch):
     return ValidationResult.OK if all(record.value for record in batch.records()) else ValidationResult.SKIP
 """
+APPLICATION_TEST = """
+import sys
+
+def test_plugin_has_loaded_nothing():
+    assert "quorumlog" not in sys.modules
+
+def test_fixture_is_found(quorumlog_cluster):
+    from quorumlog import Client
+
+    with Client(quorumlog_cluster.address) as log:
+        assert log.topics() == []
+"""
 
 
 def call(*command, cwd):
@@ -72,7 +84,8 @@ def git_url(scratch):
 def test_installed_project_does_the_main_job_beside_an_application(source, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
     python = tmp_path / "venv" / "bin" / "python"
-    call(python, "-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt", source(tmp_path), cwd=tmp_path)
+    install = ["-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt"]
+    call(python, *install, source(tmp_path), "pytest", cwd=tmp_path)
 
     application = tmp_path / "application"
     application.mkdir()
@@ -82,3 +95,6 @@ def test_installed_project_does_the_main_job_beside_an_application(source, tmp_p
     lines = quake_lines(500)
     (application / "quakes.jsonl").write_bytes(text_of(lines))
     assert by_network(call(python, "main.py", cwd=application).splitlines()) == by_network(lines)
+
+    (application / "test_application.py").write_text(APPLICATION_TEST)
+    assert b"2 passed" in call(python, "-m", "pytest", cwd=application)
