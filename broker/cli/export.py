@@ -1,5 +1,104 @@
-"""`quorumlog export`."""
+"""`quorumlog export`: a topic into a SQLite table, from where the last export ended."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option
+
+from ... import Client, PositionOutOfRange, QuorumlogError, Reader, Record, Rejected, Topic
+from ...protocol.addresses import DEFAULT_ADDRESS
+from ...protocol.columns import record_size
+from ...protocol.limits import MIB, check_topic_name
+from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName
+from .output import counted, tell
+from .topic import find_topic
+
+if TYPE_CHECKING:
+    from .export_table import ExportTable
+
+# Of one transaction. Each costs a few fsyncs, and keeps other users of the file waiting.
+STEP_RECORDS = 20_000
+STEP_BYTES = 8 * MIB
 
 
-def export() -> None:
-    raise NotImplementedError
+def _check_table(name: str | None) -> str | None:
+    if name is not None:
+        try:
+            check_topic_name(name)
+        except Rejected:
+            raise BadParameter("expected 1-249 characters from A-Za-z0-9._-") from None
+    return name
+
+
+def export(
+    topic: TopicName,
+    file: Annotated[Path, Argument(metavar="FILE.db", help="A SQLite database, which is made if need be.")],
+    table_name: Annotated[
+        str | None,
+        Option("--table", metavar="NAME", callback=_check_table, help="The table.  [default: the topic's name]"),
+    ] = None,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+) -> None:
+    """Copy a topic into a SQLite table.
+
+    Run again, it adds the records that have come since.
+    """
+    from .export_table import open_table
+
+    with Client(server, timeout=timeout_s) as client:
+        described = find_topic(client, topic)
+        ranges = client.positions(topic)
+        with open_table(file, table_name or topic, described, ranges) as table:
+            expected = sum(held.end - table.positions[held.partition] for held in ranges)
+            with _progress(topic, expected) as advance:
+                count = _copy(client, described, table, advance)
+    tell(f"exported {counted(count, 'record')} to {table}")
+
+
+def _copy(client: Client, topic: Topic, table: "ExportTable", advance: Callable[[int], None]) -> int:
+    count = 0
+    try:
+        with client.read(topic.name, start=table.positions) as reader:
+            # A read goes by name, and stays with the topic that had the name when it began.
+            if find_topic(client, topic.name).id != topic.id:
+                raise QuorumlogError(f"topic {topic.name} was made again as the export began; run it again")
+            for records in _steps(reader):
+                table.add(records)
+                count += len(records)
+                advance(len(records))
+    except PositionOutOfRange as error:
+        cause = str(error).partition(";")[0]  # without its cure, which is for `read`
+        raise QuorumlogError(
+            f"{table} cannot go on without a gap, since {cause}; export to a new table with --table"
+        ) from None
+    return count
+
+
+def _steps(reader: Reader) -> Iterator[list[Record]]:
+    records: list[Record] = []
+    size_bytes = 0
+    try:
+        for record in reader:
+            records.append(record)
+            size_bytes += record_size(record.key, record.value, record.headers)
+            if len(records) >= STEP_RECORDS or size_bytes >= STEP_BYTES:
+                yield records
+                records, size_bytes = [], 0
+    except QuorumlogError:
+        yield records  # the cluster may never have these again
+        raise
+    yield records
+
+
+@contextmanager
+def _progress(topic: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        task = progress.add_task(topic, total=total)
+        yield lambda count: progress.advance(task, count)

@@ -79,8 +79,12 @@ def _json_object(record: Record) -> dict[str, object]:
         "timestamp": record.timestamp,
         **_json_field("key", record.key),
         **_json_field("value", record.value),
-        "headers": [{"name": name, **_json_field("value", data)} for name, data in record.headers],
+        "headers": json_headers(record),
     }
+
+
+def json_headers(record: Record) -> list[dict[str, str | None]]:
+    return [{"name": name, **_json_field("value", data)} for name, data in record.headers]
 
 
 def _json_field(name: str, data: bytes | None) -> dict[str, str | None]:

@@ -95,7 +95,7 @@ def describe(
 ) -> None:
     """Show a topic's settings and partitions."""
     with Client(server, timeout=timeout_s) as client:
-        topic = _find(client, name)
+        topic = find_topic(client, name)
         partitions = [partition for partition in client.status().partitions if partition.topic == name]
     if as_json:
         emit_json(msgspec.structs.asdict(topic) | {"partition_status": partitions})
@@ -137,7 +137,7 @@ def delete(
     """Delete a topic and all its records."""
     with Client(server, timeout=timeout_s) as client:
         if not yes:
-            _find(client, name)
+            find_topic(client, name)
             if not sys.stdin.isatty():
                 raise QuorumlogError(f"{name} was not deleted: there is no terminal to ask on, so pass --yes")
             typer.confirm(f"Delete {name} and all its records for good?", abort=True, err=True)
@@ -145,7 +145,7 @@ def delete(
     tell(f"deleted {name}")
 
 
-def _find(client: Client, name: str) -> Topic:
+def find_topic(client: Client, name: str) -> Topic:
     for topic in client.topics():
         if topic.name == name:
             return topic

@@ -134,4 +134,6 @@ def test_command_reads_by_key_and_from_a_time(cluster, client):
     assert run("read", topic, "--key", "b", server=cluster.address).stdout == b"1\n3\n"
     later = run("read", topic, "--key", "a", "--from", "1970-01-01T00:00:01Z", "--json", server=cluster.address)
     assert json.loads(later.stdout)["value"] == "2"
-    assert "cannot have a retention" in failure("topic", "alter", topic, "--retention-time", "1d", server=cluster.address)
+    assert "cannot have a retention" in failure(
+        "topic", "alter", topic, "--retention-time", "1d", server=cluster.address
+    )

@@ -58,6 +58,7 @@ def test_client_command_loads_none_of_the_broker():
         ("status --timeout nan", "above 0"),
         ("status --timeout 0", "above 0"),
         ("topic create t --retention-time 7", "such as 7d"),
+        ("export t t.db --table a/b", "1-249 characters"),
         ("topic alter t", "nothing to change"),
         ("bench --partitions 3 --records 2", "a record for each partition"),
         ("bench --records 10000 --size 1000000", "2 GiB at most"),
