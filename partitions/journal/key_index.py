@@ -1,11 +1,13 @@
 """Where each key's records are in one replica's log. It follows from the log, so it is never synced and may be lost.
 
 It holds committed records only. It may be behind the replica, or after a power cut ahead of it.
+
+SQLite does not notice a changed value, and a wrong version would let two writers win. So each key has a summary, apart
+from its records, and nothing is said of a key unless the two agree.
 """
 
 import hashlib
 import sqlite3
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path, PurePath
@@ -16,11 +18,18 @@ FILE_NAME = "keys.db"
 FORMAT_VERSION = 1
 
 _DIGEST_BYTES = 32
-_SCHEMA = """
-CREATE TABLE records (key BLOB, position INTEGER, PRIMARY KEY (key, position)) WITHOUT ROWID;
-CREATE TABLE versions (key BLOB PRIMARY KEY, version INTEGER) WITHOUT ROWID;
-CREATE TABLE progress (end_position INTEGER);
-INSERT INTO progress VALUES (0);
+_MODULUS = 1_000_003  # a prime, so that a change to any one byte of a position shows in a sum that cannot overflow
+_LONG_HISTORY = 128  # records; a key with more is checked once, and not at every use
+_MAX_CHECKED_KEYS = 100_000
+_TABLES = [
+    "CREATE TABLE records (key BLOB, position INTEGER, PRIMARY KEY (key, position)) WITHOUT ROWID",
+    "CREATE TABLE summaries (key BLOB PRIMARY KEY, version INTEGER, checksum INTEGER, newest INTEGER) WITHOUT ROWID",
+    "CREATE TABLE progress (end_position INTEGER, complement INTEGER)",
+]
+# SQLite trusts the order of its rows, so a search for a key can give rows that are not that key's.
+_SUMMARISE = f"""
+SELECT count(*), total(+key IS :key AND typeof(position) = 'integer'), coalesce(sum(position % {_MODULUS}), 0)
+FROM records WHERE key = :key
 """
 
 
@@ -36,53 +45,55 @@ class KeyIndex:
         self.end_position = 0
         self._path = Path(directory, FILE_NAME)
         self._opened: Database | None = None
+        self._checked_keys: set[bytes] = set()
 
     def open(self) -> None:
         if self._opened is not None:
             return
         with ExitStack() as cleanup:
             database = Database(cleanup.enter_context(closing(self._connect())), execute_plugins=False)
-            for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
-                database.execute(f"PRAGMA {pragma}").fetchall()
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version == 0:
-                database.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version={FORMAT_VERSION}; COMMIT;")
-            elif version != FORMAT_VERSION:
-                raise sqlite3.DatabaseError(f"{self._path} has format version {version}")
-            (self.end_position,) = database.execute("SELECT end_position FROM progress").fetchone()
+            try:
+                self.end_position = self._prepare(database)
+            except UnicodeDecodeError:  # of SQLite's own message, which quotes the schema
+                raise self._damaged("its schema") from None
             cleanup.pop_all()
         self._opened = database
 
     def add(self, records: Sequence[tuple[bytes, int]], end_position: int) -> None:
         """Each record's short key and position, for all with a key from the old end up to the new."""
         database = self._database
+        summaries: dict[bytes, tuple[bytes, int, int, int]] = {}
+        for key, position in records:
+            _, count, checksum, _ = summaries.get(key) or (key, 0, 0, 0)
+            summaries[key] = key, count + 1, checksum + position % _MODULUS, position
         with database.atomic():
             database.conn.executemany("INSERT INTO records VALUES (?, ?)", records)
             database.conn.executemany(
-                "INSERT INTO versions VALUES (?, ?) ON CONFLICT DO UPDATE SET version = version + excluded.version",
-                Counter(key for key, _ in records).items(),
+                "INSERT INTO summaries VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET newest = excluded.newest,"
+                " version = version + excluded.version, checksum = checksum + excluded.checksum",
+                summaries.values(),
             )
-            database.execute("UPDATE progress SET end_position = ?", [end_position])
+            database.execute("UPDATE progress SET end_position = ?, complement = ?", [end_position, ~end_position])
         self.end_position = end_position
 
     def version(self, key: bytes) -> int:
-        row = self._database.execute("SELECT version FROM versions WHERE key = ?", [short_key(key)]).fetchone()
-        return int(row[0]) if row else 0
+        return self._check(short_key(key))
 
     def positions(self, key: bytes, start: int, end: int, limit: int) -> list[int]:
+        self._check(key := short_key(key))
         query = "SELECT position FROM records WHERE key = ? AND position >= ? AND position < ? ORDER BY 1 LIMIT ?"
-        return [position for (position,) in self._database.execute(query, [short_key(key), start, end, limit])]
+        return [position for (position,) in self._database.execute(query, [key, start, end, limit])]
 
     def first_of_last(self, key: bytes, end: int, last: int) -> int:
         """The position of the first of the key's `last` records before `end`, or `end` if there are none."""
+        self._check(key := short_key(key))
         newest = "SELECT position FROM records WHERE key = ? AND position < ? ORDER BY 1 DESC LIMIT ?"
-        (first,) = self._database.execute(
-            f"SELECT min(position) FROM ({newest})", [short_key(key), end, last]
-        ).fetchone()
+        (first,) = self._database.execute(f"SELECT min(position) FROM ({newest})", [key, end, last]).fetchone()
         return end if first is None else int(first)
 
     def close(self) -> None:
         database, self._opened = self._opened, None
+        self._checked_keys.clear()
         if database is not None:
             database.close()
 
@@ -96,6 +107,43 @@ class KeyIndex:
     def _database(self) -> Database:
         assert self._opened is not None
         return self._opened
+
+    def _prepare(self, database: Database) -> int:
+        """Returns the end position."""
+        for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
+            database.execute(f"PRAGMA {pragma}").fetchall()
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            first = ["INSERT INTO progress VALUES (0, ~0)", f"PRAGMA user_version={FORMAT_VERSION}"]
+            database.executescript(";".join(["BEGIN", *_TABLES, *first, "COMMIT"]))
+        elif version != FORMAT_VERSION:
+            raise sqlite3.DatabaseError(f"{self._path} has format version {version}")
+        if [sql for (sql,) in database.execute("SELECT sql FROM sqlite_master ORDER BY rowid")] != _TABLES:
+            raise self._damaged("its schema")
+        match database.execute("SELECT end_position, complement FROM progress").fetchall():
+            case [(int(end_position), complement)] if complement == ~end_position:
+                return end_position
+        raise self._damaged("its end position")
+
+    def _check(self, key: bytes) -> int:
+        """Returns the short key's version."""
+        execute = self._database.execute
+        summary = execute("SELECT version, checksum, newest FROM summaries WHERE key = ?", [key]).fetchone()
+        version, checksum, newest = summary or (0, 0, None)
+        # Another key's damaged row can send a search astray. If one finds both ends of this key, it finds all between.
+        if execute("SELECT max(position) FROM records WHERE key = ?", [key]).fetchone() != (newest,):
+            raise self._damaged("the order of its records")
+        if key not in self._checked_keys:
+            if execute(_SUMMARISE, {"key": key}).fetchone() != (version, version, checksum):
+                raise self._damaged("a key's records")
+            if version > _LONG_HISTORY:
+                if len(self._checked_keys) >= _MAX_CHECKED_KEYS:
+                    self._checked_keys.clear()
+                self._checked_keys.add(key)
+        return int(version)
+
+    def _damaged(self, part: str) -> sqlite3.DatabaseError:
+        return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self._path, check_same_thread=False)
