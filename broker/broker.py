@@ -7,22 +7,20 @@ import trio
 from msgspec.msgpack import Decoder
 
 from ..config.settings import Settings
-from ..gateway.client.connection import ByteStream, receive
+from ..gateway.client.connection import ByteStream
+from ..gateway.greeting import read_hello
 from ..gateway.native import say_farewell
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings
 from ..protocol.errors import ProtocolError
 from ..protocol.framing import FrameReader, encode_frame
-from ..protocol.handshake import PREAMBLE_BYTES, ClientHello, Unwelcome, check_preamble
+from ..protocol.handshake import ClientHello, Unwelcome
 from ..protocol.ids import new_id
-from ..protocol.limits import MAX_HANDSHAKE_BYTES
 from ..protocol.validation import EntryValidator
 from .founding import Foundation
 from .node import Node, Seams
 from .peers.wire import Introduction, PeerHello
-
-HANDSHAKE_TIMEOUT_S = 10.0
 
 Hello = ClientHello | PeerHello | Introduction
 _HELLOS: Decoder[Hello] = Decoder(Hello)
@@ -91,7 +89,7 @@ class Broker:
         """True if the stream now belongs to a link with a peer."""
         frames, clock = FrameReader(), self._seams.clock
         try:
-            hello = await self._read_hello(stream, frames)
+            hello = await read_hello(stream, frames, _HELLOS, clock)
         except ProtocolError as error:
             logger.warning("refused a connection: %s", error)
             await say_farewell(stream, clock, Unwelcome(str(error)))
@@ -110,15 +108,3 @@ class Broker:
             node.mesh.accept(hello, stream, frames)
             return True
         return False
-
-    async def _read_hello(self, stream: ByteStream, frames: FrameReader) -> Hello:
-        with self._seams.clock.move_on_after(HANDSHAKE_TIMEOUT_S):
-            data = b""
-            while len(data) < PREAMBLE_BYTES:
-                data += await receive(stream)
-            check_preamble(data)
-            frames.feed(data[PREAMBLE_BYTES:])
-            while (hello := frames.next(_HELLOS, MAX_HANDSHAKE_BYTES)) is None:
-                frames.feed(await receive(stream))
-            return hello
-        raise ProtocolError(f"no hello came within {HANDSHAKE_TIMEOUT_S:g} s")

@@ -35,7 +35,8 @@ class LocalCluster:
     """A context manager that starts brokers 1 to `brokers`, waits until they are ready, and ends them all on leaving.
 
     Without `data`, everything is kept in a temporary directory. `settings` go by the names of the settings file, and
-    are either one mapping for all brokers or a function from a broker's id to its own.
+    are either one mapping for all brokers or a function from a broker's id to its own. With `http`, each broker serves
+    HTTP too: on a free port, or on its own of the ports given.
     """
 
     def __init__(
@@ -45,11 +46,14 @@ class LocalCluster:
         data: str | os.PathLike[str] | None = None,
         ports: Sequence[int] | None = None,
         settings: BrokerSettings | Callable[[int], BrokerSettings] | None = None,
+        http: bool | Sequence[int] = False,
     ) -> None:
         if brokers < 1 or (ports is not None and len(ports) != brokers):
             raise ValueError("a cluster needs at least one broker, and a port for each")
         self.ids = list(range(1, brokers + 1))
-        self._ports = dict(zip(self.ids, ports or free_ports(brokers), strict=True))
+        spare = free_ports(2 * brokers)  # drawn together, so that no two are the same
+        self._ports = dict(zip(self.ids, ports or spare[:brokers], strict=True))
+        self._http_ports = dict(zip(self.ids, spare[brokers:] if http is True else http, strict=True)) if http else {}
         self._settings = {n: settings(n) if callable(settings) else settings or {} for n in self.ids}
         self._data = data
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -80,6 +84,12 @@ class LocalCluster:
     def address_of(self, broker_id: int) -> str:
         return f"{_HOST}:{self._ports[broker_id]}"
 
+    def url_of(self, broker_id: int) -> str:
+        """Where the broker serves HTTP."""
+        if not self._http_ports:
+            raise ValueError("this cluster serves no HTTP: make it with http=True")
+        return f"http://{_HOST}:{self._http_ports[broker_id]}"
+
     def directory(self, broker_id: int) -> Path:
         return self._root / f"broker-{broker_id}"
 
@@ -97,11 +107,12 @@ class LocalCluster:
         """Start brokers on their old ports and data, and wait until each answers. They need no quorum for that."""
         for broker_id in broker_ids:
             # Checked here, or a stranger's answer on that port would pass for this broker's.
-            if not _is_free(self._ports[broker_id]):
-                raise QuorumlogError(
-                    f"broker {broker_id} cannot listen on {self.address_of(broker_id)}: the port is in use or not "
-                    "allowed; stop whatever holds it, or choose other ports"
-                )
+            for port in filter(None, (self._ports[broker_id], self._http_ports.get(broker_id))):
+                if not _is_free(port):
+                    raise QuorumlogError(
+                        f"broker {broker_id} cannot listen on {_HOST}:{port}: the port is in use or not allowed; "
+                        "stop whatever holds it, or choose other ports"
+                    )
         for broker_id in broker_ids:
             self._spawn(broker_id)
         self._wait("start", broker_ids, lambda: all(map(self._status, broker_ids)))
@@ -168,6 +179,7 @@ class LocalCluster:
         command = [sys.executable, "-P", "-m", "quorumlog", "serve", f"--id={broker_id}"]
         command += [f"--listen={self.address_of(broker_id)}", f"--data={self.directory(broker_id)}"]
         command += ["--peers=" + ",".join(f"{n}={self.address_of(n)}" for n in self.ids)]
+        command += [f"--http={_HOST}:{self._http_ports[broker_id]}"] if self._http_ports else []
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("QUORUMLOG_")}
         environment |= {f"QUORUMLOG_{name.upper()}": str(value) for name, value in self._settings[broker_id].items()}
         with self.log_file(broker_id).open("ab") as log:

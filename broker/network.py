@@ -27,18 +27,22 @@ class Network(Protocol):
     async def accept(self) -> ByteStream: ...
 
 
+def listen_on(address: Address, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        family, _, _, _, target = min(found, key=lambda choice: choice[0] != socket.AF_INET)
+        return socket.create_server(target, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            cause = f"the port is in use; stop whatever holds it, or choose another with {flag}"
+        else:
+            cause = f"{error}; give {flag} an address of this machine, and a port that you may use"
+        raise QuorumlogError(f"cannot listen on {address}: {cause}") from None
+
+
 class TcpNetwork:
     def __init__(self, listen: Address) -> None:
-        try:
-            found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)
-            family, _, _, _, target = min(found, key=lambda choice: choice[0] != socket.AF_INET)
-            self._listener = socket.create_server(target, family=family, backlog=_BACKLOG)
-        except (OSError, UnicodeError) as error:
-            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-                cause = "the port is in use; stop whatever holds it, or choose another with --listen"
-            else:
-                cause = f"{error}; give --listen an address of this machine, and a port that you may use"
-            raise QuorumlogError(f"cannot listen on {listen}: {cause}") from None
+        self._listener = listen_on(listen, "--listen")
         self._listener.setblocking(False)
 
     async def connect(self, address: Address, /) -> ByteStream:

@@ -1,57 +1,102 @@
-"""A broker as an operating-system process: real disk, sockets and signals."""
+"""A broker or a gateway as an operating-system process: real disk, sockets and signals."""
 
 import importlib
 import inspect
+import logging
 import os
 import signal
+import socket
 import sys
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from random import Random
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import trio
 
-from ..config.settings import Settings
+from ..config.settings import GatewaySettings, ListenerSettings, Settings
+from ..gateway.standalone import StandaloneGateway
 from ..partitions.clock import Clock
 from ..partitions.journal.sqlite_metastore import SqliteMetastore
 from ..partitions.local_disk import LocalDisk, lock_directory
+from ..protocol.addresses import Address
 from ..protocol.errors import QuorumlogError
 from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
-from .network import TcpNetwork
+from .network import TcpNetwork, listen_on
 from .node import Seams
+
+if TYPE_CHECKING:
+    from ..gateway.http.listener import HttpListener
 
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
+
+logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
     validator = load_validator(settings.validator) if settings.validator else None
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    with closing(TcpNetwork(settings.listen)) as network, lock_directory(settings.data):
+    with (
+        closing(TcpNetwork(settings.listen)) as network,
+        _http_socket(settings) as http_socket,
+        lock_directory(settings.data),
+    ):
         metastore = SqliteMetastore(settings.data / "metastore.db")
         seams = Seams(Clock(), LocalDisk(), metastore, network, Random())
-        try:
-            trio.run(_run_until_signalled, Broker(settings, raft_settings(settings), seams, validator))
-        except ExceptionGroup as group:
-            cause: BaseException = group
-            while isinstance(cause, ExceptionGroup):
-                cause = cause.exceptions[0]
-            if isinstance(cause, QuorumlogError):
-                raise cause from None
-            raise
+        broker = Broker(settings, raft_settings(settings), seams, validator)
+        _run(broker, _http_listener(http_socket, settings, [settings.local_address]))
 
 
-async def _run_until_signalled(broker: Broker) -> None:
+def serve_gateway(settings: GatewaySettings) -> None:
+    """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with closing(TcpNetwork(settings.listen)) as network, _http_socket(settings) as http_socket:
+        logger.info("the gateway listens on %s", settings.listen)
+        gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock())
+        _run(gateway, _http_listener(http_socket, settings, settings.server))
+
+
+def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
+    return listen_on(settings.http, "--http") if settings.http else nullcontext()
+
+
+def _http_listener(
+    listening: socket.socket | None, settings: ListenerSettings, servers: list[Address]
+) -> "HttpListener | None":
+    if listening is None:
+        return None
+    from ..gateway.http.listener import HttpListener
+
+    logger.info("HTTP is at http://%s", settings.http)
+    timeout_s = settings.http_timeout_ms / 1000
+    return HttpListener(listening, ",".join(map(str, servers)), timeout_s=timeout_s, any_host=settings.insecure)
+
+
+def _run(server: Broker | StandaloneGateway, http: "HttpListener | None") -> None:
+    try:
+        trio.run(_run_until_signalled, server, http)
+    except ExceptionGroup as group:
+        cause: BaseException = group
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, QuorumlogError):
+            raise cause from None
+        raise
+
+
+async def _run_until_signalled(server: Broker | StandaloneGateway, http: "HttpListener | None") -> None:
     async def watch() -> None:
         async for _ in signals:
-            broker.stop()
+            if http:  # first, since the requests that are under way need the broker
+                await trio.to_thread.run_sync(http.stop)
+            server.stop()
 
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
         async with trio.open_nursery() as tasks:
             tasks.start_soon(watch)
-            await broker.run()
+            await server.run()
             tasks.cancel_scope.cancel()
 
 

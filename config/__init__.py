@@ -1,1 +1,1 @@
-"""Broker settings."""
+"""The settings of a broker and of a gateway."""

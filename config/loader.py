@@ -1,17 +1,20 @@
-"""Gathers a broker's settings from a TOML file, QUORUMLOG_* variables and flags. Each overrides the one before."""
+"""Gathers settings from a TOML file, QUORUMLOG_* variables and flags. Each overrides the one before."""
 
 import difflib
 import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from ..protocol.errors import QuorumlogError
-from .settings import Settings, SettingsConflict
+from .settings import GatewaySettings, ListenerSettings, Settings, SettingsConflict
+
+S = TypeVar("S", bound=ListenerSettings)
 
 _PREFIX = "QUORUMLOG_"
 _NAMES = list(Settings.model_fields)
@@ -23,31 +26,46 @@ class SettingsError(QuorumlogError):
     """A setting is wrong or unknown. The message names it and says where it was set."""
 
 
-class _Variables(Settings, BaseSettings):
+class _Variables(Settings, GatewaySettings, BaseSettings):
     # Decoding would expect QUORUMLOG_PEERS to be JSON, unlike the flag.
     model_config = SettingsConfigDict(env_prefix=_PREFIX, enable_decoding=False)
 
 
 def load_settings(file: Path | None = None, flags: Mapping[str, object] | None = None) -> Settings:
     """`flags` goes by setting name, with None for a flag that was not given."""
-    from_file = _read_file(file) if file else {}
-    from_variables = _read_variables()
-    from_flags = {name: value for name, value in (flags or {}).items() if value is not None}
-    values = {**from_file, **from_variables, **from_flags}
+    values, sources = _gather(list(Settings.model_fields), file, flags or {})
+    settings = _validate(Settings, values, sources)
+    if settings.peers and "listen" not in values:
+        # On the default port, a broker that its peers seek elsewhere would start and never be found.
+        own_entry = {"listen": settings.peers[settings.id]}
+        return _validate(Settings, values | own_entry, sources | {"listen": sources["peers"]})
+    return settings
+
+
+def load_gateway_settings(file: Path | None = None, flags: Mapping[str, object] | None = None) -> GatewaySettings:
+    """Variables that only a broker has are left alone."""
+    values, sources = _gather(list(GatewaySettings.model_fields), file, flags or {})
+    if "listen" not in values:
+        raise SettingsError("a gateway needs an address of its own: pass --listen HOST:PORT, such as 127.0.0.1:7470")
+    return _validate(GatewaySettings, values, sources)
+
+
+def _gather(
+    names: list[str], file: Path | None, flags: Mapping[str, object]
+) -> tuple[dict[str, object], dict[str, str]]:
+    """Each setting's value, and where it was set."""
+    from_file = _read_file(file, names) if file else {}
+    from_variables = {name: value for name, value in _read_variables().items() if name in names}
+    from_flags = {name: value for name, value in flags.items() if value is not None}
     sources = {
         **{name: f"{name} in {file}" for name in from_file},
         **{name: _variable(name) for name in from_variables},
         **{name: "--" + name.replace("_", "-") for name in from_flags},
     }
-    settings = _validate(values, sources)
-    if settings.peers and "listen" not in values:
-        # On the default port, a broker that its peers seek elsewhere would start and never be found.
-        own_entry = {"listen": settings.peers[settings.id]}
-        return _validate(values | own_entry, sources | {"listen": sources["peers"]})
-    return settings
+    return {**from_file, **from_variables, **from_flags}, sources
 
 
-def _read_file(file: Path) -> dict[str, object]:
+def _read_file(file: Path, names: list[str]) -> dict[str, object]:
     try:
         text = file.read_text(encoding="utf-8-sig")
         values = tomllib.loads(text)
@@ -61,8 +79,8 @@ def _read_file(file: Path) -> dict[str, object]:
         # Whatever should have written it has failed, and the defaults would found a new cluster of one.
         raise SettingsError(f"the settings file {file} is empty: put settings in it, or start without it")
     for name in values:
-        if name not in _NAMES:
-            raise SettingsError(f"{name!r} in {file} is not a setting: {_suggest(name.lower(), _NAMES)}")
+        if name not in names:
+            raise SettingsError(f"{name!r} in {file} is not a setting: {_suggest(name.lower(), names)}")
     return values
 
 
@@ -86,9 +104,9 @@ def _suggest(name: str, known: list[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"the settings are {', '.join(known)}"
 
 
-def _validate(values: Mapping[str, object], sources: Mapping[str, str]) -> Settings:
+def _validate(model: type[S], values: Mapping[str, object], sources: Mapping[str, str]) -> S:
     try:
-        return Settings.model_validate(values)
+        return model.model_validate(values)
     except ValidationError as error:
         raise SettingsError("; ".join(_explain(fault, sources) for fault in error.errors())) from None
 

@@ -1,4 +1,4 @@
-"""What one broker is told when it starts, and which values make sense. `loader` knows where they come from."""
+"""What a broker or a gateway is told, and which values make sense. `loader` knows where they come from."""
 
 import ipaddress
 import os
@@ -51,10 +51,64 @@ _BrokerId = Annotated[_Integer, Field(ge=1, le=_MAX_INT32)]
 _Milliseconds = Annotated[_Integer, Field(ge=1, le=_HOUR_MS)]
 
 
-class Settings(BaseModel):
-    """Constructing this reads no file and no environment."""
+class ListenerSettings(BaseModel):
+    """What a broker and a gateway share. Constructing settings reads no file and no environment."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    listen: _Address
+    http: _Address | None = None
+    http_timeout_ms: _Milliseconds = 30_000
+    insecure: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def local_address(self) -> Address:
+        """Where the process itself finds `listen`. What it advertises may be reachable only from outside."""
+        if _is_wildcard(self.listen):
+            return Address("::1" if ":" in self.listen.host else "127.0.0.1", self.listen.port)
+        return self.listen
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _lower_log_level(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_listeners(self) -> Self:
+        for name, address in (("listen", self.listen), ("http", self.http)):
+            if address and not self.insecure and not _is_loopback(address):
+                raise SettingsConflict(
+                    f"{address} is beyond loopback, and Quorumlog has no TLS or authentication, so anyone who reaches "
+                    "it could read and delete everything: listen on 127.0.0.1, or pass --insecure on a trusted network",
+                    name,
+                )
+        return self
+
+
+class GatewaySettings(ListenerSettings):
+    server: list[_Address] = [Address.parse(DEFAULT_ADDRESS)]
+
+    @field_validator("server", mode="before")
+    @classmethod
+    def _split_server(cls, value: object) -> object:
+        if not value or not isinstance(value, str | list):
+            raise ValueError("expected HOST:PORT,HOST:PORT,...")
+        return value.split(",") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.local_address in self.server:
+            raise SettingsConflict(
+                f"the gateway would be its own server at {self.local_address}: name brokers with --server",
+                "listen",
+                "server",
+            )
+        return self
+
+
+class Settings(ListenerSettings):
+    """A broker's."""
 
     id: _BrokerId = 1
     listen: _Address = Address.parse(DEFAULT_ADDRESS)
@@ -63,12 +117,10 @@ class Settings(BaseModel):
     peers: dict[_BrokerId, _Address] = {}  # every founding broker, this one too; empty for a one-broker cluster
     priority: Annotated[_Integer, Field(ge=-_MAX_INT32, le=_MAX_INT32)] = 0  # higher is preferred as leader
     validator: str | None = None  # MODULE:NAME
-    insecure: bool = False
     auto_create_topics: bool = False
     election_timeout_ms: _Milliseconds = 1000
     heartbeat_interval_ms: _Milliseconds = 100
     leases: bool = False
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
     def address(self) -> Address:
@@ -117,11 +169,6 @@ class Settings(BaseModel):
             raise ValueError(f"{value!r} does not name a validator: expected MODULE:NAME, such as checks:only_json")
         return value
 
-    @field_validator("log_level", mode="before")
-    @classmethod
-    def _lower_log_level(cls, value: object) -> object:
-        return value.lower() if isinstance(value, str) else value
-
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.peers and self.id not in self.peers:
@@ -129,12 +176,6 @@ class Settings(BaseModel):
                 f"peers does not list this broker: add {self.id}=HOST:PORT, or set id to one of {sorted(self.peers)}",
                 "id",
                 "peers",
-            )
-        if not self.insecure and not _is_loopback(self.listen):
-            raise SettingsConflict(
-                f"{self.listen} is beyond loopback, and Quorumlog has no TLS or authentication, so anyone who reaches "
-                "it could read and delete everything: listen on 127.0.0.1, or pass --insecure on a trusted network",
-                "listen",
             )
         if _is_wildcard(self.address):
             raise SettingsConflict(

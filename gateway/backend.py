@@ -1,4 +1,4 @@
-"""What the gateway needs of the broker behind it."""
+"""What the gateway needs of what is behind it: its own broker, or a whole cluster."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,7 +11,7 @@ from ..protocol.requests import Request
 
 class Backend(Protocol):
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
-        """Answer from this broker alone, or with NOT_LEADER if another must. A long wait can be abandoned."""
+        """Answer, with NOT_LEADER if another broker must. A long wait can be abandoned."""
 
     def leader_of(self, partition: PartitionId) -> int | None: ...
 

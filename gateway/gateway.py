@@ -1,4 +1,4 @@
-"""The gateway that a broker embeds: its router, and the clients that are connected to it."""
+"""A gateway, in a broker or alone: its router, and the clients that are connected to it."""
 
 import trio
 

@@ -1,5 +1,33 @@
-"""`quorumlog gateway`."""
+"""`quorumlog gateway`: a front door to a cluster, in the foreground."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ...protocol.addresses import DEFAULT_ADDRESS
+from .serve import ConfigFile, Http, Insecure, start_logging
 
 
-def gateway() -> None:
-    raise NotImplementedError
+def gateway(
+    config: ConfigFile = None,
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Where to take clients.  [required]")] = None,
+    http: Http = None,
+    server: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT,...", help=f"One or more brokers of the cluster.  [default: {DEFAULT_ADDRESS}]"),
+    ] = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run a stateless gateway to a cluster.
+
+    Its clients need reach no broker. Flags override QUORUMLOG_* variables, which override the file.
+    """
+    from ...config.loader import load_gateway_settings
+
+    flags = {"listen": listen, "http": http, "server": server, "insecure": insecure or None}
+    settings = load_gateway_settings(config, flags)
+    start_logging(settings.log_level)
+
+    from ..process import serve_gateway
+
+    serve_gateway(settings)

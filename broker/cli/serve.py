@@ -8,11 +8,17 @@ from typer import Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS
 
+ConfigFile = Annotated[
+    Path | None, Option("--config", envvar="QUORUMLOG_CONFIG", metavar="FILE", help="A TOML file of settings.")
+]
+Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Serve the HTTP API there.  [default: off]")]
+Insecure = Annotated[
+    bool, Option("--insecure", help="Allow listening beyond loopback, with no encryption or authentication.")
+]
+
 
 def serve(
-    config: Annotated[
-        Path | None, Option(envvar="QUORUMLOG_CONFIG", metavar="FILE", help="A TOML file of settings.")
-    ] = None,
+    config: ConfigFile = None,
     broker_id: Annotated[int | None, Option("--id", metavar="N", help="This broker's id.  [default: 1]")] = None,
     listen: Annotated[
         str | None,
@@ -31,12 +37,11 @@ def serve(
     priority: Annotated[
         int | None, Option(metavar="N", help="A broker with a higher one is preferred as leader.  [default: 0]")
     ] = None,
+    http: Http = None,
     validator: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
     ] = None,
-    insecure: Annotated[
-        bool, Option("--insecure", help="Allow listening beyond loopback, with no encryption or authentication.")
-    ] = False,
+    insecure: Insecure = False,
 ) -> None:
     """Run one broker until SIGTERM or Ctrl-C.
 
@@ -51,12 +56,17 @@ def serve(
         "data": data,
         "peers": peers,
         "priority": priority,
+        "http": http,
         "validator": validator,
         "insecure": insecure or None,
     }
     settings = load_settings(config, flags)
-    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(settings.log_level)
 
     from ..process import serve as run_broker
 
     run_broker(settings)
+
+
+def start_logging(level: str) -> None:
+    logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")

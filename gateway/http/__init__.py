@@ -1,0 +1,1 @@
+"""The HTTP listener: JSON in and out, translated onto one shared client."""

@@ -1,0 +1,53 @@
+"""Puts the routes together."""
+
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...protocol.errors import QuorumlogError
+from . import appends, reads, topics
+from .errors import ErrorCode, Refusal, error_response, json_response
+from .openapi import document
+from .operation import Operation, Service
+
+OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS]
+
+
+def make_app(service: Service) -> Starlette:
+    """It expects a `Gate` in front."""
+    by_path: dict[str, dict[str, Operation]] = {}
+    for operation in OPERATIONS:
+        by_path.setdefault(operation.path, {})[operation.method] = operation
+    routes = [Route(path, partial(_answer, service, it), methods=list(it)) for path, it in by_path.items()]
+    app = Starlette(
+        routes=[*routes, Route("/openapi.json", _openapi)],
+        exception_handlers={HTTPException: _no_route, QuorumlogError: _failed, Exception: _failed},
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+async def _answer(service: Service, by_method: dict[str, Operation], request: Request) -> Response:
+    return await by_method["GET" if request.method == "HEAD" else request.method].answer(service, request)
+
+
+async def _openapi(_: Request) -> Response:
+    return json_response(document(OPERATIONS))
+
+
+async def _failed(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"][:300]
+    if allowed := (error.headers or {}).get("Allow"):
+        response = error_response(Refusal(ErrorCode.METHOD_NOT_ALLOWED, f"{path} takes only {allowed}"))
+        response.headers["allow"] = allowed
+        return response
+    return error_response(Refusal(ErrorCode.NOT_FOUND, f"there is no route {path}: /openapi.json lists the routes"))

@@ -1,0 +1,172 @@
+"""The route that appends. A request becomes one atomic batch for each partition that it touches."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import trio
+from msgspec import UNSET, Meta, Struct
+from starlette.responses import Response
+
+from ...protocol.cluster import Topic
+from ...protocol.columns import BATCH_OVERHEAD_BYTES, HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, record_size
+from ...protocol.errors import QuorumlogError, Rejected
+from ...protocol.json_records import Base64, JsonHeader, Text, bytes_of
+from ...protocol.limits import (
+    MAX_BATCH_BYTES,
+    MAX_BATCH_HEADERS,
+    MAX_BATCH_RECORDS,
+    MAX_RECORD_BYTES,
+    MAX_SOURCE_CHARACTERS,
+)
+from ...protocol.partitioner import partition_for_key
+from ...protocol.records import Ack, Event
+from ..client.routes import Route
+from .errors import STATUSES, ErrorBody, ErrorCode, FailedBatch, RecordAck, Refusal, error_of, json_response
+from .operation import Input, InTopic, Operation, Service, Whole, bad_request
+
+
+class NewRecord(Input, gc=False):
+    """Give a key or a value as text or in base64, not both. `timestamp` is in milliseconds, and defaults to now."""
+
+    value: Text = UNSET
+    value_base64: Base64 = UNSET
+    key: Text = UNSET
+    key_base64: Base64 = UNSET
+    headers: tuple[JsonHeader, ...] = ()
+    timestamp: Whole | None = None
+    partition: Whole | None = None
+
+
+class NewRecords(Input):
+    """`partition` is for the records that name none. A condition or a source needs all records on one partition."""
+
+    records: Annotated[list[NewRecord], Meta(min_length=1, max_length=MAX_BATCH_RECORDS)]
+    partition: Whole | None = None
+    expected_position: Whole | None = None
+    expected_version: Whole | None = None
+    source: Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)] | None = None
+    sequence: Whole | None = None
+
+
+class Acks(Struct):
+    """One for each record, in the request's order."""
+
+    acks: list[RecordAck]
+
+
+class _Row(Struct, gc=False):
+    index: int
+    event: Event
+    key: bytes | None
+    partition: int | None  # if the request names one
+
+
+async def append(service: Service, at: InTopic, body: NewRecords) -> Acks | Response:
+    """Append records. They are durable when the answer is 200."""
+    if (body.source is None) != (body.sequence is None):
+        raise bad_request("source and sequence go together: give both, or neither")
+    rows = _rows_of(body)
+    if len({(row.partition, row.key if row.partition is None else None) for row in rows} - {(None, None)}) <= 1:
+        return Acks(_acks_of(await _write(service, at.topic, rows, body), len(rows)))
+    batches = _split(rows, (await service.locate(at.topic, create=True)).topic)
+    if len(batches) == 1:
+        return Acks(_acks_of(await _write(service, at.topic, rows, body), len(rows)))
+    if (body.expected_position, body.expected_version, body.source) != (None, None, None):
+        raise Rejected("a condition or a source belongs to one partition, and these records span several: split them")
+    return await _write_apart(service, at.topic, batches, body)
+
+
+def _rows_of(body: NewRecords) -> list[_Row]:
+    """The whole request is held to a batch's limits, so that none can fail one partition after another is written."""
+    rows, total_bytes = [], BATCH_OVERHEAD_BYTES
+    if sum(len(record.headers) for record in body.records) > MAX_BATCH_HEADERS:
+        raise Refusal(ErrorCode.TOO_LARGE, f"a request holds up to {MAX_BATCH_HEADERS:,} headers: split this one")
+    for index, record in enumerate(body.records):
+        try:
+            key = bytes_of("key", record.key, record.key_base64)
+            value = bytes_of("value", record.value, record.value_base64)
+            headers = tuple((it.name, bytes_of("a header's value", it.value, it.value_base64)) for it in record.headers)
+        except ValueError as error:
+            raise bad_request(f"in record {index}, {error}") from None
+        if (size_bytes := record_size(key, value, headers)) > MAX_RECORD_BYTES:
+            problem = f"record {index} has {size_bytes:,} bytes, and the limit is 4 MiB"
+            raise Refusal(ErrorCode.TOO_LARGE, f"{problem}: split it, or store it elsewhere and append a reference")
+        total_bytes += size_bytes + RECORD_OVERHEAD_BYTES + HEADER_OVERHEAD_BYTES * len(headers)
+        partition = body.partition if record.partition is None else record.partition
+        rows.append(_Row(index, Event(value, key, headers, record.timestamp), key, partition))
+    if total_bytes > MAX_BATCH_BYTES:
+        problem = f"the records take {total_bytes:,} bytes, and the limit for a request is 8 MiB"
+        raise Refusal(ErrorCode.TOO_LARGE, f"{problem}: split it")
+    return rows
+
+
+def _split(rows: list[_Row], topic: Topic) -> dict[int, list[_Row]]:
+    """Records with neither key nor partition go with the first that has one."""
+    route = Route(topic, 0)
+    by_key: dict[bytes, int] = {}
+
+    def partition_of(row: _Row) -> int | None:
+        if row.partition is not None:
+            return route.checked(row.partition, [] if row.key is None else [row.key])
+        if row.key is not None and row.key not in by_key:
+            by_key[row.key] = partition_for_key(row.key, topic.partitions)
+        return None if row.key is None else by_key[row.key]
+
+    numbers = list(map(partition_of, rows))
+    first = next(number for number in numbers if number is not None)
+    batches: dict[int, list[_Row]] = {}
+    for row, number in zip(rows, numbers, strict=True):
+        batches.setdefault(first if number is None else number, []).append(row)
+    return batches
+
+
+async def _write(service: Service, topic: str, rows: Sequence[_Row], body: NewRecords) -> Ack:
+    # Keys are left to the client to place, since the topic may have been made anew with other partitions.
+    return await service.client.append_batch(
+        topic,
+        [row.event for row in rows],
+        partition=next((row.partition for row in rows if row.partition is not None), None),
+        expected_position=body.expected_position,
+        expected_version=body.expected_version,
+        source=body.source,
+        sequence=body.sequence,
+    )
+
+
+def _acks_of(ack: Ack, count: int) -> list[RecordAck]:
+    if ack.position is None:
+        return [RecordAck(ack.partition, None, ack.duplicate)] * count
+    return [RecordAck(ack.partition, position) for position in range(ack.position, ack.position + count)]
+
+
+async def _write_apart(
+    service: Service, topic: str, batches: dict[int, list[_Row]], body: NewRecords
+) -> Acks | Response:
+    by_index: dict[int, RecordAck] = {}
+    failed: list[FailedBatch] = []
+
+    async def write(partition: int, rows: list[_Row]) -> None:
+        indexes = [row.index for row in rows]
+        try:
+            ack = await _write(service, topic, rows, body)
+        except QuorumlogError as error:
+            failed.append(FailedBatch(partition, indexes, error_of(error)))
+            ack = Ack(partition, None, 0)
+        by_index.update(zip(indexes, _acks_of(ack, len(rows)), strict=True))
+
+    async with trio.open_nursery() as tasks:
+        for partition, rows in batches.items():
+            tasks.start_soon(write, partition, rows)
+    acks = [by_index[index] for index in range(len(by_index))]
+    if not failed:
+        return Acks(acks)
+    failed.sort(key=lambda batch: batch.partition)
+    if len(failed) < len(batches):
+        problem = f"{len(failed)} of the request's {len(batches)} partitions failed, and the others succeeded"
+        error = error_of(Refusal(ErrorCode.PARTLY_WRITTEN, f"{problem}: send again only what `failed` lists"))
+    else:
+        error = next((batch for batch in failed if batch.error.outcome == "unknown"), failed[0]).error
+    return json_response(ErrorBody(error, acks, failed), STATUSES[error.code])
+
+
+OPERATIONS = [Operation("POST", "/v1/topics/{topic}/records", append, InTopic, NewRecords, Acks)]

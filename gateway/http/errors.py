@@ -1,0 +1,147 @@
+"""Every failure as a status, a stable code and a message, and whether anything was written."""
+
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+from starlette.responses import Response
+
+from ...protocol.errors import (
+    OutcomeUnknown,
+    PositionConflict,
+    PositionOutOfRange,
+    QuorumlogError,
+    Rejected,
+    TopicExists,
+    TopicNotFound,
+    Unavailable,
+)
+
+
+class ErrorCode(StrEnum):
+    """What went wrong. Unlike the message, it does not change between versions."""
+
+    BAD_REQUEST = "bad_request"
+    REJECTED = "rejected"
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "not_found"
+    TOPIC_NOT_FOUND = "topic_not_found"
+    PARTITION_NOT_FOUND = "partition_not_found"
+    GROUP_NOT_FOUND = "group_not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    TOO_SLOW = "too_slow"
+    TOPIC_EXISTS = "topic_exists"
+    POSITION_CONFLICT = "position_conflict"
+    TOO_LARGE = "too_large"
+    POSITION_OUT_OF_RANGE = "position_out_of_range"
+    PARTLY_WRITTEN = "partly_written"
+    INTERNAL = "internal"
+    UNAVAILABLE = "unavailable"
+    OUTCOME_UNKNOWN = "outcome_unknown"
+
+
+Outcome = Literal["not_written", "partial", "unknown"]
+
+STATUSES = {
+    ErrorCode.BAD_REQUEST: 400,
+    ErrorCode.REJECTED: 400,
+    ErrorCode.FORBIDDEN: 403,
+    ErrorCode.NOT_FOUND: 404,
+    ErrorCode.TOPIC_NOT_FOUND: 404,
+    ErrorCode.PARTITION_NOT_FOUND: 404,
+    ErrorCode.GROUP_NOT_FOUND: 404,
+    ErrorCode.METHOD_NOT_ALLOWED: 405,
+    ErrorCode.TOO_SLOW: 408,
+    ErrorCode.TOPIC_EXISTS: 409,
+    ErrorCode.POSITION_CONFLICT: 409,
+    ErrorCode.TOO_LARGE: 413,
+    ErrorCode.POSITION_OUT_OF_RANGE: 416,
+    # 207 would pass for success, and a 5xx invites a blind retry of what was written.
+    ErrorCode.PARTLY_WRITTEN: 424,
+    ErrorCode.INTERNAL: 500,
+    ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.OUTCOME_UNKNOWN: 504,
+}
+_OUTCOMES: dict[ErrorCode, Outcome] = {
+    ErrorCode.PARTLY_WRITTEN: "partial",
+    ErrorCode.INTERNAL: "unknown",
+    ErrorCode.OUTCOME_UNKNOWN: "unknown",
+}
+
+
+class Error(Struct):
+    """`actual` comes with position_conflict, and `start` and `end` with position_out_of_range."""
+
+    code: ErrorCode
+    message: str
+    outcome: Outcome
+    actual: int | UnsetType = UNSET
+    start: int | UnsetType = UNSET
+    end: int | UnsetType = UNSET
+
+
+class RecordAck(Struct, omit_defaults=True, gc=False):
+    """`position` is null if the record's batch was skipped by the validator, is a `duplicate`, or failed."""
+
+    partition: int
+    position: int | None
+    duplicate: bool = False
+
+
+class FailedBatch(Struct):
+    """`records` are the batch's places in the request, from 0."""
+
+    partition: int
+    records: list[int]
+    error: Error
+
+
+class ErrorBody(Struct):
+    """An append that was sent to several partitions adds `acks`, one for each record, and the batches that `failed`."""
+
+    error: Error
+    acks: list[RecordAck] | UnsetType = UNSET
+    failed: list[FailedBatch] | UnsetType = UNSET
+
+
+class Refusal(QuorumlogError):
+    """A failure that only HTTP has."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def error_of(cause: Exception) -> Error:
+    def error(code: ErrorCode, cure: str = "", **details: int) -> Error:
+        message = f"{cause}; {cure}" if cure else str(cause)
+        return Error(code, message, _OUTCOMES.get(code, "not_written"), **details)
+
+    match cause:
+        case Refusal():
+            return error(cause.code)
+        case TopicNotFound():
+            return error(ErrorCode.TOPIC_NOT_FOUND, "over HTTP, GET and POST /v1/topics list and make topics")
+        case TopicExists():
+            return error(ErrorCode.TOPIC_EXISTS, "use it as it is, or choose another name")
+        case Rejected():
+            return error(ErrorCode.REJECTED)
+        case PositionConflict():
+            return error(ErrorCode.POSITION_CONFLICT, actual=cause.actual)
+        case PositionOutOfRange():
+            return error(ErrorCode.POSITION_OUT_OF_RANGE, start=cause.start, end=cause.end)
+        case Unavailable():
+            return error(ErrorCode.UNAVAILABLE, "send it again, and see GET /v1/status if this goes on")
+        case OutcomeUnknown():
+            return error(ErrorCode.OUTCOME_UNKNOWN, "look before sending it again, unless it has a source or condition")
+    return Error(ErrorCode.INTERNAL, "the server met a fault of its own: its log has the details", "unknown")
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
+
+
+def error_response(cause: Exception) -> Response:
+    error = error_of(cause)
+    return json_response(ErrorBody(error), STATUSES[error.code])

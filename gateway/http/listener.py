@@ -1,0 +1,94 @@
+"""The HTTP listener's life. It has a thread and an event loop of its own, so that no request holds up a heartbeat."""
+
+import logging
+import resource
+import socket
+import threading
+from typing import Self
+
+import trio
+
+from ..client.async_client import AsyncClient
+from .app import make_app
+from .connections import Connections
+from .gate import Gate
+from .operation import Service
+
+MAX_CONNECTIONS = 10_000
+_GRACE_S = 1.0  # for the requests that are under way at a stop
+_PAUSE_S = 0.1
+_RESTART_S = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+class HttpListener:
+    """A context manager that serves on a listening socket, which it then owns, as a client of `servers`."""
+
+    def __init__(self, listening: socket.socket, servers: str, *, timeout_s: float, any_host: bool) -> None:
+        self._listening = listening
+        self._servers = servers
+        self._timeout_s = timeout_s
+        self._any_host = any_host
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="http")
+
+    def __enter__(self) -> Self:
+        self._listening.setblocking(False)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Blocks for a moment at most. Streams and long polls end at once."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _supervise(self) -> None:
+        with self._listening:
+            while not self._stopping.is_set():
+                try:
+                    trio.run(self._run)
+                except Exception:
+                    logger.exception("the HTTP listener failed, and starts again")
+                    self._stopping.wait(_RESTART_S)
+
+    async def _run(self) -> None:
+        async with AsyncClient(self._servers, timeout=self._timeout_s) as client:
+            service = Service(client)
+            connections = Connections(Gate(make_app(service), any_host=self._any_host))
+            async with trio.open_nursery() as serving:
+                async with trio.open_nursery() as accepting:
+                    accepting.start_soon(self._accept, connections, serving)
+                    await trio.to_thread.run_sync(self._stopping.wait, abandon_on_cancel=True)
+                    accepting.cancel_scope.cancel()
+                self._listening.close()
+                service.stop()
+                await connections.close_when_idle()
+                serving.cancel_scope.relative_deadline = _GRACE_S
+
+    async def _accept(self, connections: Connections, serving: trio.Nursery) -> None:
+        # The other half of the process's files is the broker's. Further clients wait in the backlog.
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        room = trio.Semaphore(max_files // 2 if 0 < max_files < 2 * MAX_CONNECTIONS else MAX_CONNECTIONS)
+
+        async def serve(stream: trio.SocketStream) -> None:
+            await connections.serve(stream)
+            room.release()
+
+        while True:
+            await room.acquire()
+            serving.start_soon(serve, await self._next_stream())
+
+    async def _next_stream(self) -> trio.SocketStream:
+        while True:
+            await trio.lowlevel.wait_readable(self._listening)
+            try:
+                return trio.SocketStream(trio.socket.from_stdlib_socket(self._listening.accept()[0]))
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:  # such as too many open files, which passes when a connection closes
+                logger.error("cannot accept an HTTP connection: %s", error)
+                await trio.sleep(_PAUSE_S)

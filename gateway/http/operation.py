@@ -1,0 +1,127 @@
+"""One method of one route. The same types decode its requests and describe it in /openapi.json."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+import trio
+from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...protocol.replies import Routes
+from ...protocol.requests import Locate
+from ..client.async_client import AsyncClient
+from .errors import ErrorCode, Refusal, json_response
+
+Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+TopicName = Annotated[
+    str, Meta(min_length=1, max_length=249, examples=["orders"], extra_json_schema={"pattern": "^[A-Za-z0-9._-]+$"})
+]
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class Input(Struct, forbid_unknown_fields=True, kw_only=True):
+    """A misspelt name is refused, since a condition that was ignored would be a wrong write."""
+
+
+class NoParameters(Input):
+    pass
+
+
+class InTopic(Input):
+    topic: TopicName
+
+
+class Service:
+    """What every request shares."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self._waits: set[trio.CancelScope] = set()
+        self.stopping = False
+
+    async def locate(self, topic: str, *, create: bool) -> Routes:
+        """Unlike a list of the topics, this needs no quorum of the catalog."""
+        routes = await self.client._request(Locate(topic, create=create))
+        assert isinstance(routes, Routes)
+        return routes
+
+    @contextmanager
+    def wait(self, seconds: float) -> Iterator[None]:
+        """Bounds a wait for new records. It ends early when the listener stops."""
+        with trio.move_on_after(0 if self.stopping else seconds) as scope:
+            self._waits.add(scope)
+            try:
+                yield
+            finally:
+                self._waits.remove(scope)
+
+    def stop(self) -> None:
+        self.stopping = True
+        for scope in self._waits:
+            scope.cancel()
+
+
+class Operation(Struct, frozen=True):
+    """`handler` takes the service and the `parameters` of path and query, then the `body` if there is one.
+
+    If it `streams`, it takes the request too. It returns a `result`, or a Response. Its docstring is the summary.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    parameters: type[Input] = NoParameters
+    body: type[Input] | None = None
+    result: type | None = None
+    status: int = 200
+    streams: bool = False
+
+    async def answer(self, service: Service, request: Request) -> Response:
+        arguments: list[object] = [self._parameters(request)]
+        if self.body:
+            arguments.append(self._body(self.body, request.state.body))
+        if self.streams:
+            arguments.append(request)
+        result = await self.handler(service, *arguments)
+        if isinstance(result, Response):
+            return result
+        return Response(status_code=self.status) if result is None else json_response(result, self.status)
+
+    def _parameters(self, request: Request) -> Input:
+        try:
+            pairs = [(name, unquote(text, errors="strict")) for name, text in request.path_params.items()]
+            pairs += parse_qsl(request.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
+        except UnicodeDecodeError:
+            raise bad_request("the URL is not UTF-8: give a key of other bytes as key_base64") from None
+        values: dict[str, str] = {}
+        for name, text in pairs:
+            if name in values:
+                raise bad_request(f"the parameter {name!r:.100} is given twice: give it once")
+            # A + that was not escaped arrives as a space, which base64 never has.
+            values[name] = text.replace(" ", "+") if name.endswith("_base64") else text
+        try:
+            return msgspec.convert(values, self.parameters, strict=False)
+        except msgspec.ValidationError as error:
+            raise bad_request(f"a parameter is wrong ({error!s:.300}): {self._see()}") from None
+
+    def _body(self, kind: type[Input], body: bytes) -> Input:
+        """Whatever its Content-Type, because `curl -d` calls everything a form."""
+        try:
+            return msgspec.json.decode(body.removeprefix(_BOM), type=kind)
+        except msgspec.ValidationError as error:
+            raise bad_request(f"the body is wrong ({error!s:.300}): {self._see()}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise bad_request(f"the body is not JSON in UTF-8 ({error!s:.300}): {self._see()}") from None
+
+    def _see(self) -> str:
+        return f"/openapi.json shows what {self.method} {self.path} takes"
+
+
+def bad_request(message: str) -> Refusal:
+    return Refusal(ErrorCode.BAD_REQUEST, message)

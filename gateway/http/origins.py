@@ -1,0 +1,31 @@
+"""Keeps web pages out. A browser lets any page send requests to loopback, and there is no authentication."""
+
+import ipaddress
+import re
+
+from starlette.datastructures import Headers
+
+from .errors import ErrorCode, Refusal
+
+
+def check_origin(headers: Headers, *, any_host: bool) -> None:
+    host = headers.get("host", "").lower()
+    origin = headers.get("origin")
+    foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
+    # Images, scripts and frames carry no Origin.
+    if foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        cure = "call the API from a server, or serve the page and the API from one origin through a proxy"
+        raise Refusal(ErrorCode.FORBIDDEN, f"requests from web pages of other origins are refused: {cure}")
+    # A page whose own name has been pointed at 127.0.0.1 is of the same origin, and only that name gives it away.
+    if not any_host and not _is_local(host):
+        cure = "use localhost or an IP address, or start the server with --insecure"
+        raise Refusal(ErrorCode.FORBIDDEN, f"requests for the host {host!r:.100} are refused: {cure}")
+
+
+def _is_local(host: str) -> bool:
+    name = re.sub(r":[0-9]*\Z", "", host).strip("[]")
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name in ("", "localhost")  # HTTP/1.0 may name none, and a browser always does
+    return True

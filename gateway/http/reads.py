@@ -1,0 +1,153 @@
+"""The routes that read one partition: a page, a page that is waited for, or a stream of events."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...protocol.errors import Rejected
+from ...protocol.json_records import Base64, JsonRecord, bytes_of, json_record
+from ...protocol.limits import MIB
+from ...protocol.partitioner import partition_for_key
+from ...protocol.records import Record
+from ...protocol.replies import Span
+from ..client.readers import AsyncReader
+from ..client.routes import Route
+from ..client.selection import select
+from .errors import ErrorCode, Refusal, json_response
+from .events import EVENT_STREAM, EventStream
+from .operation import InTopic, Operation, Positive, Service, Whole, bad_request
+from .places import Place, PlaceText, parse_place
+
+DEFAULT_PAGE_RECORDS = 1000
+MAX_PAGE_BYTES = 4 * MIB  # of JSON; a page may pass it by one record
+MAX_WAIT_S = 300
+
+_Limit = Annotated[Positive, Meta(description=f"The most records: {DEFAULT_PAGE_RECORDS} for a page unless given.")]
+_Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_S, description="Seconds to wait if there is no record yet.")]
+_Key = Annotated[str, Meta(description="Only this key's records, from a topic with index_keys.")]
+
+
+class Reading(InTopic, kw_only=True):
+    start: PlaceText = msgspec.field(name="from", default="earliest")
+    limit: _Limit | UnsetType = UNSET
+    wait_s: _Wait = msgspec.field(name="wait", default=0)
+    key: _Key | UnsetType = UNSET
+    key_base64: Base64 = UNSET
+
+
+class ReadingPartition(Reading, kw_only=True):
+    partition: Whole
+
+
+class Page(Struct):
+    """Pass `next` as `from` to go on. Only a page without records says that the end is reached."""
+
+    records: list[JsonRecord]
+    next: int
+
+
+async def read_partition(service: Service, query: ReadingPartition, request: Request) -> Response:
+    """Read a partition."""
+    return await _read(service, query, query.partition, request)
+
+
+async def read_topic(service: Service, query: Reading, request: Request) -> Response:
+    """Read one key from its own partition, or a topic that has only one."""
+    return await _read(service, query, None, request)
+
+
+async def _read(service: Service, query: Reading, named_partition: int | None, request: Request) -> Response:
+    streams = request.method == "GET" and EVENT_STREAM in request.headers.get("accept", "").lower()
+    place = parse_place(query.start, "from")
+    if streams and (last_id := request.headers.get("last-event-id")):
+        if not re.fullmatch(r"-1|[0-9]{1,18}", last_id):
+            raise bad_request(f"Last-Event-ID must be the id of an event of this stream, not {last_id!r:.100}")
+        place = int(last_id) + 1
+    try:
+        key = bytes_of("key", query.key, query.key_base64)
+    except ValueError as error:
+        raise bad_request(str(error)) from None
+
+    route = Route((await service.locate(query.topic, create=streams or query.wait_s > 0)).topic, 0)
+    partition = _partition_of(route, named_partition, key)
+    position = await _position_of(service, route, partition, place)
+    start: Place = "earliest" if place == "earliest" else position  # which follows a trim that comes in between
+
+    def reader(limit: int | None, follow: bool) -> AsyncReader:
+        return service.client.read(query.topic, partition=partition, start=start, key=key, limit=limit, follow=follow)
+
+    if streams:
+        # These places move, so a client that reconnects before its first record would miss some.
+        first_id = position - 1 if place == "latest" or isinstance(place, datetime) else None
+        return EventStream(service, await reader(query.limit or None, True).__aenter__(), first_id)
+    return await _page(service, reader, position, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
+
+
+def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
+    topic = route.topic
+    if named is None:
+        if key is None and topic.partitions > 1:
+            cure = f"give a key, or read /v1/topics/{topic.name}/partitions/0/records and the others"
+            raise bad_request(f"topic {topic.name} has {topic.partitions} partitions: {cure}")
+        return partition_for_key(key or b"", topic.partitions)
+    try:
+        route.checked(named)
+    except Rejected as error:
+        raise Refusal(ErrorCode.PARTITION_NOT_FOUND, str(error)) from None
+    # Anywhere else its history would look empty.
+    if key is not None and topic.index_keys and (own := partition_for_key(key, topic.partitions)) != named:
+        raise bad_request(f"that key is on partition {own}: read it there, or from /v1/topics/{topic.name}/records")
+    return named
+
+
+async def _position_of(service: Service, route: Route, partition: int, place: Place) -> int:
+    """A reader does not say where it began, and a page without records must."""
+    if isinstance(place, int):
+        return place
+    selection = select(route.topic.name, partition, place)
+    span = await service.client._request(selection.positions_request(route.partition_id(partition)))
+    assert isinstance(span, Span)
+    return selection.first_position(partition, span)[0]
+
+
+async def _page(
+    service: Service, reader: Callable[[int, bool], AsyncReader], position: int, limit: int, wait_s: float
+) -> Response:
+    encoded: list[Raw] = []
+    size_bytes = 0
+
+    def add(record: Record) -> bool:
+        """False once the page is full."""
+        nonlocal position, size_bytes
+        encoded.append(Raw(msgspec.json.encode(json_record(record))))
+        position, size_bytes = record.position + 1, size_bytes + len(encoded[-1])
+        return size_bytes < MAX_PAGE_BYTES
+
+    async with reader(limit, False) as present:
+        async for records in present.batches():
+            if not all(map(add, records)):
+                break
+    if not encoded and wait_s:
+        with service.wait(wait_s):
+            async with reader(limit, True) as coming:
+                all(map(add, await anext(coming.batches())))
+    return json_response({"records": encoded, "next": position})
+
+
+OPERATIONS = [
+    Operation("GET", "/v1/topics/{topic}/records", read_topic, Reading, result=Page, streams=True),
+    Operation(
+        "GET",
+        "/v1/topics/{topic}/partitions/{partition}/records",
+        read_partition,
+        ReadingPartition,
+        result=Page,
+        streams=True,
+    ),
+]

@@ -1,0 +1,93 @@
+"""The routes that manage topics, and the cluster's status."""
+
+from typing import Annotated
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import asdict
+
+from ...protocol.cluster import ClusterStatus, PartitionStatus, Topic
+from ...protocol.errors import TopicNotFound
+from ...protocol.limits import (
+    DEFAULT_SEGMENT_BYTES,
+    MAX_SEGMENT_BYTES,
+    MAX_TOPIC_PARTITIONS,
+    MIN_SEGMENT_BYTES,
+    check_topic_name,
+)
+from .operation import Input, InTopic, NoParameters, Operation, Positive, Service, TopicName
+
+SegmentBytes = Annotated[int, Meta(ge=MIN_SEGMENT_BYTES, le=MAX_SEGMENT_BYTES)]
+
+
+class NewTopic(Input):
+    """`replicas` defaults to three, or every broker if there are fewer. Without a retention nothing is deleted."""
+
+    name: TopicName
+    partitions: Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)] = 1
+    replicas: Positive | None = None
+    retention_ms: Positive | None = None
+    retention_bytes: Positive | None = None
+    segment_bytes: SegmentBytes = DEFAULT_SEGMENT_BYTES
+    index_keys: bool = False
+
+
+class TopicChanges(Input):
+    """A setting that is left out stays as it is, and null turns a retention off."""
+
+    retention_ms: Positive | UnsetType | None = UNSET
+    retention_bytes: Positive | UnsetType | None = UNSET
+    segment_bytes: SegmentBytes | UnsetType = UNSET
+
+
+class TopicList(Struct):
+    topics: list[Topic]
+
+
+class TopicDescription(Topic, frozen=True, kw_only=True):
+    partition_status: list[PartitionStatus]
+
+
+async def list_topics(service: Service, _: NoParameters) -> TopicList:
+    """List the topics."""
+    return TopicList(await service.client.topics())
+
+
+async def create_topic(service: Service, _: NoParameters, body: NewTopic) -> Topic:
+    """Create a topic."""
+    return await service.client.create_topic(**asdict(body))
+
+
+async def describe_topic(service: Service, at: InTopic) -> TopicDescription:
+    """Show a topic's settings and partitions."""
+    check_topic_name(at.topic)
+    for topic in await service.client.topics():
+        if topic.name == at.topic:
+            partitions = [it for it in (await service.client.status()).partitions if it.topic == topic.name]
+            return TopicDescription(**asdict(topic), partition_status=partitions)
+    raise TopicNotFound(f"there is no topic {at.topic}")
+
+
+async def alter_topic(service: Service, at: InTopic, body: TopicChanges) -> Topic:
+    """Change a topic's retention or segment size."""
+    changes = {name: value or 0 for name, value in asdict(body).items() if value is not UNSET}
+    return await service.client.alter_topic(at.topic, **changes)
+
+
+async def delete_topic(service: Service, at: InTopic) -> None:
+    """Delete a topic and all its records."""
+    await service.client.delete_topic(at.topic)
+
+
+async def status(service: Service, _: NoParameters) -> ClusterStatus:
+    """Show the brokers and partitions. This needs no quorum."""
+    return await service.client.status()
+
+
+OPERATIONS = [
+    Operation("GET", "/v1/topics", list_topics, result=TopicList),
+    Operation("POST", "/v1/topics", create_topic, body=NewTopic, result=Topic, status=201),
+    Operation("GET", "/v1/topics/{topic}", describe_topic, InTopic, result=TopicDescription),
+    Operation("PATCH", "/v1/topics/{topic}", alter_topic, InTopic, TopicChanges, Topic),
+    Operation("DELETE", "/v1/topics/{topic}", delete_topic, InTopic, status=204),
+    Operation("GET", "/v1/status", status, result=ClusterStatus),
+]
