@@ -87,5 +87,4 @@ class _WatchedStream:
             raise trio.BrokenResourceError from None
 
     async def aclose(self) -> None:
-        self._tasks.cancel()
-        await self._stream.aclose()
+        self._tasks.cancel()  # with no checkpoint, which would hide the exception that hypercorn is closing for

@@ -27,6 +27,10 @@ _LAST_EVENT_ID = {
 def document(operations: Sequence[Operation]) -> Json:
     kinds = list(dict.fromkeys([ErrorBody, *(kind for it in operations for kind in (it.body, it.result) if kind)]))
     references, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
+    for schema in components.values():
+        fields = schema.get("properties", {})
+        if pairs := [[name, f"{name}_base64"] for name in fields if f"{name}_base64" in fields]:
+            schema["allOf"] = [{"not": {"required": pair}} for pair in pairs]
     contents = {kind: {"application/json": {"schema": it}} for kind, it in zip(kinds, references, strict=True)}
     paths: dict[str, Json] = {}
     for operation in operations:

@@ -14,6 +14,7 @@ PlaceText = Annotated[
     Meta(
         description="A position, earliest, latest, or an ISO 8601 time with its zone.",
         examples=["earliest", "latest", "0", "2026-03-01T09:30:00Z"],
+        extra_json_schema={"anyOf": [{"pattern": "^(earliest|latest|[0-9]{1,18})$"}, {"format": "date-time"}]},
     ),
 ]
 

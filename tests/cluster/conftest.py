@@ -4,6 +4,7 @@ from quorumlog.broker.cli.cluster import faults_of
 from quorumlog.broker.local_cluster import LocalCluster
 
 from .support import check_logs, connect, new_name, wait_until
+from .web import listening
 
 
 @pytest.fixture(scope="package")
@@ -38,3 +39,11 @@ def client(cluster):
 def topic(client):
     """The name of a new topic with one partition."""
     return client.create_topic(new_name()).name
+
+
+@pytest.fixture
+def web(cluster, caplog):
+    """The HTTP API, as broker 1 would serve it."""
+    with listening(cluster.address_of(1)) as web:
+        yield web
+    assert not [record for record in caplog.get_records("call") if record.exc_info]

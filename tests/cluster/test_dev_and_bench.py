@@ -12,6 +12,7 @@ import pytest
 from quorumlog.broker.local_cluster import free_ports
 
 from .support import connect, failure, run, run_json, started, values, wait_until
+from .web import Web
 
 
 def is_free(port):
@@ -22,8 +23,8 @@ def is_free(port):
 
 @pytest.fixture
 def port():
-    """The first of three free ports in a row."""
-    return next(port for port in free_ports(20) if is_free(port + 1) and is_free(port + 2))
+    """The first of three free ports in a row, with three more for HTTP."""
+    return next(port for port in free_ports(20) if all(is_free(port + n) for n in (1, 2, 20, 21, 22)))
 
 
 @contextlib.contextmanager
@@ -39,11 +40,13 @@ def dev(*arguments, **options):
 
 def test_dev_prints_commands_that_work_outlives_a_broker_and_leaves_nothing_behind(port, tmp_path):
     with dev("--port", port, env=os.environ | {"TMPDIR": str(tmp_path)}) as (process, introduction):
-        commands = "\n".join(re.findall(r"^  (.+)", introduction, re.M))
+        commands = "\n".join(re.findall(r"^  (?!curl)(.+)", introduction, re.M))
         output = subprocess.run(["/bin/sh", "-ec", commands], capture_output=True, check=True, text=True).stdout
         assert output.startswith("hello\ncluster ")
+        url, path = re.search(r"^  curl (http://[^/]+)(.+)", introduction, re.M).groups()
+        assert [record["value"] for record in Web(url).get(path)["records"]] == ["hello"]
 
-        os.kill(int(re.search(rf"127.0.0.1:{port} +(\d+)", introduction)[1]), signal.SIGKILL)
+        os.kill(int(re.search(rf"127.0.0.1:{port} +\S+ +(\d+)", introduction)[1]), signal.SIGKILL)
         assert process.stderr.readline().startswith(b"broker 1 has ended")
         with connect(f"127.0.0.1:{port + 1}") as client:
             assert values(client, "greetings") == [b"hello"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from quorumlog.config.loader import SettingsError, load_settings
+from quorumlog.config.loader import SettingsError, load_gateway_settings, load_settings
 from quorumlog.config.settings import Settings
 from quorumlog.protocol.addresses import Address
 
@@ -90,7 +90,7 @@ def test_file_with_a_bom_and_crlf_reads_like_a_clean_one(toml):
     ("content", "expected"),
     [
         ("prioity = 1", "'prioity' in {file} is not a setting: did you mean priority?"),
-        ("[quorumlog]\nid = 1", "'quorumlog' in {file} is not a setting: the settings are id, listen"),
+        ("[quorumlog]\nid = 1", "'quorumlog' in {file} is not a setting: the settings are listen, http"),
         ("id = 0", "id in {file}: 0 should be greater than or equal to 1"),
         ("id = true", "id in {file}: expected a whole number"),
         ("id = 1.5", "id in {file}: 1.5 should be a valid integer"),
@@ -182,3 +182,38 @@ def test_empty_file_is_not_taken_for_the_defaults(toml):
 def test_data_path_that_the_locale_cannot_spell_is_refused():
     with pytest.raises(SettingsError, match="--data: this locale cannot spell"):
         load_settings(flags={"data": "\ud800"})  # no locale can spell half a surrogate pair
+
+
+def test_http_is_off_unless_set_and_beyond_loopback_needs_insecure():
+    assert load_settings().http is None
+    assert refusal(http="0.0.0.0:1").startswith("--http: 0.0.0.0:1 is beyond loopback")
+    assert str(load_settings(flags={"http": "0.0.0.0:1", "insecure": True}).http) == "0.0.0.0:1"
+
+
+@pytest.mark.parametrize(("listen", "local"), [("0.0.0.0:1", "127.0.0.1:1"), ("[::]:1", "[::1]:1"), ("a:1", "a:1")])
+def test_broker_finds_itself_where_it_listens(listen, local):
+    assert str(Settings(listen=listen, advertise="outside:2", insecure=True).local_address) == local
+
+
+def test_gateway_takes_its_own_settings_from_every_source(toml, monkeypatch):
+    monkeypatch.setenv("QUORUMLOG_SERVER", "a:1,b:2")
+    monkeypatch.setenv("QUORUMLOG_DATA", "of-a-broker")
+    settings = load_gateway_settings(toml('listen = "127.0.0.1:3"'), {"http": "127.0.0.1:4"})
+    assert [it.port for it in [*settings.server, settings.listen, settings.http]] == [1, 2, 3, 4]
+    with pytest.raises(SettingsError, match=r"'peers' in .* is not a setting"):
+        load_gateway_settings(toml('peers = "1=a:1"'))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, "pass --listen"),
+        ({"listen": "0.0.0.0:1"}, "--listen: 0.0.0.0:1 is beyond loopback"),
+        ({"listen": "127.0.0.1:7460"}, "its own server"),
+        ({"listen": "127.0.0.1:1", "server": ""}, "--server: expected HOST:PORT"),
+        ({"listen": "127.0.0.1:1", "server": "a:1,b"}, "--server: 'b' is not an address"),
+    ],
+)
+def test_wrong_gateway_flag_is_refused_by_name(flags, expected):
+    with pytest.raises(SettingsError, match=expected):
+        load_gateway_settings(flags=flags)

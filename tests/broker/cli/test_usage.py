@@ -15,7 +15,7 @@ from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus
 from quorumlog.broker.cli.app import app
 from quorumlog.broker.cli.cluster import faults_of
 from quorumlog.broker.local_cluster import free_ports
-from quorumlog.config.settings import Settings
+from quorumlog.config.settings import GatewaySettings, Settings
 from tests.cluster.support import failure, run
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -63,6 +63,7 @@ def test_client_command_loads_none_of_the_broker():
         ("bench --partitions 3 --records 2", "a record for each partition"),
         ("bench --records 10000 --size 1000000", "2 GiB at most"),
         ("dev --port 65535", "ports end at 65535"),
+        ("dev --port 7000 --http-port 7002", "choose others"),
     ],
 )
 def test_wrong_usage_exits_with_2_and_says_what_is_expected(arguments, expected):
@@ -114,4 +115,5 @@ def test_every_flag_and_setting_is_in_the_manual():
         return own.union(*map(flags, getattr(command, "commands", {}).values()))
 
     assert flags(get_command(app)) <= set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text()))
-    assert set(Settings.model_fields) <= set(re.findall(r"^\| `(\w+)`", (DOCS / "settings.md").read_text(), re.M))
+    settings = {*Settings.model_fields, *GatewaySettings.model_fields}
+    assert settings <= set(re.findall(r"^\| `(\w+)`", (DOCS / "settings.md").read_text(), re.M))

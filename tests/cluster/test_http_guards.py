@@ -1,0 +1,160 @@
+"""What the HTTP listener refuses, and what it outlives. None of it needs a broker."""
+
+import http.client
+import json
+
+import pytest
+
+from quorumlog.gateway.http import app, connections, gate
+from quorumlog.protocol.limits import MIB
+
+from .support import wait_until
+from .web import free_addresses, listening, records_path
+
+APPEND = "/v1/topics/t/records"
+
+
+@pytest.fixture(scope="module")
+def web():
+    with listening(free_addresses(1)[0], timeout_s=0.05) as web:
+        yield web
+
+
+def error_on(sock):
+    with http.client.HTTPResponse(sock) as response:
+        response.begin()
+        return response.status, json.load(response)["error"]["code"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "expected"),
+    [
+        (APPEND, b"", "not JSON"),
+        (APPEND, b"value=x", "not JSON"),
+        (APPEND, b'{"records": [{"value": "\xff"}]}', "UTF-8"),
+        (APPEND, b'{"records": [{"value": "\\ud800"}]}', "not JSON"),
+        pytest.param(APPEND, b'{"records": ' + b"[" * 100_000, "$.records[0]", id="deep"),
+        (APPEND, {"records": []}, "length >= 1"),
+        (APPEND, {"records": [{"value": 1}]}, "$.records[0].value"),
+        (APPEND, {"records": [{"value_base64": "?"}]}, "base64"),
+        (APPEND, {"records": [{"key": "a", "key_base64": "YQ=="}]}, "record 0, key and key_base64"),
+        (APPEND, {"records": [{"timestamp": 2**63}]}, "timestamp"),
+        (APPEND, {"records": [{}], "expected_postion": 0}, "unknown field `expected_postion`"),
+        (APPEND + "?expected_position=0", {"records": [{}]}, "unknown field `expected_position`"),
+        (APPEND, {"records": [{}], "source": "s"}, "give both"),
+        (records_path("t", "from=yesterday"), None, "earliest, latest"),
+        (records_path("t", "from=2026-03-01T09:30:00"), None, "with its zone"),
+        (records_path("t", "from=1&from=2"), None, "twice"),
+        (records_path("t", "wait=nan"), None, "$.wait"),
+        (records_path("t", "wait=301"), None, "300"),
+        (records_path("t", "limit=0"), None, "$.limit"),
+        (records_path("t", "key=%FF"), None, "key_base64"),
+        (records_path("t", partition="x"), None, "$.partition"),
+    ],
+)
+def test_wrong_request_is_told_what_is_expected(web, path, body, expected):
+    error = web.error(400, "GET" if body is None else "POST", path, body)
+    assert (error["code"], error["outcome"]) == ("bad_request", "not_written")
+    assert expected in error["message"]
+
+
+def test_every_other_failure_is_json_too(web, monkeypatch):
+    assert "/openapi.json" in web.error(404, "GET", "/v1/topic")["message"]
+    assert "POST" in web.error(405, "PUT", APPEND)["message"]
+    assert "not a topic name" in web.error(400, "GET", "/v1/topics/a%2Fb")["message"]
+    assert "cannot reach a broker" in web.error(503, "POST", APPEND, b'\xef\xbb\xbf{"records": [{}]}')["message"]
+    monkeypatch.setattr(app, "document", None)
+    assert web.error(500, "GET", "/openapi.json")["outcome"] == "unknown"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://pages.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "rebound.example:7480", "Origin": "http://rebound.example:7480"},
+        {"Host": "127.0.0.1.example"},
+    ],
+)
+def test_web_page_of_another_origin_is_refused(web, headers):
+    assert web.error(403, "POST", APPEND, {"records": [{}]}, headers=headers)["code"] == "forbidden"
+
+
+def test_own_origin_is_served_and_insecure_allows_any_host_name(web):
+    for headers in [{"Origin": web.url, "Sec-Fetch-Site": "same-origin"}, {"Host": "localhost:1"}, {"Host": "[::1]"}]:
+        assert "paths" in web.get("/openapi.json", headers=headers)
+    with listening(free_addresses(1)[0], any_host=True) as insecure:
+        assert "paths" in insecure.get("/openapi.json", headers={"Host": "log.example"})
+        insecure.error(403, "GET", "/openapi.json", headers={"Host": "log.example", "Origin": "http://pages.example"})
+
+
+def test_large_body_is_refused_before_it_has_arrived(web):
+    head = f"POST {APPEND} HTTP/1.1\r\nHost: localhost\r\n".encode()
+    with web.socket() as sock:
+        sock.sendall(head + b"Content-Length: %d\r\n\r\n" % (16 * MIB + 1))
+        assert error_on(sock) == (413, "too_large")
+    with web.socket() as sock:
+        sock.sendall(head + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % (99 * MIB) + bytes(16 * MIB + 1))
+        assert error_on(sock) == (413, "too_large")
+    assert "16 MiB" in web.error(413, "POST", APPEND, bytes(24 * MIB))["message"]
+
+
+def test_bodies_share_a_budget_and_cannot_keep_it(web, monkeypatch):
+    def status_of_a_post():
+        with web.socket() as sock:
+            sock.sendall(head + bytes(1000))
+            return error_on(sock)[0]
+
+    monkeypatch.setattr(gate, "MAX_HELD_BYTES", 1500)
+    head = f"POST {APPEND} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n".encode()
+    with web.socket() as slow:
+        slow.sendall(head + bytes(999))
+        web.get("/openapi.json")  # by whose end those bytes have been taken in
+        wait_until(lambda: status_of_a_post() == 503)
+    wait_until(lambda: status_of_a_post() == 400)
+    monkeypatch.setattr(gate, "BODY_TIMEOUT_S", 0.01)
+    with web.socket() as slow:
+        slow.sendall(head)
+        assert error_on(slow) == (408, "too_slow")
+
+
+def test_broken_upgrade_ends_only_its_own_connection(web, caplog):
+    with web.connection() as bystander:
+        for upgrade in [b"h2c\r\nHTTP2-Settings: AAA", b"websocket", b"h2c\r\nHTTP2-Settings: \xff"]:
+            with web.socket() as sock:
+                sock.sendall(
+                    b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: %b\r\n\r\n" % upgrade
+                )
+                assert sock.recv(1000).startswith(b"HTTP/1.1 ")
+            bystander.request("GET", "/openapi.json")
+            assert "paths" in json.load(bystander.getresponse())
+    wait_until(lambda: "closed an HTTP connection" in caplog.text)
+
+
+def test_client_that_does_not_read_is_dropped_and_cannot_delay_a_stop(monkeypatch):
+    def stalled(web):
+        sock = web.socket()
+        sock.sendall(b"GET /openapi.json HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert sock.recv(1)
+        return sock
+
+    monkeypatch.setattr(app, "document", lambda _: "x" * 32 * MIB)
+    ended, serve = [], connections.Connections.serve
+
+    async def serve_and_note(self, stream):
+        try:
+            await serve(self, stream)
+        finally:
+            ended.append(stream)
+
+    monkeypatch.setattr(connections.Connections, "serve", serve_and_note)
+    with listening(free_addresses(1)[0]) as web:
+        monkeypatch.setattr(connections, "STALL_S", 0.2)
+        with stalled(web):
+            wait_until(lambda: ended)
+        monkeypatch.setattr(connections, "STALL_S", 10_000)
+        sock = stalled(web)
+    sock.close()
+    assert len(ended) == 2
