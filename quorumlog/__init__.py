@@ -2,11 +2,23 @@
 
 from .gateway.client.async_client import AsyncClient
 from .gateway.client.blocking_client import Client
+from .gateway.client.groups.consumers import AsyncConsumer, Consumer
 from .gateway.client.producers import AsyncProducer, Producer
 from .gateway.client.readers import AsyncReader, Reader
-from .protocol.cluster import BrokerStatus, ClusterStatus, PartitionStatus, PositionRange, Topic
+from .protocol.cluster import (
+    BrokerStatus,
+    ClusterStatus,
+    Group,
+    GroupPartition,
+    GroupStatus,
+    PartitionStatus,
+    PositionRange,
+    Topic,
+)
 from .protocol.errors import (
+    GroupNotFound,
     OutcomeUnknown,
+    PartitionLost,
     PositionConflict,
     PositionOutOfRange,
     QuorumlogError,
@@ -21,15 +33,22 @@ from .protocol.validation import Batch, EntryValidator, ValidationResult
 __all__ = [
     "Ack",
     "AsyncClient",
+    "AsyncConsumer",
     "AsyncProducer",
     "AsyncReader",
     "Batch",
     "BrokerStatus",
     "Client",
     "ClusterStatus",
+    "Consumer",
     "EntryValidator",
     "Event",
+    "Group",
+    "GroupNotFound",
+    "GroupPartition",
+    "GroupStatus",
     "OutcomeUnknown",
+    "PartitionLost",
     "PartitionStatus",
     "PositionConflict",
     "PositionOutOfRange",

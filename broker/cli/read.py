@@ -1,18 +1,23 @@
 """`quorumlog read`: records to stdout."""
 
 import base64
+import math
 import os
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 from typer import BadParameter, Option
 
-from ... import Client, Record
+from ... import Client, Consumer, Record
 from ...gateway.client.selection import ConsistencyName
 from ...protocol.addresses import DEFAULT_ADDRESS
 from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
 from .output import emit
 from .places import PLACE_METAVAR, parse_place
+from .signals import interrupt_on_termination
+
+_GROUP_BATCH_RECORDS = 1000
 
 
 def read(
@@ -34,6 +39,10 @@ def read(
         int | None, Option(min=0, callback=check_number, metavar="N", help="Stop after N records.")
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Wait for new records instead of stopping.")] = False,
+    group: Annotated[
+        str | None,
+        Option("--group", metavar="NAME", help="Share the topic with this group's members, and save its place."),
+    ] = None,
     consistency: Annotated[
         ConsistencyName, Option(help="local takes the contacted broker's own copy, which may lag but needs no quorum.")
     ] = "linearizable",
@@ -49,6 +58,19 @@ def read(
         raise BadParameter("both say where to begin; give only one", param_hint="--from and --last")
     begin = parse_place(start or "earliest", "--from")
     render = _json_lines if as_json else _value_lines
+    if group is not None:
+        others = {"--partition": partition, "--from": start, "--last": last, "--key": key}
+        others["--consistency"] = None if consistency == "linearizable" else consistency
+        if clash := next((flag for flag, value in others.items() if value is not None), None):
+            cure = "a group reads whole partitions from its saved positions, which `quorumlog group reset` moves"
+            raise BadParameter(cure, param_hint=f"--group and {clash}")
+        interrupt_on_termination()
+        with (
+            Client(server, timeout=timeout_s) as client,
+            client.consumer(topic, group=group, follow=follow) as consumer,
+        ):
+            _consume(consumer, math.inf if limit is None else limit, render)
+        return
     with Client(server, timeout=timeout_s) as client:
         reader = client.read(
             topic,
@@ -62,6 +84,19 @@ def read(
         )
         for records in reader.batches():
             emit(render(records))
+
+
+def _consume(consumer: Consumer, limit: float, render: Callable[[list[Record]], bytes]) -> None:
+    """A record is done once it has been written out."""
+    for records in consumer.batches(_GROUP_BATCH_RECORDS) if limit else ():
+        if len(records) >= limit:
+            printed = records[: int(limit)]
+            emit(render(printed))
+            for record in {record.partition: record for record in printed}.values():
+                consumer.commit(record)
+            return
+        emit(render(records))
+        limit -= len(records)
 
 
 def _value_lines(records: list[Record]) -> bytes:

@@ -11,6 +11,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ...partitions.clock import Alarm, Clock
+from ...partitions.proposals import no_leader
 from ...protocol.groups import MemberView, Offer, Phase, Share
 from ...protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS
 from ...protocol.replies import Abandon, Assigned, Code, Done, Failure, Joined, Reply, Respond
@@ -25,6 +26,7 @@ class _Member:
     def __init__(self, entry: MemberEntry) -> None:
         self.entry = entry
         self.waiting: Respond | None = None
+        self.known_generation = 0  # the latest that it has shown it was told of
         self.alarm = Alarm(lambda: None)  # for the session
         self.held_heartbeat: Alarm | None = None
 
@@ -58,6 +60,13 @@ class Group:
             respond(refusal)
             return None
         member = self.members.get(request.member)
+        # Either would bring in a claim to partitions that is out of date.
+        if member is None and request.generation:
+            respond(unknown_member(self.name))
+            return None
+        if member and request.generation < member.known_generation:  # an old try, which was slow to arrive
+            respond(stale_generation(self.name))
+            return None
         missed_answer = self.phase is not Phase.JOINING and request.generation < self.generation
         if member and missed_answer and member.entry.offers == request.offers:
             self._answer(member, self._rebalancing)
@@ -76,6 +85,9 @@ class Group:
             return None
         if self.phase is Phase.STABLE:
             respond(self._assigned(member))
+            return None
+        if member is self._leader and _overlap(request.shares):
+            respond(Failure(Code.REJECTED, f"the leader of group {self.name} gave out a partition twice"))
             return None
         abandon = self._hold(member, respond)
         if member is self._leader and not self._storing:
@@ -143,6 +155,7 @@ class Group:
         elif request.generation != self.generation:
             respond(stale_generation(self.name))
         else:
+            member.known_generation = self.generation
             self._renew(member)
             if self.phase is not Phase.JOINING:
                 return member
@@ -179,6 +192,7 @@ class Group:
         if generation != self.generation or self.phase is Phase.JOINING:
             return
         self._storing = False
+        stored = self._store.state.group(self.name).generation
         if self.phase is Phase.EMPTY:
             if isinstance(reply, Failure):
                 self._deadline = self._clock.call_at(self._clock.now() + 1, partial(self._save, []))
@@ -186,9 +200,11 @@ class Group:
                 self._on_empty()
         elif isinstance(reply, Failure):
             self._answer(self._leader, reply)
+        elif stored.number != generation:  # the replica failed between the commit and applying it
+            self._answer(self._leader, no_leader(self._store.label))
         else:
             self._enter(Phase.STABLE)
-            for entry in self._store.state.group(self.name).generation.members:  # an earlier try may have won
+            for entry in stored.members:  # an earlier try may have won
                 member = self.members[entry.id]
                 member.entry = entry
                 if member.in_rebalance:
@@ -240,6 +256,11 @@ class Group:
         if not member.in_rebalance:
             expiry_s = self._clock.now() + member.entry.session_ms / 1000
             member.alarm = self._clock.call_at(expiry_s, partial(self.remove, member.entry.id))
+
+
+def _overlap(shares: list[Share]) -> bool:
+    partitions = [partition for share in shares for partition in share.partitions or ()]
+    return len(set(partitions)) < len(partitions)
 
 
 def _common_protocols(each_offers: list[list[Offer]]) -> list[str]:

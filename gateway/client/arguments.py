@@ -9,7 +9,13 @@ from ...protocol.addresses import DEFAULT_ADDRESS, Address
 from ...protocol.batch import NO_OPTIONS, Options
 from ...protocol.columns import HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, check_record_size, record_size
 from ...protocol.errors import Rejected
-from ...protocol.limits import MAX_BATCH_HEADERS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES, check_topic_name
+from ...protocol.limits import (
+    MAX_BATCH_HEADERS,
+    MAX_SOURCE_CHARACTERS,
+    MAX_STREAM_KEY_BYTES,
+    check_group_name,
+    check_topic_name,
+)
 from ...protocol.records import Data, Event, Headers
 from ...protocol.requests import Consistency
 
@@ -34,6 +40,21 @@ def seconds(timeout: float) -> float:
     if not timeout > 0:
         raise ValueError(f"timeout must be above 0 seconds (math.inf waits for ever), not {timeout}")
     return float(timeout)
+
+
+def seconds_between(what: str, value: float, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{what} must be a number of seconds, not {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{what} must be from {least:g} to {most:g} seconds, not {value}")
+    return float(value)
+
+
+def group_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a group's name must be a str, not {type(name).__name__}")
+    check_group_name(name)
+    return name
 
 
 def topic_name(name: str) -> str:

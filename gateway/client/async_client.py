@@ -5,8 +5,9 @@ from functools import partial
 from typing import Self
 
 import anyio
+from anyio.abc import TaskGroup
 
-from ...protocol.cluster import ClusterStatus, PositionRange, Topic
+from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from ...protocol.replies import Reply
 from ...protocol.requests import Request
@@ -14,6 +15,9 @@ from .appends import draft_batch, draft_record
 from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
 from .core import Core
 from .exchange import ask_all
+from .groups import admin
+from .groups.consumers import AsyncConsumer
+from .groups.terms import terms_of
 from .producers import AsyncProducer
 from .readers import AsyncReader
 from .selection import ConsistencyName, StartLike, select
@@ -30,7 +34,9 @@ class AsyncClient:
         self._seeds = seeds_of(servers)
         self._timeout_s = seconds(timeout)
         self._surroundings = REAL_SURROUNDINGS
+        self._tasks: TaskGroup | None = None
         self._entered: Core | None = None
+        self._leaving = False
 
     @classmethod
     def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
@@ -40,17 +46,30 @@ class AsyncClient:
         return client
 
     async def __aenter__(self) -> Self:
-        if self._entered:
+        if self._tasks:
             raise RuntimeError("an AsyncClient is entered once; share it as it is, or make another")
-        tasks = await anyio.create_task_group().__aenter__()
-        self._entered = Core(tasks, self._seeds, self._timeout_s, self._surroundings)
+        self._tasks = await anyio.create_task_group().__aenter__()
+        ready = anyio.Event()
+        self._tasks.start_soon(self._host, ready)
+        try:
+            await ready.wait()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        scheduler = self._core.scheduler
-        scheduler.close()
-        # The task group is not shown the body's exception, which it would wrap in an ExceptionGroup.
-        await scheduler.tasks.__aexit__(None, None, None)
+        assert self._tasks
+        self._leaving = True
+        if self._entered:
+            self._entered.scheduler.close()
+        try:
+            # The task group is not shown the body's exception, which it would wrap in an ExceptionGroup.
+            await self._tasks.__aexit__(None, None, None)
+        except BaseExceptionGroup as errors:
+            if errors.split(KeyboardInterrupt)[1] is None:  # trio raises it in whichever task happens to run
+                raise KeyboardInterrupt from None
+            raise
 
     async def create_topic(
         self,
@@ -156,6 +175,47 @@ class AsyncClient:
     def producer(self, topic: str) -> AsyncProducer:
         """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
         return AsyncProducer(self._core, topic_name(topic))
+
+    def consumer(
+        self,
+        topic: str,
+        *,
+        group: str,
+        follow: bool = True,
+        auto_commit: bool = True,
+        session_timeout: float = 10,
+        skip_expired: bool = False,
+    ) -> AsyncConsumer:
+        """Join a group, whose members share the topic's partitions and go on from its saved positions.
+
+        A member that is silent for `session_timeout` seconds loses its partitions. `skip_expired` passes over records
+        that retention deleted before the group came to them, where otherwise PositionOutOfRange is raised.
+        """
+        terms = terms_of(topic, group, follow, auto_commit, session_timeout, skip_expired)
+        return AsyncConsumer(self._core, terms)
+
+    async def groups(self) -> list[Group]:
+        return await admin.list_groups(self._core.router)
+
+    async def describe_group(self, name: str) -> GroupStatus:
+        """A group's members, and its position and lag on each partition."""
+        return await admin.describe_group(self._core.router, name)
+
+    async def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> None:
+        """Set where a group without members goes on from, making it if need be. `to` is like a read's `start`."""
+        await self._core.reset_group(name, topic, to, partition)
+
+    async def delete_group(self, name: str) -> None:
+        """Forget a group and its positions. It must have no members."""
+        await admin.delete_group(self._core.router, name)
+
+    async def _host(self, ready: anyio.Event) -> None:
+        """The client's tasks end only when it is left, so that a consumer that is cancelled can still commit."""
+        async with anyio.create_task_group() as tasks:
+            tasks.cancel_scope.shield = True
+            if not self._leaving:
+                self._entered = Core(tasks, self._seeds, self._timeout_s, self._surroundings)
+            ready.set()
 
     async def _request(self, request: Request) -> Reply:
         """Send one request with the usual retries. A final failure is raised as its error."""

@@ -6,11 +6,15 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from ...protocol.cluster import ClusterStatus, PositionRange, Topic
+from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from .appends import Draft, draft_batch, draft_record
 from .arguments import HeadersLike, options_of, seconds, seeds_of
 from .core import Core
+from .groups import admin
+from .groups.consumers import Consumer, close_member
+from .groups.member import Member
+from .groups.terms import terms_of
 from .loop_thread import LoopThread
 from .prefetch import Prefetch
 from .producers import Producer
@@ -32,7 +36,7 @@ class Client:
         self._producers: dict[Producer, None] = {}
 
     def close(self) -> None:
-        """Close the producers that are still open, which waits for their records, and then the connections."""
+        """Close the open producers, which waits for their records, then the consumers, and then the connections."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -43,6 +47,8 @@ class Client:
     ) -> None:
         with ExitStack() as closing:
             closing.callback(self._thread.close)
+            for member in list(self._thread.core.members):
+                closing.callback(close_member, self._thread, member, error)
             for producer in list(self._producers):
                 closing.callback(producer.__exit__, kind, error, traceback)
 
@@ -165,6 +171,46 @@ class Client:
         producer = Producer(self._thread, outbox, self._producers.pop)
         self._producers[producer] = None
         return producer
+
+    def consumer(
+        self,
+        topic: str,
+        *,
+        group: str,
+        follow: bool = True,
+        auto_commit: bool = True,
+        session_timeout: float = 10,
+        skip_expired: bool = False,
+    ) -> Consumer:
+        """Join a group, whose members share the topic's partitions and go on from its saved positions.
+
+        A member that is silent for `session_timeout` seconds loses its partitions. `skip_expired` passes over records
+        that retention deleted before the group came to them, where otherwise PositionOutOfRange is raised.
+        """
+        terms = terms_of(topic, group, follow, auto_commit, session_timeout, skip_expired)
+        route = self._thread.run(self._thread.core.locate_for, terms)
+
+        def join(done: Done[Member]) -> Callback:
+            member = self._thread.core.new_member(route, terms)
+            done(member)
+            return member.close
+
+        return Consumer(self._thread, self._thread.wait_for(join))
+
+    def groups(self) -> list[Group]:
+        return self._thread.run(admin.list_groups, self._thread.core.router)
+
+    def describe_group(self, name: str) -> GroupStatus:
+        """A group's members, and its position and lag on each partition."""
+        return self._thread.run(admin.describe_group, self._thread.core.router, name)
+
+    def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> None:
+        """Set where a group without members goes on from, making it if need be. `to` is like a read's `start`."""
+        self._thread.run(self._thread.core.reset_group, name, topic, to, partition)
+
+    def delete_group(self, name: str) -> None:
+        """Forget a group and its positions. It must have no members."""
+        self._thread.run(admin.delete_group, self._thread.core.router, name)
 
     def _append(self, draft: Draft) -> Ack:
         start: Start[Ack] = partial(self._thread.core.appender.start, draft)

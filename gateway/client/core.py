@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from ...protocol.addresses import Address
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
 from ...protocol.errors import OutcomeUnknown, TopicExists, TopicNotFound, Unavailable
+from ...protocol.groups import SavedPosition
 from ...protocol.ids import new_id
 from ...protocol.limits import DEFAULT_SEGMENT_BYTES
 from ...protocol.replies import Done, Routes, Span, Status, Topics
@@ -22,14 +23,17 @@ from ...protocol.requests import (
     TransferLeader,
 )
 from .appends import Appender
-from .arguments import number, optional_number, topic_name
+from .arguments import group_name, number, optional_number, topic_name
 from .exchange import ask, ask_all, gave_up, locate
+from .groups.admin import save_positions
+from .groups.member import Member
+from .groups.terms import Terms
 from .outbox import Outbox
 from .pool import Pool
 from .prefetch import Opened, Prefetch
 from .routes import Route, Router
 from .scheduler import Backoff, Callback, Scheduler
-from .selection import Selection, select
+from .selection import Selection, StartLike, select
 from .surroundings import Surroundings
 
 
@@ -39,6 +43,8 @@ class Core:
         self.router = Router(self.scheduler, Pool(self.scheduler, surroundings.connect, seeds), surroundings.random)
         self.appender = Appender(self.router)
         self.wall_ms = surroundings.wall_ms
+        self.members: dict[Member, None] = {}  # until they have left their groups
+        self._name = surroundings.name
 
     async def create_topic(
         self,
@@ -135,6 +141,27 @@ class Core:
     def prefetch(self, selection: Selection) -> Prefetch:
         self.scheduler.check_open()
         return Prefetch(self.router, selection, partial(self._survey, selection))
+
+    async def locate_for(self, terms: Terms) -> Route:
+        request = Locate(terms.topic, fresh=True, create=terms.follow)
+        return await locate(self.router, request, self.scheduler.new_deadline())
+
+    def new_member(self, route: Route, terms: Terms) -> Member:
+        self.scheduler.check_open()
+        member = Member(self.router, route, terms, self._name(), self.members.pop)
+        self.members[member] = None
+        return member
+
+    async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> None:
+        name, selection = group_name(name), select(topic, partition, to)
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(topic, deadline)
+        positions = [
+            SavedPosition(route.partition_id(each), selection.first_position(each, span)[0])
+            for each, span in (await self._spans(route, selection, deadline)).items()
+            if not isinstance(selection.start, dict) or each in selection.start
+        ]
+        await save_positions(self.router, name, positions, deadline)
 
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)

@@ -3,16 +3,16 @@
 import heapq
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
 from operator import attrgetter, length_hint
 
-from ...protocol.batch import Envelope, read_batch
+from ...protocol.batch import Envelope
 from ...protocol.limits import KIB
 from ...protocol.records import Record
 from .prefetch import Prefetch
 from .scheduler import Callback
 
-_CHUNK_BYTES = 256 * KIB  # decoded at a time, which bounds what compression can hide
+CHUNK_BYTES = 256 * KIB  # decoded at a time, which bounds what compression can hide
 
 
 class Decoder:
@@ -67,12 +67,9 @@ class Decoder:
         pieces, topic = self._prefetch.pieces, self._prefetch.selection.topic
         records: list[Record] = []
         count = stored_bytes = decoded_bytes = 0
-        while count < len(pieces) and decoded_bytes < _CHUNK_BYTES and (piece := pieces[count]):
+        while count < len(pieces) and decoded_bytes < CHUNK_BYTES and (piece := pieces[count]):
             envelope = Envelope.of(piece.batch)
-            whole = read_batch(piece.batch, topic, piece.partition)
-            if piece.end - piece.start < envelope.count:
-                whole = islice(whole, piece.start - envelope.first_position, piece.end - envelope.first_position)
-            records += whole
+            records += piece.records(topic, envelope)
             count += 1
             stored_bytes += len(piece.batch)
             decoded_bytes += envelope.uncompressed_bytes

@@ -6,7 +6,18 @@ from typing import TypeVar
 
 from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.replies import Code, Failure, Fetched, Reply, Routes
-from ...protocol.requests import Consistency, Fetch, GetStatus, ListTopics, Locate, Positions, Request
+from ...protocol.requests import (
+    Consistency,
+    DescribeGroup,
+    Fetch,
+    GetStatus,
+    GroupHeartbeat,
+    ListGroups,
+    ListTopics,
+    Locate,
+    Positions,
+    Request,
+)
 from .connection import Connection
 from .routes import Route, Router
 from .scheduler import Backoff, Callback, Done
@@ -16,10 +27,20 @@ R = TypeVar("R")
 PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
 
 _ERRORS = {Code.TOPIC_NOT_FOUND: TopicNotFound, Code.TOPIC_EXISTS: TopicExists, Code.FORGOTTEN: OutcomeUnknown}
-_CHANGE_NOTHING = (Positions, Fetch, Locate, ListTopics, GetStatus)
+_CHANGE_NOTHING = (Positions, Fetch, Locate, ListTopics, GetStatus, DescribeGroup, ListGroups, GroupHeartbeat)
+
+
+class GroupMovedOn(Rejected):
+    """A member must join its group again. Consumers deal with this themselves."""
+
+    def __init__(self, message: str, code: Code) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def error_of(failure: Failure) -> QuorumlogError:
+    if failure.code in (Code.REBALANCING, Code.UNKNOWN_MEMBER, Code.STALE_GENERATION):
+        return GroupMovedOn(failure.message, failure.code)
     return _ERRORS.get(failure.code, Rejected)(failure.message)
 
 
@@ -45,15 +66,23 @@ def _connection_for(router: Router, request: Request, route: Route | None) -> Co
 
 
 class Exchange:
-    """A standing fetch is not repeated: after a passing failure, `done` gets that Failure."""
+    """A standing fetch, or a request that is asked `once`, is not repeated: `done` gets a passing Failure as it is."""
 
     def __init__(
-        self, router: Router, request: Request, deadline: float, done: Done[Reply], route: Route | None = None
+        self,
+        router: Router,
+        request: Request,
+        deadline: float,
+        done: Done[Reply],
+        route: Route | None = None,
+        *,
+        once: bool = False,
     ) -> None:
         self._router = router
         self._request = request
         self._route = route
         self._done = done
+        self._once = once or (isinstance(request, Fetch) and request.wait)
         self._over = False
         self._unclean = False
         self._problem: str | None = None
@@ -83,13 +112,10 @@ class Exchange:
         self._unconnected = connection is None
         if connection:
             self._attempt = connection, connection.call(self._request, partial(self._answered, connection))
-        elif self._stands():
+        elif self._once:
             self._pause = self._router.scheduler.after(0, partial(self._finish, Failure(Code.UNAVAILABLE, "")))
         else:
             self._router.pool.notify(self._send)
-
-    def _stands(self) -> bool:
-        return isinstance(self._request, Fetch) and self._request.wait
 
     def _answered(self, connection: Connection, reply: Reply) -> None:
         self._attempt = None
@@ -106,7 +132,7 @@ class Exchange:
             self._problem = reply.message
             self._unclean |= reply.code is Code.INTERRUPTED
             self._doubt(connection)
-            if self._stands():
+            if self._once:
                 self._finish(reply)
             else:
                 self._pause = self._router.scheduler.after(self._backoff.next_s(), self._send)

@@ -75,11 +75,14 @@ class LoopThread:
     def forked(self) -> bool:
         return self._running.forked
 
+    def check_not_forked(self) -> None:
+        if self._running.forked:
+            raise RuntimeError(_FORKED)
+
     def wait_for(self, start: Start[T]) -> T:
         """Carry out an operation on the loop. Ctrl-C gives it up."""
+        self.check_not_forked()
         running = self._running
-        if running.forked:
-            raise RuntimeError(_FORKED)
         outcomes: SimpleQueue[T | Exception] = SimpleQueue()
         ways_out: list[Callback] = []
         try:

@@ -1,19 +1,23 @@
 """The event loop's half of a read: it fetches each partition's batches ahead of the reader, within a budget."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import islice
+from typing import Generic, TypeVar
 
 import anyio
 from msgspec import Struct
 
-from ...protocol.batch import Envelope
+from ...protocol.batch import Envelope, read_batch
 from ...protocol.cluster import PositionRange
 from ...protocol.errors import QuorumlogError, Unavailable
 from ...protocol.limits import KIB, MIB
+from ...protocol.records import Record
 from ...protocol.replies import Fetched, Reply, Span
-from ...protocol.requests import Fetch, Positions
+from ...protocol.requests import Consistency, Fetch, Positions
 from .exchange import Exchange
 from .routes import Route, Router
 from .scheduler import Backoff, Callback, Done, Waiters, nothing
@@ -36,57 +40,51 @@ class Piece(Struct, gc=False):
     start: int
     end: int
 
+    def records(self, topic: str, envelope: Envelope) -> Iterable[Record]:
+        whole = read_batch(self.batch, topic, self.partition)
+        if self.end - self.start == envelope.count:
+            return whole
+        return islice(whole, self.start - envelope.first_position, self.end - envelope.first_position)
 
-class _Cursor:
-    def __init__(self, number: int, held: Span, position: int, floating: bool) -> None:
+
+class Cursor:
+    """A `floating` one means "as early as there is", so it follows retention up."""
+
+    def __init__(self, number: int, end: int, position: int, floating: bool) -> None:
         self.number = number
         self.position = position
         self.floating = floating
-        self.end = held.end  # as far as we know
+        self.end = end  # as far as we know
+        self.active = True
         self.cancel: Callback = nothing
         self.backoff = Backoff()
 
 
-class Prefetch:
-    """The reader, on any thread, takes from the left of `pieces` and reports it with `release`.
+C = TypeVar("C", bound=Cursor)
 
-    A read of the newest records across partitions has a backlog to sort before it follows. None marks its end.
-    """
 
-    def __init__(self, router: Router, selection: Selection, open_read: Callable[[], Awaitable[Opened]]) -> None:
-        self.selection = selection
-        self.pieces: deque[Piece | None] = deque()
-        self.sorts_backlog = False
+class Fetcher(ABC, Generic[C]):
+    """Moves the cursors that are put in `_ready`. Whoever takes the pieces, on any thread, reports it by `release`."""
+
+    def __init__(self, router: Router, consistency: Consistency, key: bytes | None) -> None:
         self.over = False  # no more pieces will come
         self.error: Exception | None = None
         self._router = router
+        self._consistency = consistency
+        self._key = key
         self._route: Route | None = None
-        self._cursors: list[_Cursor] = []
-        self._ready: deque[_Cursor] = deque()
-        self._unfinished = 0
+        self._cursors: dict[int, C] = {}
+        self._ready: deque[C] = deque()
         self._following = False
-        self._fetches = 0
+        self._fetching: dict[C, None] = {}
         self._held_bytes = 0
-        self._wanted = math.inf if selection.limit is None else selection.limit
+        self._wanted = math.inf  # records
         self._waiters = Waiters()
-        self._opening = anyio.CancelScope()
         self._watch = router.scheduler.watch(math.inf, lambda reason: self.stop(Unavailable(reason)))
-        router.scheduler.tasks.start_soon(self._open, open_read)
-
-    def opened(self, done: Done[None]) -> Callback:
-        """Done once the read's first positions are fixed, or it has failed."""
-        return self._waiters.add(lambda: self.over or self._route is not None, partial(done, None))
-
-    def available(self, done: Done[None]) -> Callback:
-        return self._waiters.add(lambda: self.over or bool(self.pieces), partial(done, None))
 
     def release(self, size_bytes: int) -> None:
         self._held_bytes -= size_bytes
         self._pump()
-
-    def check_opened(self) -> None:
-        if self._route is None and self.error:
-            raise self.error
 
     def stop(self, error: Exception | None = None) -> None:
         if self.over:
@@ -94,73 +92,53 @@ class Prefetch:
         self.error = error
         self.over = True
         self._router.scheduler.cancel(self._watch)
-        self._opening.cancel()
-        for cursor in self._cursors:
+        for cursor in self._cursors.values():
             cursor.cancel()
+        self.wake()
+
+    def wake(self) -> None:
         self._waiters.wake()
 
-    async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
-        with self._opening:
-            try:
-                route, spans = await open_read()
-                self._cursors = [_Cursor(*pair, *self.selection.first_position(*pair)) for pair in spans.items()]
-            except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
-                self.stop(error)
-                return
-            self._route = route
-            self.sorts_backlog = self.selection.last is not None and len(spans) > 1
-            if self.sorts_backlog:
-                self._wanted = math.inf
-            self._begin(following=self.selection.follow and not self.sorts_backlog)
-            self._pump()
-            self._waiters.wake()
+    @abstractmethod
+    def _deliver(self, cursor: C, piece: Piece) -> None: ...
 
-    def _begin(self, *, following: bool) -> None:
-        self._following = following
-        self._unfinished = len(self._cursors)
-        self._ready.extend(self._cursors)
+    @abstractmethod
+    def _reached_end(self, cursor: C) -> None: ...
+
+    @abstractmethod
+    def _out_of_range(self, position: int, held: PositionRange) -> Exception: ...
 
     def _pump(self) -> None:
-        while self._ready and not self.over and self._held_bytes < PREFETCH_BYTES and self._fetches < MAX_FETCHES:
+        while self._ready and not self.over and self._held_bytes < PREFETCH_BYTES and len(self._fetching) < MAX_FETCHES:
             cursor = self._ready.popleft()
+            if not cursor.active:
+                continue
             if cursor.position < cursor.end:
                 self._fetch(cursor)
             elif self._following:
                 self._stand(cursor)
             else:
-                self._finish_one()
+                self._reached_end(cursor)
 
-    def _finish_one(self) -> None:
-        self._unfinished -= 1
-        if self._unfinished:
-            return
-        if self.sorts_backlog:
-            self.pieces.append(None)
-            self._waiters.wake()
-        if self.selection.follow:
-            self._begin(following=True)
-        else:
-            self.stop()
-
-    def _ask(self, cursor: _Cursor, request: Fetch | Positions, deadline: float, done: Done[Reply]) -> None:
+    def _ask(self, cursor: C, request: Fetch | Positions, deadline: float, done: Done[Reply]) -> None:
         cursor.cancel = Exchange(self._router, request, deadline, done, self._route).cancel
 
-    def _request(self, cursor: _Cursor, max_bytes: int, *, wait: bool) -> Fetch:
+    def _request(self, cursor: C, max_bytes: int, *, wait: bool) -> Fetch:
         assert self._route
         partition = self._route.partition_id(cursor.number)
-        return Fetch(partition, cursor.position, max_bytes, wait, self.selection.consistency, self.selection.key)
+        return Fetch(partition, cursor.position, max_bytes, wait, self._consistency, self._key)
 
-    def _fetch(self, cursor: _Cursor) -> None:
-        self._fetches += 1
+    def _fetch(self, cursor: C) -> None:
+        self._fetching[cursor] = None
         request = self._request(cursor, FETCH_BYTES, wait=False)
         self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
-    def _stand(self, cursor: _Cursor) -> None:
+    def _stand(self, cursor: C) -> None:
         request = self._request(cursor, min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors)), wait=True)
         self._ask(cursor, request, math.inf, partial(self._answered, cursor, request))
 
-    def _answered(self, cursor: _Cursor, request: Fetch, outcome: Reply | Exception) -> None:
-        self._fetches -= not request.wait
+    def _answered(self, cursor: C, request: Fetch, outcome: Reply | Exception) -> None:
+        self._fetching.pop(cursor, None)
         if isinstance(outcome, Exception):
             self.stop(outcome)
         elif isinstance(outcome, Fetched):
@@ -170,16 +148,15 @@ class Prefetch:
             probe = partial(self._probe, cursor, Positions(request.partition, request.consistency))
             cursor.cancel = partial(scheduler.cancel, scheduler.after(cursor.backoff.next_s(), probe))
         self._pump()
-        self._waiters.wake()
+        self.wake()
 
-    def _advance(self, cursor: _Cursor, fetched: Fetched) -> None:
+    def _advance(self, cursor: C, fetched: Fetched) -> None:
         cursor.backoff.reset()
         if self._following:
             cursor.end = max(cursor.end, fetched.end)
         if not fetched.batches and cursor.position < fetched.start:
             if not cursor.floating:
-                held = PositionRange(cursor.number, fetched.start, fetched.end)
-                self.stop(out_of_range(self.selection.topic, cursor.position, held))
+                self.stop(self._out_of_range(cursor.position, PositionRange(cursor.number, fetched.start, fetched.end)))
                 return
             cursor.position = fetched.start
         for batch in fetched.batches:
@@ -187,16 +164,16 @@ class Prefetch:
             start = max(envelope.first_position, cursor.position)  # a key's batches have gaps between them
             end = envelope.end_position if self._following else min(envelope.end_position, cursor.end)
             if end > start:
-                self.pieces.append(Piece(cursor.number, batch, start, end))
                 self._held_bytes += len(batch)
                 self._wanted -= end - start
                 cursor.position, cursor.floating = end, False
+                self._deliver(cursor, Piece(cursor.number, batch, start, end))
         cursor.position = max(cursor.position, fetched.searched_to)
         self._ready.append(cursor)
         if self._wanted <= 0:
             self.stop()
 
-    def _probe(self, cursor: _Cursor, request: Positions) -> None:
+    def _probe(self, cursor: C, request: Positions) -> None:
         """A standing fetch has failed. Silence is no fault in one, so a request with a deadline must end the outage."""
 
         def answered(outcome: Reply | Exception) -> None:
@@ -207,3 +184,75 @@ class Prefetch:
                 self._pump()
 
         self._ask(cursor, request, self._router.scheduler.new_deadline(), answered)
+
+
+class Prefetch(Fetcher[Cursor]):
+    """The reader takes from the left of `pieces`.
+
+    A read of the newest records across partitions has a backlog to sort before it follows. None marks its end.
+    """
+
+    def __init__(self, router: Router, selection: Selection, open_read: Callable[[], Awaitable[Opened]]) -> None:
+        super().__init__(router, selection.consistency, selection.key)
+        self.selection = selection
+        self.pieces: deque[Piece | None] = deque()
+        self.sorts_backlog = False
+        self._unfinished = 0
+        self._opening = anyio.CancelScope()
+        router.scheduler.tasks.start_soon(self._open, open_read)
+
+    def opened(self, done: Done[None]) -> Callback:
+        """Done once the read's first positions are fixed, or it has failed."""
+        return self._waiters.add(lambda: self.over or self._route is not None, partial(done, None))
+
+    def available(self, done: Done[None]) -> Callback:
+        return self._waiters.add(lambda: self.over or bool(self.pieces), partial(done, None))
+
+    def check_opened(self) -> None:
+        if self._route is None and self.error:
+            raise self.error
+
+    def stop(self, error: Exception | None = None) -> None:
+        if not self.over:
+            self._opening.cancel()
+        super().stop(error)
+
+    async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
+        selection = self.selection
+        with self._opening:
+            try:
+                route, spans = await open_read()
+                self._cursors = {n: Cursor(n, at.end, *selection.first_position(n, at)) for n, at in spans.items()}
+            except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
+                self.stop(error)
+                return
+            self._route = route
+            self.sorts_backlog = selection.last is not None and len(spans) > 1
+            if selection.limit is not None and not self.sorts_backlog:
+                self._wanted = selection.limit
+            self._begin(following=selection.follow and not self.sorts_backlog)
+            self._pump()
+            self.wake()
+
+    def _begin(self, *, following: bool) -> None:
+        self._following = following
+        self._unfinished = len(self._cursors)
+        self._ready.extend(self._cursors.values())
+
+    def _deliver(self, cursor: Cursor, piece: Piece) -> None:
+        self.pieces.append(piece)
+
+    def _reached_end(self, cursor: Cursor) -> None:
+        self._unfinished -= 1
+        if self._unfinished:
+            return
+        if self.sorts_backlog:
+            self.pieces.append(None)
+            self.wake()
+        if self.selection.follow:
+            self._begin(following=True)
+        else:
+            self.stop()
+
+    def _out_of_range(self, position: int, held: PositionRange) -> Exception:
+        return out_of_range(self.selection.topic, position, held)

@@ -1,5 +1,7 @@
-"""What the client takes from the outside world, besides the event loop's clock: a network, chance and the date."""
+"""What the client takes from the outside world, besides the event loop's clock: a network, chance, the date, a name."""
 
+import os
+import socket
 import time
 from collections.abc import Callable
 from random import Random, SystemRandom
@@ -14,10 +16,15 @@ class Surroundings(Struct, frozen=True):
     connect: Connect
     random: Random
     wall_ms: Callable[[], int]
+    name: Callable[[], str] = lambda: "client"  # by which people can tell the members of a group apart
 
 
 def _wall_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-REAL_SURROUNDINGS = Surroundings(connect_tcp, SystemRandom(), _wall_ms)
+def _host_and_pid() -> str:
+    return f"{socket.gethostname()[:64]}-{os.getpid()}"
+
+
+REAL_SURROUNDINGS = Surroundings(connect_tcp, SystemRandom(), _wall_ms, _host_and_pid)

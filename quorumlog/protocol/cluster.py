@@ -1,4 +1,4 @@
-"""How a cluster describes itself: topics, brokers and partitions."""
+"""How a cluster describes itself: topics, brokers, partitions and groups."""
 
 from msgspec import Struct
 
@@ -64,3 +64,28 @@ class ClusterStatus(Struct, frozen=True):
     controller: int | None
     brokers: list[BrokerStatus]
     partitions: list[PartitionStatus]
+
+
+class Group(Struct, frozen=True):
+    """`state` is "empty" (it has no members), "rebalancing" or "stable"."""
+
+    name: str
+    state: str
+
+
+class GroupPartition(Struct, frozen=True):
+    """`position` is the next that the group is to handle, and `lag` counts the records that are kept from there on."""
+
+    topic: str
+    partition: int
+    position: int | None
+    start: int
+    end: int
+    lag: int
+    member: str | None
+
+
+class GroupStatus(Group, frozen=True):
+    members: list[str]
+    lag: int
+    partitions: list[GroupPartition]

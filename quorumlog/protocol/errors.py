@@ -9,6 +9,14 @@ class TopicNotFound(QuorumlogError):
     """There is no such topic. Nothing was written."""
 
 
+class GroupNotFound(QuorumlogError):
+    """There is no such group."""
+
+
+class PartitionLost(QuorumlogError):
+    """A consumer cannot commit for a partition that is no longer its own. It may go on consuming."""
+
+
 class Rejected(QuorumlogError):
     """The request is wrong and would be refused again. Nothing was written."""
 

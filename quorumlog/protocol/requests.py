@@ -131,6 +131,7 @@ class JoinGroup(_Request, tag=13):
     """Answered by Joined, once every member has joined. The member draws its own id, so a retry is recognised.
 
     `generation` is the last that it was told of. If that is the group's present one, the join asks for a new one.
+    A new member says 0. One that the group has dropped is refused, and begins again under a new id.
     A member is dropped after `session_ms` without a request, or if it has not joined `rebalance_ms` into a rebalance.
     """
 

@@ -1,0 +1,1 @@
+"""Consumer groups as a client takes part in them, and manages them."""

@@ -1,0 +1,142 @@
+"""Fetches ahead on the partitions that a member holds, as they come and go."""
+
+import shlex
+from collections import deque
+from functools import partial
+
+from ....protocol.cluster import PositionRange
+from ....protocol.errors import PositionOutOfRange
+from ....protocol.replies import Reply, Span
+from ....protocol.requests import Consistency, Positions
+from ..prefetch import Cursor, Fetcher, Piece
+from ..routes import Route, Router
+from ..scheduler import Callback, Done, nothing
+from .terms import Terms
+
+NOWHERE = -1
+
+
+class Tenure(Cursor):
+    """One partition, from its assignment until it is given up or lost. Each figure is a next position.
+
+    The consumer's thread and the event loop share it without a lock. The consumer raises `handed`, and only then looks
+    at `active`; the loop clears `active`, and only then looks at `handed`. So one of them always sees the other.
+    """
+
+    def __init__(self, number: int, saved: int) -> None:
+        super().__init__(number, 0, saved, floating=saved == NOWHERE)
+        # Written by the consumer.
+        self.handed = saved
+        self.done = saved
+        self.written_off = False  # it is lost, and a commit has said so
+        # Written by the loop.
+        self.wanted = saved  # to be committed without delay
+        self.committed = saved
+        self.held = True
+        self.commit_by: float | None = None  # for one that is leaving, and waits only for the user's commit
+
+
+class Feed(Fetcher[Tenure]):
+    """The consumer, on any thread, takes from the left of `pieces`. `changes` counts the reasons to look again."""
+
+    def __init__(self, router: Router, route: Route, terms: Terms) -> None:
+        super().__init__(router, Consistency.LINEARIZABLE, None)
+        self.pieces: deque[tuple[Tenure, Piece]] = deque()
+        self.changes = 0
+        self.at_end = False  # of all its partitions, with no more of them to come
+        self.paused = False
+        self.halted = False  # for good; any thread may set it
+        self.on_start: Callback = nothing
+        self._terms = terms
+        self._route = route
+        self._partition_id = route.partition_id
+        self._following = terms.follow
+        self._unfinished: dict[Tenure, None] = {}
+        self._settled = False
+
+    def changed(self, seen: int, deadline: float, done: Done[None]) -> Callback:
+        """Done once `changes` is past `seen`, or at the deadline."""
+        scheduler = self._router.scheduler
+        alarm = scheduler.watch(deadline, lambda _: self.wake())
+
+        def woken() -> None:
+            scheduler.cancel(alarm)
+            done(None)
+
+        def give_up() -> None:
+            scheduler.cancel(alarm)
+            stop_waiting()
+
+        stop_waiting = self._waiters.add(lambda: self.changes != seen, woken)
+        return give_up
+
+    def wake(self) -> None:
+        self.changes += 1
+        super().wake()
+
+    def add(self, tenure: Tenure) -> None:
+        self._cursors[tenure.number] = tenure
+        self._unfinished[tenure] = None
+        if not self.over:
+            request, deadline = Positions(self._partition_id(tenure.number)), self._router.scheduler.new_deadline()
+            self._ask(tenure, request, deadline, partial(self._begin, tenure))
+
+    def drop(self, tenure: Tenure) -> None:
+        """Follow it with `settle`."""
+        if tenure.active:
+            tenure.active = False
+            tenure.cancel()
+            del self._cursors[tenure.number]
+            self._fetching.pop(tenure, None)
+            self._unfinished.pop(tenure, None)
+
+    def settle(self, settled: bool) -> None:
+        """Whether the member has all the partitions that are due to it. Unsettle it before changing them."""
+        self._settled = settled
+        self._pump()
+        self._check_end()
+
+    def pause(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
+            self.wake()
+
+    def _begin(self, tenure: Tenure, span: Reply | Exception) -> None:
+        if isinstance(span, Exception):
+            self.stop(span)
+            return
+        assert isinstance(span, Span)
+        if tenure.position == NOWHERE:
+            tenure.wanted = span.start  # saved at once, or retention could pass the group here unnoticed
+            self.on_start()
+        tenure.floating |= self._terms.skip_expired
+        if tenure.position > span.end or (tenure.position < span.start and not tenure.floating):
+            self.stop(self._out_of_range(tenure.position, PositionRange(tenure.number, span.start, span.end)))
+            return
+        tenure.position, tenure.end = max(tenure.position, span.start), span.end
+        self._ready.append(tenure)
+        self._pump()
+
+    def _deliver(self, cursor: Tenure, piece: Piece) -> None:
+        cursor.floating = self._terms.skip_expired
+        self.pieces.append((cursor, piece))
+
+    def _reached_end(self, cursor: Tenure) -> None:
+        del self._unfinished[cursor]
+        self._check_end()
+
+    def _check_end(self) -> None:
+        self.at_end = self._settled and not self._following and not self._unfinished
+        self.wake()
+
+    def _out_of_range(self, position: int, held: PositionRange) -> Exception:
+        topic, group = self._terms.topic, self._terms.group
+        reset = f"quorumlog group reset {shlex.quote(group)} --topic {topic} --partition {held.partition} --to"
+        if position > held.end:
+            what = f"group {group} is at position {position} of {topic}/{held.partition}, which ends at {held.end}"
+            message = f"{what}; stop its consumers and run `{reset} latest`"
+        else:
+            what = f"retention deleted positions {position}-{held.start - 1} of {topic}/{held.partition}"
+            cure = f"to go on without them, stop its consumers and run `{reset} earliest`"
+            message = f"{what} before group {group} had handled them; {cure}"
+        return PositionOutOfRange(message, held.start, held.end)

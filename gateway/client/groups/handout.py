@@ -1,0 +1,195 @@
+"""The user's half of a consumer: it decodes records, hands them out, and notes which are done, on the caller's thread.
+
+A chunk stays here until its records are done, and positions say which come next. So Ctrl-C at any point skips nothing.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from ....protocol.batch import Envelope
+from ....protocol.limits import MIB
+from ....protocol.records import Record
+from ..decoding import CHUNK_BYTES
+from ..scheduler import Callback, Start
+from .feed import Tenure
+from .holdings import Targets, lost
+from .member import CONSUMER_CLOSED, Member
+
+MAX_GATHERED_BYTES = 64 * MIB  # a batch stops waiting for more records at about this size
+
+
+class _Chunk:
+    __slots__ = ("end", "first", "records", "size_bytes", "tenure")
+
+    def __init__(self, tenure: Tenure, first: int) -> None:
+        self.tenure = tenure
+        self.first = self.end = first
+        self.records: list[Record] = []
+        self.size_bytes = 0
+
+
+class Handout:
+    def __init__(self, member: Member, post: Callable[[Callback], None], now: Callable[[], float]) -> None:
+        self._member = member
+        self._feed = member.feed
+        self._post = post
+        self._now = now
+        self._chunks: deque[_Chunk] = deque()
+        self._hot: _Chunk | None = None  # where the one record in hand came from
+        self._in_hand: dict[Tenure, None] = {}
+        self._served: dict[int, Tenure] = {}  # the latest of each partition to have handed anything out
+        self._committing: Targets = {}
+        self._seen = 0
+        self._due_s = math.inf  # when the records that are waiting go out, however few
+
+    def step(self) -> Record | None:
+        """The next record, if it follows the one in hand. This is all that most records cost."""
+        chunk = self._hot
+        if chunk is None or self._feed.halted or self._feed.paused:
+            return None
+        tenure = chunk.tenure
+        tenure.done = position = tenure.handed
+        if position < chunk.end:
+            tenure.handed = position + 1
+            if tenure.active:
+                return chunk.records[position - chunk.first]
+            tenure.handed = position
+        return None
+
+    def finish(self) -> None:
+        """What is in hand is done."""
+        for tenure in self._in_hand:
+            tenure.done = tenure.handed
+        self._let_go()
+
+    def give_back(self) -> None:
+        """What is in hand is not done, and comes again."""
+        for tenure in self._in_hand:
+            tenure.handed = tenure.done
+        self._let_go()
+
+    def take(self, max_records: int, max_wait_s: float) -> list[Record] | None:
+        """Follows `finish`. Empty at the end, and None if the caller must wait for `more`."""
+        feed = self._feed
+        while True:
+            self._seen = feed.changes  # read first, so that no later change is slept through
+            if feed.halted:
+                return []
+            if feed.paused and not feed.over:
+                self._due_s = math.inf
+                return None
+            chunks, full = self._gather(max_records)
+            exhausted = (feed.over or feed.at_end) and not feed.pieces
+            if not chunks:
+                self._due_s = math.inf
+                if exhausted and feed.error:
+                    raise feed.error
+                if not exhausted:
+                    return None
+                feed.halted = True
+                return []
+            if max_wait_s and not full and not exhausted:
+                self._due_s = min(self._due_s, self._now() + max_wait_s)
+                if self._now() < self._due_s:
+                    return None
+            self._due_s = math.inf
+            if records := self._hand(chunks, max_records):
+                return records
+
+    def more(self) -> Start[None]:
+        return partial(self._feed.changed, self._seen, self._due_s)
+
+    def commit(self, record: Record | None) -> Start[None]:
+        """Count everything handed out as done, or one partition's records up to this one."""
+        if self._member.left:
+            raise RuntimeError(CONSUMER_CLOSED)
+        if record is None:
+            targets = {it: it.handed for it in list(self._served.values()) if not it.written_off}
+            self._hot, self._committing = None, targets
+        else:
+            targets = {self._tenure_of(record): record.position + 1}
+        for tenure, position in targets.items():
+            tenure.done = max(tenure.done, position)
+        return partial(self._member.holdings.commit, targets)
+
+    def _tenure_of(self, record: Record) -> Tenure:
+        if not isinstance(record, Record):
+            raise TypeError(f"commit takes a Record or nothing, not {type(record).__name__}")
+        tenure = self._served.get(record.partition)
+        if tenure is None or record.topic != self._member.terms.topic:
+            raise ValueError(f"this consumer has had no records of {record.topic}/{record.partition}")
+        if record.position >= tenure.handed:
+            raise lost(self._member.terms, [record.partition])  # and has since got it back, further behind
+        return tenure
+
+    def _let_go(self) -> None:
+        self._hot = None
+        if not all(tenure.active for tenure in self._in_hand):
+            self._post(self._member.holdings.tend)
+        self._in_hand.clear()
+        # A loss fails every commit until the user has moved on from one that reported it.
+        for tenure in self._committing:
+            tenure.written_off = not tenure.held
+        self._committing = {}
+
+    def _gather(self, max_records: int) -> tuple[list[_Chunk], bool]:
+        """The chunks that have the next records, and whether these make a full batch."""
+        chunks = self._chunks
+        while chunks and (not chunks[0].tenure.active or chunks[0].tenure.done >= chunks[0].end):
+            chunks.popleft()
+        gathered: list[_Chunk] = []
+        index = count = size_bytes = 0
+        while count < max_records and size_bytes < MAX_GATHERED_BYTES:
+            if index < len(chunks):
+                chunk = chunks[index]
+                index += 1
+                if chunk.tenure.active and (waiting := chunk.end - max(chunk.first, chunk.tenure.handed)) > 0:
+                    gathered.append(chunk)
+                    count += waiting
+                    size_bytes += chunk.size_bytes
+            elif self._feed.pieces:
+                self._decode()
+            else:
+                return gathered, False
+        return gathered, True
+
+    def _hand(self, chunks: list[_Chunk], max_records: int) -> list[Record]:
+        records: list[Record] = []
+        for chunk in chunks:
+            tenure, before = chunk.tenure, chunk.tenure.handed
+            start = max(chunk.first, before)
+            end = min(chunk.end, start + max_records - len(records))
+            if end <= start:
+                continue
+            self._in_hand[tenure] = None
+            tenure.handed = end
+            if tenure.active:
+                records += chunk.records[start - chunk.first : end - chunk.first]
+                self._served[tenure.number] = tenure
+                self._hot = chunk if max_records == 1 else None
+            else:
+                tenure.handed = before
+        return records
+
+    def _decode(self) -> None:
+        pieces, topic = self._feed.pieces, self._member.terms.topic
+        chunks: list[_Chunk] = []
+        count = stored_bytes = decoded_bytes = 0
+        while count < len(pieces) and decoded_bytes < CHUNK_BYTES:
+            tenure, piece = pieces[count]
+            count += 1
+            stored_bytes += len(piece.batch)
+            if tenure.active:
+                if not chunks or chunks[-1].tenure is not tenure or chunks[-1].end != piece.start:
+                    chunks.append(_Chunk(tenure, piece.start))
+                chunk, envelope = chunks[-1], Envelope.of(piece.batch)
+                chunk.records += piece.records(topic, envelope)
+                chunk.end = piece.end
+                chunk.size_bytes += envelope.uncompressed_bytes
+                decoded_bytes += envelope.uncompressed_bytes
+        self._chunks.extend(chunks)
+        self._post(partial(self._feed.release, stored_bytes))
+        for _ in range(count):
+            pieces.popleft()

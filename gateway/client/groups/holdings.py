@@ -1,0 +1,191 @@
+"""The partitions that a member holds: it commits their positions, and gives each up only after its last commit."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from ....protocol.errors import OutcomeUnknown, PartitionLost, Unavailable
+from ....protocol.groups import SavedPosition
+from ....protocol.replies import Assigned, Reply
+from ....protocol.requests import CommitPositions
+from ..exchange import Exchange, GroupMovedOn, gave_up
+from ..routes import Route, Router
+from ..scheduler import Callback, Done, Waiters, nothing
+from .assignment import GRANTS, Claim
+from .feed import NOWHERE, Feed, Tenure
+from .terms import Terms
+
+COMMIT_INTERVAL_S = 0.5
+
+Targets = dict[Tenure, int]
+
+
+class Holdings:
+    """One commit is in flight at a time. `on_release` is called when partitions have been given up."""
+
+    def __init__(self, router: Router, route: Route, terms: Terms, feed: Feed, on_release: Callback) -> None:
+        self.owes_join = False  # its share has partitions that it has given up
+        self._router = router
+        self._scheduler = router.scheduler
+        self._route = route
+        self._terms = terms
+        self._feed = feed
+        self._on_release = on_release
+        self._tenures: dict[int, Tenure] = {}
+        self._member, self._generation = "", 0  # of the last assignment
+        self._in_flight: Exchange | None = None
+        self._failure: Exception | None = None
+        self._waiters = Waiters()
+        self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
+        feed.on_start = self.tend
+
+    def claim(self) -> Claim:
+        kept = sorted((it for it in self._tenures.values() if it.active), key=lambda it: it.handed <= it.done)
+        leaving = [it.number for it in self._tenures.values() if not it.active]
+        return Claim(self._route.topic.id, self._route.topic.partitions, [it.number for it in kept], leaving)
+
+    def assign(self, member: str, generation: int, assigned: Assigned) -> None:
+        grant = GRANTS.decode(assigned.share.data)
+        numbers = dict.fromkeys(partition.number for partition in assigned.share.partitions or ())
+        saved = {it.partition.number: it.position for it in assigned.positions}
+        leaving = set(grant.leaving)
+        self._member, self._generation = member, generation
+        self._feed.settle(False)
+        self._forfeit([it for it in self._tenures.values() if it.number not in numbers])
+        for number in numbers:
+            if tenure := self._tenures.get(number):
+                if number in leaving:
+                    self._feed.drop(tenure)
+            elif number not in leaving:
+                self._tenures[number] = Tenure(number, saved.get(number, NOWHERE))
+                self._feed.add(self._tenures[number])
+        self.owes_join = len(self._tenures) < len(numbers)
+        self._feed.settle(not grant.awaits)
+        self.tend()
+
+    def lose_all(self) -> None:
+        self._feed.settle(False)
+        self._forfeit(list(self._tenures.values()))
+
+    def fail(self, error: Exception) -> None:
+        """Nothing more can be committed, so nothing more is handed out."""
+        if self._failure is None:
+            self._failure = error
+            self._scheduler.cancel(self._timer)
+            if self._in_flight:
+                self._in_flight.cancel()
+            self._feed.settle(False)
+            for tenure in self._tenures.values():
+                self._feed.drop(tenure)
+            self._feed.stop(error)
+            self._waiters.wake()
+
+    def uncommitted(self) -> Targets:
+        """What is due to be committed, sooner or later."""
+        auto = self._terms.auto_commit
+        goals = ((it, max(it.wanted, it.done) if auto else it.wanted) for it in self._tenures.values())
+        return {tenure: position for tenure, position in goals if position > tenure.committed}
+
+    def commit(self, targets: Targets, done: Done[None]) -> Callback:
+        """Those that are still held are committed even if others are lost."""
+
+        def missing() -> list[Tenure]:
+            return [tenure for tenure, position in targets.items() if tenure.committed < position]
+
+        def finish(outcome: Exception | None) -> None:
+            give_up()
+            done(outcome)
+
+        def give_up() -> None:
+            self._scheduler.cancel(watch)
+            stop_waiting()
+
+        def expire(reason: str | None) -> None:
+            problem = self._in_flight.problem() if self._in_flight else "the group is sharing its partitions out again"
+            finish(unconfirmed(gave_up(self._router, reason, problem)))
+
+        for tenure, position in targets.items():
+            tenure.wanted = max(tenure.wanted, position)
+        self.tend()
+        watch = self._scheduler.watch(self._scheduler.new_deadline(), expire)
+        stop_waiting: Callback = nothing
+        stop_waiting = self._waiters.add(
+            lambda: self._failure is not None or not any(tenure.held for tenure in missing()),
+            lambda: finish(self._verdict(missing())),
+        )
+        return give_up
+
+    def tend(self, *, routine: bool = False) -> None:
+        """Give up what can go, and commit if something waits for that."""
+        if self._failure:
+            return
+        self._release()
+        if self._in_flight is None and (targets := self.uncommitted()):
+            if not routine and all(it.active and it.wanted <= it.committed for it in targets):
+                return
+            positions = [SavedPosition(self._route.partition_id(it.number), at) for it, at in targets.items()]
+            request = CommitPositions(self._terms.group, self._member, self._generation, positions)
+            answered = partial(self._answered, request, targets)
+            self._in_flight = Exchange(self._router, request, self._scheduler.new_deadline(), answered)
+
+    def _tick(self) -> None:
+        self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
+        self.tend(routine=True)
+
+    def _answered(self, request: CommitPositions, targets: Targets, outcome: Reply | Exception) -> None:
+        self._in_flight = None
+        if isinstance(outcome, GroupMovedOn):
+            # Heartbeats meet the same news. The assignment that follows shows what is still held.
+            if (request.member, request.generation) != (self._member, self._generation):
+                self.tend()
+        elif isinstance(outcome, OutcomeUnknown):
+            self.fail(Unavailable(f"cannot commit for group {self._terms.group}: {outcome}"))
+        elif isinstance(outcome, Exception):
+            self.fail(outcome)
+        else:
+            for tenure, position in targets.items():
+                tenure.committed = position
+            self._waiters.wake()
+            self.tend()
+
+    def _release(self) -> None:
+        if finished := [it for it in self._tenures.values() if not it.active and self._may_go(it)]:
+            self._forfeit(finished)
+            self.owes_join = True
+            self._on_release()
+
+    def _may_go(self, tenure: Tenure) -> bool:
+        handed = tenure.handed
+        if tenure.committed >= handed:
+            return True
+        if self._terms.auto_commit or tenure.done < handed or tenure.wanted > tenure.committed:
+            return False
+        # The user commits, and may be waiting for more records first. These may never come.
+        if tenure.commit_by is None:
+            tenure.commit_by = self._scheduler.now() + self._terms.session_s
+        return self._scheduler.now() >= tenure.commit_by
+
+    def _forfeit(self, tenures: Iterable[Tenure]) -> None:
+        for tenure in tenures:
+            self._feed.drop(tenure)
+            tenure.held = False
+            del self._tenures[tenure.number]
+        self._waiters.wake()
+
+    def _verdict(self, missing: list[Tenure]) -> Exception | None:
+        if not missing:
+            return None
+        if any(tenure.held for tenure in missing):
+            return unconfirmed(str(self._failure)) if isinstance(self._failure, Unavailable) else self._failure
+        return lost(self._terms, [tenure.number for tenure in missing])
+
+
+def unconfirmed(why: str) -> OutcomeUnknown:
+    return OutcomeUnknown(f"the commit was not confirmed, so its records may be handled again: {why}")
+
+
+def lost(terms: Terms, numbers: list[int]) -> PartitionLost:
+    names = ", ".join(f"{terms.topic}/{number}" for number in sorted(numbers))
+    return PartitionLost(
+        f"this consumer lost {names} before it committed, so group {terms.group} will handle those records again; "
+        f"it was out of touch, or kept a partition that had to move, for over session_timeout ({terms.session_s:g} s)"
+    )

@@ -1,0 +1,162 @@
+"""The event loop's half of a consumer: it joins its group, keeps its place by heartbeats, rejoins, and leaves."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import anyio
+from msgspec.msgpack import encode
+
+from ....protocol import replies
+from ....protocol.errors import PartitionLost, QuorumlogError, Unavailable
+from ....protocol.groups import Offer
+from ....protocol.replies import Assigned, Code, Failure, Joined, Reply
+from ....protocol.requests import GroupHeartbeat, JoinGroup, LeaveGroup, SyncGroup
+from ..exchange import Exchange, GroupMovedOn, ask
+from ..routes import Route, Router
+from ..scheduler import CLOSED, Backoff, Callback, Done, Waiters
+from .assignment import KIND, PROTOCOL, share_out
+from .feed import Feed
+from .holdings import Holdings, unconfirmed
+from .terms import Terms
+
+R = TypeVar("R")
+
+CONSUMER_CLOSED = "the consumer is closed"
+HURRY_S = 2.0  # for what is only worth a short wait: leaving, and the last commit after Ctrl-C or cancellation
+
+_HEARTBEATS_PER_SESSION = 3
+
+
+class Member:
+    """None of this waits for the user's code. `name` begins each of the ids that it draws."""
+
+    def __init__(
+        self, router: Router, route: Route, terms: Terms, name: str, on_left: Callable[["Member"], object]
+    ) -> None:
+        self.terms = terms
+        self.feed = Feed(router, route, terms)
+        self.holdings = Holdings(router, route, terms, self.feed, lambda: self._beating.cancel())
+        self.left = False
+        self.last_commit_error: Exception | None = None
+        self._router = router
+        self._scheduler = router.scheduler
+        self._name = name
+        self._on_left = on_left
+        self._id, self._generation = self._new_id(), 0
+        self._session_ms = round(terms.session_s * 1000)
+        self._doubt = 0  # a timer that runs while the coordinator is out of reach
+        self._beating = anyio.CancelScope()
+        self._patience = anyio.CancelScope()
+        self._closing = anyio.Event()
+        self._waiters = Waiters()
+        self._scheduler.tasks.start_soon(self._run)
+
+    def close(self, patience_s: float = math.inf) -> None:
+        """Commit what is due, and leave. A later call may only shorten the patience."""
+        if not self.left:
+            self.feed.halted = True
+            self.feed.stop()
+            self._patience.deadline = min(self._patience.deadline, self._scheduler.now() + patience_s)
+            self._closing.set()
+
+    def closed(self, patience_s: float, done: Done[None]) -> Callback:
+        self.close(patience_s)
+        return self._waiters.add(lambda: self.left, partial(done, None))
+
+    async def _run(self) -> None:
+        try:
+            with self._patience:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._belong)  # to the last: a commit may have to outlast a rebalance
+                    await self._closing.wait()
+                    await self._commit_last()
+                    tasks.cancel_scope.cancel()
+                with suppress(QuorumlogError, RuntimeError):  # its session will end anyway
+                    deadline = self._scheduler.now() + min(HURRY_S, self._scheduler.timeout_s)
+                    await ask(self._router, LeaveGroup(self.terms.group, self._id), replies.Done, deadline)
+        finally:
+            self.holdings.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
+            self._scheduler.cancel(self._doubt)
+            self.left = True
+            self._on_left(self)
+            self._waiters.wake()
+
+    async def _commit_last(self) -> None:
+        self.last_commit_error = unconfirmed("closing was cut short")
+        try:
+            with suppress(PartitionLost):
+                await self._scheduler.wait_for(partial(self.holdings.commit, self.holdings.uncommitted()))
+            self.last_commit_error = None
+        except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
+            self.last_commit_error = error
+
+    async def _belong(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._join()
+                    await self._beat()
+                except GroupMovedOn as news:
+                    if news.code is Code.UNKNOWN_MEMBER:
+                        self.holdings.lose_all()
+                        self._id, self._generation = self._new_id(), 0
+                    self._in_touch()
+        except (QuorumlogError, RuntimeError) as error:
+            self.holdings.fail(error)
+
+    async def _join(self) -> None:
+        group, offers = self.terms.group, [Offer(PROTOCOL, encode(self.holdings.claim()))]
+        # Joining never waits for a handler, so a rebalance needs no more time than a session.
+        join = JoinGroup(
+            group, self._id, self._generation, KIND, offers, self._session_ms, self._session_ms, self._name
+        )
+        joined = await self._stand(join, Joined)
+        self._generation = joined.generation
+        sync = SyncGroup(group, self._id, self._generation, share_out(joined.members))
+        self.holdings.assign(self._id, self._generation, await self._stand(sync, Assigned))
+
+    async def _beat(self) -> None:
+        """Until it has given a partition up, and the group should know."""
+        wait_ms = self._session_ms // _HEARTBEATS_PER_SESSION
+        self._beating = anyio.CancelScope()
+        with self._beating:
+            while not self.holdings.owes_join:
+                await self._stand(GroupHeartbeat(self.terms.group, self._id, self._generation, wait_ms), replies.Done)
+
+    async def _stand(self, request: JoinGroup | SyncGroup | GroupHeartbeat, expected: type[R]) -> R:
+        """These are answered in the group's own time, so they have no deadline. After a failure, a probe has one."""
+
+        def start(done: Done[Reply]) -> Callback:
+            return Exchange(self._router, request, math.inf, done, once=True).cancel
+
+        backoff = Backoff()
+        while isinstance(reply := await self._scheduler.wait_for(start), Failure):
+            # Its partitions may soon be another's, and what it handled from then on would be handled twice.
+            self._doubt = self._doubt or self._scheduler.after(self.terms.session_s / 2, partial(self.feed.pause, True))
+            await backoff.sleep()
+            await self._probe()
+            self._in_touch()
+        self._in_touch()
+        assert isinstance(reply, expected)
+        return reply
+
+    async def _probe(self) -> None:
+        probe = GroupHeartbeat(self.terms.group, self._id, self._generation)
+        try:
+            await ask(self._router, probe, replies.Done, self._scheduler.new_deadline())
+        except GroupMovedOn as news:
+            if news.code is Code.UNKNOWN_MEMBER and self._generation:
+                raise
+        except Unavailable as error:
+            raise Unavailable(f"cannot keep a place in group {self.terms.group}: {error}") from None
+
+    def _in_touch(self) -> None:
+        self._scheduler.cancel(self._doubt)
+        self._doubt = 0
+        self.feed.pause(False)
+
+    def _new_id(self) -> str:
+        return f"{self._name}-{self._router.random.getrandbits(64):016x}"
