@@ -36,11 +36,19 @@ class NewRecord(Input, gc=False):
     timestamp: Whole | None = None
     partition: Whole | None = None
 
+    def __post_init__(self) -> None:
+        # Checked while decoding, or a body of millions of {} would take half a second and 400 MB to refuse.
+        if self.value is UNSET and self.value_base64 is UNSET:
+            raise ValueError("a record needs `value`, which may be null, or `value_base64`")
+
+
+_NEEDS_VALUE = Meta(extra_json_schema={"anyOf": [{"required": ["value"]}, {"required": ["value_base64"]}]})
+
 
 class NewRecords(Input):
     """`partition` is for the records that name none. A condition or a source needs all records on one partition."""
 
-    records: Annotated[list[NewRecord], Meta(min_length=1, max_length=MAX_BATCH_RECORDS)]
+    records: Annotated[list[Annotated[NewRecord, _NEEDS_VALUE]], Meta(min_length=1, max_length=MAX_BATCH_RECORDS)]
     partition: Whole | None = None
     expected_position: Whole | None = None
     expected_version: Whole | None = None

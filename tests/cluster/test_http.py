@@ -83,7 +83,9 @@ def test_records_go_to_their_keys_partitions_with_an_ack_each(client, web):
 
     for wrong in [{"expected_position": 0}, {"source": "s", "sequence": 1}]:
         assert "span several" in web.append(topic, *records, status=400, **wrong)["error"]["message"]
-    assert "partitions 0-2" in web.append(topic, *records, {"partition": 3}, status=400)["error"]["message"]
+    assert (
+        "partitions 0-2" in web.append(topic, *records, {"value": "", "partition": 3}, status=400)["error"]["message"]
+    )
     assert web.append(topic, *records, "x" * (4 * 2**20 + 1), status=413)["error"]["code"] == "too_large"
     assert len(values(client, topic)) == 22
     assert {ack["partition"] for ack in web.append(topic, *records, partition=1)["acks"]} == {1}

@@ -34,14 +34,15 @@ def error_on(sock):
         (APPEND, b'{"records": [{"value": "\xff"}]}', "UTF-8"),
         (APPEND, b'{"records": [{"value": "\\ud800"}]}', "not JSON"),
         pytest.param(APPEND, b'{"records": ' + b"[" * 100_000, "$.records[0]", id="deep"),
+        (APPEND, {"records": [{"key": "k"}]}, "needs `value`"),
         (APPEND, {"records": []}, "length >= 1"),
         (APPEND, {"records": [{"value": 1}]}, "$.records[0].value"),
         (APPEND, {"records": [{"value_base64": "?"}]}, "base64"),
-        (APPEND, {"records": [{"key": "a", "key_base64": "YQ=="}]}, "record 0, key and key_base64"),
+        (APPEND, {"records": [{"value": "", "key": "a", "key_base64": "YQ=="}]}, "record 0, key and key_base64"),
         (APPEND, {"records": [{"timestamp": 2**63}]}, "timestamp"),
-        (APPEND, {"records": [{}], "expected_postion": 0}, "unknown field `expected_postion`"),
-        (APPEND + "?expected_position=0", {"records": [{}]}, "unknown field `expected_position`"),
-        (APPEND, {"records": [{}], "source": "s"}, "give both"),
+        (APPEND, {"records": [{"value": ""}], "expected_postion": 0}, "unknown field `expected_postion`"),
+        (APPEND + "?expected_position=0", {"records": [{"value": ""}]}, "unknown field `expected_position`"),
+        (APPEND, {"records": [{"value": ""}], "source": "s"}, "give both"),
         (records_path("t", "from=yesterday"), None, "earliest, latest"),
         (records_path("t", "from=2026-03-01T09:30:00"), None, "with its zone"),
         (records_path("t", "from=1&from=2"), None, "twice"),
@@ -62,7 +63,10 @@ def test_every_other_failure_is_json_too(web, monkeypatch):
     assert "/openapi.json" in web.error(404, "GET", "/v1/topic")["message"]
     assert "POST" in web.error(405, "PUT", APPEND)["message"]
     assert "not a topic name" in web.error(400, "GET", "/v1/topics/a%2Fb")["message"]
-    assert "cannot reach a broker" in web.error(503, "POST", APPEND, b'\xef\xbb\xbf{"records": [{}]}')["message"]
+    assert (
+        "cannot reach a broker"
+        in web.error(503, "POST", APPEND, b'\xef\xbb\xbf{"records": [{"value": ""}]}')["message"]
+    )
     monkeypatch.setattr(app, "document", None)
     assert web.error(500, "GET", "/openapi.json")["outcome"] == "unknown"
 
@@ -79,7 +83,7 @@ def test_every_other_failure_is_json_too(web, monkeypatch):
     ],
 )
 def test_web_page_of_another_origin_is_refused(web, headers):
-    assert web.error(403, "POST", APPEND, {"records": [{}]}, headers=headers)["code"] == "forbidden"
+    assert web.error(403, "POST", APPEND, {"records": [{"value": ""}]}, headers=headers)["code"] == "forbidden"
 
 
 def test_own_origin_is_served_and_insecure_allows_any_host_name(web):
