@@ -131,6 +131,7 @@ class LoopThread:
     def _disown(self) -> None:
         self._running.forked = True
         for outbox in self.outboxes:
+            outbox.lock = threading.Lock()  # a thread that did not come along may have held the old one
             outbox.limit_bytes = 0  # which sends `send` to `wait_for`
 
 

@@ -1,4 +1,4 @@
-"""A producer's records on their way to the lanes. `add` runs on any thread; all else runs on the event loop."""
+"""A producer's records on their way to the lanes. All runs on the event loop, but `add` may hold `lock` instead."""
 
 import math
 import threading
@@ -27,12 +27,13 @@ BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
 
 _STRIDE = 5  # the length of `arguments.Fields`
 # A broker's work goes by batches and not by records, so only this many part-full ones are in flight, over all
-# partitions. Other records wait for an answer, for a full batch, or until those few seem to be stuck.
+# partitions, and only one once there is a backlog. Other records wait for an answer, for a full batch, or until those
+# few seem to be stuck.
 _PART_FULL_BATCHES = 3
 _PART_FULL_BEHIND = 2  # and none goes behind this many batches of its own partition
 _STUCK_S = 0.1
-_CACHED_KEYS = 65_536
-_CACHED_KEY_BYTES = 128
+_CACHED_KEYS = 131_072  # hashing a key in Python costs twice as much as all else that is done for its record
+_CACHED_KEY_BYTES = 64
 _NO_HEADERS = ()
 
 
@@ -68,7 +69,7 @@ class Outbox:
         self._queues = [_Queue(number) for number in range(route.topic.partitions)]
         self._keyless = self._queues[route.next_in_turn()]
         self._by_key: dict[bytes, _Queue] = {}
-        self._lock = threading.Lock()  # guards each queue's fields and size, and the two below
+        self.lock = threading.Lock()  # guards each queue's fields and size, and the two below
         self._held_bytes = 0
         self._stirred: list[_Queue] = []
         self._open_parcels = 0
@@ -107,17 +108,14 @@ class Outbox:
             queue = self._keyless
         else:
             queue = self._by_key.get(key) or self._queue_for(key)
-        with self._lock:
-            if not self.limit_bytes:
-                return False
-            self._held_bytes += size_bytes
-            queue.size_bytes += size_bytes
-            queue.fields += fields
-            if queue.size_bytes >= queue.stir_at_bytes:
-                queue.stir_at_bytes = BUFFER_BYTES
-                if not self._stirred:
-                    self._post(self._dispatch_stirred)
-                self._stirred.append(queue)
+        self._held_bytes += size_bytes
+        queue.size_bytes += size_bytes
+        queue.fields += fields
+        if queue.size_bytes >= queue.stir_at_bytes:
+            queue.stir_at_bytes = BUFFER_BYTES
+            if not self._stirred:
+                self._post(self._dispatch_stirred)
+            self._stirred.append(queue)
         return True
 
     def room(self, done: Done[None]) -> Callback:
@@ -126,7 +124,7 @@ class Outbox:
 
     def flush(self, done: Done[None]) -> Callback:
         """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
-        with self._lock:
+        with self.lock:
             goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
         self._dispatch_stirred()
         self._send_part_full(flushing=True)
@@ -140,7 +138,7 @@ class Outbox:
 
     def finish(self, done: Done[None]) -> Callback:
         """Take no more, and flush. Nothing can slip in between that and `close`."""
-        with self._lock:
+        with self.lock:
             self.limit_bytes = 0
         return self.flush(done)
 
@@ -159,7 +157,7 @@ class Outbox:
         return queue
 
     def _dispatch_stirred(self) -> None:
-        with self._lock:
+        with self.lock:
             queues, self._stirred = self._stirred, []
         for queue in queues:
             self._send_full(queue)
@@ -169,7 +167,7 @@ class Outbox:
         while queue.size_bytes >= self._full_bytes and len(queue.parcels) < REMEMBERED_BATCHES:
             self._waiting.pop(queue, None)
             self._send(queue)
-        with self._lock:
+        with self.lock:
             if len(queue.parcels) >= REMEMBERED_BATCHES:
                 return  # an answer brings us back
             queue.stir_at_bytes = self._full_bytes if queue.fields else 0
@@ -177,7 +175,8 @@ class Outbox:
                 self._waiting[queue] = None
 
     def _send_part_full(self, *, flushing: bool = False) -> None:
-        while self._waiting and (len(self._part_full) < _PART_FULL_BATCHES or flushing):
+        allowed = _PART_FULL_BATCHES if self._held_bytes < BATCH_BYTES else 1
+        while self._waiting and (len(self._part_full) < allowed or flushing):
             queue = next(iter(self._waiting))
             del self._waiting[queue]
             self._part_full.add(self._send(queue))
@@ -205,7 +204,7 @@ class Outbox:
 
     def _take(self, queue: _Queue) -> tuple[list[Any], int]:
         """The fields of the next batch, and its size."""
-        with self._lock:
+        with self.lock:
             size_bytes, end = queue.size_bytes, len(queue.fields)
             if size_bytes > BATCH_BYTES:
                 # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
@@ -221,7 +220,7 @@ class Outbox:
     def _answered(self, queue: _Queue, parcel: Parcel, watch: int, outcome: Ack | QuorumlogError) -> None:
         self._scheduler.cancel(watch)
         self._open_parcels -= 1
-        with self._lock:
+        with self.lock:
             self._held_bytes -= parcel.size_bytes
         while queue.parcels and queue.parcels[0].done is None:
             queue.finished += queue.parcels.popleft().count
@@ -242,7 +241,7 @@ class Outbox:
         if self._error is None:
             self._error = error
             self._scheduler.cancel(self._watch)
-            with self._lock:
+            with self.lock:
                 self.limit_bytes = 0
                 for queue in self._queues:
                     queue.fields.clear()

@@ -107,8 +107,12 @@ class Producer:
         timestamp: int | None = None,
     ) -> None:
         """Queue a record. This blocks only while the buffer is full, and raises if an earlier batch has failed."""
-        while not self._outbox.add(value, key, partition, headers, timestamp):
-            self._thread.wait_for(self._outbox.room)
+        outbox = self._outbox
+        while True:
+            with outbox.lock:
+                if outbox.add(value, key, partition, headers, timestamp):
+                    return
+            self._thread.wait_for(outbox.room)
 
     def flush(self) -> None:
         """Wait until every record sent so far is acknowledged."""

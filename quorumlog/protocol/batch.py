@@ -31,6 +31,7 @@ MERGED_FLAG = 1
 _HEADER = struct.Struct("<BBBBBqqqqhiIIII")
 HEADER_BYTES = _HEADER.size
 _COMPRESS_FROM_BYTES = 512
+_ACCELERATION = 4  # gives up sooner on bytes that do not shrink, at a small cost in size
 _MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
 _Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -135,7 +136,7 @@ def pack_batch(columns: Columns, options: Options = NO_OPTIONS) -> tuple[Envelop
     _check_size(len(columns.values), len(payload))
     codec = Codec.NONE
     if len(payload) >= _COMPRESS_FROM_BYTES:
-        compressed = lz4.block.compress(payload, store_size=False)
+        compressed = lz4.block.compress(payload, mode="fast", acceleration=_ACCELERATION, store_size=False)
         if len(compressed) < len(payload):
             codec, body = Codec.LZ4_BLOCK, compressed
     options_bytes = 0

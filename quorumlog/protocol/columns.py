@@ -1,6 +1,6 @@
 """The native payload: a batch's records as MessagePack columns, so that no Python loop runs per record.
 
-Six arrays follow each other: keys, values, timestamps, header counts, header names and header values. Keys come first
+It is an array of six arrays: keys, values, timestamps, header counts, header names and header values. Keys come first
 so that they can be read alone. Three may be cut short: no keys means that all are null, one timestamp holds for every
 record, and no header counts means that no record has headers.
 """
@@ -9,16 +9,15 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice, repeat
 from typing import Annotated
 
-import msgpack
 from msgspec import DecodeError, Meta, Raw, Struct
-from msgspec.msgpack import Decoder
+from msgspec.msgpack import Decoder, Encoder
 
 from .errors import Rejected
 from .limits import MAX_BATCH_HEADERS, MAX_BATCH_RECORDS, MAX_RECORD_BYTES
 from .records import Headers, Record
 
 # The most that packing adds to a batch, to each record and to each header.
-BATCH_OVERHEAD_BYTES = 30
+BATCH_OVERHEAD_BYTES = 31
 RECORD_OVERHEAD_BYTES = 24
 HEADER_OVERHEAD_BYTES = 10
 
@@ -36,7 +35,7 @@ _Arrays = tuple[
 ]
 _ARRAYS = Decoder(_Arrays)
 _KEYS = Decoder(tuple[list[bytes | None], Raw, Raw, Raw, Raw, Raw])
-_ARRAY_OF_SIX = b"\x96"
+_encode = Encoder().encode
 
 
 class Columns(Struct):
@@ -80,10 +79,7 @@ def pack_columns(columns: Columns) -> bytes:
         raise Rejected(f"a batch with {len(pairs):,} headers is over the limit of {MAX_BATCH_HEADERS:,}")
     counts = list(map(len, columns.headers)) if pairs else ()
     names, data = zip(*pairs, strict=True) if pairs else ((), ())
-    packer = msgpack.Packer(autoreset=False)
-    for column in (columns.keys, columns.values, columns.timestamps, counts, names, data):
-        packer.pack(column)
-    return packer.bytes()
+    return _encode((columns.keys, columns.values, columns.timestamps, counts, names, data))
 
 
 def unpack_columns(payload: bytes) -> Columns:
@@ -94,7 +90,7 @@ def unpack_columns(payload: bytes) -> Columns:
 
 
 def unpack_keys(payload: bytes) -> list[bytes | None]:
-    return _KEYS.decode(_ARRAY_OF_SIX + payload)[0]
+    return _KEYS.decode(payload)[0]
 
 
 def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
@@ -115,4 +111,4 @@ def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
 
 
 def _unpack(payload: bytes) -> _Arrays:
-    return _ARRAYS.decode(_ARRAY_OF_SIX + payload)
+    return _ARRAYS.decode(payload)

@@ -17,7 +17,7 @@ def batch_of(columns, **fields):
 
 
 def payload_of(keys=(), values=(b"a",), timestamps=(5,), counts=(), names=(), data=()):
-    return b"".join(map(msgpack.packb, (keys, values, timestamps, counts, names, data)))
+    return msgpack.packb((keys, values, timestamps, counts, names, data))
 
 
 def forge(payload, *, compress=False, options=b"", **fields):

@@ -89,8 +89,8 @@ def test_negative_number_is_rejected(columns):
 
 @pytest.mark.parametrize(
     "payload",
-    [b"", GOOD[:-1], GOOD + b"\x90", FULL.replace(b"name", b"\xffame")],
-    ids=["empty", "five arrays", "seven arrays", "name is not UTF-8"],
+    [b"", b"\x95" + GOOD[1:-1], b"\x97" + GOOD[1:] + b"\x90", GOOD + b"\x90", FULL.replace(b"name", b"\xffame")],
+    ids=["empty", "five arrays", "seven arrays", "trailing bytes", "name is not UTF-8"],
 )
 def test_malformed_payload_is_rejected(payload):
     assert "does not decode" in rejection(forge(payload))
@@ -173,7 +173,7 @@ def test_batch_that_decompresses_past_its_stated_size_is_rejected():
     ids=["nested arrays", "endless array", "extensions", "maps"],
 )
 def test_payload_is_rejected_before_what_it_claims_is_built(payload):
-    batch = forge(payload)
+    batch = forge(b"\x96" + payload)
     tracemalloc.start()
     try:
         assert "does not decode" in rejection(batch)

@@ -25,8 +25,9 @@ BATCH = bytes.fromhex(
     "d007000000000000"  # append time
     "e803000000000000"  # newest record time
     "0807060504030201 0300 09000000"  # producer id, epoch, sequence
-    "02000000 1a000000 00000000"  # count, uncompressed size, size of the options
-    "59384cbe"  # checksum
+    "02000000 1b000000 00000000"  # count, uncompressed size, size of the options
+    "c3d8802c"  # checksum
+    "96"  # six columns
     "92 c4016b c0"  # keys
     "92 c0 c4026869"  # values
     "92 cd03e8 07"  # timestamps
@@ -34,8 +35,8 @@ BATCH = bytes.fromhex(
 )
 COMPRESSED_BATCH = bytes.fromhex(
     "01 00 00 01 00 0000000000000000 0000000000000000 0700000000000000 0000000000000000 0000 00000000"
-    "01000000 62020000 00000000 1dabf5d3"
-    "6f 9091c5025861 0100 ffff46 50 9107909090"  # one LZ4 block, with no size before it
+    "01000000 63020000 00000000 ae6fe477"
+    "af 969091c5025861616161 0400 ffff43 50 9107909090"  # one LZ4 block, with no size before it
 )
 
 ID = "0123456789abcdef" * 2
