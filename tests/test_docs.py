@@ -32,6 +32,7 @@ class Page:
         self._capsys = capsys
         self._names = {"__name__": "__main__"}
         self._addresses = {7459 + n: cluster.address_of(n) for n in cluster.ids}
+        self._addresses |= {7479 + n: cluster.url_of(n).removeprefix("http://") for n in cluster.ids}
 
     def run(self, text):
         """Returns how many blocks ran."""
@@ -74,7 +75,7 @@ class Page:
 
 @pytest.fixture
 def page(tmp_path, monkeypatch, capsys):
-    with LocalCluster(3, settings={"auto_create_topics": True}) as cluster:
+    with LocalCluster(3, settings={"auto_create_topics": True}, http=True) as cluster:
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setenv("QUORUMLOG_SERVER", cluster.address)

@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.support import by_network, quake_lines, text_of
-
-pytestmark = [pytest.mark.thorough, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -80,6 +79,18 @@ def git_url(scratch):
     return f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"
 
 
+def test_every_package_is_listed_for_the_build():
+    build = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([name, *marker.parent.relative_to(CHECKOUT / folder).parts])
+        for name, folder in build["package-dir"].items()
+        for marker in (CHECKOUT / folder).rglob("__init__.py")
+    }
+    assert set(build["packages"]) == found
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_installed_project_does_the_main_job_beside_an_application(source, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)

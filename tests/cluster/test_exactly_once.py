@@ -140,9 +140,8 @@ def overwrite(path):
 
 def change_a_key(path):
     """The file stays a sound database."""
-    content = path.read_bytes()
-    assert b"key-3" in content
-    path.write_bytes(content.replace(b"key-3", b"key-2", 1))
+    with closing(sqlite3.connect(path)) as index, index:
+        assert index.execute("UPDATE records SET key = ? WHERE position = 3", [b"key-2"]).rowcount == 1
 
 
 @pytest.mark.parametrize("damage", [delete, overwrite, change_a_key])

@@ -10,9 +10,10 @@ import pytest
 import quorumlog
 
 NAMES = """
-    Ack AsyncClient AsyncProducer AsyncReader Batch BrokerStatus Client ClusterStatus EntryValidator Event
-    OutcomeUnknown PartitionStatus PositionConflict PositionOutOfRange PositionRange Producer QuorumlogError Reader
-    Record Rejected Topic TopicExists TopicNotFound Unavailable ValidationResult
+    Ack AsyncClient AsyncConsumer AsyncProducer AsyncReader Batch BrokerStatus Client ClusterStatus Consumer
+    EntryValidator Event Group GroupNotFound GroupPartition GroupStatus OutcomeUnknown PartitionLost PartitionStatus
+    PositionConflict PositionOutOfRange PositionRange Producer QuorumlogError Reader Record Rejected Topic TopicExists
+    TopicNotFound Unavailable ValidationResult
 """
 
 
@@ -29,7 +30,7 @@ def test_import_loads_none_of_the_brokers_libraries():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("name", ["Client", "Producer"])
+@pytest.mark.parametrize("name", ["Client", "Consumer", "Producer"])
 def test_async_and_blocking_classes_take_the_same_calls(name):
     blocking, twin = public(getattr(quorumlog, name)), public(getattr(quorumlog, f"Async{name}"))
     assert blocking.keys() ^ twin.keys() == {"close"}
@@ -39,7 +40,7 @@ def test_async_and_blocking_classes_take_the_same_calls(name):
 
 def test_every_error_has_the_one_base():
     errors = [each for each in public(quorumlog).values() if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) == 8 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
+    assert len(errors) == 10 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
 
 
 def test_error_with_fields_can_cross_processes():
