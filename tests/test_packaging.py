@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.support import by_network, quake_lines, text_of
-
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -47,6 +46,18 @@ from quorumlog import ValidationResult
 def check(batch):
     return ValidationResult.OK if all(record.value for record in batch.records()) else ValidationResult.SKIP
 """
+APPLICATION_TEST = """
+import sys
+
+def test_plugin_has_loaded_nothing():
+    assert "quorumlog" not in sys.modules
+
+def test_fixture_is_found(quorumlog_cluster):
+    from quorumlog import Client
+
+    with Client(quorumlog_cluster.address) as log:
+        assert log.topics() == []
+"""
 
 
 def call(*command, cwd):
@@ -68,11 +79,24 @@ def git_url(scratch):
     return f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"
 
 
+def test_every_package_is_listed_for_the_build():
+    build = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([name, *marker.parent.relative_to(CHECKOUT / folder).parts])
+        for name, folder in build["package-dir"].items()
+        for marker in (CHECKOUT / folder).rglob("__init__.py")
+    }
+    assert set(build["packages"]) == found
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_installed_project_does_the_main_job_beside_an_application(source, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
     python = tmp_path / "venv" / "bin" / "python"
-    call(python, "-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt", source(tmp_path), cwd=tmp_path)
+    install = ["-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt"]
+    call(python, *install, source(tmp_path), "pytest", cwd=tmp_path)
 
     application = tmp_path / "application"
     application.mkdir()
@@ -82,3 +106,6 @@ def test_installed_project_does_the_main_job_beside_an_application(source, tmp_p
     lines = quake_lines(500)
     (application / "quakes.jsonl").write_bytes(text_of(lines))
     assert by_network(call(python, "main.py", cwd=application).splitlines()) == by_network(lines)
+
+    (application / "test_application.py").write_text(APPLICATION_TEST)
+    assert b"2 passed" in call(python, "-m", "pytest", cwd=application)

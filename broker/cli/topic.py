@@ -48,6 +48,9 @@ def create(
             help="Copies of each partition.  [default: 3, or every broker if fewer]",
         ),
     ] = None,
+    index_keys: Annotated[
+        bool, Option("--index-keys", help="Make each key a stream that can be read alone. Rules out a retention.")
+    ] = False,
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
@@ -63,6 +66,7 @@ def create(
             name,
             partitions=partitions,
             replicas=replicas,
+            index_keys=index_keys,
             retention_ms=retention_ms,
             retention_bytes=retention_bytes,
             segment_bytes=segment_bytes,
@@ -91,7 +95,7 @@ def describe(
 ) -> None:
     """Show a topic's settings and partitions."""
     with Client(server, timeout=timeout_s) as client:
-        topic = _find(client, name)
+        topic = find_topic(client, name)
         partitions = [partition for partition in client.status().partitions if partition.topic == name]
     if as_json:
         emit_json(msgspec.structs.asdict(topic) | {"partition_status": partitions})
@@ -133,7 +137,7 @@ def delete(
     """Delete a topic and all its records."""
     with Client(server, timeout=timeout_s) as client:
         if not yes:
-            _find(client, name)
+            find_topic(client, name)
             if not sys.stdin.isatty():
                 raise QuorumlogError(f"{name} was not deleted: there is no terminal to ask on, so pass --yes")
             typer.confirm(f"Delete {name} and all its records for good?", abort=True, err=True)
@@ -141,7 +145,7 @@ def delete(
     tell(f"deleted {name}")
 
 
-def _find(client: Client, name: str) -> Topic:
+def find_topic(client: Client, name: str) -> Topic:
     for topic in client.topics():
         if topic.name == name:
             return topic
@@ -150,7 +154,7 @@ def _find(client: Client, name: str) -> Topic:
 
 def _emit_topics(topics: Iterable[Topic]) -> None:
     emit_table(
-        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes"],
+        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes", "keys"],
         [
             (
                 topic.name,
@@ -159,6 +163,7 @@ def _emit_topics(topics: Iterable[Topic]) -> None:
                 format_ms(topic.retention_ms) if topic.retention_ms else "off",
                 format_bytes(topic.retention_bytes) if topic.retention_bytes else "off",
                 format_bytes(topic.segment_bytes),
+                "indexed" if topic.index_keys else "-",
             )
             for topic in topics
         ],

@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from ...protocol.addresses import Address
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
 from ...protocol.errors import OutcomeUnknown, TopicExists, TopicNotFound, Unavailable
+from ...protocol.groups import SavedPosition
 from ...protocol.ids import new_id
 from ...protocol.limits import DEFAULT_SEGMENT_BYTES
 from ...protocol.replies import Done, Routes, Span, Status, Topics
@@ -19,18 +20,20 @@ from ...protocol.requests import (
     GetStatus,
     ListTopics,
     Locate,
-    Positions,
     TransferLeader,
 )
 from .appends import Appender
-from .arguments import number, optional_number, topic_name
+from .arguments import group_name, number, optional_number, topic_name
 from .exchange import ask, ask_all, gave_up, locate
+from .groups.admin import save_positions
+from .groups.member import Member
+from .groups.terms import Terms
 from .outbox import Outbox
 from .pool import Pool
 from .prefetch import Opened, Prefetch
 from .routes import Route, Router
 from .scheduler import Backoff, Callback, Scheduler
-from .selection import Selection, select
+from .selection import Selection, StartLike, select
 from .surroundings import Surroundings
 
 
@@ -40,6 +43,8 @@ class Core:
         self.router = Router(self.scheduler, Pool(self.scheduler, surroundings.connect, seeds), surroundings.random)
         self.appender = Appender(self.router)
         self.wall_ms = surroundings.wall_ms
+        self.members: dict[Member, None] = {}  # until they have left their groups
+        self._name = surroundings.name
 
     async def create_topic(
         self,
@@ -49,12 +54,14 @@ class Core:
         retention_ms: int | None,
         retention_bytes: int | None,
         segment_bytes: int | None,
+        index_keys: bool,
         exist_ok: bool,
     ) -> Topic:
         settings = TopicSettings(
             optional_number("retention_ms", retention_ms) or None,
             optional_number("retention_bytes", retention_bytes) or None,
             optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
+            bool(index_keys),
         )
         request = CreateTopic(
             topic_name(name),
@@ -123,8 +130,8 @@ class Core:
         )
 
     async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
-        _, ranges = await self._survey(select(topic, None, "earliest", None, None, False, consistency))
-        return ranges
+        _, spans = await self._survey(select(topic, consistency=consistency))
+        return [PositionRange(number, span.start, span.end) for number, span in spans.items()]
 
     async def open_outbox(self, topic: str, post: Callable[[Callback], None]) -> Outbox:
         route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
@@ -135,6 +142,27 @@ class Core:
         self.scheduler.check_open()
         return Prefetch(self.router, selection, partial(self._survey, selection))
 
+    async def locate_for(self, terms: Terms) -> Route:
+        request = Locate(terms.topic, fresh=True, create=terms.follow)
+        return await locate(self.router, request, self.scheduler.new_deadline())
+
+    def new_member(self, route: Route, terms: Terms) -> Member:
+        self.scheduler.check_open()
+        member = Member(self.router, route, terms, self._name(), self.members.pop)
+        self.members[member] = None
+        return member
+
+    async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> None:
+        name, selection = group_name(name), select(topic, partition, to)
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(topic, deadline)
+        positions = [
+            SavedPosition(route.partition_id(each), selection.first_position(each, span)[0])
+            for each, span in (await self._spans(route, selection, deadline)).items()
+            if not isinstance(selection.start, dict) or each in selection.start
+        ]
+        await save_positions(self.router, name, positions, deadline)
+
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
 
@@ -144,16 +172,16 @@ class Core:
         request = Locate(selection.topic, create=selection.follow)
         route = await locate(self.router, request, deadline)
         try:
-            return route, await self._ranges(route, selection, deadline)
+            return route, await self._spans(route, selection, deadline)
         except TopicNotFound:  # the broker was behind, and the name may belong to a new topic
             route = await locate(self.router, request, deadline)
-            return route, await self._ranges(route, selection, deadline)
+            return route, await self._spans(route, selection, deadline)
 
-    async def _ranges(self, route: Route, selection: Selection, deadline: float) -> list[PositionRange]:
+    async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:
         numbers = selection.partitions(route)
-        requests = [Positions(route.partition_id(each), selection.consistency) for each in numbers]
-        ranges = []
+        requests = [selection.positions_request(route.partition_id(each)) for each in numbers]
+        spans = {}
         for each, span in zip(numbers, await ask_all(self.router, requests, deadline, route), strict=True):
             assert isinstance(span, Span)
-            ranges.append(PositionRange(each, span.start, span.end))
-        return ranges
+            spans[each] = span
+        return spans

@@ -75,11 +75,14 @@ class LoopThread:
     def forked(self) -> bool:
         return self._running.forked
 
+    def check_not_forked(self) -> None:
+        if self._running.forked:
+            raise RuntimeError(_FORKED)
+
     def wait_for(self, start: Start[T]) -> T:
         """Carry out an operation on the loop. Ctrl-C gives it up."""
+        self.check_not_forked()
         running = self._running
-        if running.forked:
-            raise RuntimeError(_FORKED)
         outcomes: SimpleQueue[T | Exception] = SimpleQueue()
         ways_out: list[Callback] = []
         try:
@@ -128,6 +131,7 @@ class LoopThread:
     def _disown(self) -> None:
         self._running.forked = True
         for outbox in self.outboxes:
+            outbox.lock = threading.Lock()  # a thread that did not come along may have held the old one
             outbox.limit_bytes = 0  # which sends `send` to `wait_for`
 
 

@@ -9,12 +9,31 @@ class TopicNotFound(QuorumlogError):
     """There is no such topic. Nothing was written."""
 
 
+class GroupNotFound(QuorumlogError):
+    """There is no such group."""
+
+
+class PartitionLost(QuorumlogError):
+    """A consumer cannot commit for a partition that is no longer its own. It may go on consuming."""
+
+
 class Rejected(QuorumlogError):
     """The request is wrong and would be refused again. Nothing was written."""
 
 
 class TopicExists(Rejected):
     """A topic of that name is already there."""
+
+
+class PositionConflict(QuorumlogError):
+    """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written."""
+
+    def __init__(self, message: str, actual: int) -> None:
+        super().__init__(message, actual)
+        self.actual = actual
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Unavailable(QuorumlogError):

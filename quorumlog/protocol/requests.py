@@ -10,9 +10,13 @@ from msgspec import Meta, Struct
 from msgspec.msgpack import Decoder
 
 from .cluster import TopicSettings
+from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
+from .limits import MAX_GROUP_MEMBERS, MAX_STREAM_KEY_BYTES
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
+_Timeout = Annotated[int, Meta(ge=1, le=24 * 3600 * 1000)]
 
 
 class Consistency(StrEnum):
@@ -34,10 +38,16 @@ class Append(_Request, tag=1):
 
 
 class Positions(_Request, tag=2):
-    """Answered by Span. This is the only step of a read that needs a quorum: committed records never change."""
+    """Answered by Span. This is the only step of a read that needs a quorum: committed records never change.
+
+    With `time_ms` it also finds the first record stamped at or after that; with `key`, the first of that key's `last`.
+    """
 
     partition: PartitionId
     consistency: Consistency = Consistency.LINEARIZABLE
+    time_ms: Count | None = None
+    key: StreamKey | None = None
+    last: Count = 0
 
 
 class Fetch(_Request, tag=3):
@@ -46,6 +56,8 @@ class Fetch(_Request, tag=3):
     Without `wait`, the reply has at least one batch if the replica has any, and may pass `max_bytes` by one entry.
     With it, the request stands until the position commits. That reply is pushed whether or not the client is reading,
     so it is small, and may have no batches at all; its `end` then says that there is something to fetch.
+
+    With `key`, the batches hold only that key's records, and a reply to `wait` has none.
     """
 
     partition: PartitionId
@@ -53,6 +65,7 @@ class Fetch(_Request, tag=3):
     max_bytes: Count
     wait: bool = False
     consistency: Consistency = Consistency.LINEARIZABLE
+    key: StreamKey | None = None
 
 
 class Locate(_Request, tag=4):
@@ -111,8 +124,81 @@ class MoveReplicas(_Request, tag=11):
 
 
 class Cancel(_Request, tag=12):
-    """Sent under the id of a standing Fetch, which then gets no reply."""
+    """Sent under the id of a request that is standing, which then gets no reply."""
 
+
+class JoinGroup(_Request, tag=13):
+    """Answered by Joined, once every member has joined. The member draws its own id, so a retry is recognised.
+
+    `generation` is the last that it was told of. If that is the group's present one, the join asks for a new one.
+    A new member says 0. One that the group has dropped is refused, and begins again under a new id.
+    A member is dropped after `session_ms` without a request, or if it has not joined `rebalance_ms` into a rebalance.
+    """
+
+    group: str
+    member: Annotated[str, Meta(min_length=1, max_length=255)]
+    generation: int
+    kind: Name  # members of different kinds cannot share a group
+    offers: Annotated[list[Offer], Meta(max_length=16)]  # the preferred first
+    session_ms: _Timeout
+    rebalance_ms: _Timeout
+    client: Name = ""
+
+
+class SyncGroup(_Request, tag=14):
+    """Answered by Assigned, once the `shares` that the group's leader sends have committed. Others send none."""
+
+    group: str
+    member: Name
+    generation: int
+    shares: Annotated[list[Share], Meta(max_length=MAX_GROUP_MEMBERS)] = []
+
+
+class GroupHeartbeat(_Request, tag=15):
+    """Answered by Done after `wait_ms` or half the session, or by REBALANCING as soon as the member must join again."""
+
+    group: str
+    member: Name
+    generation: int
+    wait_ms: Count = 0
+
+
+class LeaveGroup(_Request, tag=16):
+    """Answered by Done."""
+
+    group: str
+    member: Name
+
+
+class CommitPositions(_Request, tag=17):
+    """Answered by Done. Without a `member`, the group must have none. Without `rewind`, no position goes back."""
+
+    group: str
+    member: Name
+    generation: int
+    positions: list[SavedPosition]
+    rewind: bool = False
+
+
+class DescribeGroup(_Request, tag=18):
+    """Answered by Groups, with that one or none."""
+
+    group: str
+
+
+class ListGroups(_Request, tag=19):
+    """Answered by Groups, without their members and positions."""
+
+
+class DeleteGroup(_Request, tag=20):
+    """Answered by Done, also if there is no such group."""
+
+    group: str
+
+
+GroupRequest = (
+    JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
+)
 
 Request = (
     Append
@@ -127,6 +213,7 @@ Request = (
     | TransferLeader
     | MoveReplicas
     | Cancel
+    | GroupRequest
 )
 
 
