@@ -9,7 +9,7 @@ import msgspec
 from sqlite_utils import Database
 
 from ... import PositionRange, QuorumlogError, Record, Topic
-from .read import json_headers
+from ...protocol.json_records import json_headers
 
 LOCK_WAIT_S = 5.0
 

@@ -1,6 +1,5 @@
 """`quorumlog read`: records to stdout."""
 
-import base64
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typer import BadParameter, Option
 from ... import Client, Consumer, Record
 from ...gateway.client.selection import ConsistencyName
 from ...protocol.addresses import DEFAULT_ADDRESS
+from ...protocol.json_records import json_record
 from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
 from .output import emit
 from .places import PLACE_METAVAR, parse_place
@@ -104,28 +104,4 @@ def _value_lines(records: list[Record]) -> bytes:
 
 
 def _json_lines(records: list[Record]) -> bytes:
-    return msgspec.json.Encoder().encode_lines(map(_json_object, records))
-
-
-def _json_object(record: Record) -> dict[str, object]:
-    return {
-        "partition": record.partition,
-        "position": record.position,
-        "timestamp": record.timestamp,
-        **_json_field("key", record.key),
-        **_json_field("value", record.value),
-        "headers": json_headers(record),
-    }
-
-
-def json_headers(record: Record) -> list[dict[str, str | None]]:
-    return [{"name": name, **_json_field("value", data)} for name, data in record.headers]
-
-
-def _json_field(name: str, data: bytes | None) -> dict[str, str | None]:
-    if data is None:
-        return {name: None}
-    try:
-        return {name: data.decode()}
-    except UnicodeDecodeError:
-        return {f"{name}_base64": base64.b64encode(data).decode()}
+    return msgspec.json.Encoder().encode_lines(map(json_record, records))

@@ -41,8 +41,12 @@ def json_record(record: Record) -> JsonRecord:
         key_base64=key_base64,
         value=value,
         value_base64=value_base64,
-        headers=[JsonHeader(name, *_text_or_base64(data)) for name, data in record.headers],
+        headers=json_headers(record),
     )
+
+
+def json_headers(record: Record) -> list[JsonHeader]:
+    return [JsonHeader(name, *_text_or_base64(data)) for name, data in record.headers]
 
 
 def bytes_of(field: str, text: Text, base64: Base64) -> bytes | None:
