@@ -9,12 +9,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...protocol.errors import QuorumlogError
-from . import appends, reads, topics
+from . import appends, groups, reads, topics
 from .errors import ErrorCode, Refusal, error_response, json_response
 from .openapi import document
 from .operation import Operation, Service
 
-OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS]
+OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS, *groups.OPERATIONS]
 
 
 def make_app(service: Service) -> Starlette:

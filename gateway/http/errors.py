@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
 from ...protocol.errors import (
+    GroupNotFound,
     OutcomeUnknown,
     PositionConflict,
     PositionOutOfRange,
@@ -123,6 +124,8 @@ def error_of(cause: Exception) -> Error:
             return error(cause.code)
         case TopicNotFound():
             return error(ErrorCode.TOPIC_NOT_FOUND, "over HTTP, GET and POST /v1/topics list and make topics")
+        case GroupNotFound():
+            return error(ErrorCode.GROUP_NOT_FOUND, "over HTTP, GET /v1/groups lists them")
         case TopicExists():
             return error(ErrorCode.TOPIC_EXISTS, "use it as it is, or choose another name")
         case Rejected():

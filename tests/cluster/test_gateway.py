@@ -40,6 +40,10 @@ def test_client_does_everything_through_the_gateway(cluster, dialled):
         assert (read["key_base64"], read["value"]) == (encoded, TEXT)
         web.append(topic.name, {"key": TEXT, "value_base64": encoded})
         assert values(client, topic.name, key=TEXT) == [BINARY]
+        with client.consumer(topic.name, group="behind-a-gateway", follow=False) as consumer:
+            assert {record.value for record in consumer} == {TEXT.encode(), BINARY}
+        assert client.describe_group("behind-a-gateway").lag == 0
+        client.delete_group("behind-a-gateway")
         client.delete_topic(topic.name)
         assert client.topics() == []
         with Load(client, client.create_topic(topic.name, partitions=3)) as load:
@@ -59,11 +63,21 @@ def test_nothing_is_lost_doubled_or_reordered_through_kills_of_leaders_and_of_th
             return stack.enter_context(serving_http("gateway", address, http, "--server", cluster.address_of(seed)))
 
         process, _ = start_gateway(1)
-        threads = stack.enter_context(ThreadPoolExecutor(1))
+        threads = stack.enter_context(ThreadPoolExecutor(2))
         client = stack.enter_context(connect(address))
         topic = client.create_topic(new_name(), partitions=3)
         follower, followed = client.read(topic.name, partition=0, follow=True), []
         following = threads.submit(lambda: [followed.append(int(record.value)) for record in follower])
+        consumer, consumed = client.consumer(topic.name, group="through-kills"), set()
+
+        def consume():
+            with consumer:
+                for record in consumer:
+                    consumed.add(int(record.value))
+
+        consuming = threads.submit(consume)
+        stack.callback(consumer.stop)
+        stack.callback(follower.close)
         with Load(client, topic) as load:
             for broker_id in cluster.ids:
                 wait_until_settled(client, topic.name)
@@ -86,6 +100,12 @@ def test_nothing_is_lost_doubled_or_reordered_through_kills_of_leaders_and_of_th
         follower.close()
         following.result()
         assert followed == list(range(0, 3 * end, 3))
+        total = sum(it.end for it in client.positions(topic.name))
+        wait_until(lambda: len(consumed) >= total or consuming.done())
+        consumer.stop()
+        consuming.result()
+        assert consumed == set(range(total))
+        client.delete_group("through-kills")
 
         with web.events(records_path(topic.name, "from=latest")) as blocks:
             cluster.kill(cluster.leader(topic.name))

@@ -3,7 +3,7 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from quorumlog import Event
 from quorumlog.gateway.http import events, reads
@@ -158,6 +158,23 @@ def test_stream_resumes_keeps_alive_and_ends_with_its_error(client, topic, web, 
         *_, last = blocks
     assert (last["event"], last["data"]["error"]["code"]) == ("error", "topic_not_found")
     assert web.error(404, "GET", path, headers={"Accept": "text/event-stream"})["code"] == "topic_not_found"
+
+
+def test_group_is_listed_described_reset_and_deleted(client, topic, web):
+    name = "büro/reset"
+    path = "/v1/groups/" + quote(name, safe="")
+    client.append_batch(topic, ["a", "b", "c"])
+    web.call("POST", f"{path}/reset", {"topic": topic, "to": 1}, status=204)
+    assert {"name": name, "state": "empty"} in web.get("/v1/groups")["groups"]
+    assert (web.get(path)["lag"], web.get(path)["partitions"][0]["position"]) == (2, 1)
+    with client.consumer(topic, group=name) as consumer:
+        assert next(iter(consumer)).value == b"b"
+        assert "member" in web.error(400, "DELETE", path)["message"]
+    web.error(416, "POST", f"{path}/reset", {"topic": topic, "to": 4})
+    web.call("POST", f"{path}/reset", {"topic": topic, "to": "latest"}, status=204)
+    assert web.get(path)["lag"] == 0
+    web.call("DELETE", path, status=204)
+    assert web.error(404, "GET", path)["code"] == "group_not_found"
 
 
 def test_unknown_outcome_is_told_from_not_written(cluster, client):

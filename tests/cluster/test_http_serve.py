@@ -98,6 +98,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_the_document_omit
     web = Web(url)
     web.call("POST", "/v1/topics", {"name": "orders", "index_keys": True}, status=201)
     web.append("orders", {"key": "k", "value": "v", "headers": [{"name": "n", "value_base64": "/w=="}]})
+    web.call("POST", "/v1/groups/billing/reset", {"topic": "orders", "to": 0}, status=204)
     (tmp_path / "schemathesis.toml").write_text(_SCHEMATHESIS)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json", f"--checks={checks}"]

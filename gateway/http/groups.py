@@ -1,0 +1,55 @@
+"""The routes that show, reset and delete consumer groups."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ...protocol.cluster import Group, GroupStatus
+from ...protocol.limits import MAX_GROUP_CHARACTERS
+from .operation import Input, NoParameters, Operation, Service, TopicName, Whole
+from .places import PlaceText, parse_place
+
+
+class InGroup(Input):
+    group: Annotated[str, Meta(min_length=1, max_length=MAX_GROUP_CHARACTERS, examples=["billing"])]
+
+
+class Reset(Input):
+    """Without `partition`, every partition of the topic is moved."""
+
+    topic: TopicName
+    to: Whole | PlaceText
+    partition: Whole | None = None
+
+
+class GroupList(Struct):
+    groups: list[Group]
+
+
+async def list_groups(service: Service, _: NoParameters) -> GroupList:
+    """List the groups."""
+    return GroupList(await service.client.groups())
+
+
+async def describe_group(service: Service, at: InGroup) -> GroupStatus:
+    """Show a group's members, positions and lag."""
+    return await service.client.describe_group(at.group)
+
+
+async def reset_group(service: Service, at: InGroup, body: Reset) -> None:
+    """Set where a group without members goes on from, making it if need be."""
+    to = body.to if isinstance(body.to, int) else parse_place(body.to, "to")
+    await service.client.reset_group(at.group, body.topic, to=to, partition=body.partition)
+
+
+async def delete_group(service: Service, at: InGroup) -> None:
+    """Forget a group without members, and its positions."""
+    await service.client.delete_group(at.group)
+
+
+OPERATIONS = [
+    Operation("GET", "/v1/groups", list_groups, result=GroupList),
+    Operation("GET", "/v1/groups/{group}", describe_group, InGroup, result=GroupStatus),
+    Operation("DELETE", "/v1/groups/{group}", delete_group, InGroup, status=204),
+    Operation("POST", "/v1/groups/{group}/reset", reset_group, InGroup, Reset, status=204),
+]
