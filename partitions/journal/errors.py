@@ -14,6 +14,10 @@ class Damaged(StorageError):
         return f"{self.args[0]}: check the disk, then restore this copy from a backup or from the other replicas"
 
 
+class Forgotten(Damaged):
+    """A replica has lost what it promised to keep, so it may never again vote or acknowledge as that member."""
+
+
 def newer_format(what: object, found: int, known: int) -> StorageError:
     return StorageError(
         f"{what} has format version {found}, and this Quorumlog reads up to version {known}: upgrade Quorumlog"

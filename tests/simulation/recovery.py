@@ -10,7 +10,7 @@ import trio
 from quorumlog import OutcomeUnknown, Unavailable
 from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
-from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 
 from .checks.durability import has_majorities
 from .checks.violation import Violation
@@ -111,7 +111,7 @@ async def _require_append(world, log, topic, number, healed):
 def _unrest(cluster):
     """Each way in which the cluster is not yet as the catalog wants it."""
     ledgers = cluster.referee.ledgers
-    wanted = {CATALOG: cluster.brokers}
+    wanted = {CATALOG: cluster.brokers, GROUPS: cluster.brokers}
     for topic in ledgers[CATALOG].machine.state.topics.values():
         for partition, placement in topic.partitions():
             wanted[partition] = sorted(placement.brokers)

@@ -9,7 +9,7 @@ from .network import Weather
 from .workloads.writes import validator
 
 _SHRUNK = {
-    "broker.catalog.catalog.SEGMENT_BYTES": [150, 500],
+    "broker.system.SEGMENT_BYTES": [150, 500],
     "broker.peers.session.MAX_UNSENT_DATA_BYTES": [500, 5000],
     "gateway.client.lane.BATCH_BYTES": [100, 1000],
     "gateway.client.prefetch.FETCH_BYTES": [1, 1000],

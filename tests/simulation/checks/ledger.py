@@ -3,15 +3,17 @@
 import msgspec
 
 from quorumlog.broker.catalog.machine import CatalogMachine
+from quorumlog.broker.groups.state import GroupsMachine
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
 from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.protocol.batch import Kind, kind_of, read_batch
-from quorumlog.protocol.ids import CATALOG
+from quorumlog.protocol.ids import CATALOG, GROUPS
 
 from .violation import Violation
 
 # It goes through attributes, and so sees state that a machine's own snapshot leaves out.
 _fingerprint = msgspec.msgpack.Encoder(enc_hook=vars).encode
+SYSTEM_MACHINES = {CATALOG: CatalogMachine, GROUPS: GroupsMachine}
 
 
 class Ledger:
@@ -23,7 +25,8 @@ class Ledger:
         self.commit_index = 1
         self.configuration = None  # the committed one
         self.values = []
-        self.machine = CatalogMachine() if partition == CATALOG else RecordMachine(label, partition.number, None)
+        system_machine = SYSTEM_MACHINES.get(partition)
+        self.machine = system_machine() if system_machine else RecordMachine(label, partition.number, None)
         self._on_record = on_record
         self._leaders = {}  # by term
         self._logged = {}  # by (index, term): the entry, and the term of the one before it
@@ -68,7 +71,7 @@ class Ledger:
         if isinstance(entry, ConfigurationEntry):
             self.configuration = entry.configuration
         elif isinstance(entry, ApplicationEntry):
-            if self.partition != CATALOG:
+            if self.partition not in SYSTEM_MACHINES:
                 self._take_records(entry)
             self.machine.apply(entry)
         self._states[entry.index] = _fingerprint((self.machine.state, self.configuration))
