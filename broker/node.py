@@ -67,6 +67,7 @@ class Node:
         self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
         self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random)
         host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index)
+        self.problems = host.problems
         self.catalog = Catalog(host, founding, raft)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
         self._storage = storage

@@ -13,6 +13,7 @@ from .clock import Clock
 from .disk import Disk
 from .journal.key_index import KeyIndex
 from .journal.storage import Storage
+from .problems import Problems
 from .raft.entries import Member
 from .raft.messages import Message
 
@@ -37,4 +38,5 @@ class Host(Struct, frozen=True):
     links: Links
     random: Random
     open_key_index: Callable[[PurePath], KeyIndex]
+    problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

@@ -12,9 +12,9 @@ from ... import Client
 from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.cluster import Topic
 from ...protocol.errors import QuorumlogError, TopicNotFound
-from .cluster import emit_partitions
 from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell
+from .status import emit_partitions
 from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
 
 app = typer.Typer(help="Create, list, describe, alter and delete topics.", no_args_is_help=True)

@@ -37,6 +37,19 @@ class PositionRange(Struct, frozen=True):
     end: int
 
 
+class Problem(Struct, frozen=True):
+    """What is wrong, and what to do about it. `kind` is for programs, and does not change between versions.
+
+    `severity` is "critical" (something cannot be served), "warning" (a margin of safety is gone) or "notice".
+    """
+
+    kind: str
+    severity: str
+    message: str
+    cure: str
+    broker: int | None = None
+
+
 class BrokerStatus(Struct, frozen=True):
     id: int
     address: str

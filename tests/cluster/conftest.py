@@ -1,6 +1,6 @@
 import pytest
 
-from quorumlog.broker.cli.cluster import faults_of
+from quorumlog.broker.cli.status import faults_of
 from quorumlog.broker.local_cluster import LocalCluster
 
 from .support import check_logs, connect, new_name, wait_until

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus
 from quorumlog.broker.cli.app import app
-from quorumlog.broker.cli.cluster import faults_of
+from quorumlog.broker.cli.status import faults_of
 from quorumlog.broker.local_cluster import free_ports
 from quorumlog.config.settings import GatewaySettings, Settings
 from tests.cluster.support import failure, run
