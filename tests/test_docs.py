@@ -87,7 +87,7 @@ def page(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/python.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/python.md", "docs/groups.md"])
 def test_examples_run(page, name):
     assert page.run((CHECKOUT / name).read_text()) >= 2
 

@@ -36,6 +36,7 @@ def test_created_topic_is_listed_and_described(cluster, client):
         "retention_ms": 7 * 86_400_000,
         "retention_bytes": None,
         "segment_bytes": 2**20,
+        "index_keys": False,
     }
     described = run_json("topic", "describe", "orders", server=cluster.address_of(3))
     assert [(it["partition"], len(it["replicas"])) for it in described.pop("partition_status")] == [(0, 2), (1, 2)]

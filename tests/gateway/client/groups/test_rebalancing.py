@@ -125,7 +125,7 @@ async def test_coordinators_outage_costs_no_member_its_place(cluster):
     handled = []
     for _ in range(2):
         Worker(cluster, handled, pace_s=0.1)
-    await until(lambda: cluster.shares() == [[0, 1], [2, 3]])
+    await until(lambda: list(map(len, cluster.shares())) == [2, 2])  # which two depends on how their joins fall
     generation = cluster.rig.store.state.group("g").generation.number
     cluster.rig.store.depose()
     await trio.sleep(20)
