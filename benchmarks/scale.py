@@ -19,6 +19,7 @@ class Scale:
     small_log_bytes: int
     restarts: int
     seeks: int
+    stream_keys: int  # of the small topic that indexes its keys
 
 
 FULL = Scale(
@@ -34,6 +35,7 @@ FULL = Scale(
     small_log_bytes=500_000_000,
     restarts=3,
     seeks=200,
+    stream_keys=10_000,
 )
 QUICK = Scale(
     name="quick",
@@ -48,4 +50,5 @@ QUICK = Scale(
     small_log_bytes=1_000_000,
     restarts=1,
     seeks=5,
+    stream_keys=20,
 )

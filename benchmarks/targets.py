@@ -80,4 +80,5 @@ TARGETS = [
     _as_log_grows("seek", AT_MOST, 1.5),
     _as_log_grows("append", AT_LEAST, 1 / 1.5),
     _as_log_grows("memory", AT_MOST, 1.25),  # "flat", with room for the allocator's noise
+    _as_log_grows("stream", AT_MOST, 2),
 ]

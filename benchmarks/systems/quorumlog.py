@@ -101,9 +101,11 @@ class QuorumlogCluster:
     def kill(self, broker_id: int) -> None:
         self.brokers.kill(broker_id)
 
-    async def create_topic(self, name: str, *, fsync: bool = True, partitions: int = 1) -> QuorumlogTopic:
+    async def create_topic(
+        self, name: str, *, fsync: bool = True, partitions: int = 1, index_keys: bool = False
+    ) -> QuorumlogTopic:
         async with AsyncClient(self.brokers.address, timeout=PATIENCE_S) as client:
-            await client.create_topic(name, partitions=partitions, replicas=3)
+            await client.create_topic(name, partitions=partitions, replicas=3, index_keys=index_keys)
         topic = QuorumlogTopic(self.brokers.address, name)
         await topic.settle()
         return topic

@@ -7,7 +7,7 @@ from functools import partial
 from ..meter import Measurement
 from ..records import KIB, MIB, RECORD_BYTES
 from ..systems.roster import SYSTEMS
-from . import capacity, failover, latency, throughput
+from . import capacity, failover, latency, streams, throughput
 from .trial import Trial
 
 RATE = "records/s"
@@ -58,6 +58,7 @@ _GROWTH = [
     for name, unit in (("restart", "ms"), ("seek", "ms"), ("append", RATE), ("memory", "MB"))
     for size in ("small", "large")
 ]
+_STREAMS = [Figure(f"{size}_stream", f"{size.title()} log: read one key", "ms") for size in ("small", "large")]
 
 WORKLOADS = {
     workload.name: workload
@@ -73,6 +74,7 @@ WORKLOADS = {
         _bulk("bulk-4kib", 4 * KIB, "4 KiB"),
         _bulk("bulk-1mib", MIB, "1 MiB"),
         Workload("keyed", throughput.keyed, _OURS, [Figure("keyed", "Keyed bulk append, many partitions", RATE)]),
+        Workload("streams", streams.streams, _OURS, _STREAMS),
         Workload("pause", failover.pause, _OURS, [Figure("pause_gap", "Gap after SIGSTOP", "ms")]),
         Workload("terminate", failover.terminate, _OURS, [Figure("terminate_gap", "Gap after SIGTERM", "ms")]),
         # Timeouts set this gap, not the disk, so each peer is killed once and not for each of its settings.
