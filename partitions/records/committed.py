@@ -42,6 +42,9 @@ class Committed:
             if not entries:
                 break
             for envelope, batch in with_envelopes(entries, positions[count]):
+                # Records that were compressed together grow apart, so one entry's can be many times a frame.
+                if picked and max_bytes <= 0:
+                    break
                 first = count
                 while count < len(positions) and positions[count] < envelope.end_position:
                     count += 1

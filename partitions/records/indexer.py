@@ -87,6 +87,8 @@ class Indexer:
                 numbered = enumerate(read_keys(envelope, batch), envelope.first_position)
                 records += [(short_key(key), number) for number, key in numbered if key is not None]
                 position, room_bytes = envelope.end_position, room_bytes - envelope.uncompressed_bytes
+                if room_bytes <= 0:  # the entries were measured while compressed
+                    break
         self._index.add(records, position)
 
     def _finished(self, questions: list[_Question], result: Outcome[list[Any]]) -> None:
