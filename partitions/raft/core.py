@@ -115,6 +115,10 @@ class Raft:
         """The broker is about to stop: hand leadership on, and do not take it again."""
         self.state.retiring = True
 
+    def set_impaired(self, impaired: bool) -> None:
+        """While it is, hand leadership to a voter that is not, and take it only by an election."""
+        self.state.impaired = impaired
+
     # What the disk reports.
 
     def vote_saved(self, term: int, vote: Member | None) -> None:

@@ -33,7 +33,7 @@ class Handover:
     def choose(self, fit: Callable[[Member], bool]) -> Member | None:
         """The voter that should lead instead of this one, if there is one that is fit to."""
         state = self._state
-        better_than = math.inf if state.retiring else state.rank(state.me)
+        better_than = math.inf if state.retiring or state.impaired else state.rank(state.me)
         if better_than == 0:
             return None
         voters = (v for v in state.log.configuration.voters if v != state.me and state.rank(v) < better_than)

@@ -34,6 +34,7 @@ class ReplicaState:
         self.unreachable: set[int] = set()  # brokers
         self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
         self.retiring = False  # the broker is about to stop
+        self.impaired = False  # it cannot serve every request, so it leads only for want of another
         self.disk_busy_since_s = math.inf  # with no write finishing
         self._held: list[Send] = []
 

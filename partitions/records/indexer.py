@@ -11,6 +11,7 @@ from outcome import Outcome
 
 from ...protocol.batch import read_keys
 from ...protocol.limits import MIB
+from ..clock import Alarm
 from ..disk import run_job
 from ..doorbell import Doorbell
 from ..journal.errors import StorageError
@@ -29,39 +30,54 @@ logger = logging.getLogger(__name__)
 
 
 class Indexer:
-    """`end_position` is how far the index reached after the latest job."""
+    """`end_position` is how far the index reached after the latest job.
+
+    An index that hangs, keeps failing or takes long to make again is overdue. Its log may be writing well, or not at
+    all, so nothing else would notice: it keeps no question waiting, and its replica gives way to another.
+    """
 
     def __init__(self, partition: Partition[RecordMachine]) -> None:
         self.end_position = 0
         self._partition = partition
         self._index = partition.host.open_key_index(partition.journal.path)
         self._questions: list[_Question] = []
+        self._asked: list[_Question] = []  # of the job that is under way
         self._busy = False
+        self._rebuilding = True  # it has not been level with the log since it was opened
+        self._overdue = False
+        self._deadline: Alarm | None = None
         self._idle = Doorbell()
         self._resume_at_s = -1.0
 
     def ask(self, question: Callable[[KeyIndex], T], answer: Callable[[T | None], None]) -> None:
         """The index takes a step toward the log's end first. The answer is None if it could not be used."""
-        self._questions.append((question, answer))
-        self.advance()
+        if self._overdue:
+            answer(None)
+        else:
+            self._questions.append((question, answer))
+            self.advance()
 
     def advance(self) -> None:
         partition = self._partition
         end_position = partition.machine.state.end_position
-        if self._busy or not (self._questions or self.end_position < end_position):
+        if self._busy or not (self._questions or self._overdue or self.end_position < end_position):
             return
         questions, self._questions = self._questions, []
         if partition.stopped or partition.host.clock.now() < self._resume_at_s:
             for _, answer in questions:
                 answer(None)
             return
-        self._busy = True
+        self._busy, self._asked = True, questions
+        if self._deadline is None:
+            clock, patience_s = partition.host.clock, partition.raft.state.settings.stall_s
+            self._deadline = clock.call_at(clock.now() + patience_s, self._give_up)
         job = partial(self._work, Committed(partition.journal, partition.raft.log), end_position, questions)
-        partition.host.disk.submit(job, partial(self._finished, questions))
+        partition.host.disk.submit(job, partial(self._finished, end_position))
 
     async def close(self) -> None:
         while self._busy:
             await self._idle.wait()
+        self._cancel_deadline()
         with suppress(sqlite3.Error):
             await run_job(self._partition.host.disk, self._index.close)
 
@@ -91,19 +107,43 @@ class Indexer:
                     break
         self._index.add(records, position)
 
-    def _finished(self, questions: list[_Question], result: Outcome[list[Any]]) -> None:
+    def _finished(self, wanted_position: int, result: Outcome[list[Any]]) -> None:
+        questions, self._asked = self._asked, []
         self.end_position = self._index.end_position
         try:
             answers = result.unwrap()
         except (sqlite3.Error, OSError, StorageError) as error:
             answers = [None] * len(questions)
-            partition = self._partition
+            partition, self._rebuilding = self._partition, True
             logger.error("the index of keys of %s failed, and is made again: %s", partition.label, error)
             clock, pause_s = partition.host.clock, partition.raft.state.settings.election_timeout_s
             self._resume_at_s = clock.now() + pause_s
             clock.call_at(self._resume_at_s + pause_s / 10, self.advance)
-        for (_, answer), found in zip(questions, answers, strict=True):
+        else:
+            self._rebuilding &= self.end_position < wanted_position
+        if not self._rebuilding:
+            self._cancel_deadline()
+            self._set_overdue(False)
+        for (_, answer), found in zip(questions, answers, strict=False):  # none are left if they were given up
             answer(found)
         self._busy = False
         self._idle.ring()
         self.advance()
+
+    def _give_up(self) -> None:
+        logger.warning("the index of keys of %s is not ready, so another replica should lead", self._partition.label)
+        self._set_overdue(True)
+        questions, self._asked, self._questions = self._asked + self._questions, [], []
+        for _, answer in questions:
+            answer(None)
+        self.advance()
+
+    def _set_overdue(self, overdue: bool) -> None:
+        if overdue != self._overdue:
+            self._overdue = overdue
+            self._partition.post(partial(self._partition.raft.set_impaired, overdue))
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None

@@ -1,0 +1,104 @@
+"""A replica's index of keys hangs, fails or is far behind, on the simulated cluster."""
+
+import sqlite3
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import trio
+
+from quorumlog import PositionConflict
+from quorumlog.partitions.journal.key_index import KeyIndex
+from tests.simulation.cluster import simulated
+
+
+@pytest.fixture(autouse=True)
+def indexes_in_memory():
+    with (
+        patch.object(KeyIndex, "_connect", lambda _: sqlite3.connect(":memory:")),
+        patch.object(KeyIndex, "_remove", lambda _: None),
+    ):
+        yield
+
+
+async def make_stream(cluster, log):
+    """Broker 1 leads it, and has nothing left to write."""
+    await log.create_topic("t", index_keys=True)
+    await log.append("t", b"0", key="k", expected_version=0)
+    await trio.sleep(2)
+    partition = cluster.partition_id("t")
+    assert cluster.leader(partition) == 1
+    return partition
+
+
+@contextmanager
+def failing(cluster, replica):
+    with (
+        patch.object(replica._indexer._index, "open", side_effect=sqlite3.OperationalError("disk I/O error")),
+        patch.object(cluster.referee, "check_job_error"),
+    ):
+        yield
+
+
+@simulated()
+async def test_conditional_append_goes_on_when_an_idle_leaders_disk_hangs(cluster):
+    async with cluster.client() as log:
+        await make_stream(cluster, log)
+        cluster[1].disk_latency_s = 1e9
+        await log.append("t", b"1", key="k", expected_version=1)
+        assert [record.value async for record in log.read("t", key="k")] == [b"0", b"1"]
+
+
+@simulated(brokers=1)
+async def test_plain_append_does_not_wait_for_ever_behind_a_lookup_that_hangs(cluster):
+    async with cluster.client() as log, cluster.client() as other, trio.open_nursery() as tasks:
+        partition = await make_stream(cluster, log)
+        cluster[1].hangs_s = [1e9]
+        tasks.start_soon(lambda: log.append("t", b"1", key="k", expected_version=1))
+        await cluster.until(lambda: cluster.replicas(partition)[1]._groups)
+        await other.append("t", b"plain", key="other")
+        tasks.cancel_scope.cancel()
+
+
+@simulated()
+async def test_leader_whose_index_keeps_failing_hands_over_until_it_works_again(cluster):
+    async with cluster.client() as log:
+        partition = await make_stream(cluster, log)
+        with failing(cluster, cluster.replicas(partition)[1]):
+            await log.append("t", b"1", key="k", expected_version=1)
+            term = cluster.replicas(partition)[2].raft.state.term
+            await trio.sleep(20)
+            assert cluster.replicas(partition)[2].raft.state.term == term
+        await cluster.until(lambda: cluster.leader(partition) == 1)
+        with pytest.raises(PositionConflict) as conflict:
+            await log.append("t", b"stale", key="k", expected_version=1)
+        assert conflict.value.actual == 2
+
+
+@simulated()
+async def test_leader_whose_index_takes_long_to_make_again_hands_over(cluster):
+    async with cluster.client(timeout=10) as log:
+        partition = await make_stream(cluster, log)
+        for version in range(1, 200):
+            await log.append("t", b"%d" % version, key="k")
+        await trio.sleep(2)
+        leader = cluster.replicas(partition)[1]
+        with failing(cluster, leader):
+            await log.append("t", b"200", key="k")
+            await cluster.until(lambda: leader._indexer.end_position == 0)
+        cluster[1].disk_latency_s = 0.2
+        with patch("quorumlog.partitions.records.indexer._STEP_BYTES", 1):
+            await log.append("t", b"201", key="k", expected_version=201)
+
+
+@simulated()
+async def test_partition_whose_every_index_fails_still_elects_a_leader_and_takes_plain_appends(cluster):
+    async with cluster.client() as log:
+        partition = await make_stream(cluster, log)
+        one, two, three = cluster.replicas(partition).values()
+        with failing(cluster, one), failing(cluster, two), failing(cluster, three):
+            await log.append("t", b"1", key="k")
+            await trio.sleep(20)
+            cluster[cluster.leader(partition)].kill()
+            await log.append("t", b"2", key="k")
+        await log.append("t", b"3", key="k", expected_version=3)
