@@ -226,4 +226,5 @@ class AsyncClient:
     def _core(self) -> Core:
         if self._entered is None:
             raise RuntimeError("enter the client first: `async with AsyncClient(...) as client`")
+        self._entered.scheduler.check_not_forked()
         return self._entered

@@ -15,11 +15,9 @@ from anyio.abc import TaskGroup
 
 from .core import Core
 from .outbox import Outbox
-from .scheduler import CLOSED, Callback, Done, Start
+from .scheduler import CLOSED, FORKED, Callback, Done, Start
 
 T = TypeVar("T")
-
-_FORKED = "this Client was made before a fork, and its thread did not come along; make a new one in each process"
 
 
 class _Running:
@@ -77,7 +75,7 @@ class LoopThread:
 
     def check_not_forked(self) -> None:
         if self._running.forked:
-            raise RuntimeError(_FORKED)
+            raise RuntimeError(FORKED)
 
     def wait_for(self, start: Start[T]) -> T:
         """Carry out an operation on the loop. Ctrl-C gives it up."""

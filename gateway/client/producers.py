@@ -43,7 +43,9 @@ class AsyncProducer:
         timestamp: int | None = None,
     ) -> None:
         """Queue a record. This waits only while the buffer is full, and raises if an earlier batch has failed."""
-        outbox = self._outbox or self._opened()
+        outbox = self._outbox
+        if outbox is None or self._core.scheduler.forked:
+            outbox = self._opened()
         while not outbox.add(value, key, partition, headers, timestamp):
             await self._core.scheduler.wait_for(outbox.room)
         # A turn of the loop costs as much as a hundred records, but nothing goes out without one.
@@ -58,12 +60,15 @@ class AsyncProducer:
     async def __aenter__(self) -> Self:
         if self._outbox:
             raise RuntimeError("a producer is entered once; ask the client for another")
+        self._core.scheduler.check_not_forked()
         self._outbox = await self._core.open_outbox(self._topic, self._core.scheduler.soon)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if self._core.scheduler.forked:
+            return
         outbox = self._opened()
         try:
             if not interrupts(error):
@@ -74,6 +79,7 @@ class AsyncProducer:
     def _opened(self) -> Outbox:
         if self._outbox is None:
             raise RuntimeError("enter the producer first: `async with client.producer(topic) as producer`")
+        self._core.scheduler.check_not_forked()
         return self._outbox
 
 

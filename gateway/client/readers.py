@@ -62,7 +62,7 @@ class AsyncReader:
     def __init__(self, scheduler: Scheduler, prefetch: Prefetch) -> None:
         self._scheduler = scheduler
         self._prefetch = prefetch
-        self._decoder = Decoder(prefetch, lambda callback: callback())
+        self._decoder = Decoder(prefetch, lambda callback: None if scheduler.forked else callback())
         weakref.finalize(self, _abandon, scheduler, prefetch)
 
     def __aiter__(self) -> Self:
@@ -96,6 +96,7 @@ class AsyncReader:
         self.close()
 
     async def _refill(self) -> None:
+        self._scheduler.check_not_forked()
         if self._prefetch.pieces:
             await anyio.lowlevel.checkpoint()  # fetching goes on only while this task lets it
         while (filled := self._decoder.refill()) is None:

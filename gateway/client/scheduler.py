@@ -2,6 +2,8 @@
 
 import heapq
 import math
+import os
+import weakref
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ Done = Callable[[T | Exception], None]
 Start = Callable[[Done[T]], Callback]
 
 CLOSED = "the client is closed"
+FORKED = "this client was made before a fork, and works only in the parent; make a new one in each process"
 
 _FIRST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.1
@@ -87,6 +90,7 @@ class Scheduler:
         self.tasks = tasks
         self.timeout_s = timeout_s
         self.closed = False
+        self.forked = False  # this is a child's copy, and its sockets and event loop are the parent's
         self._last_number = 0
         self._heap: list[tuple[float, int]] = []
         self._timers: dict[int, Callback] = {}
@@ -103,6 +107,7 @@ class Scheduler:
         self._enter_loop = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         tasks.start_soon(self._ring)
         tasks.start_soon(self._run_soon)
+        _SCHEDULERS.add(self)
 
     def new_deadline(self) -> float:
         return self.now() + self.timeout_s
@@ -139,7 +144,11 @@ class Scheduler:
 
     def check_open(self) -> None:
         if self.closed:
-            raise RuntimeError(CLOSED)
+            raise RuntimeError(FORKED if self.forked else CLOSED)
+
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise RuntimeError(FORKED)
 
     async def wait_for(self, start: Start[T]) -> T:
         self.check_open()
@@ -200,3 +209,12 @@ class Scheduler:
             callbacks, self._soon = self._soon, []
             for callback in callbacks:
                 callback()
+
+
+def _disown_all() -> None:
+    for scheduler in _SCHEDULERS:
+        scheduler.forked = scheduler.closed = True
+
+
+_SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

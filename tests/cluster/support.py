@@ -81,6 +81,10 @@ def values(client, topic, **options):
     return [record.value for record in client.read(topic, **options)]
 
 
+def saved_positions(client, group):
+    return [partition.position for partition in client.describe_group(group).partitions]
+
+
 def partitions_of(client, topic):
     return [partition for partition in client.status().partitions if partition.topic == topic]
 

@@ -138,7 +138,8 @@ class AsyncConsumer:
         return _Calls(self.__anext__)
 
     async def __anext__(self) -> Record:
-        if self._now() < self._turn_ends_s and (record := self._opened().step()) is not None:
+        handout = self._opened()
+        if self._now() < self._turn_ends_s and (record := handout.step()) is not None:
             return record
         return (await self._take(1, 0))[0]
 
@@ -162,6 +163,7 @@ class AsyncConsumer:
     async def __aenter__(self) -> Self:
         if self._member:
             raise RuntimeError("a consumer is entered once; ask the client for another")
+        self._core.scheduler.check_not_forked()
         self._member = self._core.new_member(await self._core.locate_for(self._terms), self._terms)
         self._handout = Handout(self._member, lambda callback: callback(), self._now)
         if self._stopped:
@@ -199,6 +201,7 @@ class AsyncConsumer:
     def _opened(self) -> Handout:
         if self._handout is None:
             raise RuntimeError("enter the consumer first: `async with client.consumer(topic, group=...) as consumer`")
+        self._core.scheduler.check_not_forked()
         return self._handout
 
 
