@@ -30,7 +30,9 @@ def read(
     ] = None,
     last: Annotated[
         int | None,
-        Option(min=0, callback=check_number, metavar="N", help="Begin N records before the end of each partition."),
+        Option(
+            min=0, callback=check_number, metavar="N", help="Begin with the last N records; across partitions, by time."
+        ),
     ] = None,
     key: Annotated[
         str | None, Option("--key", metavar="KEY", help="Read only this key, from a topic made with --index-keys.")
