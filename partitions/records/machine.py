@@ -8,6 +8,7 @@ from ...protocol.errors import Rejected, Unavailable
 from ...protocol.limits import MAX_BATCH_RECORDS, MAX_SOURCES
 from ...protocol.replies import Appended, Code, Done, Failure
 from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
+from ..journal.errors import StorageError
 from ..raft.entries import ApplicationEntry
 from ..state_machine import Admission, Proposal
 from .state import RecordState
@@ -31,8 +32,12 @@ class RecordMachine:
         return self.state.start.index
 
     def apply(self, entry: ApplicationEntry) -> None:
-        for batch in entry.batches:
-            self.state.take(Envelope.of(batch), batch)
+        try:
+            for batch in entry.batches:
+                self.state.take(Envelope.of(batch), batch)
+        except Rejected as error:  # its leader understood it
+            where = f"entry {entry.index} of {self.topic}/{self.partition}"
+            raise StorageError(f"{where} is from a newer broker ({error}): upgrade Quorumlog") from None
 
     def snapshot(self) -> bytes:
         return self.state.encode()

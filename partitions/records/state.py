@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from ...protocol.batch import Envelope, Kind, body_of, options_of
+from ...protocol.errors import Rejected
 from ..state_machine import decode_versioned, encode_versioned
 from .producers import Producers, SavedProducers
 
@@ -25,6 +26,7 @@ class _Saved(Struct, array_like=True):
 
 _SAVED = Decoder(_Saved)
 _TRIM = Decoder(Trim)
+_OUTCOMES = {Kind.SKIPPED, Kind.REJECTED, Kind.UNMERGED, Kind.CONFLICT, Kind.DUPLICATE}
 
 
 class RecordState:
@@ -55,8 +57,10 @@ class RecordState:
                 self.start = trim
         elif envelope.kind == Kind.SEAL:
             self.sealed = True
-        else:
+        elif envelope.kind in _OUTCOMES:
             self.producers.remember(envelope, str(body_of(batch), "utf-8"))
+        else:
+            raise Rejected(f"the batch is of kind {envelope.kind}")
 
 
 def trim_batch(trim: Trim) -> bytes:

@@ -209,6 +209,23 @@ def test_full_table_refuses_new_producers_until_old_ones_expire(monkeypatch):
     assert leader.send(batch(0, producer_id=40)).kind == Kind.RECORDS
 
 
+def _with_unknown_option():
+    envelope, body = pack_batch(Columns((), [b"v"], [0]))
+    option = b"\x81\xa3new\x01"
+    envelope.options_bytes = len(option)
+    return envelope.wrap(option + body)
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [batch(0, version=2), Envelope().wrap_note(max(Kind) + 1), _with_unknown_option()],
+    ids=["version", "kind", "option"],
+)
+def test_batch_that_a_newer_leader_logged_stops_only_its_replica_and_names_the_cure(logged):
+    with pytest.raises(StorageError, match=r"entry 5 of orders/0.*upgrade"):
+        RecordMachine("orders", 0, None).apply(ApplicationEntry(5, 1, 0, 0, 0, 0, False, [logged]))
+
+
 def test_snapshot_of_a_newer_version_is_refused_by_name():
     machine = RecordMachine("orders", 0, None)
     with pytest.raises(StorageError, match=r"format version 2.*upgrade"):
