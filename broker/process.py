@@ -4,10 +4,11 @@ import importlib
 import inspect
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from random import Random
 from typing import TYPE_CHECKING, cast
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
+_OPEN_FILES = (1_048_576, 10_240)  # to try in turn: macOS states no hard limit, and still has one
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
     validator = load_validator(settings.validator) if settings.validator else None
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _allow_open_files()
     with (
         closing(TcpNetwork(settings.listen)) as network,
         _http_socket(settings) as http_socket,
@@ -56,6 +59,18 @@ def serve_gateway(settings: GatewaySettings) -> None:
         logger.info("the gateway listens on %s", settings.listen)
         gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock())
         _run(gateway, _http_listener(http_socket, settings, settings.server))
+
+
+def _allow_open_files() -> None:
+    """Each index of keys holds two, and running out would also fail the journals and the listeners."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft == resource.RLIM_INFINITY or soft >= allowed:
+            return
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
