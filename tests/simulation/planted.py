@@ -1,23 +1,28 @@
 """Shows that the simulation can fail: `python -m tests.simulation.planted` plants bugs, and must catch each one.
 
-A bug is an edit to one function's text, made in memory. The source files are not touched.
+A bug is an edit to a function's text, made in memory. The source files are not touched.
 """
 
 import argparse
 import inspect
 import sys
 import textwrap
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from msgspec import Struct
 
+from quorumlog.broker.groups import state as groups_state
+from quorumlog.broker.groups.coordinator import Coordinator
+from quorumlog.gateway.client.groups.holdings import Holdings
 from quorumlog.partitions.journal.directory import ReplicaDirectory
 from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
 from quorumlog.partitions.journal.segment import Segment
 from quorumlog.partitions.raft import election
 from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.roles.leader import LeaderRole
+from quorumlog.partitions.records.machine import RecordSequencer
 from quorumlog.partitions.records.state import RecordState
+from quorumlog.partitions.records.versions import Versions
 
 from .runner import run_seed
 
@@ -26,6 +31,7 @@ class Bug(Struct, frozen=True):
     function: object
     right: str
     wrong: str
+    also: "Bug | None" = None  # where a second guard would hide the first edit
 
 
 BUGS = {
@@ -39,6 +45,18 @@ BUGS = {
     ),
     "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
     "directory-not-synced": Bug(ReplicaDirectory.create_segment, "self.sync()", "pass"),
+    "position-ignores-the-tail": Bug(
+        RecordSequencer._check, "(None, state.end_position)", "(None, self._machine.state.end_position)"
+    ),
+    "version-ignores-the-tail": Bug(Versions.of, " + self._totals[short_key(key)]", ""),
+    "sources-missing-from-snapshot": Bug(RecordState.encode, "self.sources", "{}"),
+    "record-in-hand-committed": Bug(Holdings.uncommitted, "it.done", "it.handed"),
+    "dropped-member-commits": Bug(
+        groups_state._refuse_commit,
+        "unknown_member(commit.group)",
+        "None",
+        also=Bug(Coordinator.handle, " if not member or (group and member in group.members)", ""),
+    ),
 }
 
 
@@ -58,7 +76,8 @@ def planted(bug):
     exec(code, function.__globals__, made)
     original, function.__code__ = function.__code__, made[function.__name__].__code__
     try:
-        yield
+        with planted(bug.also) if bug.also else nullcontext():
+            yield
     finally:
         function.__code__ = original
 

@@ -11,10 +11,13 @@ from quorumlog import OutcomeUnknown, Unavailable
 from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
+from quorumlog.protocol.partitioner import partition_for_key
 
 from .checks.durability import has_majorities
 from .checks.violation import Violation
+from .workloads import groups
 from .workloads.reads import checked_read
+from .workloads.streams import KEYS, checked_read_key
 
 
 def patience_s(cluster):
@@ -53,6 +56,8 @@ async def require_convergence(world):
         await trio.sleep(cluster.timeout_s / 2)
     for broker in cluster.brokers:
         await _require_own_copies(world, broker)
+    if world.has_group:
+        await _require_group_to_finish(world)
 
 
 def _abandon(world, machine, harm):
@@ -163,3 +168,27 @@ async def _require_own_copy(world, log, broker, topic, number):
         raise Violation("no record is lost", f"broker {broker} has {reached} of {end} in {ledger.label}")
     if ledger.start_position and topic.name not in world.expiring:
         raise Violation("no record is lost", f"{ledger.label} has no retention, and starts at {ledger.start_position}")
+    for key in KEYS if topic.index_keys else ():
+        if partition_for_key(key, topic.partitions) == number:
+            version = len(ledger.streams[key])
+            if (reached := await checked_read_key(world, log, topic, key, consistency="local")) < version:
+                raise Violation("no record is lost", f"broker {broker} has {reached} of {version} with key {key}")
+
+
+async def _require_group_to_finish(world):
+    """One member is enough, unless a request from one that is gone arrives late and takes partitions for a session."""
+    cluster, group = world.cluster, groups.history_of(world)
+
+    def behind(topic):
+        ledgers = [world.ledger(topic, number) for number in range(topic.partitions)]
+        return [it.label for it in ledgers if max(group.position(it.partition), it.start_position) < len(it.values)]
+
+    async with cluster.client(timeout=2 * patience_s(cluster)) as log:
+        for topic in world.topics:
+            with trio.move_on_after(patience_s(cluster)):
+                while behind(topic):
+                    await groups.drain(world, log, topic)
+            if labels := behind(topic):
+                raise Violation("a healed group reaches the end", f"it is behind on {labels}")
+        await groups.checked_describe(world, log)
+    cluster.trace.count("group reached the end")

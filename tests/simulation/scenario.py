@@ -6,7 +6,7 @@ import trio
 
 from . import recovery
 from .faults import FAULTS, draw_faults
-from .workloads import WORKLOADS
+from .workloads import GROUP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
 from .workloads.admin import some_retention
 from .world import World
 
@@ -21,6 +21,7 @@ async def play(cluster):
         machine.clock_rate = world.random.choice([1, slowest, fastest, world.random.uniform(slowest, fastest)])
         cluster.tasks.start_soon(_keep_running, world, machine)
     faults = draw_faults(world)
+    world.has_group = world.chance(0.3)
 
     async with trio.open_nursery() as tasks:
         if world.chance(0.15):
@@ -36,12 +37,20 @@ async def play(cluster):
         async with trio.open_nursery() as tasks:
             tasks.cancel_scope.relative_deadline = world.random.choice(_TROUBLE_TIMEOUTS) * cluster.timeout_s
             tasks.start_soon(_strike, world, faults, tasks)
-            for step, chance, pause in WORKLOADS:
+            for step, chance, pause in _workloads(world):
                 if world.chance(chance):
                     tasks.start_soon(_repeat, world, step, pause)
 
     await recovery.require_progress_of_a_majority(world)
     await recovery.require_convergence(world)
+
+
+def _workloads(world):
+    """Those of streams and groups take the place of some others, so that such a run costs little more."""
+    has_streams = any(topic.index_keys for topic in world.topics)
+    special = (STREAM_WORKLOADS if has_streams else []) + (GROUP_WORKLOADS if world.has_group else [])
+    thinning = 0.6 ** (has_streams + world.has_group)
+    return special + [(step, chance if chance == 1 else chance * thinning, pause) for step, chance, pause in WORKLOADS]
 
 
 async def _keep_running(world, machine):
@@ -55,10 +64,14 @@ async def _keep_running(world, machine):
 async def _create_topics(world):
     cluster, random = world.cluster, world.random
     async with cluster.client(timeout=recovery.patience_s(cluster), name="founder") as log:
-        for name, partitions in random.choice([{"a": 1}, {"a": 1}, {"a": 2}, {"a": 1, "b": 1}]).items():
+        usual = {"a": 2 if world.has_group else 1}
+        for name, partitions in random.choice([usual, {"a": 1}, {"a": 2}, {"a": 1, "b": 1}]).items():
             replicas = min(len(cluster.brokers), random.choice([1, 2, 3, 3, 3, 3, 3, 5]))
-            retention = some_retention(world, name) if world.chance(0.8) else {}
-            world.topics.append(await log.create_topic(name, partitions=partitions, replicas=replicas, **retention))
+            if world.chance(0.22):
+                settings = {"index_keys": True, "segment_bytes": random.choice([1024, None])}
+            else:
+                settings = some_retention(world, name) if world.chance(0.9) else {}
+            world.topics.append(await log.create_topic(name, partitions=partitions, replicas=replicas, **settings))
     ledgers = cluster.referee.ledgers
     await cluster.until(lambda: all(map(ledgers.__contains__, world.partitions())), recovery.patience_s(cluster))
 

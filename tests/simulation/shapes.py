@@ -11,6 +11,7 @@ from .workloads.writes import validator
 _SHRUNK = {
     "broker.system.SEGMENT_BYTES": [150, 500],
     "broker.peers.session.MAX_UNSENT_DATA_BYTES": [500, 5000],
+    "gateway.client.groups.holdings.COMMIT_INTERVAL_S": [0.1, 0.2],
     "gateway.client.lane.BATCH_BYTES": [100, 1000],
     "gateway.client.prefetch.FETCH_BYTES": [1, 1000],
     "partitions.journal.segment.POINT_SPACING_BYTES": [200],

@@ -1,9 +1,16 @@
 """The planted bugs still fit the source. `python -m tests.simulation.planted` hunts them all."""
 
+from inspect import iscode
+
 import pytest
 from msgspec.structs import replace
 
 from .planted import BUGS, StalePatch, hunt, main, planted
+
+
+def behaviour(code):
+    """Without its places in the file, which differ after any edit."""
+    return code.co_code, code.co_names, [behaviour(each) for each in code.co_consts if iscode(each)]
 
 
 @pytest.mark.parametrize("name", BUGS)
@@ -11,7 +18,7 @@ def test_bug_changes_its_function_and_is_taken_out_again(name):
     function = BUGS[name].function
     before = function.__code__
     with planted(BUGS[name]):
-        assert function.__code__.co_code != before.co_code
+        assert behaviour(function.__code__) != behaviour(before)
     assert function.__code__ is before
 
 

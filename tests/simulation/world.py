@@ -1,10 +1,11 @@
 """What faults and workloads share in one run: the cluster, its topics and clients, and chance."""
 
+from collections import Counter
 from itertools import count
 
 import trio
 
-from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 
 
 class World:
@@ -18,6 +19,8 @@ class World:
         self.topics = []  # that last the whole run
         self.expiring = set()  # names of those for which a retention has ever been asked
         self.deleted_topic_ids = []
+        self.has_group = False
+        self.relayed = Counter()  # by (ledger, source): how many rows are known to be written
         self.clients = []
         self.abandoned = []  # brokers that are not to be restarted
         self.deposing = trio.Lock()
@@ -42,7 +45,8 @@ class World:
         return self.cluster[leader or self.random.choice(self.cluster.brokers)]
 
     def partitions(self):
-        return [CATALOG, *(PartitionId(topic.id, n) for topic in self.topics for n in range(topic.partitions))]
+        system = [CATALOG, GROUPS] if self.has_group else [CATALOG]
+        return [*system, *(PartitionId(topic.id, n) for topic in self.topics for n in range(topic.partitions))]
 
     def some_partition(self):
         topic = self.random.choice(self.topics)

@@ -6,6 +6,7 @@ from .violation import Violation
 class History:
     def __init__(self):
         self.places = {}  # by committed value: its ledger and position
+        self.on_commit = {}  # by value: a check to call with its position
         self._refused = {}  # by value: the answer that said it was not written
 
     def note_record(self, value, ledger, position):
@@ -13,6 +14,8 @@ class History:
             raise Violation("no record is doubled", f"{value[:20]} commits again, at {position} of {ledger.label}")
         self.places[value] = ledger, position
         self._check_not_both(value)
+        if check := self.on_commit.pop(value, None):
+            check(position)
 
     def note_refused(self, values, answer):
         """It holds for ever: a straggler that commits them later breaks it too."""

@@ -1,32 +1,32 @@
 """The one true history of a partition. The first replica to do a thing sets it, and every other must agree."""
 
+from collections import defaultdict
+
 import msgspec
 
-from quorumlog.broker.catalog.machine import CatalogMachine
-from quorumlog.broker.groups.state import GroupsMachine
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
 from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.protocol.batch import Kind, kind_of, read_batch
-from quorumlog.protocol.ids import CATALOG, GROUPS
 
 from .violation import Violation
 
 # It goes through attributes, and so sees state that a machine's own snapshot leaves out.
 _fingerprint = msgspec.msgpack.Encoder(enc_hook=vars).encode
-SYSTEM_MACHINES = {CATALOG: CatalogMachine, GROUPS: GroupsMachine}
 
 
 class Ledger:
     """`values` are the committed records by position, trimmed ones included."""
 
-    def __init__(self, partition, label, on_record):
+    def __init__(self, partition, label, on_record, system_machine=None):
         self.partition = partition
         self.label = label
         self.commit_index = 1
         self.configuration = None  # the committed one
         self.values = []
-        system_machine = SYSTEM_MACHINES.get(partition)
-        self.machine = system_machine() if system_machine else RecordMachine(label, partition.number, None)
+        self.batch_starts = []  # by position: the first position of its batch
+        self.streams = defaultdict(list)  # by key: the positions of its records
+        self.sources = {}  # by name: the last sequence, as the callers gave it
+        self.machine = system_machine or RecordMachine(label, partition.number, None)
         self._on_record = on_record
         self._leaders = {}  # by term
         self._logged = {}  # by (index, term): the entry, and the term of the one before it
@@ -71,7 +71,7 @@ class Ledger:
         if isinstance(entry, ConfigurationEntry):
             self.configuration = entry.configuration
         elif isinstance(entry, ApplicationEntry):
-            if self.partition not in SYSTEM_MACHINES:
+            if isinstance(self.machine, RecordMachine):
                 self._take_records(entry)
             self.machine.apply(entry)
         self._states[entry.index] = _fingerprint((self.machine.state, self.configuration))
@@ -87,10 +87,13 @@ class Ledger:
     def _take_records(self, entry):
         lowest_position = len(self.values)
         for batch in entry.batches:
+            batch_start = len(self.values)
             for record in read_batch(batch, self.label, 0) if kind_of(batch) == Kind.RECORDS else ():
                 if record.position != len(self.values):
                     raise Violation("dense positions", f"{self.label} goes from {len(self.values)} to {record}")
                 self.values.append(record.value)
+                self.batch_starts.append(batch_start)
+                self.streams[record.key].append(record.position)
                 self._on_record(record.value, self, record.position)
         if (entry.lowest_position, entry.highest_position) != (lowest_position, len(self.values) - 1):
             raise Violation("dense positions", f"entry {entry.index} of {self.label} misstates what it holds")

@@ -1,15 +1,19 @@
 """Puts a watch on each replica that opens in a cluster, and keeps the ledgers that they share."""
 
+import sqlite3
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from quorumlog.broker.catalog.machine import CatalogMachine
 from quorumlog.partitions.journal.errors import Damaged, StorageError
 from quorumlog.partitions.partition import Partition
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.producers import Producers
+from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.replies import Appended
 
+from .groups import WatchedGroups
 from .history import History
 from .ledger import Ledger
 from .promises import Promises
@@ -21,9 +25,11 @@ class Referee:
     def __init__(self, cluster):
         self.history = History()
         self.ledgers = {}  # by partition
+        self.groups = WatchedGroups(self.ledgers, cluster.trace)
+        self._system_machines = {CATALOG: CatalogMachine(), GROUPS: self.groups}
         self._cluster = cluster
         self._promises = {}  # by (partition, member)
-        self._groups = defaultdict(dict)  # by partition: the newest watch of each member
+        self._watches = defaultdict(dict)  # by partition: the newest watch of each member
 
     @contextmanager
     def watching(self):
@@ -37,13 +43,13 @@ class Referee:
 
     def check_states(self):
         """A watch checks the state at its replica's next step, and a quiet one takes no more."""
-        for group in self._groups.values():
+        for group in self._watches.values():
             for watch in group.values():
                 if watch.running:
                     watch.check_state()
 
     def check_job_error(self, machine, error):
-        if not isinstance(error, OSError | StorageError):
+        if not isinstance(error, OSError | StorageError | sqlite3.OperationalError):
             raise error
         # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
         if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping):
@@ -53,9 +59,11 @@ class Referee:
         if not partition.host.clock.process.alive:
             return
         if (ledger := self.ledgers.get(partition.id)) is None:
-            ledger = self.ledgers[partition.id] = Ledger(partition.id, partition.label, self.history.note_record)
+            machine = self._system_machines.get(partition.id)
+            ledger = Ledger(partition.id, partition.label, self.history.note_record, machine)
+            self.ledgers[partition.id] = ledger
         promises = self._promises.setdefault((partition.id, partition.me), Promises(partition.me, ledger))
-        ReplicaWatch(self._cluster, partition, ledger, promises, self._groups[partition.id])
+        ReplicaWatch(self._cluster, partition, ledger, promises, self._watches[partition.id])
 
 
 def _after(owner, name, observe):

@@ -4,12 +4,13 @@ from quorumlog.partitions.raft.effects import Apply, LoadEntries, ReadFailed, Re
 from quorumlog.partitions.raft.entries import ConfigurationEntry
 from quorumlog.partitions.raft.messages import ReadIndexReply, SnapshotProgress, StandNow
 from quorumlog.partitions.raft.writes import AppendToLog, CompactLog, ReplaceLog, TruncateLog
-from quorumlog.protocol.ids import CATALOG
+from quorumlog.protocol.ids import CATALOG, GROUPS
 
 from .durability import check_nobody_could_win_without, check_on_majority_of_disks
 from .violation import Violation
 
 _RARE_MESSAGES = {StandNow: "hand-over", SnapshotProgress: "snapshot in chunks", ReadIndexReply: "follower read"}
+_SUFFIXES = {CATALOG: " of the catalog", GROUPS: " of the groups"}
 
 
 class ReplicaWatch:
@@ -91,6 +92,8 @@ class ReplicaWatch:
         if raft.leading:
             self._ledger.note_leader(self._me, raft.state.term, raft.log)
             self._count("election")
+            if self._ledger.partition == GROUPS and any(it.shares for it in self._ledger.machine.histories.values()):
+                self._count("new coordinator for members")
             if raft.log.configuration.joint:
                 self._count("leader change while joint")
 
@@ -137,7 +140,7 @@ class ReplicaWatch:
             raise Violation("linearizable reads", details)
 
     def _of_its_kind(self, name):
-        return f"{name} of the catalog" if self._ledger.partition == CATALOG else name
+        return name + _SUFFIXES.get(self._ledger.partition, "")
 
     def _count(self, name):
         self._cluster.trace.count(name, self._me.broker, self._ledger.partition, self._raft.state.term)

@@ -9,7 +9,7 @@ _MOMENTS = [
     ["joint configuration"],
     ["joint configuration", "configuration change"],
     ["snapshot install", "snapshot install of the catalog", "snapshot in chunks", "learner founded"],
-    ["truncation", "compaction", "compaction of the catalog"],
+    ["truncation", "compaction", "compaction of the catalog", "compaction of the groups"],
     ["hand-over"],
 ]
 _BLOWS = [

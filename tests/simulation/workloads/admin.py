@@ -25,8 +25,9 @@ def some_retention(world, name):
 
 async def alter(world, log):
     topic, _ = world.some_partition()
+    settings = {"segment_bytes": 1024} if topic.index_keys else some_retention(world, topic.name)
     with suppress(*_NO_ANSWER):
-        await log.alter_topic(topic.name, **some_retention(world, topic.name))
+        await log.alter_topic(topic.name, **settings)
 
 
 async def transfer(world, log):
