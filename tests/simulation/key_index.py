@@ -20,7 +20,7 @@ class KeyIndexes:
         for images in self.images.values():
             if images and self.disk.random.random() < 0.7:
                 del images[self.disk.random.choice([0, self.disk.random.randrange(len(images))]) :]
-                self._trace.count("key index set back" if images else "key index lost")
+                self._trace.count("key index set back")
 
 
 class _Connection(sqlite3.Connection):

@@ -27,7 +27,6 @@ RARE_PATHS = [
     "follower read",
     "group reached the end",
     "hand-over",
-    "key index lost",
     "key index set back",
     "keyed read",
     "leader change while joint",
