@@ -21,7 +21,7 @@ from quorumlog import Client, PartitionLost
 
 server, topic, group = sys.argv[1:]
 with Client(server, timeout=90) as log:
-    with log.consumer(topic, group=group, auto_commit=False, session_timeout=1) as consumer:
+    with log.consumer(topic, group=group, auto_commit=False, session_timeout=2) as consumer:
         print(next(consumer).position, flush=True)
         input()
         try:
@@ -166,7 +166,7 @@ def test_paused_member_cannot_commit_once_its_partition_has_moved_and_then_joins
 def test_handler_that_outlasts_its_session_keeps_its_membership(cluster, client, topic):
     group, clock_group = new_name(), new_name()
     client.append_batch(topic, ["a", "b"])
-    with client.consumer(topic, group=group, session_timeout=1) as slow:
+    with client.consumer(topic, group=group, session_timeout=2) as slow:
         assert next(slow).position == 0
         before = client.describe_group(group).members
         # A session as long, which begins later and is left to run out, shows that this one would have too.
