@@ -33,7 +33,7 @@ from .pool import Pool
 from .prefetch import Opened, Prefetch
 from .routes import Route, Router
 from .scheduler import Backoff, Callback, Scheduler
-from .selection import Selection, StartLike, select
+from .selection import Selection, StartLike, place, select
 from .surroundings import Surroundings
 
 
@@ -153,7 +153,11 @@ class Core:
         return member
 
     async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> None:
+        checked = place("to", to)
         name, selection = group_name(name), select(topic, partition, to)
+        if isinstance(checked, dict) and not any(partition in (None, each) for each in checked):
+            wanted = "any partition" if partition is None else f"partition {partition}"
+            raise ValueError(f"to has no position for {wanted}, so the reset would move nothing")
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(topic, deadline)
         positions = [

@@ -81,21 +81,7 @@ def select(
     follow: bool = False,
     consistency: str = "linearizable",
 ) -> Selection:
-    checked: str | int | datetime | dict[int, int]
-    if isinstance(start, str):
-        if start not in ("earliest", "latest"):
-            raise ValueError(
-                f"start must be 'earliest', 'latest', a datetime, a position or {{partition: position}}, not {start!r}"
-            )
-        checked = start
-    elif isinstance(start, datetime):
-        if start.utcoffset() is None:
-            raise ValueError(f"start must say its time zone, such as with tzinfo=datetime.UTC; {start} does not")
-        checked = start
-    elif isinstance(start, Mapping):
-        checked = {arguments.number("partition", n): arguments.number("a position", at) for n, at in start.items()}
-    else:
-        checked = arguments.number("a position to start from", start)
+    checked = place("start", start)
     if last is not None and checked != "earliest":
         raise ValueError("start and last both say where to begin; give one of them")
     return Selection(
@@ -108,6 +94,22 @@ def select(
         bool(follow),
         arguments.consistency_of(consistency),
     )
+
+
+def place(name: str, value: StartLike) -> str | int | datetime | dict[int, int]:
+    """Checks the argument of that name, which says where to begin."""
+    if isinstance(value, str):
+        if value not in ("earliest", "latest"):
+            kinds = "'earliest', 'latest', a datetime, a position or {partition: position}"
+            raise ValueError(f"{name} must be {kinds}, not {value!r}")
+        return value
+    if isinstance(value, datetime):
+        if value.utcoffset() is None:
+            raise ValueError(f"{name} must say its time zone, such as with tzinfo=datetime.UTC; {value} does not")
+        return value
+    if isinstance(value, Mapping):
+        return {arguments.number("partition", n): arguments.number("a position", at) for n, at in value.items()}
+    return arguments.number("a position to start from", value)
 
 
 def out_of_range(topic: str, position: int, held: PositionRange) -> PositionOutOfRange:

@@ -214,6 +214,13 @@ async def test_wrong_use_is_named(cluster):
         ]:
             with pytest.raises(error, match=words):
                 log.consumer("t", **options)
+        for options, words in [
+            ({"to": "soon"}, "to must be 'earliest'"),
+            ({"to": {}}, "no position for any partition"),
+            ({"to": {0: 1}, "partition": 1}, "no position for partition 1"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                await log.reset_group("g", "t", **options)
         with pytest.raises(RuntimeError, match="enter the consumer first"):
             await anext(log.consumer("t", group="g"))
         with pytest.raises(TopicNotFound):
