@@ -1,16 +1,22 @@
 """Running the command, and waiting on a cluster."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from quorumlog import Client, OutcomeUnknown, Unavailable
+from quorumlog.broker.cli.app import main
 
 COMMAND = [sys.executable, "-m", "quorumlog"]
 PATIENCE_S = 90  # spent only when a test fails, or the machine is very busy
@@ -28,13 +34,30 @@ def run(*arguments, server=None, input=b"", status=0, **options):
     return done
 
 
-def run_json(*arguments, **options):
-    return json.loads(run(*arguments, "--json", **options).stdout)
+def call(*arguments, server, status=0):
+    """Like `run`, for a client's command with no input, in this process: starting Python is most of what one costs."""
+    command, errors = ["quorumlog", *map(str, arguments), "--server", server], io.StringIO()
+    with tempfile.TemporaryFile("w+") as output, pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        for name, value in {"argv": command, "stdin": io.StringIO(), "stdout": output, "stderr": errors}.items():
+            patch.setattr(sys, name, value)
+        patch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        with pytest.raises(SystemExit) as ending:
+            main()
+        output.seek(0)
+        done = subprocess.CompletedProcess(command, ending.value.code or 0, output.buffer.read(), errors.getvalue())
+    assert done.returncode == status, done.stderr
+    return done
 
 
-def failure(*arguments, **options):
+def run_json(*arguments, by=run, **options):
+    return json.loads(by(*arguments, "--json", **options).stdout)
+
+
+def failure(*arguments, by=run, **options):
     """The one line with which the command fails."""
-    [line] = run(*arguments, status=1, **options).stderr.splitlines()
+    [line] = by(*arguments, status=1, **options).stderr.splitlines()
     return line
 
 

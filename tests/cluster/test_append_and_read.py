@@ -6,7 +6,7 @@ import signal
 
 from quorumlog import Event
 
-from .support import failure, new_name, run, started, text_of, values, wait_until
+from .support import call, failure, new_name, run, started, text_of, values, wait_until
 
 
 def test_lines_without_a_key_stay_on_one_partition_unchanged(cluster, client):
@@ -30,7 +30,7 @@ def test_key_header_partition_and_blank_lines_are_stored(cluster, client):
 def test_json_shows_whole_records_and_encodes_what_is_not_text(cluster, client, topic):
     events = [Event("é", key="k", headers=[("v", "2")], timestamp=7), Event(b"\xff", key=b"\xfe", timestamp=8)]
     client.append_batch(topic, events)
-    text, binary = map(json.loads, run("read", topic, "--json", server=cluster.address).stdout.splitlines())
+    text, binary = map(json.loads, call("read", topic, "--json", server=cluster.address).stdout.splitlines())
     headers = [{"name": "v", "value": "2"}]
     assert text == {"partition": 0, "position": 0, "timestamp": 7, "key": "k", "value": "é", "headers": headers}
     assert [base64.b64decode(binary[name]) for name in ("key_base64", "value_base64")] == [b"\xfe", b"\xff"]
@@ -40,13 +40,13 @@ def test_read_begins_and_ends_where_it_is_told(cluster, client, topic):
     client.append_batch(topic, list("abcde"))
 
     def read(*flags):
-        return run("read", topic, *flags, server=cluster.address).stdout
+        return call("read", topic, *flags, server=cluster.address).stdout
 
     assert read("--from", 1, "--limit", 2) == b"b\nc\n"
     assert read("--last", 2) == b"d\ne\n"
     assert read("--from", "latest") == b""
-    assert "past the end" in failure("read", topic, "--from", 6, server=cluster.address)
-    assert "only partition 0" in failure("read", topic, "--partition", 1, server=cluster.address)
+    assert "past the end" in failure("read", topic, "--from", 6, by=call, server=cluster.address)
+    assert "only partition 0" in failure("read", topic, "--partition", 1, by=call, server=cluster.address)
 
 
 def test_slow_pipe_reaches_a_following_reader_line_by_line(cluster, topic):

@@ -57,6 +57,7 @@ def test_dev_prints_commands_that_work_outlives_a_broker_and_leaves_nothing_behi
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.thorough
 def test_dev_keeps_its_data_on_request_and_takes_its_brokers_along_when_killed(port, tmp_path):
     flags = ["--brokers", 1, "--port", port, "--data", tmp_path]
     with dev(*flags), connect(f"127.0.0.1:{port}") as client:

@@ -11,7 +11,7 @@ import pytest
 from quorumlog.broker.cli.export import STEP_RECORDS
 from tests.broker.cli.test_export_table import sql
 
-from .support import failure, new_name, quake_lines, run, started
+from .support import call, failure, new_name, quake_lines, run, started
 
 
 def exported(path, table):
@@ -44,12 +44,14 @@ def test_export_copies_a_topic_and_then_what_is_new(cluster, client, tmp_path):
 
 def test_gap_left_by_retention_is_refused_and_a_new_table_starts_after_it(cluster, client, tmp_path):
     topic, path = client.create_topic(new_name(), retention_bytes=4096).name, tmp_path / "out.db"
-    run("export", topic, path, server=cluster.address)
+    call("export", topic, path, server=cluster.address)
     while client.positions(topic)[0].start == 0:
         client.append(topic, os.urandom(500).hex())
     client.alter_topic(topic, retention_bytes=0)
-    assert f"a gap, since position 0 of {topic}/0 is gone" in failure("export", topic, path, server=cluster.address)
-    run("export", topic, path, "--table", "rest", server=cluster.address)
+    assert f"a gap, since position 0 of {topic}/0 is gone" in failure(
+        "export", topic, path, by=call, server=cluster.address
+    )
+    call("export", topic, path, "--table", "rest", server=cluster.address)
     assert (exported(path, topic), exported(path, "rest")) == ([], held(client, topic))
 
 

@@ -5,7 +5,7 @@ import signal
 
 from quorumlog import Event
 
-from .support import failure, new_name, run, run_json, saved_positions, started, wait_until
+from .support import call, failure, new_name, run, run_json, saved_positions, started, wait_until
 
 
 def test_read_goes_on_after_just_what_it_printed(cluster, client):
@@ -26,13 +26,13 @@ def test_following_read_is_a_member_until_it_is_terminated(cluster, client, topi
         client.append(topic, "one")
         assert reader.stdout.readline() == b"one\n"
         wait_until(lambda: saved_positions(client, group) == [1])
-        described = run_json("group", "describe", group, server=cluster.address)
+        described = run_json("group", "describe", group, by=call, server=cluster.address)
         [member] = described["members"]
         assert f"-{reader.pid}-" in member
         place = {"topic": topic, "partition": 0, "position": 1, "start": 0, "end": 1, "lag": 0, "member": member}
         assert described == {"name": group, "state": "stable", "members": [member], "lag": 0, "partitions": [place]}
         for command in (["delete", group], ["reset", group, "--topic", topic, "--to", 0]):
-            assert f"group {group} has members: stop its" in failure("group", *command, server=cluster.address)
+            assert f"group {group} has members: stop its" in failure("group", *command, by=call, server=cluster.address)
         reader.send_signal(signal.SIGTERM)
         assert (reader.wait(), reader.stderr.read().strip()) == (130, b"")
     assert (client.describe_group(group).members, saved_positions(client, group)) == ([], [1])
@@ -44,11 +44,11 @@ def test_group_is_made_by_a_reset_listed_described_and_deleted(cluster, client):
         client.append_batch(topic, [Event("x", timestamp=n * 1000) for n in range(4)], partition=partition)
 
     def reset(*flags):
-        assert run("group", "reset", group, "--topic", topic, "--to", *flags, server=cluster.address).stdout == b""
+        assert call("group", "reset", group, "--topic", topic, "--to", *flags, server=cluster.address).stdout == b""
         return saved_positions(client, group)
 
     def rows(*command):
-        return [line.split() for line in run("group", *command, server=cluster.address).stdout.decode().splitlines()]
+        return [line.split() for line in call("group", *command, server=cluster.address).stdout.decode().splitlines()]
 
     assert reset(3, "--partition", 1) == [None, 3]
     summary, _, _, *partitions = rows("describe", group)
@@ -56,9 +56,9 @@ def test_group_is_made_by_a_reset_listed_described_and_deleted(cluster, client):
     assert partitions == [[topic, *"0-044-"], [topic, *"13041-"]]
     assert reset("latest") == [4, 4]
     assert reset("1970-01-01T00:00:02Z") == [2, 2]
-    assert {"name": group, "state": "empty"} in run_json("group", "list", server=cluster.address)
+    assert {"name": group, "state": "empty"} in run_json("group", "list", by=call, server=cluster.address)
     assert [*group.split(), "empty"] in rows("list")
-    assert run("group", "delete", group, server=cluster.address).stderr == f"deleted group {group}\n"
+    assert call("group", "delete", group, server=cluster.address).stderr == f"deleted group {group}\n"
     assert group not in [it.name for it in client.groups()]
 
 
@@ -72,5 +72,5 @@ def test_wrong_group_command_names_the_cause_and_makes_no_group(cluster, client)
         (["read", "absent", "--group", "g"], "there is no topic absent"),
         (["read", topic, "--group", "g" * 256], "255"),
     ]:
-        assert expected in failure(*command, server=cluster.address)
+        assert expected in failure(*command, by=call, server=cluster.address)
     assert {it.name for it in client.groups()} == {it.name for it in before}

@@ -40,6 +40,7 @@ def test_sigterm_hands_every_leadership_over_with_no_client_error(cluster, clien
     client.create_topic(new_name())  # this needs a controller
 
 
+@pytest.mark.thorough
 def test_deposed_leader_gives_no_stale_lease_read():
     with LocalCluster(3, settings={"leases": True, "election_timeout_ms": 400}) as cluster:
         with connect(cluster.address) as client:

@@ -10,6 +10,7 @@ from quorumlog import Client, OutcomeUnknown, Unavailable
 from .support import (
     Load,
     by_network,
+    call,
     connect,
     failure,
     new_name,
@@ -54,6 +55,7 @@ def test_killing_leaders_under_load_loses_and_doubles_nothing(cluster, client):
     assert all(new.term > old.term for old, new in zip(before[:4], after, strict=False))
 
 
+@pytest.mark.thorough
 def test_killing_every_broker_under_load_loses_and_doubles_nothing(cluster, client):
     with Load(client, client.create_topic(new_name(), partitions=3)) as load:
         load.wait_for_progress()
@@ -62,6 +64,7 @@ def test_killing_every_broker_under_load_loses_and_doubles_nothing(cluster, clie
         load.wait_for_progress()
 
 
+@pytest.mark.thorough
 def test_restarting_each_broker_in_turn_under_load_loses_and_doubles_nothing(cluster, client):
     with Load(client, client.create_topic(new_name(), partitions=3)) as load:
         for broker_id in cluster.ids:
@@ -126,9 +129,11 @@ def test_without_a_majority_only_local_reads_are_answered(cluster, client, topic
     with connect(address) as near:
         wait_until(lambda: values(near, topic, consistency="local"))
     cluster.kill(*others)
-    assert run("read", topic, "--consistency", "local", server=address).stdout == b"kept\n"
+    assert call("read", topic, "--consistency", "local", server=address).stdout == b"kept\n"
     for consistency in ("linearizable", "lease"):
-        assert "majority" in failure("read", topic, "--consistency", consistency, "--timeout", 1, server=address)
+        assert "majority" in failure(
+            "read", topic, "--consistency", consistency, "--timeout", 1, by=call, server=address
+        )
 
 
 def test_status_follows_a_cluster_from_healthy_to_no_quorum(cluster, client, topic):
@@ -136,7 +141,7 @@ def test_status_follows_a_cluster_from_healthy_to_no_quorum(cluster, client, top
     [settled] = wait_until_settled(client, topic)
     survivor, first, second = settled.replicas
     address = cluster.address_of(survivor)
-    healthy = run_json("status", "--check", server=address)
+    healthy = run_json("status", "--check", by=call, server=address)
     assert healthy["brokers"] == [{"id": n, "address": cluster.address_of(n), "alive": True} for n in cluster.ids]
     [partition] = healthy["partitions"]
     assert sorted(partition.pop("in_sync")) == [1, 2, 3]
@@ -155,12 +160,12 @@ def test_status_follows_a_cluster_from_healthy_to_no_quorum(cluster, client, top
     with connect(address) as near:
         wait_until(lambda: sorted(partitions_of(near, topic)[0].in_sync) == sorted([survivor, second]))
         wait_until(lambda: not near.status().brokers[first - 1].alive)
-        assert f"broker {first} is down" in failure("status", "--check", server=address)
+        assert f"broker {first} is down" in failure("status", "--check", by=call, server=address)
         cluster.kill(second)
         wait_until(lambda: (status := near.status()).controller is None and status.partitions[0].leader is None)
 
-    assert b"is degraded" in run("status", server=address).stdout
-    alone = json.loads(run("status", "--check", "--json", server=address, status=1).stdout)
+    assert b"is degraded" in call("status", server=address).stdout
+    alone = json.loads(call("status", "--check", "--json", server=address, status=1).stdout)
     assert alone["cluster_id"] == healthy["cluster_id"]
     assert [broker["id"] for broker in alone["brokers"] if broker["alive"]] == [survivor]
     assert [(it["leader"], it["end"]) for it in alone["partitions"]] == [(None, 2)]

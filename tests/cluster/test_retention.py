@@ -7,7 +7,7 @@ import pytest
 from quorumlog import PositionOutOfRange
 from quorumlog.protocol.limits import KIB
 
-from .support import connect, failure, log_bytes, new_name, run, values, wait_until, wait_until_settled
+from .support import call, connect, failure, log_bytes, new_name, values, wait_until, wait_until_settled
 
 SEGMENT_BYTES = 32 * KIB
 RETENTION_BYTES = 128 * KIB
@@ -41,9 +41,10 @@ def test_disk_use_stays_bounded_and_trimmed_positions_are_out_of_range(cluster, 
     with pytest.raises(PositionOutOfRange) as raised:
         client.read(topic.name, start=start - 1)
     assert (raised.value.start, raised.value.end) == (start, 1537)
-    assert f"retention keeps {start}-1536" in failure("read", topic.name, "--from", 0, server=cluster.address)
+    assert f"retention keeps {start}-1536" in failure("read", topic.name, "--from", 0, by=call, server=cluster.address)
 
 
+@pytest.mark.thorough
 def test_follower_that_was_down_past_the_start_catches_up_and_serves_as_leader(cluster, client):
     topic = client.create_topic(new_name(), retention_bytes=RETENTION_BYTES, segment_bytes=SEGMENT_BYTES)
     fill(client, topic, range(16))
@@ -75,7 +76,7 @@ def test_retention_by_time_can_be_turned_on_later(cluster, client):
     topic = client.create_topic(new_name(), segment_bytes=SEGMENT_BYTES)
     fill(client, topic, range(320))
     assert client.positions(topic.name)[0].start == 0
-    run("topic", "alter", topic.name, "--retention-time", "100ms", server=cluster.address)
+    call("topic", "alter", topic.name, "--retention-time", "100ms", server=cluster.address)
     wait_until(lambda: client.positions(topic.name)[0].start * KIB >= 320 * KIB - 2 * SEGMENT_BYTES)
     wait_until_bounded(cluster, topic)
     assert client.append(topic.name, "next").position == 320

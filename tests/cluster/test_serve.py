@@ -4,6 +4,8 @@ import contextlib
 import signal
 from importlib.resources import files
 
+import pytest
+
 from quorumlog.broker.local_cluster import LocalCluster, free_ports
 
 from .support import connect, partitions_of, started, values, wait_until, wait_until_settled
@@ -35,6 +37,7 @@ def test_example_for_one_broker_keeps_its_records_across_clean_stops(tmp_path):
     assert (tmp_path / "quorumlog-data").is_dir()
 
 
+@pytest.mark.thorough
 def test_examples_for_three_brokers_make_one_cluster(tmp_path):
     addresses = copy_examples(tmp_path)
     with contextlib.ExitStack() as stack:
@@ -46,6 +49,7 @@ def test_examples_for_three_brokers_make_one_cluster(tmp_path):
         assert [broker.address for broker in client.status().brokers] == addresses
 
 
+@pytest.mark.thorough
 def test_live_broker_with_the_highest_priority_leads():
     priorities = {1: 0, 2: 9, 3: 5}
     with LocalCluster(3, settings=lambda n: {"priority": priorities[n]}) as cluster, connect(cluster.address) as client:

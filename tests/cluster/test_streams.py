@@ -8,7 +8,7 @@ import pytest
 
 from quorumlog import Ack, Event, PositionConflict, Rejected
 
-from .support import failure, new_name, run, values
+from .support import call, failure, new_name, values
 
 
 @pytest.fixture
@@ -128,12 +128,12 @@ def test_reading_from_a_time_starts_at_the_first_record_stamped_then_or_later(cl
 
 def test_command_reads_by_key_and_from_a_time(cluster, client):
     topic = new_name()
-    run("topic", "create", topic, "--index-keys", server=cluster.address)
+    call("topic", "create", topic, "--index-keys", server=cluster.address)
     for n, key in enumerate("abab"):
         client.append(topic, str(n), key=key, timestamp=n * 1000)
-    assert run("read", topic, "--key", "b", server=cluster.address).stdout == b"1\n3\n"
-    later = run("read", topic, "--key", "a", "--from", "1970-01-01T00:00:01Z", "--json", server=cluster.address)
+    assert call("read", topic, "--key", "b", server=cluster.address).stdout == b"1\n3\n"
+    later = call("read", topic, "--key", "a", "--from", "1970-01-01T00:00:01Z", "--json", server=cluster.address)
     assert json.loads(later.stdout)["value"] == "2"
     assert "cannot have a retention" in failure(
-        "topic", "alter", topic, "--retention-time", "1d", server=cluster.address
+        "topic", "alter", topic, "--retention-time", "1d", by=call, server=cluster.address
     )

@@ -10,6 +10,7 @@ from quorumlog import TopicNotFound
 
 from .support import (
     Load,
+    call,
     connect,
     failure,
     log_bytes,
@@ -26,8 +27,8 @@ from .support import (
 
 def test_created_topic_is_listed_and_described(cluster, client):
     flags = ["--partitions", 2, "--replicas", 2, "--retention-time", "7d", "--segment-bytes", "1MiB"]
-    run("topic", "create", "orders", *flags, server=cluster.address_of(1))
-    [listed] = run_json("topic", "list", server=cluster.address_of(2))
+    call("topic", "create", "orders", *flags, server=cluster.address_of(1))
+    [listed] = run_json("topic", "list", by=call, server=cluster.address_of(2))
     assert listed == {
         "name": "orders",
         "id": client.topics()[0].id,
@@ -38,11 +39,11 @@ def test_created_topic_is_listed_and_described(cluster, client):
         "segment_bytes": 2**20,
         "index_keys": False,
     }
-    described = run_json("topic", "describe", "orders", server=cluster.address_of(3))
+    described = run_json("topic", "describe", "orders", by=call, server=cluster.address_of(3))
     assert [(it["partition"], len(it["replicas"])) for it in described.pop("partition_status")] == [(0, 2), (1, 2)]
     assert described == listed
-    row = run("topic", "describe", "orders", server=cluster.address).stdout.splitlines()[1]
-    assert row.split() == b"orders 2 2 7d off 1MiB".split()
+    row = call("topic", "describe", "orders", server=cluster.address).stdout.splitlines()[1]
+    assert row.split() == b"orders 2 2 7d off 1MiB -".split()
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_created_topic_is_listed_and_described(cluster, client):
 )
 def test_topic_that_cannot_be_made_is_refused_with_the_reason(cluster, client, arguments, expected):
     client.create_topic("taken")
-    assert expected in failure("topic", "create", *arguments, server=cluster.address)
+    assert expected in failure("topic", "create", *arguments, by=call, server=cluster.address)
     assert [topic.name for topic in client.topics()] == ["taken"]
 
 
@@ -65,7 +66,7 @@ def test_alter_changes_only_what_it_is_given(cluster, client):
     name = client.create_topic(new_name(), retention_ms=60_000, segment_bytes=4096).name
 
     def altered(*flags):
-        run("topic", "alter", name, *flags, server=cluster.address)
+        call("topic", "alter", name, *flags, server=cluster.address)
         [topic] = client.topics()
         return topic.retention_ms, topic.retention_bytes, topic.segment_bytes
 
@@ -129,7 +130,7 @@ def test_transfer_moves_the_leader_under_load_and_it_stays_preferred(cluster, cl
     [before] = wait_until_settled(client, topic.name)
     with Load(client, topic) as load:
         for target in before.replicas[1:]:
-            done = run("cluster", "transfer", topic.name, 0, "--to", target, server=cluster.address)
+            done = call("cluster", "transfer", topic.name, 0, "--to", target, server=cluster.address)
             assert done.stderr == f"broker {target} leads {topic.name}/0\n"
             load.wait_for_progress()
             assert partitions_of(client, topic.name)[0].leader == target
@@ -143,4 +144,6 @@ def test_transfer_to_a_broker_without_a_replica_is_refused(cluster, client):
     topic = client.create_topic(new_name(), replicas=2).name
     [outsider] = set(cluster.ids) - set(wait_until_settled(client, topic)[0].replicas)
     for target in (outsider, 9):
-        assert f"broker {target}" in failure("cluster", "transfer", topic, 0, "--to", target, server=cluster.address)
+        assert f"broker {target}" in failure(
+            "cluster", "transfer", topic, 0, "--to", target, by=call, server=cluster.address
+        )
