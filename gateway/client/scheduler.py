@@ -83,6 +83,11 @@ class _EventFuture:
         return self._result
 
 
+def _resolve(future: Any, outcome: object) -> None:
+    if not future.done():  # asyncio cancels it before the waiter can give up
+        future.set_result(outcome)
+
+
 class Scheduler:
     """Timers and deadlines are known by number, and 0 is none."""
 
@@ -153,12 +158,7 @@ class Scheduler:
     async def wait_for(self, start: Start[T]) -> T:
         self.check_open()
         future = self._new_future()
-
-        def done(outcome: T | Exception) -> None:
-            if not future.done():  # asyncio cancels it before the waiter can give up
-                future.set_result(outcome)
-
-        give_up = start(done)
+        give_up = start(partial(_resolve, future))
         try:
             if future.done():
                 await anyio.lowlevel.checkpoint()
