@@ -32,6 +32,9 @@ _STRIDE = 5  # the length of `arguments.Fields`
 _PART_FULL_BATCHES = 3
 _PART_FULL_BEHIND = 2  # and none goes behind this many batches of its own partition
 _STUCK_S = 0.1
+# With a backlog on this many partitions, one after another would take about as long as that wait. So they all wait it
+# out and go together, and share the brokers' reads and wake-ups.
+_TOGETHER_FROM = 32
 _CACHED_KEYS = 131_072  # hashing a key in Python costs twice as much as all else that is done for its record
 _CACHED_KEY_BYTES = 64
 _NO_HEADERS = ()
@@ -175,7 +178,9 @@ class Outbox:
                 self._waiting[queue] = None
 
     def _send_part_full(self, *, flushing: bool = False) -> None:
-        allowed = _PART_FULL_BATCHES if self._held_bytes < BATCH_BYTES else 1
+        allowed = _PART_FULL_BATCHES
+        if self._held_bytes >= BATCH_BYTES:
+            allowed = 1 if len(self._waiting) < _TOGETHER_FROM else 0
         while self._waiting and (len(self._part_full) < allowed or flushing):
             queue = next(iter(self._waiting))
             del self._waiting[queue]

@@ -69,6 +69,21 @@ async def test_trickle_over_many_partitions_has_few_batches_in_flight(cluster, l
 
 
 @virtual
+async def test_backlog_on_many_partitions_goes_out_together_without_a_flush(cluster, log):
+    cluster.create("wide", 64)
+    held = cluster.hold(Append)
+    async with log.producer("wide") as producer:
+        for number in range(64):
+            await producer.send(bytes(BATCH_BYTES // 32), partition=number)
+            await settle()
+        cluster.release(Append, held)
+        await settle()
+        assert producer.acknowledged == 3
+        await trio.sleep(0.11)
+        assert producer.acknowledged == 64
+
+
+@virtual
 async def test_stuck_partitions_do_not_hold_up_the_others(cluster, log):
     cluster.create("wide", 20)
     held = cluster.hold(Append)
