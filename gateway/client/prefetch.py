@@ -28,6 +28,7 @@ FETCH_BYTES = 1 * MIB
 MAX_FETCHES = 4  # not counting standing ones, whose replies are small
 
 _PUSH_BYTES = 64 * KIB
+_BYTES_PER_WANTED = 16 * KIB  # a guess, which costs only round trips if it is low: a reply has at least one entry
 
 Opened = tuple[Route, dict[int, Span]]
 
@@ -130,7 +131,7 @@ class Fetcher(ABC, Generic[C]):
 
     def _fetch(self, cursor: C) -> None:
         self._fetching[cursor] = None
-        request = self._request(cursor, FETCH_BYTES, wait=False)
+        request = self._request(cursor, int(min(FETCH_BYTES, self._wanted * _BYTES_PER_WANTED)), wait=False)
         self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
     def _stand(self, cursor: C) -> None:

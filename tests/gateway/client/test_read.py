@@ -263,3 +263,11 @@ async def test_cancelled_wait_loses_no_record(cluster, log):
         scope.cancel()
         await anext(reader)
     assert [(await anext(reader)).position for _ in range(9)] == list(range(9))
+
+
+@virtual
+async def test_read_of_few_records_asks_for_few_bytes(cluster, log):
+    await fill(log)
+    assert await positions_of(log.read("t", start=4, limit=1)) == [4]
+    assert await positions_of(log.read("t", start=8)) == [8]
+    assert [asked.request.max_bytes for asked in cluster.seen(Fetch)] == [16 * 1024, FETCH_BYTES]
