@@ -43,6 +43,13 @@ class Decoder:
             self.current = iter(self._chunk)
         return True
 
+    def take(self) -> list[Record]:
+        """All that `current` has left. A whole chunk is handed over as it is, since a copy touches every record."""
+        if length_hint(self.current) < len(self._chunk):
+            return list(self.current)
+        records, self._chunk, self.current = self._chunk, [], iter(())
+        return records
+
     def close(self) -> None:
         self._chunk.clear()
         if not self._closed:

@@ -114,7 +114,7 @@ class _AsyncBatches:
 
     async def __anext__(self) -> list[Record]:
         await self._reader._refill()
-        return list(self._reader._decoder.current)
+        return self._reader._decoder.take()
 
 
 def _abandon(scheduler: Scheduler, prefetch: Prefetch) -> None:

@@ -11,7 +11,8 @@ import anyio
 from ...protocol.addresses import Address
 from ...protocol.limits import KIB
 
-_RECEIVE_BYTES = 256 * KIB
+# Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
+_SMALL_BYTES = 32 * KIB
 
 
 class SocketStream:
@@ -19,8 +20,9 @@ class SocketStream:
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
-        self._space = memoryview(bytearray(_RECEIVE_BYTES))
+        self._space = memoryview(bytearray(_SMALL_BYTES))
         self._drained = True
+        self._in_bulk = False
 
     def try_send(self, data: bytes, /) -> int:
         try:
@@ -37,19 +39,22 @@ class SocketStream:
                 await anyio.wait_writable(self._socket)
 
     async def receive(self, max_bytes: int, /) -> bytes:
-        space = self._space[:max_bytes]
+        room_bytes = max_bytes if self._in_bulk else min(max_bytes, _SMALL_BYTES)
         while True:
             if self._drained:
                 await anyio.wait_readable(self._socket)
             else:
                 await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would keep the event loop
             try:
-                size = self._socket.recv_into(space)
+                if self._in_bulk:
+                    data = self._socket.recv(room_bytes)
+                else:
+                    data = bytes(self._space[: self._socket.recv_into(self._space, room_bytes)])
             except BlockingIOError:
                 self._drained = True
             else:
-                self._drained = size < len(space)
-                return bytes(space[:size])
+                self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
+                return data
 
     def close(self) -> None:
         self._socket.close()
