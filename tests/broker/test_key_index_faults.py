@@ -8,17 +8,7 @@ import pytest
 import trio
 
 from quorumlog import PositionConflict
-from quorumlog.partitions.journal.key_index import KeyIndex
 from tests.simulation.cluster import simulated
-
-
-@pytest.fixture(autouse=True)
-def indexes_in_memory():
-    with (
-        patch.object(KeyIndex, "_connect", lambda _: sqlite3.connect(":memory:")),
-        patch.object(KeyIndex, "_remove", lambda _: None),
-    ):
-        yield
 
 
 async def make_stream(cluster, log):
