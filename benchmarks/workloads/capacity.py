@@ -92,11 +92,14 @@ async def growth(trial: Trial) -> list[Measurement]:
         for _ in range(trial.scale.restarts):
             restarts_ms.append(await _restart_ms(trial, topic, count))
             count += 1
-        await topic.settle()
-        measurements += [
-            Measurement(f"{size}_restart", median(restarts_ms)),
-            Measurement(f"{size}_seek", await _seek_ms(trial, topic, count)),
-        ]
+        measurements.append(Measurement(f"{size}_restart", median(restarts_ms)))
+    # Seeks are short enough for the machine's drift to swamp them, so a second small log takes turns with the large.
+    small = await trial.quorumlog.create_topic(f"{topic.name}-small")
+    async with small.writer(Use.BULK) as writer:
+        await writer.send(records_of().slice(0, _SLICES * slice_records))
+    await topic.settle()
+    small_ms, large_ms = await _seeks_ms(trial, {small: _SLICES * slice_records, topic: count})
+    measurements += [Measurement("small_seek", small_ms), Measurement("large_seek", large_ms)]
     await verify(topic, records_of(), count)
     return measurements
 
@@ -112,18 +115,18 @@ async def _restart_ms(trial: Trial, topic: QuorumlogTopic, position: int) -> flo
         return (time.monotonic() - began_s) * 1000
 
 
-async def _seek_ms(trial: Trial, topic: QuorumlogTopic, count: int) -> float:
-    """The median time to read one record at a random position."""
-    durations_s = []
-    async with topic.client() as client:
-        await client.positions(topic.name)
-        for position in random.Random(0).sample(range(count), trial.scale.seeks):
-            began_s = time.monotonic()
+async def _seeks_ms(trial: Trial, counts: dict[QuorumlogTopic, int]) -> list[float]:
+    """For each topic, the median time to read one record at a random position."""
+    durations_s: dict[QuorumlogTopic, list[float]] = {topic: [] for topic in counts}
+    rng = random.Random(0)
+    async with AsyncClient(trial.quorumlog.brokers.address) as client:
+        for topic in [*counts] * trial.scale.seeks:
+            position, began_s = rng.randrange(counts[topic]), time.monotonic()
             found = [record.value async for record in client.read(topic.name, partition=0, start=position, limit=1)]
-            durations_s.append(time.monotonic() - began_s)
+            durations_s[topic].append(time.monotonic() - began_s)
             if found != [records_of().at(position)]:
                 raise VerificationError(f"a seek to position {position} did not find the record appended there")
-    return percentile_ms(durations_s, 50)
+    return [percentile_ms(each_s, 50) for each_s in durations_s.values()]
 
 
 def _memory_mb(trial: Trial) -> float:

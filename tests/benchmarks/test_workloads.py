@@ -1,6 +1,8 @@
 import asyncio
 from dataclasses import replace
 
+import pytest
+
 from benchmarks.peers import Peers
 from benchmarks.scale import QUICK
 from benchmarks.systems.roster import SYSTEMS
@@ -10,6 +12,7 @@ from benchmarks.workloads.trial import Trial
 TINY = replace(QUICK, main_s=0.02, bulk_bytes=1_100_000, calm_s=0.02, small_log_bytes=100_000)
 
 
+@pytest.mark.thorough
 def test_every_workload_verifies_and_gives_its_figures_on_quorumlog(tmp_path):
     workloads = [workload for workload in WORKLOADS.values() if "quorumlog" in workload.systems]
 
