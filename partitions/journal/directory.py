@@ -61,6 +61,11 @@ class ReplicaDirectory:
                     return True
         return False
 
+    def is_as_created(self) -> bool:
+        """It holds no entry, and no file but those that `create` writes."""
+        ours = [index for index, suffix in self._listing() if suffix in (SEGMENT_SUFFIX, SNAPSHOT_SUFFIX)]
+        return len(self._disk.names(self.path)) == len(ours) <= 2 and not self.has_entries()
+
     def destroy(self) -> None:
         """The caller syncs the parent."""
         self._empty()

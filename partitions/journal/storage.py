@@ -1,5 +1,6 @@
 """One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -27,6 +28,7 @@ from .sidecars import Sidecars
 
 _MARKS = "marks"
 _REPLICAS = "replicas"
+_REPLICA_NAME = re.compile(r"[0-9a-f]{32}-[0-9]+-[0-9a-f]{16}")
 _MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
 _CREATION_JOBS = 8  # a file system commits syncs that overlap together
 
@@ -71,8 +73,9 @@ class Storage:
                 identity = Identity(broker, disk_id)
                 metastore.save(identity, [])
             known = {_directory_name(row): row for row in rows}
-            self._destroy([known[name] for name in names if name in known and known[name].retired])
-            self.strays = [self._replicas_path / name for name in names if name not in known]
+            unfinished = [name for name in names if name not in known and self._is_unfinished(name)]
+            self._destroy([*unfinished, *(name for name in names if name in known and known[name].retired)])
+            self.strays = [self._replicas_path / name for name in names if name not in known and name not in unfinished]
             # A metastore that has lost its newest rows leaves these. They may be the only copy of their records.
             self._orphans = {path.name for path in self.strays if self._has_entries(path)}
             cleanup.pop_all()
@@ -114,6 +117,9 @@ class Storage:
         starts = [(row, new.start) for row, new in zip(rows, wanted, strict=True)]
         shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
         with _explaining(f"create replicas in {self._replicas_path}"):
+            # A new row replaces a retired one, which is all that says that its files, if any are left, may be deleted.
+            if replaced := [_directory_name(old) for row in rows if (old := self.replicas.get(row.partition))]:
+                await run_job(self._disk, partial(self._destroy, replaced))
             await _run_jobs(self._disk, [partial(self._create_directories, share) for share in shares])
             await run_job(self._disk, partial(self._finish_creating, starts))
         await self._writer.commit(rows)
@@ -128,7 +134,7 @@ class Storage:
         if rows:
             await self._writer.commit([Retirement(row.partition) for row in rows])
             with _explaining(f"delete replicas in {self._replicas_path}"):
-                await run_job(self._disk, partial(self._destroy, rows))
+                await run_job(self._disk, partial(self._destroy, [_directory_name(row) for row in rows]))
 
     def open_journal(
         self, row: ReplicaRow, restore: Callable[[Snapshot], None], replay: Callable[[Entry], None]
@@ -168,6 +174,14 @@ class Storage:
             if old is not None and old.incarnation == new.incarnation:
                 raise ValueError(f"incarnation {new.incarnation} of {new.partition} was retired, and cannot return")
 
+    def _is_unfinished(self, name: str) -> bool:
+        """Whether a directory without a row is what a crash left of a creation, which may never be asked for again."""
+        directory = ReplicaDirectory(self._disk, self._files, self._replicas_path / name)
+        try:
+            return bool(_REPLICA_NAME.fullmatch(name)) and directory.is_as_created()
+        except (NotADirectoryError, PermissionError):
+            return False
+
     def _has_entries(self, path: PurePath) -> bool:
         try:
             return ReplicaDirectory(self._disk, self._files, path).has_entries()
@@ -184,11 +198,11 @@ class Storage:
             self._marks.assign(row, start.index)
         self._marks.sync()
 
-    def _destroy(self, rows: list[ReplicaRow]) -> None:
+    def _destroy(self, names: list[str]) -> None:
         present = set(self._disk.names(self._replicas_path))
-        for row in rows:
-            if _directory_name(row) in present:
-                self._directory(row).destroy()
+        for name in names:
+            if name in present:
+                ReplicaDirectory(self._disk, self._files, self._replicas_path / name).destroy()
         self._disk.sync_directory(self._replicas_path)
 
     def _directory(self, row: ReplicaRow) -> ReplicaDirectory:

@@ -75,10 +75,11 @@ class TestOnSimulatedDisk:
         with pytest.raises(Damaged, match=f"{path.parent} is missing"):
             await machine.start()
 
-    async def test_unknown_directory_is_listed_and_left(self):
+    @pytest.mark.parametrize("name", ["unknown", f"{'a' * 32}-0-{'b' * 16}"])
+    async def test_unknown_directory_is_listed_and_left(self, name):
         machine = await Machine.with_replica()
         machine.stop()
-        stray = ROOT / "replicas" / "unknown"
+        stray = ROOT / "replicas" / name
         machine.disk.make_directory(stray)
         machine.disk.open(stray / "notes", create=True).write(0, b"mine")
         assert (await machine.open_storage()).strays == [stray]
@@ -147,9 +148,11 @@ class TestOnSimulatedDisk:
             getattr(machine.disk, stop)()
             storage = await machine.open_storage()
             outcomes.add((finished, len(storage.replicas)))
+            # The catalog may never want these again, so what was half made must not wait to be made whole.
+            assert len(machine.disk.names(ROOT / "replicas")) == len(storage.replicas)
+            assert storage.strays == []
             if not storage.replicas:
                 await storage.create_replicas(wanted)
-            assert storage.strays == []
             machine.disk.power_cut()
             await machine.open_storage()
             for new in wanted:
@@ -182,6 +185,18 @@ class TestOnSimulatedDisk:
             if finished:
                 break
         assert outcomes == {(False, False), (False, True), (True, True)}
+
+    async def test_replica_whose_deletion_failed_is_gone_before_its_successor_takes_its_row(self):
+        machine = await Machine.with_replica()
+        machine.journal.write([append(1, 5)], 5)
+        machine.journal.close()
+        machine.disk.fail_at(1, kind="remove")
+        with pytest.raises(StorageError, match="delete replicas"):
+            await machine.storage.retire_replicas([PARTITION])
+        await machine.storage.create_replicas([new_replica(incarnation=8)])
+        machine.disk.power_cut()
+        assert (await machine.open_storage()).strays == []
+        assert machine.disk.names(ROOT / "replicas") == [f"{PARTITION}-{8:016x}"]
 
     async def test_votes_that_arrive_during_a_transaction_share_the_next(self):
         machine = Machine()
