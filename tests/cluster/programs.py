@@ -94,6 +94,8 @@ try:
     elif flavour == "asyncio":
         asyncio.run(globals()[f"{name}_async"]())
     else:
-        anyio.run(globals()[f"{name}_async"], backend="trio")
+        # As under asyncio. Otherwise Ctrl-C can strike inside anyio, between making a coroutine and starting it.
+        options = {"restrict_keyboard_interrupt_to_checkpoints": True}
+        anyio.run(globals()[f"{name}_async"], backend="trio", backend_options=options)
 except KeyboardInterrupt:
     print("interrupted, with threads", [thread.name for thread in threading.enumerate()])
