@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from .core import Core
 from .outbox import Outbox
-from .scheduler import CLOSED, FORKED, Callback, Done, Start
+from .scheduler import CLOSED, Callback, Done, Start
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ class _Running:
     """What the thread holds. It does not refer to its LoopThread, so dropping the last user of that ends the thread."""
 
     def __init__(self, make_core: Callable[[TaskGroup], Core]) -> None:
-        self.forked = False
         self.ended = False
         self.callers: dict[SimpleQueue[Any], None] = {}
         started: SimpleQueue[Exception | None] = SimpleQueue()
@@ -34,7 +33,7 @@ class _Running:
             raise error
 
     def post(self, callback: Callable[..., None], *args: object) -> None:
-        if not self.forked:
+        if not self.core.scheduler.forked:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(callback, *args, context=self._context)
 
@@ -65,17 +64,14 @@ class LoopThread:
         self._running = _Running(make_core)
         self.core = self._running.core
         self.post: Callable[[Callback], None] = self._running.post
+        self.check_not_forked = self.core.scheduler.check_not_forked
         self.outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
         weakref.finalize(self, self._running.stop)
         _THREADS.add(self)
 
     @property
     def forked(self) -> bool:
-        return self._running.forked
-
-    def check_not_forked(self) -> None:
-        if self._running.forked:
-            raise RuntimeError(FORKED)
+        return self.core.scheduler.forked
 
     def wait_for(self, start: Start[T]) -> T:
         """Carry out an operation on the loop. Ctrl-C gives it up."""
@@ -127,7 +123,6 @@ class LoopThread:
             done(error)
 
     def _disown(self) -> None:
-        self._running.forked = True
         for outbox in self.outboxes:
             outbox.lock = threading.Lock()  # a thread that did not come along may have held the old one
             outbox.limit_bytes = 0  # which sends `send` to `wait_for`
