@@ -11,7 +11,7 @@ from ..protocol.ids import PartitionId
 from .applier import Applier, M
 from .disk import run_job
 from .host import Host
-from .journal.errors import StorageError
+from .journal.errors import Forgotten, StorageError
 from .journal.metastore import ReplicaRow
 from .partition import Opened, Partition
 from .raft.entries import TermStart
@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor(Generic[M, P]):
-    """Keep `run` going in a task. While `running` is None, `problem` says why."""
+    """Keep `run` going in a task. While `running` is None, `problem` says why.
+
+    A replica that has lost what it promised is never opened again: `forgotten` is set, `on_forgotten` is called once,
+    with its journal closed, and `run` then only waits for `stop`. Its owner must replace it with a new incarnation.
+    """
 
     def __init__(
         self,
@@ -35,10 +39,13 @@ class Supervisor(Generic[M, P]):
         new_machine: Callable[[], M],
         build: Callable[[Opened[M]], P],
         pause_s: float,
+        on_forgotten: Callable[[], None] = lambda: None,
     ) -> None:
         self.id = partition
         self.running: P | None = None
         self.problem = f"{label} is being opened"
+        self.forgotten: Forgotten | None = None
+        self._on_forgotten = on_forgotten
         self._host = host
         self._label = label
         self._new_machine = new_machine
@@ -56,6 +63,10 @@ class Supervisor(Generic[M, P]):
             except (OSError, StorageError) as error:
                 self.problem = f"{self._label} has stopped on broker {self._host.storage.identity.broker}: {error}"
                 logger.error("%s", self.problem)
+                if isinstance(error, Forgotten):
+                    self.forgotten = error
+                    self._on_forgotten()
+                    await self._stopping.wait()
                 if clock.now() - began_s > pauses * self._first_pause_s:
                     pauses = 1
                 with clock.move_on_after(pauses * self._first_pause_s):

@@ -17,6 +17,9 @@ class Damaged(StorageError):
 class Forgotten(Damaged):
     """A replica has lost what it promised to keep, so it may never again vote or acknowledge as that member."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}: check the disk; this copy cannot be repaired, and must be made anew from the others"
+
 
 def newer_format(what: object, found: int, known: int) -> StorageError:
     return StorageError(

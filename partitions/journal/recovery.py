@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..raft.entries import Entry, Snapshot, TermStart
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory
-from .errors import Damaged
+from .errors import Damaged, Forgotten
 from .formats import FILE_HEADER_BYTES, BadBytes
 from .journal import Journal, Recovered
 from .marks import Mark, MarkSlot
@@ -28,7 +28,9 @@ class Recovery:
             for segment in self._segments:
                 segment.file.close()
             if isinstance(error, FileNotFoundError):
-                raise Damaged(f"{error.filename} is missing") from error
+                raise Forgotten(f"{error.filename} is missing") from error
+            if isinstance(error, Damaged):
+                raise Forgotten(*error.args) from error
             raise
 
     def _recover(
