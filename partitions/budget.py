@@ -1,0 +1,156 @@
+"""A process's memory budget, split into pools. Bytes that wait anywhere are counted in one of them.
+
+The pools are apart so that none waits on another: requests drain as entries commit, answers as clients read, and
+entries from leaders as the disk takes them. Heartbeats, votes and acknowledgements are in none.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import trio
+
+from ..protocol.cluster import Problem
+from ..protocol.limits import KIB, MIB
+from .problems import WARNING
+
+DEFAULT_BUDGET_BYTES = 2048 * MIB
+
+# Pools and shares take 21 of these parts. The rest is for the interpreter, each partition's state, and passing copies.
+_PARTS = 32
+_CONNECTION_BYTES = 64 * KIB
+_LASTING_S = 10.0
+_LULL_S = 1.0
+
+
+class Pool:
+    """It admits anything while it is under its limit, so nothing is too large for it. Use it on one event loop.
+
+    `waits` and `refusals` count pushback. `holds` says what is in it, for messages.
+    """
+
+    def __init__(self, name: str, holds: str, limit_bytes: int) -> None:
+        self.name = name
+        self.holds = holds
+        self.limit_bytes = limit_bytes
+        self.held_bytes = 0
+        self.waits = 0
+        self.refusals = 0
+        self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
+
+    @property
+    def full(self) -> bool:
+        return self.held_bytes >= self.limit_bytes
+
+    def try_take(self, size_bytes: int) -> bool:
+        if self.held_bytes >= self.limit_bytes:
+            return False
+        self.held_bytes += size_bytes
+        return True
+
+    def take(self, size_bytes: int) -> None:
+        """Count bytes that are in memory already, room or not."""
+        self.held_bytes += size_bytes
+
+    def take_then(self, size_bytes: int, then: Callable[[], object]) -> None:
+        """Waiters are served in order. `then` may be called from within anybody's `give`, so it must do little."""
+        if self.try_take(size_bytes):
+            then()
+        else:
+            self.waits += 1
+            self._waiters.append((size_bytes, then))
+
+    async def acquire(self, size_bytes: int) -> None:
+        """Returns with no checkpoint if there is room. If it is cancelled, it has taken nothing."""
+        if self.try_take(size_bytes):
+            return
+        granted = trio.Event()
+        self.take_then(size_bytes, granted.set)
+        try:
+            await granted.wait()
+        except BaseException:
+            if granted.is_set():
+                self.give(size_bytes)
+            else:
+                self._waiters.remove((size_bytes, granted.set))
+            raise
+
+    def give(self, size_bytes: int) -> None:
+        self.held_bytes -= size_bytes
+        while self._waiters and self.held_bytes < self.limit_bytes:
+            wanted_bytes, then = self._waiters.popleft()
+            self.held_bytes += wanted_bytes
+            then()
+
+    def refuse(self) -> str:
+        """Count a refusal, and give its words."""
+        self.refusals += 1
+        return f"{self.describe()} (memory_budget_mib)"
+
+    def describe(self) -> str:
+        return f"{self.holds} fill their {self.limit_bytes / MIB:,.0f} MiB of the memory budget"
+
+
+class Holding:
+    """One owner's bytes in a pool, for an owner that knows how much it has rather than what has changed."""
+
+    __slots__ = ("_pool", "size_bytes")
+
+    def __init__(self, pool: Pool) -> None:
+        self.size_bytes = 0
+        self._pool = pool
+
+    def set(self, size_bytes: int) -> None:
+        if size_bytes != self.size_bytes:
+            freed_bytes, self.size_bytes = self.size_bytes - size_bytes, size_bytes
+            self._pool.give(freed_bytes)
+
+
+class Budget:
+    """`evictions` counts connections that were closed for sitting on memory that others were waiting for."""
+
+    def __init__(self, total_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
+        part = total_bytes // _PARTS
+        self.total_bytes = total_bytes
+        self.requests = Pool("requests", "appends under way", 2 * part)
+        self.answers = Pool("answers", "answers to reads", 2 * part)
+        self.calls = Pool("calls", "open calls and followed partitions", 4 * part)
+        self.replication = Pool("replication", "entries that wait for the disk", 2 * part)
+        self.caches = Pool("caches", "recent entries", part)
+        self.pools = self.requests, self.answers, self.calls, self.replication, self.caches
+        # Shares that their owners keep to by themselves.
+        self.unsent_entries_bytes = 2 * part
+        self.unsent_requests_bytes = part
+        self.http_bytes = 2 * part
+        self.key_index_bytes = part
+        self.connections = 4 * part // _CONNECTION_BYTES
+        self.evictions = 0
+        self._pressure: dict[Pool, _Pressure] = {pool: _Pressure() for pool in self.pools if pool is not self.caches}
+
+    def watch(self, now_s: float) -> None:
+        """Call it several times a second, so that `problems` can tell lasting pushback from a burst."""
+        for pool, pressure in self._pressure.items():
+            pressure.note(pool, now_s)
+
+    def problems(self, broker: int) -> Iterator[Problem]:
+        for pool, pressure in self._pressure.items():
+            if pressure.lasting:
+                cure = "send less, check the disks and the slowest clients, or raise memory_budget_mib"
+                message = f"broker {broker} is pushing back: {pool.describe()}"
+                yield Problem("memory_budget", WARNING, message, cure, broker)
+
+
+class _Pressure:
+    def __init__(self) -> None:
+        self.lasting = False
+        self._pushbacks = 0
+        self._since_s: float | None = None
+        self._seen_at_s = 0.0
+
+    def note(self, pool: Pool, now_s: float) -> None:
+        pushbacks = pool.waits + pool.refusals
+        if pool.full or pushbacks != self._pushbacks:
+            self._pushbacks, self._seen_at_s = pushbacks, now_s
+            self._since_s = now_s if self._since_s is None else self._since_s
+        elif now_s - self._seen_at_s > _LULL_S:
+            self._since_s = None
+        self.lasting = self._since_s is not None and self._seen_at_s - self._since_s >= _LASTING_S
