@@ -6,6 +6,7 @@ from ..partitions.clock import Clock
 from ..protocol.framing import FrameReader, encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
 from .backend import Backend
+from .caller import Caller
 from .client.connection import ByteStream, Connect
 from .forwarder import Forwarder
 from .native import NativeConnection, say_farewell
@@ -29,6 +30,10 @@ class Gateway:
             for connection in self._connections:
                 connection.pulse()
 
+    async def admit(self, token: str | None) -> Caller:
+        """Raises Unauthenticated, with the reason. A gateway that runs alone must ask, and may raise Unavailable."""
+        return Caller(self._router)
+
     async def serve(self, stream: ByteStream, frames: FrameReader, hello: ClientHello) -> None:
         """Until the client leaves. The caller closes the stream."""
         if hello.cluster_id not in (None, self._me.cluster_id):
@@ -36,7 +41,7 @@ class Gateway:
             await say_farewell(stream, self._clock, Unwelcome(reason))
             return
         await stream.send(encode_frame(self._me))
-        connection = NativeConnection(stream, frames, self._router, self._clock, hello.forwarding)
+        connection = NativeConnection(stream, frames, Caller(self._router, forwarded=hello.forwarding), self._clock)
         self._connections[connection] = None
         try:
             await connection.run()

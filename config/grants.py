@@ -1,0 +1,55 @@
+"""What the bearer of a token may do."""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+from fnmatch import translate
+from glob import escape
+
+EVERYTHING = "*"
+
+
+class Right(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    ADMIN = "admin"  # which includes the other two
+
+
+class Grant:
+    """Rights by name. In a pattern `*` stands for any text, and every other character for itself."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        read: Iterable[str] = (),
+        write: Iterable[str] = (),
+        admin: Iterable[str] = (),
+        groups: Iterable[str] = (),
+    ) -> None:
+        admin = list(admin)
+        self.name = name
+        self.rules_cluster = EVERYTHING in admin
+        self._topics = {
+            Right.READ: _compile([*read, *admin]),
+            Right.WRITE: _compile([*write, *admin]),
+            Right.ADMIN: _compile(admin),
+        }
+        self._groups = _compile([EVERYTHING] if self.rules_cluster else groups)
+
+    def allows(self, right: Right, topic: str) -> bool:
+        return self._topics[right].match(topic) is not None
+
+    def sees(self, topic: str) -> bool:
+        return self.allows(Right.READ, topic) or self.allows(Right.WRITE, topic)
+
+    def may_use(self, group: str) -> bool:
+        return self._groups.match(group) is not None
+
+
+def _compile(patterns: Iterable[str]) -> re.Pattern[str]:
+    choices = [translate("*".join(map(escape, pattern.split("*")))) for pattern in patterns]
+    return re.compile("|".join(choices) or "(?!)")
+
+
+UNLIMITED = Grant("anyone", admin=[EVERYTHING])

@@ -1,0 +1,106 @@
+"""The right that each request needs. A new request gets a line in RULES, or it is refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from ..config.grants import Grant, Right
+from ..protocol import requests
+from ..protocol.replies import Code, Failure
+
+_MAX_QUOTED_CHARACTERS = 255
+
+
+class Rights(Struct, frozen=True):
+    """A grant, and a way from topic ids to the names that it goes by. Each method gives the refusal, or None."""
+
+    grant: Grant
+    topic_name: Callable[[str], str | Failure]
+
+    def on_name(self, right: Right | None, topic: str) -> Failure | None:
+        """A right of None asks for any."""
+        if self.grant.allows(right, topic) if right else self.grant.sees(topic):
+            return None
+        cure = f"add it to the token's `{right}`" if right else "add it to the token's `read`, `write` or `admin`"
+        return self._refuse(f"has no {f'{right} ' if right else ''}right on topic", topic, cure)
+
+    def on_id(self, right: Right | None, topic_id: str) -> Failure | None:
+        name = self.topic_name(topic_id)
+        return self.on_name(right, name) if isinstance(name, str) else name
+
+    def on_group(self, group: str) -> Failure | None:
+        if self.grant.may_use(group):
+            return None
+        return self._refuse("may not use group", group, "add it to the token's `groups`")
+
+    def _refuse(self, fault: str, name: str, cure: str) -> Failure:
+        quoted = name[:_MAX_QUOTED_CHARACTERS]
+        return Failure(Code.FORBIDDEN, f"token {self.grant.name} {fault} {quoted}: {cure} in the brokers' token file")
+
+
+# A token with `admin = ["*"]` passes every rule, so rules are put only to the others.
+Rule = Callable[[Rights, Any], Failure | None]
+
+
+def any_token(rights: Rights, request: object) -> None:
+    """If the reply names topics or groups, `views.py` must cut it down."""
+
+
+def cluster_admin(rights: Rights, request: object) -> Failure:
+    return Failure(Code.FORBIDDEN, f'token {rights.grant.name} may not manage the cluster: that takes admin = ["*"]')
+
+
+def on_partition(right: Right) -> Rule:
+    return lambda rights, request: rights.on_id(right, request.partition.topic_id)
+
+
+def on_topic_id(right: Right) -> Rule:
+    return lambda rights, request: rights.on_id(right, request.topic_id)
+
+
+def on_group(rights: Rights, request: Any) -> Failure | None:
+    return rights.on_group(request.group)
+
+
+def _positions(rights: Rights, request: requests.Positions) -> Failure | None:
+    """A writer may learn where a partition ends, for its conditions. A search tells of the records."""
+    searches = request.key is not None or request.time_ms is not None
+    return rights.on_id(Right.READ if searches else None, request.partition.topic_id)
+
+
+def _delete_topic(rights: Rights, request: requests.DeleteTopic) -> Failure | None:
+    refusal = rights.on_id(Right.ADMIN, request.topic_id)
+    return None if refusal and refusal.code is Code.TOPIC_NOT_FOUND else refusal  # the retry of one that succeeded
+
+
+def _commit(rights: Rights, request: requests.CommitPositions) -> Failure | None:
+    topic_ids = dict.fromkeys(saved.partition.topic_id for saved in request.positions)
+    refusals = (rights.on_id(Right.READ, topic_id) for topic_id in topic_ids)
+    return rights.on_group(request.group) or next(filter(None, refusals), None)
+
+
+RULES: dict[type, Rule] = {
+    requests.Append: on_partition(Right.WRITE),
+    requests.Fetch: on_partition(Right.READ),
+    requests.Positions: _positions,
+    # Topics.
+    requests.Locate: lambda rights, request: rights.on_name(None, request.topic),
+    requests.ListTopics: any_token,
+    requests.CreateTopic: lambda rights, request: rights.on_name(Right.ADMIN, request.name),
+    requests.AlterTopic: on_topic_id(Right.ADMIN),
+    requests.DeleteTopic: _delete_topic,
+    # Groups.
+    requests.JoinGroup: on_group,
+    requests.SyncGroup: on_group,
+    requests.GroupHeartbeat: on_group,
+    requests.LeaveGroup: on_group,
+    requests.CommitPositions: _commit,
+    requests.DescribeGroup: on_group,
+    requests.DeleteGroup: on_group,
+    requests.ListGroups: any_token,
+    # The cluster.
+    requests.GetStatus: any_token,
+    requests.TransferLeader: cluster_admin,
+    requests.MoveReplicas: cluster_admin,
+}
