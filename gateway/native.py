@@ -31,9 +31,10 @@ from ..protocol.requests import (
     Request,
     SyncGroup,
 )
+from .caller import Caller
 from .client.connection import ByteStream, receive
 from .outlet import Outlet
-from .router import Routed, Router
+from .router import Routed
 
 WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
 # These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
@@ -48,12 +49,11 @@ logger = logging.getLogger(__name__)
 
 
 class NativeConnection:
-    def __init__(self, stream: ByteStream, frames: FrameReader, router: Router, clock: Clock, forwarded: bool) -> None:
+    def __init__(self, stream: ByteStream, frames: FrameReader, caller: Caller, clock: Clock) -> None:
         self._stream = stream
         self._frames = frames
-        self._router = router
+        self._caller = caller
         self._clock = clock
-        self._forwarded = forwarded
         self._room = Doorbell()
         self._outlet = Outlet(stream, clock, self._room.ring)
         self._costs: dict[int, int] = {}  # of each call that is owed an answer; 0 for one that stands
@@ -113,7 +113,7 @@ class NativeConnection:
         if not cost and self._standing_calls > MAX_STANDING_CALLS:
             self._respond(call.id, _TOO_MANY_STAND)
             return
-        routed = self._router.route(call.request, partial(self._respond, call.id), forwarded=self._forwarded)
+        routed = self._caller.route(call.request, partial(self._respond, call.id))
         if call.id in self._costs:
             self._routed[call.id] = routed
 

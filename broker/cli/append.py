@@ -6,20 +6,22 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ... import Client, Producer
-from ...protocol.addresses import DEFAULT_ADDRESS
+from ... import Producer
 from ...protocol.columns import record_size
 from ...protocol.errors import QuorumlogError
 from ...protocol.limits import MAX_RECORD_BYTES
 from ...protocol.records import Headers
 from .lines import BadLine, key_of, read_lines
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
+from .options import TopicName, check_number
 from .output import counted, tell
+from .target import Target, client_command
 
 _STDIN = 0
 
 
+@client_command
 def append(
+    target: Target,
     topic: TopicName,
     file: Annotated[str, Argument(metavar="FILE", help="Standard input unless given.", show_default=False)] = "-",
     key: Annotated[str | None, Option("--key", metavar="KEY", help="The key of every record.")] = None,
@@ -31,8 +33,6 @@ def append(
         int | None, Option(min=0, callback=check_number, metavar="N", help="Send every record to this partition.")
     ] = None,
     keep_blank: Annotated[bool, Option("--keep-blank", help="Make records of blank lines too.")] = False,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Append each line as a record.
 
@@ -43,7 +43,7 @@ def append(
         raise BadParameter("both give the key; use only one", param_hint="--key and --key-field")
     headers = tuple(map(_parse_header, header or ()))
     record_key = None if key is None else os.fsencode(key)
-    with _open(file) as stream, Client(server, timeout=timeout_s) as client:
+    with _open(file) as stream, target.client() as client:
         producer = client.producer(topic)
         if stream.isatty():
             tell("type a record on each line; Ctrl-D ends")

@@ -5,16 +5,17 @@ import secrets
 from typing import Annotated
 
 import anyio
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from typer import BadParameter, Option
 
-from ... import AsyncClient, Client
+from ... import Client
 from ...protocol.errors import QuorumlogError
 from ...protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_PARTITIONS, MIB
 from ..local_cluster import LocalCluster
-from .options import DEFAULT_TIMEOUT_S, AsJson, Timeout, check_servers
+from .options import AsJson, check_servers
 from .output import counted, emit_json, emit_line, emit_table, tell
 from .signals import interrupt_on_termination
+from .target import Target, client_command
 from .workload import BATCHES_IN_FLIGHT, MIN_RECORD_BYTES, Figures, Results, batch_records, make_values, measure
 
 _DEFAULT_RECORDS = 400_000
@@ -24,7 +25,9 @@ _MAX_RECORDS = 10_000_000
 _MAX_TOTAL_BYTES = 2048 * MIB
 
 
+@client_command
 def bench(
+    target: Target,
     partitions: Annotated[
         int, Option(min=1, max=MAX_TOPIC_PARTITIONS, metavar="N", help="Partitions to load at once.")
     ] = 1,
@@ -41,7 +44,6 @@ def bench(
         str | None,
         Option(metavar="HOST:PORT,...", callback=check_servers, help="Use this cluster, not a throwaway one."),
     ] = None,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Measure appends and reads, and verify them.
 
@@ -57,19 +59,21 @@ def bench(
     with contextlib.ExitStack() as stack:
         if server is None:
             tell("starting three brokers")
-            server = stack.enter_context(LocalCluster(3)).address
-        client = stack.enter_context(Client(server, timeout=timeout_s))
+            target = Target(stack.enter_context(LocalCluster(3)).address, target.timeout_s)
+        else:
+            target = replace(target, server=server)
+        client = stack.enter_context(target.client())
         topic = client.create_topic(f"bench-{secrets.token_hex(4)}", partitions=partitions)
         stack.callback(_delete, client, topic.name)
-        results = anyio.run(_measure, server, timeout_s, topic.name, partitions, values)
+        results = anyio.run(_measure, target, topic.name, partitions, values)
     if as_json:
         _emit_json(results, size, topic.replicas)
     else:
         _emit_text(results, size, topic.replicas)
 
 
-async def _measure(server: str, timeout_s: float, topic: str, partitions: int, values: list[bytes]) -> Results:
-    async with AsyncClient(server, timeout=timeout_s) as client:
+async def _measure(target: Target, topic: str, partitions: int, values: list[bytes]) -> Results:
+    async with target.async_client() as client:
         return await measure(client, topic, partitions, values)
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Option
 
 from ... import Client, PositionOutOfRange, QuorumlogError, Reader, Record, Rejected, Topic
-from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.columns import record_size
 from ...protocol.limits import MIB, check_topic_name
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName
+from .options import TopicName
 from .output import counted, tell
+from .target import Target, client_command
 from .topic import find_topic
 
 if TYPE_CHECKING:
@@ -33,15 +33,15 @@ def _check_table(name: str | None) -> str | None:
     return name
 
 
+@client_command
 def export(
+    target: Target,
     topic: TopicName,
     file: Annotated[Path, Argument(metavar="FILE.db", help="A SQLite database, which is made if need be.")],
     table_name: Annotated[
         str | None,
         Option("--table", metavar="NAME", callback=_check_table, help="The table.  [default: the topic's name]"),
     ] = None,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Copy a topic into a SQLite table.
 
@@ -49,7 +49,7 @@ def export(
     """
     from .export_table import open_table
 
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         described = find_topic(client, topic)
         ranges = client.positions(topic)
         with open_table(file, table_name or topic, described, ranges) as table:

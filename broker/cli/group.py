@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ... import Client, GroupPartition
-from ...protocol.addresses import DEFAULT_ADDRESS
-from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, check_number
+from ... import GroupPartition
+from .options import AsJson, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell
 from .places import PLACE_METAVAR, parse_place
+from .target import Target, client_command
 
 app = typer.Typer(help="List, describe, reset and delete consumer groups.", no_args_is_help=True)
 
@@ -17,11 +17,10 @@ GroupName = Annotated[str, Argument(metavar="NAME", help="The group's name.")]
 
 
 @app.command("list")
-def list_groups(
-    as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
-) -> None:
+@client_command
+def list_groups(target: Target, as_json: AsJson = False) -> None:
     """List the groups."""
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         groups = client.groups()
     if as_json:
         emit_json(groups)
@@ -32,11 +31,10 @@ def list_groups(
 
 
 @app.command()
-def describe(
-    name: GroupName, as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
-) -> None:
+@client_command
+def describe(target: Target, name: GroupName, as_json: AsJson = False) -> None:
     """Show a group's members, positions and lag."""
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         group = client.describe_group(name)
     if as_json:
         emit_json(group)
@@ -54,33 +52,34 @@ def describe(
 
 
 @app.command()
+@client_command
 def reset(
+    target: Target,
     name: GroupName,
     topic: Annotated[str, Option("--topic", metavar="TOPIC", help="The topic on which to move the group.")],
     to: Annotated[str, Option("--to", metavar=PLACE_METAVAR, help="Where the group goes on from.")],
     partition: Annotated[
         int | None, Option(min=0, callback=check_number, metavar="N", help="Move only this partition.")
     ] = None,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Move a group's positions, or make a group that starts there.
 
     The group must have no members.
     """
     place = parse_place(to, "--to")
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         client.reset_group(name, topic, to=place, partition=partition)
     tell(f"group {name} goes on from {to} on {topic if partition is None else f'{topic}/{partition}'}")
 
 
 @app.command()
-def delete(name: GroupName, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S) -> None:
+@client_command
+def delete(target: Target, name: GroupName) -> None:
     """Delete a group and its positions.
 
     The group must have no members. No record is deleted.
     """
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         client.delete_group(name)
     tell(f"deleted group {name}")
 

@@ -8,19 +8,21 @@ from typing import Annotated
 import msgspec
 from typer import BadParameter, Option
 
-from ... import Client, Consumer, Record
+from ... import Consumer, Record
 from ...gateway.client.selection import ConsistencyName
-from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.json_records import json_record
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, TopicName, check_number
+from .options import TopicName, check_number
 from .output import emit
 from .places import PLACE_METAVAR, parse_place
 from .signals import interrupt_on_termination
+from .target import Target, client_command
 
 _GROUP_BATCH_RECORDS = 1000
 
 
+@client_command
 def read(
+    target: Target,
     topic: TopicName,
     partition: Annotated[
         int | None, Option(min=0, callback=check_number, metavar="N", help="Read only this partition.")
@@ -49,8 +51,6 @@ def read(
         ConsistencyName, Option(help="local takes the contacted broker's own copy, which may lag but needs no quorum.")
     ] = "linearizable",
     as_json: Annotated[bool, Option("--json", help="Print each whole record as a line of JSON.")] = False,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Print a topic's values, one a line.
 
@@ -68,12 +68,12 @@ def read(
             raise BadParameter(cure, param_hint=f"--group and {clash}")
         interrupt_on_termination()
         with (
-            Client(server, timeout=timeout_s) as client,
+            target.client() as client,
             client.consumer(topic, group=group, follow=follow) as consumer,
         ):
             _consume(consumer, math.inf if limit is None else limit, render)
         return
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         reader = client.read(
             topic,
             partition=partition,

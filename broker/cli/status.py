@@ -5,25 +5,24 @@ from typing import Annotated
 
 from typer import Option
 
-from ... import Client
-from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.cluster import ClusterStatus, PartitionStatus
 from ...protocol.errors import QuorumlogError
-from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout
+from .options import AsJson
 from .output import counted, emit_json, emit_line, emit_table
+from .target import Target, client_command
 
 
+@client_command
 def status(
+    target: Target,
     as_json: AsJson = False,
     check: Annotated[bool, Option("--check", help="Exit with 1 if the cluster is degraded.")] = False,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Show brokers and partitions.
 
     This works without a quorum too, as far as the contacted broker can see.
     """
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         cluster = client.status()
     faults = "; ".join(faults_of(cluster))
     if as_json:

@@ -9,12 +9,12 @@ import typer
 from typer import BadParameter, Option
 
 from ... import Client
-from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.cluster import Topic
 from ...protocol.errors import QuorumlogError, TopicNotFound
-from .options import DEFAULT_TIMEOUT_S, AsJson, Server, Timeout, TopicName, check_number
+from .options import AsJson, TopicName, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell
 from .status import emit_partitions
+from .target import Target, client_command
 from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
 
 app = typer.Typer(help="Create, list, describe, alter and delete topics.", no_args_is_help=True)
@@ -34,7 +34,9 @@ SegmentBytes = Annotated[
 
 
 @app.command()
+@client_command
 def create(
+    target: Target,
     name: TopicName,
     partitions: Annotated[
         int, Option(min=1, callback=check_number, metavar="N", help="This cannot be changed later.")
@@ -54,14 +56,12 @@ def create(
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Create a topic.
 
     Nothing in it is deleted unless a retention is set.
     """
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         topic = client.create_topic(
             name,
             partitions=partitions,
@@ -75,11 +75,10 @@ def create(
 
 
 @app.command("list")
-def list_topics(
-    as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
-) -> None:
+@client_command
+def list_topics(target: Target, as_json: AsJson = False) -> None:
     """List the topics."""
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         topics = client.topics()
     if as_json:
         emit_json(topics)
@@ -90,11 +89,10 @@ def list_topics(
 
 
 @app.command()
-def describe(
-    name: TopicName, as_json: AsJson = False, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S
-) -> None:
+@client_command
+def describe(target: Target, name: TopicName, as_json: AsJson = False) -> None:
     """Show a topic's settings and partitions."""
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         topic = find_topic(client, name)
         partitions = [partition for partition in client.status().partitions if partition.topic == name]
     if as_json:
@@ -106,13 +104,13 @@ def describe(
 
 
 @app.command()
+@client_command
 def alter(
+    target: Target,
     name: TopicName,
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Change a topic's retention or segment size.
 
@@ -120,7 +118,7 @@ def alter(
     """
     if retention_ms is None and retention_bytes is None and segment_bytes is None:
         raise BadParameter("nothing to change: give --retention-time, --retention-bytes or --segment-bytes")
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         topic = client.alter_topic(
             name, retention_ms=retention_ms, retention_bytes=retention_bytes, segment_bytes=segment_bytes
         )
@@ -128,14 +126,14 @@ def alter(
 
 
 @app.command()
+@client_command
 def delete(
+    target: Target,
     name: TopicName,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-    server: Server = DEFAULT_ADDRESS,
-    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
 ) -> None:
     """Delete a topic and all its records."""
-    with Client(server, timeout=timeout_s) as client:
+    with target.client() as client:
         if not yes:
             find_topic(client, name)
             if not sys.stdin.isatty():

@@ -25,6 +25,14 @@ class TopicExists(Rejected):
     """A topic of that name is already there."""
 
 
+class Unauthenticated(Rejected):
+    """The cluster wants a token, and there is none or it does not know this one."""
+
+
+class Forbidden(Rejected):
+    """The token lacks the right that the request needs."""
+
+
 class PositionConflict(QuorumlogError):
     """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written."""
 

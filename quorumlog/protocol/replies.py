@@ -23,6 +23,8 @@ class Code(IntEnum):
     STALE_GENERATION = 7
     INCONSISTENT_GROUP = 8
     GROUP_NOT_EMPTY = 9
+    UNAUTHENTICATED = 10  # the token has been withdrawn
+    FORBIDDEN = 11  # the token lacks the right
     # Passing: ask again.
     NOT_LEADER = 20
     UNAVAILABLE = 21
