@@ -8,12 +8,16 @@ from contextlib import contextmanager
 
 import trio
 
+from ..config.settings import ListenerSettings
+from ..partitions.budget import Budget
 from ..partitions.problems import WARNING
 from ..protocol.cluster import Problem
 from ..protocol.errors import Unavailable
+from ..protocol.limits import MIB
 
 MAX_HANDSHAKES = 1024
 _SPARE_FOR_BROKERS = 64  # connections on which other brokers forward
+_CURE = "share one client within each process, or raise max_connections"
 
 
 class Admission:
@@ -57,4 +61,12 @@ class Admission:
             yield Problem("connection_limit", WARNING, message, _CURE, broker)
 
 
-_CURE = "share one client within each process, or raise max_connections"
+class Limits:
+    """What one process's settings allow its clients."""
+
+    def __init__(self, settings: ListenerSettings) -> None:
+        self.budget = Budget(settings.memory_budget_mib * MIB)
+        self.admission = Admission(settings.max_connections or self.budget.connections)
+
+    def problems(self, broker: int) -> list[Problem]:
+        return [*self.budget.problems(broker), *self.admission.problems(broker)]

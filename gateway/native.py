@@ -1,16 +1,19 @@
 """The native listener: serves one client's connection, and holds back a client that is ahead of its answers."""
 
 import logging
+from collections import OrderedDict
 from functools import partial
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
+from ..partitions.budget import Budget, Holding, Pool
 from ..partitions.clock import Clock
 from ..partitions.doorbell import Doorbell
 from ..protocol.errors import ProtocolError
 from ..protocol.framing import FrameReader, encode_frame
-from ..protocol.limits import MAX_FETCH_BYTES, MAX_TOPIC_PARTITIONS, MIB
+from ..protocol.limits import KIB, MAX_FETCH_BYTES, MAX_TOPIC_PARTITIONS, MIB
 from ..protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply
 from ..protocol.requests import (
     CALLS,
@@ -33,14 +36,16 @@ from ..protocol.requests import (
 )
 from .caller import Caller
 from .client.connection import ByteStream, receive
+from .intake import PATIENCE_S, SMALL_FRAME_BYTES, Intake, StallWatch
 from .outlet import Outlet
 from .router import Routed
 
 WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
 # These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
 MAX_STANDING_CALLS = 100_000
-_CALL_OVERHEAD_BYTES = 512
+_CALL_OVERHEAD_BYTES = KIB
 _CALLS_AT_ONCE = 256  # before other tasks get a turn
+_STALLED_PULSES = 20  # five election timeouts
 _FAREWELL_S = 0.25
 
 _TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_STANDING_CALLS:,} partitions at once")
@@ -48,92 +53,259 @@ _TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX
 logger = logging.getLogger(__name__)
 
 
+class _OpenCall(Struct):
+    """It is owed an answer, and has `size_bytes` of the pool. `cost_bytes` is its part of the window, or 0."""
+
+    pool: Pool
+    size_bytes: int
+    cost_bytes: int
+    routed: Routed | None = None
+
+
 class NativeConnection:
-    def __init__(self, stream: ByteStream, frames: FrameReader, caller: Caller, clock: Clock) -> None:
+    """Appends wait for the memory budget in the socket. Reads are small until answered, so they wait in `_reads`.
+
+    Two brokers could each fill their budget with what they forward to the other. So a connection that `forwards` is
+    entitled to one append and one read at any time.
+    """
+
+    def __init__(
+        self, stream: ByteStream, frames: FrameReader, caller: Caller, clock: Clock, budget: Budget, forwards: bool
+    ) -> None:
         self._stream = stream
         self._frames = frames
         self._caller = caller
         self._clock = clock
+        self._budget = budget
+        self._forwards = forwards
+        self._window_bytes = min(WINDOW_BYTES, budget.answers.limit_bytes // 2)
         self._room = Doorbell()
-        self._outlet = Outlet(stream, clock, self._room.ring)
-        self._costs: dict[int, int] = {}  # of each call that is owed an answer; 0 for one that stands
-        self._routed: dict[int, Routed] = {}
-        self._held_bytes = 0
+        self._read_due = Doorbell()
+        self._intake = Intake(stream, frames, budget.requests, clock)
+        self._outlet = Outlet(stream, clock, self._sent)
+        self._unsent = Holding(budget.answers)
+        self._calls: dict[int, _OpenCall] = {}
+        self._reads: OrderedDict[int, Request] = OrderedDict()
+        self._request_bytes = 0
+        self._read_bytes = 0
         self._standing_calls = 0
+        self._intake_watch, self._outlet_watch = StallWatch(), StallWatch()
+        self._scope = trio.CancelScope()
+        self._problem: str | None = None
         self._ended = False
 
     async def run(self) -> None:
         """Until the connection ends. The caller closes the stream."""
-        problem = None
         try:
-            async with trio.open_nursery() as tasks:
-                tasks.start_soon(self._outlet.run)
-                await self._read()
+            with self._scope:
+                async with trio.open_nursery() as tasks:
+                    tasks.start_soon(self._outlet.run)
+                    tasks.start_soon(self._start_reads)
+                    await self._receive_calls()
         except* OSError:
             pass
         except* ProtocolError as errors:
-            problem = str(errors.exceptions[0])
+            self._problem = str(errors.exceptions[0])
         finally:
             self._ended = True  # a pulse could land in the middle of the farewell
-            self._costs.clear()
-            for routed in self._routed.values():
-                if routed.cancel:
-                    routed.cancel()
-        if problem is not None:
-            logger.warning("closed a client's connection: %s", problem)
+            for call_id in list(self._calls):
+                self._cancel(call_id)  # one that cannot be is still in memory, and is counted until its answer
+            self._intake.release()
+            self._unsent.set(0)
+            self._outlet.discard()
+        if self._problem is not None:
+            logger.warning("closed a client's connection: %s", self._problem)
             if not self._outlet.unsent_bytes:
-                await say_farewell(self._stream, self._clock, Answer(0, Failure(Code.REJECTED, problem)))
+                await say_farewell(self._stream, self._clock, Answer(0, Failure(Code.REJECTED, self._problem)))
 
     def pulse(self) -> None:
-        """Show a client that is waiting on this broker that it is alive."""
-        if (self._costs or self._frames.mid_frame) and not self._outlet.unsent_bytes and not self._ended:
-            self._outlet.put(Answer(0, Pulse()))
+        """Show a client that is waiting on this broker that it is alive. Drop one that keeps others waiting."""
+        intake, outlet, budget = self._intake, self._outlet, self._budget
+        if self._ended:
+            return
+        receiving = self._intake_watch.stalled_checks(intake.reserved_bytes > 0, intake.steps)
+        sending = self._outlet_watch.stalled_checks(outlet.unsent_bytes > 0, outlet.sent_pieces)
+        if receiving >= _STALLED_PULSES and budget.requests.full:
+            self._evict("it has stalled in the middle of a request", budget.requests)
+        elif sending >= _STALLED_PULSES and budget.answers.full:
+            self._evict("it has stopped reading its answers", budget.answers)
+        elif (self._calls or self._frames.mid_frame or intake.busy) and not outlet.unsent_bytes:
+            self._put(0, Pulse())
 
-    async def _read(self) -> None:
+    def _evict(self, why: str, pool: Pool) -> None:
+        self._budget.evictions += 1
+        self._problem = f"{why}, and {pool.describe()}"
+        self._scope.cancel()
+
+    # Calls come in.
+
+    async def _receive_calls(self) -> None:
+        frames, intake, pool, count = self._frames, self._intake, self._budget.requests, 0
         while True:
-            for count, call in enumerate(self._frames.drain(CALLS), 1):
-                self._begin(call)
-                if count % _CALLS_AT_ONCE == 0:
-                    await trio.lowlevel.checkpoint()
-                while self._held_bytes + self._outlet.unsent_bytes > WINDOW_BYTES:
-                    await self._room.wait()
-            self._frames.feed(await receive(self._stream))
+            while self._is_ahead():
+                await self._room.wait()
+            entitled = self._forwards and not self._request_bytes
+            if (call := frames.next(CALLS)) is None:
+                count = 0
+                if (passed_over := await intake.receive(entitled=entitled)) is not None:
+                    self._refuse(passed_over, pool)
+                continue
+            size_bytes = frames.last_frame_bytes + _CALL_OVERHEAD_BYTES
+            if isinstance(call.request, Append):
+                self._check_id(call.id)
+                if intake.try_take(size_bytes) or await intake.take(size_bytes, entitled=entitled):
+                    self._begin(call, pool, size_bytes)
+                else:
+                    self._refuse(call.id, pool)
+            else:
+                intake.release()
+                self._take_call(call, size_bytes)
+            del call  # or it would stay in memory, uncounted, through the next wait
+            if (count := count + 1) % _CALLS_AT_ONCE == 0:
+                await trio.lowlevel.checkpoint()
 
-    def _begin(self, call: Call) -> None:
-        if isinstance(call.request, Cancel):
-            if (routed := self._routed.get(call.id)) and routed.cancel:
-                routed.cancel()
-                self._finish(call.id)
+    def _is_ahead(self) -> bool:
+        unsent_bytes = self._outlet.unsent_bytes
+        return self._request_bytes + unsent_bytes > self._window_bytes or (
+            unsent_bytes > SMALL_FRAME_BYTES and self._budget.answers.full
+        )
+
+    def _take_call(self, call: Call, size_bytes: int) -> None:
+        request, pool = call.request, self._budget.calls
+        if isinstance(request, Cancel):
+            self._cancel(call.id)
             return
-        if call.id == 0 or call.id in self._costs:
-            raise ProtocolError(f"call id {call.id} is reserved or already in use")
-        self._costs[call.id] = cost = _cost_bytes(call.request)
-        self._held_bytes += cost
-        self._standing_calls += not cost
-        if not cost and self._standing_calls > MAX_STANDING_CALLS:
+        self._check_id(call.id)
+        # Followers of partitions get half, since they may never give it back.
+        limit_bytes = pool.limit_bytes // 2 if isinstance(request, Fetch) and request.wait else pool.limit_bytes
+        if pool.held_bytes < limit_bytes or isinstance(request, GroupHeartbeat | GetStatus):
+            pool.take(size_bytes)
+            self._begin(call, pool, size_bytes)
+        else:
+            self._refuse(call.id, pool)
+
+    def _begin(self, call: Call, pool: Pool, size_bytes: int) -> None:
+        request = call.request
+        cost_bytes = _cost_bytes(request)
+        is_read = cost_bytes >= MIB and size_bytes < MIB and not isinstance(request, Append | GetStatus)
+        self._calls[call.id] = opened = _OpenCall(pool, size_bytes, 0 if is_read else cost_bytes)
+        self._request_bytes += opened.cost_bytes
+        self._standing_calls += not opened.cost_bytes
+        if not opened.cost_bytes and self._standing_calls > MAX_STANDING_CALLS:
             self._respond(call.id, _TOO_MANY_STAND)
-            return
-        routed = self._caller.route(call.request, partial(self._respond, call.id))
-        if call.id in self._costs:
-            self._routed[call.id] = routed
+        elif not is_read:
+            self._route(call.id, request)
+        elif not self._reads and self._may_read() and self._budget.answers.try_take(room := self._room_for(request)):
+            self._start_read(call.id, request, room)
+        else:
+            self._reads[call.id] = request
+            self._read_due.ring()
 
-    def _respond(self, call_id: int, reply: Reply) -> None:
-        if (cost := self._costs.get(call_id)) is not None:
-            if not cost and isinstance(reply, Fetched) and self._outlet.unsent_bytes > WINDOW_BYTES:
-                reply = replace(reply, batches=[])  # the client is not reading, and can fetch them when it is
-            self._outlet.put(Answer(call_id, reply))
+    def _route(self, call_id: int, request: Request) -> None:
+        routed = self._caller.route(request, partial(self._respond, call_id))
+        if opened := self._calls.get(call_id):
+            opened.routed = routed
+
+    def _check_id(self, call_id: int) -> None:
+        if call_id == 0 or call_id in self._calls:
+            raise ProtocolError(f"call id {call_id} is reserved or already in use")
+
+    def _refuse(self, call_id: int, pool: Pool) -> None:
+        self._check_id(call_id)
+        self._put(call_id, _busy(pool))
+
+    def _cancel(self, call_id: int) -> None:
+        if call_id in self._reads:
+            self._finish(call_id)
+        elif (opened := self._calls.get(call_id)) and opened.routed and opened.routed.cancel:
+            opened.routed.cancel()
             self._finish(call_id)
 
+    # Reads take turns, with room set aside for each answer.
+
+    async def _start_reads(self) -> None:
+        pool = self._budget.answers
+        while True:
+            while not (self._reads and self._may_read()):
+                await self._read_due.wait()
+            call_id, request = next(iter(self._reads.items()))
+            room_bytes = self._room_for(request)
+            with self._clock.move_on_after(PATIENCE_S) as patience:
+                if self._forwards and not self._read_bytes:
+                    pool.take(room_bytes)
+                else:
+                    await pool.acquire(room_bytes)
+            if self._reads.get(call_id) is not request:  # cancelled meanwhile
+                pool.give(0 if patience.cancelled_caught else room_bytes)
+            elif patience.cancelled_caught:
+                self._respond(call_id, _busy(pool))
+            else:
+                del self._reads[call_id]
+                self._start_read(call_id, request, room_bytes)
+            await trio.lowlevel.checkpoint()
+
+    def _may_read(self) -> bool:
+        return self._read_bytes + self._outlet.unsent_bytes < self._window_bytes
+
+    def _room_for(self, request: Request) -> int:
+        return max(_cost_bytes(request), self._budget.large_answer_bytes)
+
+    def _start_read(self, call_id: int, request: Request, room_bytes: int) -> None:
+        opened = self._calls[call_id]
+        opened.pool.give(opened.size_bytes)
+        opened.pool, opened.size_bytes = self._budget.answers, room_bytes
+        self._read_bytes += room_bytes
+        self._route(call_id, request)
+
+    # Answers go out.
+
+    def _respond(self, call_id: int, reply: Reply) -> None:
+        if (opened := self._calls.get(call_id)) is not None:
+            if not self._ended:
+                self._put(call_id, self._fit(reply, opened) if isinstance(reply, Fetched) else reply)
+            self._finish(call_id)
+
+    def _fit(self, reply: Fetched, opened: _OpenCall) -> Reply:
+        budget, pool = self._budget, self._budget.answers
+        if opened.pool is pool:
+            size_bytes = sum(map(len, reply.batches))
+            budget.large_answer_bytes = max(size_bytes, budget.large_answer_bytes * 15 // 16)
+            if size_bytes > opened.size_bytes and pool.held_bytes > 2 * pool.limit_bytes:
+                return _busy(pool)
+        elif not opened.cost_bytes and (pool.full or self._outlet.unsent_bytes > self._window_bytes):
+            return replace(reply, batches=[])  # a push has no room set aside, and the client can fetch them later
+        return reply
+
+    def _put(self, call_id: int, reply: Reply) -> None:
+        self._outlet.put(Answer(call_id, reply))
+        self._unsent.set(self._outlet.unsent_bytes)
+
+    def _sent(self) -> None:
+        self._unsent.set(self._outlet.unsent_bytes)
+        self._made_room()
+
     def _finish(self, call_id: int) -> None:
-        cost = self._costs.pop(call_id)
-        self._held_bytes -= cost
-        self._standing_calls -= not cost
-        self._routed.pop(call_id, None)
+        opened = self._calls.pop(call_id)
+        self._reads.pop(call_id, None)
+        self._request_bytes -= opened.cost_bytes
+        self._standing_calls -= not opened.cost_bytes
+        if opened.pool is self._budget.answers:
+            self._read_bytes -= opened.size_bytes
+        opened.pool.give(opened.size_bytes)
+        self._made_room()
+
+    def _made_room(self) -> None:
         self._room.ring()
+        if self._reads:
+            self._read_due.ring()
+
+
+def _busy(pool: Pool) -> Failure:
+    return Failure(Code.UNAVAILABLE, f"the broker is busy: {pool.refuse()}")
 
 
 def _cost_bytes(request: Request) -> int:
-    """About the larger of the request and its reply."""
+    """About the larger of the request and its reply. From 1 MiB, room for the reply is set aside first."""
     match request:
         case Append():
             return _CALL_OVERHEAD_BYTES + len(request.batch)

@@ -1,14 +1,17 @@
 """The sending half of a broker's connection. Callers never wait; they look at `unsent_bytes` and hold back."""
 
+from collections import deque
 from collections.abc import Callable
 
 from ..partitions.clock import Clock
 from ..partitions.doorbell import Doorbell
 from ..protocol.framing import encode_frame
+from ..protocol.limits import KIB
 from .client.connection import ByteStream, EagerStream
 
 # A message that follows a pause goes straight to the socket. Those that follow it closely share one system call.
 _PAUSE_S = 100e-6
+_PIECE_BYTES = 256 * KIB  # joining all that waits would double it, and would hide a slow reader's progress
 
 
 class Outlet:
@@ -16,11 +19,12 @@ class Outlet:
 
     def __init__(self, stream: ByteStream, clock: Clock, on_sent: Callable[[], None] = lambda: None) -> None:
         self.unsent_bytes = 0
+        self.sent_pieces = 0
         self._stream = stream
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
         self._clock = clock
         self._on_sent = on_sent
-        self._frames: list[bytes] = []
+        self._frames: deque[bytes] = deque()
         self._doorbell = Doorbell()
         self._eager_from_s = 0.0
 
@@ -34,11 +38,26 @@ class Outlet:
             self.unsent_bytes += len(frame)
             self._doorbell.ring()
 
+    def discard(self) -> None:
+        """The connection has ended, and may be referred to for a while yet."""
+        self._frames.clear()
+
     async def run(self) -> None:
         while True:
             await self._doorbell.wait()
-            data = b"".join(self._frames)
-            self._frames.clear()
-            await self._stream.send(data)
-            self.unsent_bytes -= len(data)
-            self._on_sent()
+            while self._frames:
+                await self._send(self._next_data())
+
+    def _next_data(self) -> bytes:
+        frames = [self._frames.popleft()]
+        room_bytes = _PIECE_BYTES - len(frames[0])
+        while self._frames and (room_bytes := room_bytes - len(self._frames[0])) >= 0:
+            frames.append(self._frames.popleft())
+        return b"".join(frames)
+
+    async def _send(self, data: bytes) -> None:
+        for start in range(0, len(data), _PIECE_BYTES):
+            await self._stream.send(data[start : start + _PIECE_BYTES])
+            self.sent_pieces += 1
+        self.unsent_bytes -= len(data)
+        self._on_sent()

@@ -12,10 +12,11 @@ import trio
 from ..protocol.cluster import Problem
 from ..protocol.limits import KIB, MIB
 from .problems import WARNING
+from .raft.log import RaftLog
 
 DEFAULT_BUDGET_BYTES = 2048 * MIB
 
-# Pools and shares take 21 of these parts. The rest is for the interpreter, each partition's state, and passing copies.
+# With three brokers, pools and shares take 22 parts. The rest is for the interpreter, state, and passing copies.
 _PARTS = 32
 _CONNECTION_BYTES = 64 * KIB
 _LASTING_S = 10.0
@@ -118,12 +119,12 @@ class Budget:
         self.caches = Pool("caches", "recent entries", part)
         self.pools = self.requests, self.answers, self.calls, self.replication, self.caches
         # Shares that their owners keep to by themselves.
-        self.unsent_entries_bytes = 2 * part
-        self.unsent_requests_bytes = part
+        self.unsent_bytes = part  # of entries for one other broker, and again of requests that are forwarded to it
         self.http_bytes = 2 * part
         self.key_index_bytes = part
         self.connections = 4 * part // _CONNECTION_BYTES
         self.evictions = 0
+        self.large_answer_bytes = 0  # lately: an answer holds whole entries, however few bytes were asked for
         self._pressure: dict[Pool, _Pressure] = {pool: _Pressure() for pool in self.pools if pool is not self.caches}
 
     def watch(self, now_s: float) -> None:
@@ -137,6 +138,31 @@ class Budget:
                 cure = "send less, check the disks and the slowest clients, or raise memory_budget_mib"
                 message = f"broker {broker} is pushing back: {pool.describe()}"
                 yield Problem("memory_budget", WARNING, message, cure, broker)
+
+
+class LogShare:
+    """Counts one replica's entries in memory. Each log has bounds of its own, but a broker has thousands of logs."""
+
+    def __init__(self, budget: Budget, log: RaftLog) -> None:
+        self._log = log
+        self._caches = budget.caches
+        self._proposed = Holding(budget.requests)
+        self._unwritten = Holding(budget.replication)
+        self._cached = Holding(budget.caches)
+
+    def update(self, *, leading: bool) -> None:
+        """A follower's written tail is left out: its leader has counted it, and only more entries may commit it."""
+        log = self._log
+        self._proposed.set(log.backlog_bytes if leading else 0)
+        self._unwritten.set(log.backlog_bytes if not leading and log.writing else 0)
+        self._cached.set(log.cached_bytes - log.backlog_bytes)
+        if self._cached.size_bytes and self._caches.full:
+            log.evict(keep_bytes=0)
+            self._cached.set(0)
+
+    def release(self) -> None:
+        for holding in (self._proposed, self._unwritten, self._cached):
+            holding.set(0)
 
 
 class _Pressure:

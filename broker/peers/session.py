@@ -11,6 +11,7 @@ import trio
 
 from ...gateway.client.connection import ByteStream, receive
 from ...gateway.outlet import Outlet
+from ...partitions.budget import Budget, Pool
 from ...partitions.clock import Clock
 from ...partitions.raft.settings import RaftSettings
 from ...protocol.errors import ProtocolError
@@ -29,24 +30,34 @@ class Connection:
         self.outlet = Outlet(stream, clock)
         self.heard_at_s = clock.now()
         self.silent_ticks = 0
+        self.held_back = False
         self._frames = frames
         self._clock = clock
 
-    async def read(self, deliver: Callable[[Frame], None]) -> None:
+    async def read(self, deliver: Callable[[Frame], None], pool: Pool | None = None) -> None:
+        """Nothing is read while the pool is full."""
         while True:
-            for frame in self._frames.drain(FRAMES):
-                deliver(frame)
+            self._deliver(deliver)
+            if pool and pool.full:
+                self.held_back = True
+                await pool.acquire(0)
+                self.held_back = False
             self._frames.feed(await receive(self.stream))
             self.heard_at_s, self.silent_ticks = self._clock.now(), 0
 
+    def _deliver(self, deliver: Callable[[Frame], None]) -> None:
+        for frame in self._frames.drain(FRAMES):
+            deliver(frame)
+
 
 class Session:
-    def __init__(self, control: Connection, data: Connection, settings: RaftSettings) -> None:
+    def __init__(self, control: Connection, data: Connection, settings: RaftSettings, budget: Budget) -> None:
         self.control = control
         self.data = data
         self.ended_because: str | None = None
         self._patience_ticks = math.ceil(settings.election_timeout_s / settings.heartbeat_interval_s)
         self._ticks = 0
+        self._budget = budget
         self._scope = trio.CancelScope()
 
     def send(self, frame: Frame) -> None:
@@ -57,14 +68,15 @@ class Session:
 
     def send_bulk(self, frame: Frame) -> None:
         """Dropped if the peer is too far behind. Raft finds that out and sends it again."""
-        if self.ended_because is None and self.data.outlet.unsent_bytes < MAX_UNSENT_DATA_BYTES:
+        max_bytes = min(MAX_UNSENT_DATA_BYTES, self._budget.unsent_bytes)
+        if self.ended_because is None and self.data.outlet.unsent_bytes < max_bytes:
             self.data.outlet.put(frame)
 
     def tick(self) -> None:
         """Once a heartbeat interval. Silence is counted in ticks, so that our own stall is not blamed on the peer."""
         self._ticks += 1
         self.control.silent_ticks += 1
-        self.data.silent_ticks += 1
+        self.data.silent_ticks += not self.data.held_back
         if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_PATIENCE) > self._patience_ticks:
             self.end("it has gone silent")
         self.send(Beat())
@@ -82,7 +94,8 @@ class Session:
                 async with trio.open_nursery() as tasks:
                     for connection in (self.control, self.data):
                         tasks.start_soon(connection.outlet.run)
-                        tasks.start_soon(connection.read, deliver)
+                    tasks.start_soon(self.control.read, deliver)
+                    tasks.start_soon(self.data.read, deliver, self._budget.replication)
         except* (OSError, ProtocolError) as errors:
             self.end(str(errors.exceptions[0]))
         finally:
