@@ -7,6 +7,7 @@ import trio
 from msgspec.msgpack import Decoder
 
 from ..config.settings import Settings
+from ..gateway.admission import Limits
 from ..gateway.client.connection import ByteStream
 from ..gateway.greeting import read_hello
 from ..gateway.native import say_farewell
@@ -43,6 +44,7 @@ class Broker:
         self._raft = raft
         self._seams = seams
         self._validator = validator
+        self._limits = Limits(settings)
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
@@ -61,7 +63,7 @@ class Broker:
             tasks.start_soon(self._listen, foundation, tasks)
             with self._until_stopped:
                 founding = await foundation.found()
-                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks)
+                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks, self._limits)
                 await node.start()
                 self.node = node
                 logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)
@@ -89,7 +91,7 @@ class Broker:
         """True if the stream now belongs to a link with a peer."""
         frames, clock = FrameReader(), self._seams.clock
         try:
-            hello = await read_hello(stream, frames, _HELLOS, clock)
+            hello = await read_hello(stream, frames, _HELLOS, clock, self._limits.admission)
         except ProtocolError as error:
             logger.warning("refused a connection: %s", error)
             await say_farewell(stream, clock, Unwelcome(str(error)))

@@ -9,6 +9,7 @@ import trio
 from msgspec import Struct
 
 from ..config.settings import Settings
+from ..gateway.admission import Limits
 from ..gateway.gateway import Gateway
 from ..partitions.clock import Clock
 from ..partitions.disk import Disk
@@ -58,6 +59,7 @@ class Node:
         storage: Storage,
         founding: Founding,
         tasks: trio.Nursery,
+        limits: Limits,
     ) -> None:
         clock, connect, random = seams.clock, seams.network.connect, seams.random
         self._raft = raft
@@ -65,9 +67,11 @@ class Node:
         self._tasks = tasks
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
         self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
-        self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random)
-        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index)
+        self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random, limits.budget)
+        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, limits.budget)
+        self.limits = limits
         self.problems = host.problems
+        self.problems.sources.append(lambda: limits.problems(settings.id))
         self.catalog = Catalog(host, founding, raft)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
         self._storage = storage
@@ -81,7 +85,7 @@ class Node:
         surveyor = Surveyor(founding.cluster_id, *parts, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         dispatcher = Dispatcher(self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory)
-        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks)
+        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits)
 
     async def start(self) -> None:
         await self._storage.create_replicas([new for system in self._system for new in system.missing_replicas()])

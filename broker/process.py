@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, cast
 import trio
 
 from ..config.settings import GatewaySettings, ListenerSettings, Settings
+from ..gateway.admission import Limits
 from ..gateway.standalone import StandaloneGateway
 from ..partitions.clock import Clock
 from ..partitions.journal.sqlite_metastore import SqliteMetastore
@@ -57,7 +58,7 @@ def serve_gateway(settings: GatewaySettings) -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with closing(TcpNetwork(settings.listen)) as network, _http_socket(settings) as http_socket:
         logger.info("the gateway listens on %s", settings.listen)
-        gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock())
+        gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock(), Limits(settings))
         _run(gateway, _http_listener(http_socket, settings, settings.server))
 
 

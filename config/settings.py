@@ -60,6 +60,8 @@ class ListenerSettings(BaseModel):
     http: _Address | None = None
     http_timeout_ms: _Milliseconds = 30_000
     insecure: bool = False
+    memory_budget_mib: Annotated[_Integer, Field(ge=256, le=_MAX_INT32)] = 2048
+    max_connections: Annotated[_Integer, Field(ge=1, le=_MAX_INT32)] | None = None  # by default, two for each MiB
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property

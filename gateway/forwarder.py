@@ -7,13 +7,10 @@ import trio
 from ..partitions.clock import Clock
 from ..protocol.errors import ProtocolError
 from ..protocol.handshake import ClientHello, Welcome
-from ..protocol.limits import MIB
 from ..protocol.replies import Abandon, Code, Failure, Respond
 from ..protocol.requests import Request
 from .backend import Backend
 from .client.connection import Connect, Connection, Refused
-
-MAX_UNSENT_BYTES = 64 * MIB
 
 
 class _Queued:
@@ -32,18 +29,21 @@ class _Queued:
 class Forwarder:
     """One connection to each broker carries everything, so every producer's batches stay in order."""
 
-    def __init__(self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery) -> None:
+    def __init__(
+        self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery, max_unsent_bytes: int
+    ) -> None:
         self._backend = backend
         self._me = me
         self._connect = connect
         self._clock = clock
         self._tasks = tasks
+        self._max_unsent_bytes = max_unsent_bytes
         self._connections: dict[int, Connection] = {}
         self._dialling: dict[int, list[_Queued]] = {}
 
     def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
         if (connection := self._connections.get(broker)) and not connection.closed:
-            if connection.unsent_bytes > MAX_UNSENT_BYTES:  # what is unsent outlives the clients that gave up on it
+            if connection.unsent_bytes > self._max_unsent_bytes:  # it outlives the clients that gave up on it
                 respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
                 return None
             return partial(connection.cancel, connection.call(request, respond))

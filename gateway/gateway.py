@@ -3,8 +3,10 @@
 import trio
 
 from ..partitions.clock import Clock
+from ..protocol.errors import Unavailable
 from ..protocol.framing import FrameReader, encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
+from .admission import Limits
 from .backend import Backend
 from .caller import Caller
 from .client.connection import ByteStream, Connect
@@ -18,15 +20,20 @@ _PULSES_PER_SILENCE = 4
 class Gateway:
     """Keep `run` going in a task of `tasks`."""
 
-    def __init__(self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery) -> None:
+    def __init__(
+        self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery, limits: Limits
+    ) -> None:
+        self.limits = limits
         self._me = me
         self._clock = clock
-        self._router = Router(backend, Forwarder(backend, me, connect, clock, tasks), me.broker)
+        forwarder = Forwarder(backend, me, connect, clock, tasks, limits.budget.unsent_bytes)
+        self._router = Router(backend, forwarder, me.broker)
         self._connections: dict[NativeConnection, None] = {}
 
     async def run(self) -> None:
         while True:
             await self._clock.sleep(self._me.silence_ms / 1000 / _PULSES_PER_SILENCE)
+            self.limits.budget.watch(self._clock.now())
             for connection in self._connections:
                 connection.pulse()
 
@@ -40,10 +47,17 @@ class Gateway:
             reason = f"it belongs to cluster {self._me.cluster_id}, and this client has been talking to another"
             await say_farewell(stream, self._clock, Unwelcome(reason))
             return
-        await stream.send(encode_frame(self._me))
-        connection = NativeConnection(stream, frames, Caller(self._router, forwarded=hello.forwarding), self._clock)
+        try:
+            self.limits.admission.enter(forwarding=hello.forwarding)
+        except Unavailable as error:
+            await say_farewell(stream, self._clock, Unwelcome(str(error), passing=True))
+            return
+        caller = Caller(self._router, forwarded=hello.forwarding)
+        connection = NativeConnection(stream, frames, caller, self._clock, self.limits.budget, hello.forwarding)
         self._connections[connection] = None
         try:
+            await stream.send(encode_frame(self._me))
             await connection.run()
         finally:
             del self._connections[connection]
+            self.limits.admission.leave()

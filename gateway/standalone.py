@@ -14,6 +14,7 @@ from ..protocol.addresses import Address
 from ..protocol.errors import ProtocolError
 from ..protocol.framing import FrameReader
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
+from .admission import Limits
 from .client.connection import ByteStream, Connect
 from .client.pool import Pool
 from .client.scheduler import Scheduler
@@ -33,12 +34,18 @@ class StandaloneGateway:
     """It belongs to the first cluster that it reaches, and outlives any outage of it."""
 
     def __init__(
-        self, servers: list[Address], accept: Callable[[], Awaitable[ByteStream]], connect: Connect, clock: Clock
+        self,
+        servers: list[Address],
+        accept: Callable[[], Awaitable[ByteStream]],
+        connect: Connect,
+        clock: Clock,
+        limits: Limits,
     ) -> None:
         self._servers = servers
         self._accept = accept
         self._connect = connect
         self._clock = clock
+        self._limits = limits
         self._gateway: Gateway | None = None
         self._until_stopped = trio.CancelScope()
 
@@ -48,11 +55,13 @@ class StandaloneGateway:
     async def run(self) -> None:
         with self._until_stopped:
             async with anyio.create_task_group() as dials, trio.open_nursery() as tasks:
-                upstream = Upstream(Pool(Scheduler(dials, math.inf), self._connect, self._servers))
+                upstream = Upstream(
+                    Pool(Scheduler(dials, math.inf), self._connect, self._servers), self._limits.budget.unsent_bytes
+                )
                 tasks.start_soon(self._clock.run)
                 tasks.start_soon(self._listen, upstream, tasks)
                 me = await self._meet_cluster(upstream)
-                self._gateway = Gateway(upstream, me, self._connect, self._clock, tasks)
+                self._gateway = Gateway(upstream, me, self._connect, self._clock, tasks, self._limits)
                 logger.info("the gateway serves cluster %s", me.cluster_id)
                 await self._gateway.run()
 
@@ -71,7 +80,7 @@ class StandaloneGateway:
         frames = FrameReader()
         with closing(stream), suppress(OSError):
             try:
-                hello = await read_hello(stream, frames, _HELLOS, self._clock)
+                hello = await read_hello(stream, frames, _HELLOS, self._clock, self._limits.admission)
             except ProtocolError as error:
                 logger.warning("refused a connection: %s", error)
                 await say_farewell(stream, self._clock, Unwelcome(str(error)))

@@ -16,7 +16,6 @@ from ..protocol.requests import Append, Fetch, Positions, Request
 from .client.connection import Connection
 from .client.pool import Pool
 from .client.scheduler import nothing
-from .forwarder import MAX_UNSENT_BYTES
 
 NO_BROKER = 0  # what such a gateway calls itself in its Welcome
 
@@ -27,7 +26,8 @@ _DOUBTFUL = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED)
 
 
 class Upstream:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, max_unsent_bytes: int) -> None:
+        self._max_unsent_bytes = max_unsent_bytes
         self._pool = pool
         self._leaders: dict[str, dict[int, int]] = {}  # by topic id and partition, from the Routes that pass through
         self._other_gateway: Address | None = None
@@ -49,7 +49,7 @@ class Upstream:
         if (connection := self._connection(leader)) is None:
             respond(Failure(Code.UNAVAILABLE, self.problem()))
             return None
-        if connection.unsent_bytes > MAX_UNSENT_BYTES:
+        if connection.unsent_bytes > self._max_unsent_bytes:
             respond(Failure(Code.UNAVAILABLE, f"broker {connection.welcome.broker} is not keeping up with the gateway"))
             return None
         call_id = connection.call(request, partial(self._answered, partition, connection, respond))

@@ -9,6 +9,7 @@ import trio
 from msgspec import Struct, field
 
 from ..protocol.ids import PartitionId
+from .budget import Budget
 from .clock import Clock
 from .disk import Disk
 from .journal.key_index import KeyIndex
@@ -38,5 +39,6 @@ class Host(Struct, frozen=True):
     links: Links
     random: Random
     open_key_index: Callable[[PurePath], KeyIndex]
+    budget: Budget = field(default_factory=Budget)
     problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

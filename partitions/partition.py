@@ -14,6 +14,7 @@ from outcome import Outcome
 
 from ..protocol.limits import DEFAULT_SEGMENT_BYTES
 from .applier import Applier, M
+from .budget import LogShare
 from .clock import Alarm
 from .doorbell import Doorbell
 from .host import Host
@@ -65,6 +66,7 @@ class Partition(Generic[M]):
         self._inbox: list[Callable[[], object]] = []
         self._doorbell = Doorbell()
         self._writer = JournalWriter(host.disk, opened.journal, opened.log.commit_index, self._write_finished)
+        self._share = LogShare(host.budget, opened.log)
         self._proposals: Proposals | None = None
         self._priorities: tuple[int, ...] = ()
         self._reads: dict[int, Callable[[bool], None]] = {}
@@ -140,6 +142,7 @@ class Partition(Generic[M]):
         self.changed()
         if self._alarm:
             self._alarm.cancel()
+        self._share.release()
         while self._writer.busy or self._unsaved_votes:
             await self._doorbell.wait()
 
@@ -163,6 +166,7 @@ class Partition(Generic[M]):
         self._wake_at(min(raft.deadline_s, self._tidy_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
             self.changed()
+        self._share.update(leading=self._proposals is not None)
 
     def _propose(self, proposals: Proposals) -> None:
         proposals.give_up_if_stuck()
@@ -258,7 +262,14 @@ class Partition(Generic[M]):
         self.post(partial(self.raft.vote_saved, term, vote))
 
     def _load(self, job: Callable[[], T], loaded: Callable[[T], None]) -> None:
-        self.host.disk.submit(job, lambda result: self.post(lambda: loaded(result.unwrap())))
+        """A follower that returns may need entries of every partition at once, so loads take turns."""
+        pool, size_bytes = self.host.budget.replication, self.raft.state.settings.max_append_bytes
+
+        def finished(result: Outcome[T]) -> None:
+            self.post(lambda: loaded(result.unwrap()))
+            pool.give(size_bytes)
+
+        pool.take_then(size_bytes, partial(self.host.disk.submit, job, finished))
 
     def _snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
         if snapshot is not None:

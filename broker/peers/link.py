@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from ...gateway.client.connection import Connect, Refused, greet
+from ...partitions.budget import Budget
 from ...partitions.clock import Clock
 from ...partitions.doorbell import Doorbell
 from ...partitions.raft.settings import RaftSettings
@@ -44,6 +45,7 @@ class Link:
         clock: Clock,
         random: Random,
         settings: RaftSettings,
+        budget: Budget,
     ) -> None:
         self.peer = hello.receiver
         self.session: Session | None = None
@@ -54,6 +56,7 @@ class Link:
         self._clock = clock
         self._random = random
         self._settings = settings
+        self._budget = budget
         self._half: tuple[int, Connection] | None = None  # a control connection that awaits its data connection
         self._next: Session | None = None
         self._seeking = trio.CancelScope()
@@ -82,7 +85,7 @@ class Link:
         elif self._half and self._half[0] == hello.session:
             if self._next:
                 self._next.close()
-            self._next, self._half = Session(self._half[1], connection, self._settings), None
+            self._next, self._half = Session(self._half[1], connection, self._settings, self._budget), None
             self._seeking.cancel()
             if self.session:
                 self.session.end("it has connected again")
@@ -140,7 +143,7 @@ class Link:
         except BaseException:
             control.stream.close()
             raise
-        return Session(control, data, self._settings)
+        return Session(control, data, self._settings, self._budget)
 
     async def _open(self, address: Address, hello: PeerHello) -> Connection:
         stream, frames, _ = await greet(self._connect, address, hello, GREETINGS)

@@ -9,6 +9,7 @@ import trio
 
 from ...config.settings import Settings
 from ...gateway.client.connection import ByteStream, Connect
+from ...partitions.budget import Budget
 from ...partitions.clock import Clock
 from ...partitions.journal.metastore import Founding
 from ...partitions.partition import Partition
@@ -37,6 +38,7 @@ class Mesh:
         connect: Connect,
         clock: Clock,
         random: Random,
+        budget: Budget,
     ) -> None:
         self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
@@ -49,7 +51,7 @@ class Mesh:
         self._interval_s = raft.heartbeat_interval_s
         hello = partial(PeerHello, self._cluster_id, self._me, self._disk_ids[self._me], str(settings.address))
         self._links = {
-            peer: Link(hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft)
+            peer: Link(hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft, budget)
             for peer in self._disk_ids
             if peer != self._me
         }
