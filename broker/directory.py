@@ -3,10 +3,11 @@
 All of it is hints. A wrong one costs a hop or a retry, and never a wrong answer.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from ..config.settings import Settings
 from ..protocol.addresses import Address
+from ..protocol.cluster import BrokerStatus
 from ..protocol.ids import PartitionId
 from .catalog.model import BrokerEntry
 
@@ -38,6 +39,13 @@ class Directory:
     def advertised(self) -> dict[int, str]:
         """Where each broker says that it is."""
         return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
+
+    def listeners(self) -> dict[int, dict[str, str]]:
+        return {n: entry.listeners for n, entry in sorted(self._brokers().items()) if entry.listeners}
+
+    def describe(self, alive: Container[int]) -> list[BrokerStatus]:
+        listeners = self.listeners()
+        return [BrokerStatus(n, address, n in alive, listeners.get(n, {})) for n, address in self.advertised().items()]
 
     def addresses_of(self, broker: int) -> list[Address]:
         """The settings come first, so that an operator can correct an address without a quorum."""

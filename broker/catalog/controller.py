@@ -52,7 +52,8 @@ class Controller:
 
     def alter_topic(self, request: AlterTopic, respond: Respond) -> None:
         changes = request.retention_ms, request.retention_bytes, request.segment_bytes
-        self._catalog.submit(ChangeSettings(request.topic_id, *changes), respond)
+        shape = request.partitions, request.replicas
+        self._catalog.submit(ChangeSettings(request.topic_id, *changes, *shape), respond)
 
     def delete_topic(self, request: DeleteTopic, respond: Respond) -> Abandon:
         def verdict() -> Reply | None:
@@ -82,7 +83,7 @@ class Controller:
 
     def _routes(self, topic: TopicEntry) -> Routes:
         leaders = [self._directory.leader_of(partition) for partition, _ in topic.partitions()]
-        return Routes(topic.describe(), leaders, self._directory.advertised())
+        return Routes(topic.describe(), leaders, self._directory.advertised(), self._directory.listeners())
 
     def _locate_now(self, request: Locate, respond: Respond) -> None:
         def created(reply: Reply) -> None:

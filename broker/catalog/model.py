@@ -17,6 +17,7 @@ class BrokerEntry(_Stored, frozen=True):
     disk_id: str
     address: str
     priority: int
+    listeners: dict[str, str] = {}  # where it serves other protocols, by their names
 
 
 class Placement(_Stored, frozen=True):
@@ -73,6 +74,8 @@ class ChangeSettings(_Stored, frozen=True, tag=3):
     retention_ms: int | None
     retention_bytes: int | None
     segment_bytes: int | None
+    partitions: int | None = None
+    replicas: int | None = None
 
 
 class BeginDelete(_Stored, frozen=True, tag=4):

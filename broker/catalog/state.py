@@ -119,6 +119,8 @@ class CatalogState:
             old.index_keys,
         )
         _check_settings(settings)
+        if command.partitions is not None or command.replicas is not None:
+            raise Rejected("this broker cannot change the number of partitions or replicas")
         return self._put(replace(topic, settings=settings))
 
     def _note_sealed(self, topic: TopicEntry, numbers: set[int]) -> None:
