@@ -4,7 +4,7 @@ from functools import partial
 
 from ..partitions.clock import Clock
 from ..partitions.records.partition import RecordPartition
-from ..protocol.cluster import BrokerStatus, ClusterStatus, PartitionStatus
+from ..protocol.cluster import ClusterStatus, PartitionStatus
 from ..protocol.ids import CATALOG, PartitionId
 from ..protocol.replies import Respond, Status
 from .catalog.catalog import Catalog
@@ -70,7 +70,7 @@ class Surveyor:
     def _finish(self, survey_id: int) -> None:
         if survey := self._surveys.pop(survey_id, None):
             answers, respond = survey
-            brokers = [BrokerStatus(n, address, n in answers) for n, address in self._directory.advertised().items()]
+            brokers = self._directory.describe(answers)
             controller = self._directory.leader_of(CATALOG)
             controller = controller if controller in answers else None
             respond(Status(ClusterStatus(self._cluster_id, controller, brokers, self._partitions(answers))))

@@ -54,6 +54,7 @@ class BrokerStatus(Struct, frozen=True):
     id: int
     address: str
     alive: bool
+    listeners: dict[str, str] = {}  # where it serves other protocols, by their names
 
 
 class PartitionStatus(Struct, frozen=True):

@@ -101,12 +101,17 @@ class GetStatus(_Request, tag=8):
 
 
 class AlterTopic(_Request, tag=9):
-    """Answered by Topics, with one. None leaves a setting as it is, and 0 turns a retention off."""
+    """Answered by Topics, with one. None leaves a setting as it is, and 0 turns a retention off.
+
+    `partitions` can only grow. After a change of `replicas`, the answer does not wait for them to move.
+    """
 
     topic_id: TopicId
     retention_ms: int | None = None
     retention_bytes: int | None = None
     segment_bytes: int | None = None
+    partitions: int | None = None
+    replicas: int | None = None
 
 
 class TransferLeader(_Request, tag=10):

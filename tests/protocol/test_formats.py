@@ -51,7 +51,7 @@ TOPIC = {
     "segment_bytes": 2,
     "index_keys": True,
 }
-BROKER = {"id": 1, "address": "a:1", "alive": True}
+BROKER = {"id": 1, "address": "a:1", "alive": True, "listeners": {"http": "a:2"}}
 STATE = {
     "topic": "t",
     "partition": 0,
@@ -82,7 +82,10 @@ REQUESTS = [
     (requests.DeleteTopic(ID), [6, ID]),
     (requests.ListTopics(), [7]),
     (requests.GetStatus(), [8]),
-    (requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3), [9, ID, 1, 2, 3]),
+    (
+        requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3, partitions=4),
+        [9, ID, 1, 2, 3, 4, None],
+    ),
     (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
     (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
     (requests.Cancel(), [12]),
@@ -103,7 +106,7 @@ REPLIES = [
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
     (replies.Span(start=1, end=9, found=4), [3, 1, 9, 4]),
     (replies.Fetched([b"batch"], start=1, end=9, searched_to=4), [4, [b"batch"], 1, 9, 4]),
-    (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}]),
+    (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}, {}]),
     (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
     (
         replies.Status(ClusterStatus(ID, 1, [BrokerStatus(**BROKER)], [PartitionStatus(**STATE)])),
