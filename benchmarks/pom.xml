@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Names the jars that a Kafka broker runs from. Nothing is built. -->
+<!-- Names the jars that a Kafka broker and Kafka's tools run from. Nothing is built. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>quorumlog</groupId>
@@ -10,6 +10,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
+      <version>4.4.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
       <version>4.4.0</version>
     </dependency>
     <dependency>
