@@ -71,6 +71,9 @@ class Coordinator:
             case DeleteGroup():
                 self.store.submit(RemoveGroup(name), respond)
             case CommitPositions(_, member) if not member or (group and member in group.members):
+                if member and group and (refusal := group.refuse_commit(request.generation)):
+                    respond(refusal)
+                    return None
                 deleted = self._catalog.state.deleted  # these would come back after they had been forgotten
                 positions = [it for it in request.positions if it.partition.topic_id not in deleted]
                 self.store.submit(Commit(name, member, request.generation, positions, request.rewind), respond)

@@ -61,14 +61,17 @@ class Group:
             return None
         member = self.members.get(request.member)
         # Either would bring in a claim to partitions that is out of date.
-        if member is None and request.generation:
+        if member is None and request.generation != 0:
             respond(unknown_member(self.name))
             return None
-        if member and request.generation < member.known_generation:  # an old try, which was slow to arrive
+        if request.generation is None:  # as in Kafka, only the leader can ask to share out again for no reason
+            missed_answer = self.phase is Phase.SYNCING or member is not self._leader
+        elif member and request.generation < member.known_generation:  # an old try, which was slow to arrive
             respond(stale_generation(self.name))
             return None
-        missed_answer = self.phase is not Phase.JOINING and request.generation < self.generation
-        if member and missed_answer and member.entry.offers == request.offers:
+        else:
+            missed_answer = request.generation < self.generation
+        if member and missed_answer and self.phase is not Phase.JOINING and member.entry.offers == request.offers:
             self._answer(member, self._rebalancing)
             respond(self._joined(member))
             return None
@@ -106,6 +109,11 @@ class Group:
         member.held_heartbeat = self._clock.call_at(self._clock.now() + wait_s, partial(self._answer, member, Done()))
         self._renew(member)
         return abandon
+
+    def refuse_commit(self, generation: int) -> Failure | None:
+        """The log would take a member for a stranger until the generation that it has been told of is there."""
+        unlogged = generation == self.generation != self._store.state.group(self.name).generation.number
+        return self._rebalancing if unlogged else None
 
     def remove(self, *member_ids: str) -> None:
         gone = [self.members.pop(member_id) for member_id in member_ids if member_id in self.members]

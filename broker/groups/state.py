@@ -15,8 +15,8 @@ from ...protocol.replies import Code, Done, Failure, Reply
 from ..system import SystemMachine
 
 
-class _Stored(Struct, frozen=True, array_like=True):
-    """New fields go last, with a default."""
+class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """New fields go last, with a default. An older broker refuses them, since its next snapshot would lose them."""
 
 
 class MemberEntry(_Stored, frozen=True):

@@ -2,10 +2,22 @@
 
 import logging
 
-from ...protocol.batch import MERGED_FLAG, NO_OPTIONS, Envelope, Kind, body_of, check_batch, read_keys
+from ...protocol.batch import (
+    KAFKA_FORMAT,
+    MERGED_FLAG,
+    NO_OPTIONS,
+    Envelope,
+    Kind,
+    MissingExtra,
+    body_of,
+    check_batch,
+    check_kafka_batch,
+    read_keys,
+)
 from ...protocol.cluster import not_indexed
 from ...protocol.errors import Rejected, Unavailable
-from ...protocol.limits import MAX_BATCH_RECORDS, MAX_SOURCES
+from ...protocol.kafka_batch import BadTimestamp, TooLarge
+from ...protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCES
 from ...protocol.replies import Appended, Code, Done, Failure
 from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
 from ..journal.errors import StorageError
@@ -73,24 +85,46 @@ class RecordSequencer:
             return Admission(None, deleted(self._machine.topic))
 
         envelope.first_position, envelope.append_ms = state.end_position, append_ms
+        if self._versions and isinstance(proposal, IndexedProposal):
+            self._versions.forget_before(proposal.indexed_position)
+        if envelope.payload_format == KAFKA_FORMAT:
+            return self._admit_kafka(envelope, proposal.batch)
         batch = envelope.wrap(body_of(proposal.batch))
         if proposal.internal:
             state.take(envelope, batch)
             return Admission(batch, Done())
-        if self._versions and isinstance(proposal, IndexedProposal):
-            self._versions.forget_before(proposal.indexed_position)
         try:
             kind, reason = self._check(envelope, batch, proposal) or self._validate(envelope, batch)
         except Rejected as error:
             kind, reason = Kind.REJECTED, str(error)
         except Unavailable as error:
             return Admission(None, Failure(Code.UNAVAILABLE, str(error)))
+        return self._log(envelope, batch, kind, reason)
+
+    def _admit_kafka(self, envelope: Envelope, sent: bytes) -> Admission:
+        """Kafka's producers use the sequence of a rejected batch again, so a rejection is not logged."""
+        try:
+            check_kafka_batch(envelope, sent)
+        except (Rejected, MissingExtra) as error:
+            refusal = Failure(_KAFKA_CODES.get(type(error), Code.REJECTED), str(error))
+            return Admission(None, refusal, work_bytes=MAX_BATCH_BYTES)
+        batch = envelope.wrap(body_of(sent))
+        kind, reason = self._validate(envelope, batch)
+        if kind is Kind.REJECTED:
+            admission = Admission(None, Failure(Code.REJECTED, _printable(reason).decode()))
+        else:
+            admission = self._log(envelope, batch, kind, reason)
+        admission.work_bytes = envelope.uncompressed_bytes
+        return admission
+
+    def _log(self, envelope: Envelope, batch: bytes, kind: Kind, reason: str) -> Admission:
+        state = self._state
         if kind is Kind.RECORDS:
             state.take(envelope, batch)
             if self._versions:
                 self._versions.add(read_keys(envelope, batch), state.end_position)
             return Admission(batch, Appended(kind, envelope.first_position), envelope.newest_ms)
-        reason_bytes = reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace")
+        reason_bytes = _printable(reason)
         note = envelope.wrap_note(kind, reason_bytes)
         state.take(Envelope.of(note), note)
         return Admission(note, Appended(kind, envelope.first_position, reason_bytes.decode()))
@@ -132,6 +166,11 @@ class RecordSequencer:
 
 
 _KINDS = {Verdict.OK: Kind.RECORDS, Verdict.SKIP: Kind.SKIPPED, Verdict.ERROR: Kind.REJECTED}
+_KAFKA_CODES: dict[type, Code] = {TooLarge: Code.TOO_LARGE, BadTimestamp: Code.BAD_TIMESTAMP}
+
+
+def _printable(reason: str) -> bytes:
+    return reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace")
 
 
 def deleted(topic: str) -> Failure:

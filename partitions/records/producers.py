@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-from ...protocol.batch import SEQUENCE_MODULUS, Envelope, next_sequence
+from ...protocol.batch import FOLLOWS_FLAG, KAFKA_FORMAT, NO_PRODUCER, SEQUENCE_MODULUS, Envelope, next_sequence
 from ...protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
 from ...protocol.replies import Appended, Code, Failure
 
@@ -13,7 +13,7 @@ MAX_PRODUCERS = 100_000
 _MAX_CLOCK_STEP_MS = 30_000
 
 
-class Remembered(Struct, frozen=True, array_like=True, gc=False):
+class Remembered(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     sequence: int
     count: int
     kind: int
@@ -21,14 +21,14 @@ class Remembered(Struct, frozen=True, array_like=True, gc=False):
     reason: str
 
 
-class Producer(Struct, frozen=True, array_like=True, gc=False):
+class Producer(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     id: int
     epoch: int
     seen_ms: int  # on the log's clock
     batches: tuple[Remembered, ...]  # oldest first, and never empty
 
 
-class SavedProducers(Struct, array_like=True):
+class SavedProducers(Struct, array_like=True, forbid_unknown_fields=True):
     clock_ms: int = 0
     last_append_ms: int = 0
     producers: list[Producer] = []
@@ -45,16 +45,21 @@ class Producers:
 
     def judge(self, envelope: Envelope, age_ms: int, append_ms: int) -> Appended | Failure | None:
         """None for the producer's next batch, the first outcome for a repeat, and otherwise a refusal."""
-        producer = self._by_id.get(envelope.producer_id)
+        if envelope.producer_id == NO_PRODUCER:
+            return None
+        producer, kafka = self._by_id.get(envelope.producer_id), envelope.payload_format == KAFKA_FORMAT
         if producer is None:
             if age_ms > PRODUCER_MEMORY_MS // 2:
                 return _FORGOTTEN
             if len(self._by_id) >= MAX_PRODUCERS and not self._clock_has_stood_still(append_ms):
                 return _FULL
+            if kafka and not envelope.flags & FOLLOWS_FLAG:  # it numbers on after any silence, and may be forgotten
+                return None
         if producer is None or envelope.epoch > producer.epoch:
             return None if envelope.sequence == 0 else _GAP
         if envelope.epoch < producer.epoch:
-            return Failure(Code.REJECTED, f"the batch has epoch {envelope.epoch}; its producer is at {producer.epoch}")
+            code = Code.OLD_EPOCH if kafka else Code.REJECTED
+            return Failure(code, f"the batch has epoch {envelope.epoch}; its producer is at {producer.epoch}")
         newest = producer.batches[-1]
         behind = (next_sequence(newest.sequence, newest.count) - envelope.sequence) % SEQUENCE_MODULUS
         if behind == 0:
@@ -67,6 +72,8 @@ class Producers:
     def remember(self, envelope: Envelope, reason: str) -> None:
         if envelope.append_ms != self._last_append_ms:
             self._advance_clock(envelope.append_ms)
+        if envelope.producer_id == NO_PRODUCER:
+            return
         batch = Remembered(envelope.sequence, envelope.count, envelope.kind, envelope.first_position, reason)
         known = self._by_id.pop(envelope.producer_id, None)
         earlier = known.batches[1 - REMEMBERED_BATCHES :] if known and known.epoch == envelope.epoch else ()

@@ -7,6 +7,9 @@ the first position and the append time into the header. The checksum covers what
 import struct
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Annotated, Self
 
 import lz4.block
@@ -16,17 +19,21 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from .columns import Columns, check_columns, pack_columns, unpack_columns, unpack_keys
-from .errors import Rejected
+from .errors import QuorumlogError, Rejected
 from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES
 from .records import Record
 
 BATCH_VERSION = 1
-NATIVE_FORMAT = 0  # 1 is kept for Kafka's record batches
+NATIVE_FORMAT = 0
+KAFKA_FORMAT = 1  # see `kafka_batch`; the leader fills in the uncompressed size and the newest timestamp
+NO_PRODUCER = -1  # of a Kafka batch that is not numbered
 SEQUENCE_MODULUS = 2**31
 MAX_EPOCH = 2**15 - 1
 
 # The batch joins calls that must not share a validator's verdict.
 MERGED_FLAG = 1
+# A Kafka batch was sent behind one that is not known to be written, so it cannot be its producer's first.
+FOLLOWS_FLAG = 2
 
 _HEADER = struct.Struct("<BBBBBqqqqhiIIII")
 HEADER_BYTES = _HEADER.size
@@ -34,6 +41,10 @@ _COMPRESS_FROM_BYTES = 512
 _ACCELERATION = 4  # gives up sooner on bytes that do not shrink, at a small cost in size
 _MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
 _Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class MissingExtra(QuorumlogError, OSError):
+    """This installation cannot read Kafka's batches. To a replica that is like a file that it may not open."""
 
 
 class Kind(IntEnum):
@@ -122,6 +133,10 @@ def kind_of(batch: bytes) -> int:
     return batch[1]
 
 
+def format_of(batch: bytes) -> int:
+    return batch[2]
+
+
 def body_of(batch: bytes) -> memoryview:
     return memoryview(batch)[HEADER_BYTES:]
 
@@ -174,6 +189,34 @@ def check_batch(envelope: Envelope, batch: bytes) -> Options:
     return options
 
 
+def check_kafka_batch(envelope: Envelope, batch: bytes) -> None:
+    """As `check_batch`, and it completes the envelope."""
+    if envelope.kind != Kind.RECORDS or envelope.codec or envelope.options_bytes or envelope.flags & ~FOLLOWS_FLAG:
+        raise Rejected("a Kafka batch has no kind, codec, options or flags of Quorumlog's")
+    found = kafka_records().check_records(_checked_body(envelope, batch), envelope.count)
+    envelope.uncompressed_bytes, envelope.newest_ms = found
+
+
+@cache
+def kafka_records() -> ModuleType:
+    """It is slow to import, and its libraries are optional."""
+    try:
+        return import_module(".kafka_records", __package__)
+    except ImportError as error:
+        raise MissingExtra(
+            f"a broker lacks {error.name}, which Kafka's records need: run `pip install 'quorumlog[kafka]'` on each"
+        ) from None
+
+
+def as_native(envelope: Envelope, batch: bytes) -> bytes:
+    """A stored batch of records, in the native format."""
+    if envelope.payload_format == NATIVE_FORMAT:
+        return batch
+    native, body = pack_batch(read_columns(envelope, batch))
+    native.first_position, native.append_ms = envelope.first_position, envelope.append_ms
+    return native.wrap(body)
+
+
 def options_of(envelope: Envelope, batch: bytes) -> Options:
     if not envelope.options_bytes:
         return NO_OPTIONS
@@ -184,11 +227,16 @@ def options_of(envelope: Envelope, batch: bytes) -> Options:
 
 
 def read_columns(envelope: Envelope, batch: bytes) -> Columns:
+    if envelope.payload_format == KAFKA_FORMAT:
+        columns: Columns = kafka_records().read_records(_checked_body(envelope, batch))
+        return columns
     return unpack_columns(_payload(envelope, batch))
 
 
 def read_keys(envelope: Envelope, batch: bytes) -> Sequence[bytes | None]:
-    """Empty if all are null."""
+    """It may be empty if all are null."""
+    if envelope.payload_format == KAFKA_FORMAT:
+        return read_columns(envelope, batch).keys
     return unpack_keys(_payload(envelope, batch))
 
 
@@ -205,11 +253,15 @@ def _check_size(count: int, size_bytes: int) -> None:
         raise Rejected(f"a batch of {size_bytes:,} bytes before compression is over the limit of 8 MiB")
 
 
-def _payload(envelope: Envelope, batch: bytes) -> bytes:
+def _checked_body(envelope: Envelope, batch: bytes) -> memoryview:
     body = body_of(batch)
     if crc32.iscsi(body) != envelope.checksum:
         raise Rejected("the batch fails its checksum")
-    stored = body[envelope.options_bytes :]
+    return body
+
+
+def _payload(envelope: Envelope, batch: bytes) -> bytes:
+    stored = _checked_body(envelope, batch)[envelope.options_bytes :]
     payload: bytes
     if envelope.codec == Codec.NONE:
         payload = bytes(stored)

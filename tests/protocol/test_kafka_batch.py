@@ -1,0 +1,108 @@
+"""Kafka's batches: what is accepted reads back whole, in either format, and nothing else is accepted."""
+
+import random
+
+import pytest
+from kafka.record.default_records import DefaultRecordBatch
+
+from quorumlog import Record, Rejected
+from quorumlog.protocol.batch import NATIVE_FORMAT, Envelope, as_native, check_batch, check_kafka_batch, read_batch
+from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.kafka_batch import BadTimestamp, Corrupt, TooLarge, envelope_for, placed
+from quorumlog.protocol.kafka_records import build_batch
+
+from .kafka_batches import CODECS, TIME_MS, batch, bomb, raw_batch, record, varint
+
+
+def stored(data):
+    envelope = envelope_for(data)
+    check_kafka_batch(envelope, envelope.wrap(data))
+    envelope.first_position = 10
+    return envelope, envelope.wrap(data)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_records_read_back_whole_as_stored_and_as_native(codec):
+    records = record(0, None, b"k", [(b"h", None), ("é".encode(), b"")], 5) + record(1, b"v" * 70_000, delta_ms=-5)
+    envelope, kept = stored(raw_batch(records, 2, codec=codec))
+    native = as_native(envelope, kept)
+    expected = [
+        Record("t", 0, 10, TIME_MS + 5, b"k", None, (("h", None), ("é", b""))),
+        Record("t", 0, 11, TIME_MS - 5, None, b"v" * 70_000, ()),
+    ]
+    assert list(read_batch(kept, "t", 0)) == list(read_batch(native, "t", 0)) == expected
+    assert (envelope.newest_ms, envelope.uncompressed_bytes) == (TIME_MS + 5, len(records))
+    assert Envelope.of(native).payload_format == NATIVE_FORMAT
+    check_batch(Envelope.of(native), native)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [Columns((), [b"a", None], [7]), Columns([b"", None], [b"", b"b"], [2**63 - 1, 0], [(), (("h", None),)])],
+)
+def test_another_library_reads_a_native_batch_as_kafkas(columns):
+    parsed = DefaultRecordBatch(b"".join(placed(build_batch(columns), 40)))
+    assert parsed.validate_crc()
+    found = [Record("t", 0, r.offset, r.timestamp, r.key, r.value, tuple(r.headers)) for r in parsed]
+    assert found == list(columns.records("t", 0, 40))
+
+
+ONE = record(0, b"a")
+WRONG = {
+    "empty": (b"", Rejected),
+    "cut short": (batch(b"a")[:-1], Rejected),
+    "two batches": (batch(b"a") * 2, Rejected),
+    "flipped bit": (batch(b"a")[:-1] + b"\1", Corrupt),
+    "no records": (raw_batch(b"", 0), Rejected),
+    "too few records": (raw_batch(ONE, 2), Rejected),
+    "too many records": (raw_batch(ONE + record(1, b"b"), 1), Rejected),
+    "offsets with a gap": (raw_batch(ONE + record(2, b"b"), 2), Rejected),
+    "last offset": (raw_batch(ONE, 1, last=4), Rejected),
+    "absurd length": (raw_batch(varint(20) + b"\0\0\0" + varint(2**63 - 1) + bytes(7), 1), Rejected),
+    "header name not UTF-8": (raw_batch(record(0, b"a", headers=[(b"\xff", b"")]), 1), Rejected),
+    "header without a name": (raw_batch(record(0, b"a", headers=[(None, b"")]), 1), Rejected),
+    "transactional": (batch(b"a", attributes=0x10), Rejected),
+    "control": (batch(b"a", attributes=0x20), Rejected),
+    "unknown codec": (batch(b"a", attributes=5), Rejected),
+    "negative sequence": (batch(b"a", producer=(1, 0, -1)), Rejected),
+    "broker's time": (batch(b"a", attributes=0x08), BadTimestamp),
+    "no time": (batch(b"a", time_ms=-1), BadTimestamp),
+    "too many for a batch": (raw_batch(ONE, 65_537), TooLarge),
+} | {f"not {codec}": (batch(b"abc", attributes=n), Rejected) for codec, (n, _) in CODECS.items() if n}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_batch_is_rejected(name):
+    data, error = WRONG[name]
+    with pytest.raises(Rejected) as raised:
+        stored(data)
+    assert type(raised.value) is error
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_bomb_is_too_large(codec):
+    with pytest.raises(TooLarge, match="8 MiB"):
+        stored(bomb(codec))
+
+
+def test_limits_are_those_of_a_native_batch():
+    stored(batch(bytes(4 << 20)))
+    with pytest.raises(TooLarge, match="4 MiB"):
+        stored(batch(bytes((4 << 20) + 1)))
+    with pytest.raises(TooLarge, match="headers"):
+        stored(raw_batch(varint(524_298) + b"\0\0\0\1\1" + varint(262_145) + b"\0\1" * 262_145, 1))
+
+
+def test_damaged_records_are_rejected_or_readable():
+    draw, records = random.Random(1), record(0, b"value", b"key", [(b"h", b"x")]) + record(1, None)
+    rejected = 0
+    for _ in range(2000):
+        damaged = bytearray(records[: draw.choice([99, draw.randrange(1, len(records))])])
+        damaged[draw.randrange(len(damaged))] = draw.choice([0, 1, 0xFF, draw.randrange(256)])
+        try:
+            envelope, kept = stored(raw_batch(bytes(damaged), 2))
+        except Rejected:
+            rejected += 1
+        else:
+            assert [it.position for it in read_batch(as_native(envelope, kept), "t", 0)] == [10, 11]
+    assert 1000 < rejected < 2000
