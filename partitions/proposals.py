@@ -12,6 +12,7 @@ from .state_machine import Proposal, Sequencer
 MAX_WAITING_BYTES = 32 * MIB
 _PROPOSAL_OVERHEAD_BYTES = 256
 _MAX_PROPOSALS_AT_ONCE = 2048  # which bounds how long one step keeps the event loop
+_MAX_WORK_BYTES = 4 * MIB  # likewise, for batches that are small only while compressed
 
 
 class Proposals:
@@ -51,12 +52,14 @@ class Proposals:
         lowest_position, newest_ms = sequencer.end_position, 0
         batches: list[bytes] = []
         room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
+        work_bytes = 0
         for _ in range(_MAX_PROPOSALS_AT_ONCE):
-            if not self._waiting or room_bytes <= 0:
+            if not self._waiting or room_bytes <= 0 or work_bytes >= _MAX_WORK_BYTES:
                 break
             proposal = self._waiting.popleft()
             self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
             admission = sequencer.admit(proposal, append_ms)
+            work_bytes += admission.work_bytes
             if admission.batch is not None:
                 batches.append(admission.batch)
                 room_bytes -= len(admission.batch)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ..protocol.replies import Reply, Respond
-from .journal.errors import newer_format
+from .journal.errors import StorageError, newer_format
 from .raft.entries import ApplicationEntry
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ class Admission(Struct, gc=False):
     batch: bytes | None
     reply: Reply
     newest_record_ms: int = 0
+    work_bytes: int = 0  # decompressed to decide on it, if the size of the batch does not show that
 
 
 class Sequencer(Protocol):
@@ -63,4 +64,7 @@ def encode_versioned(value: object) -> bytes:
 def decode_versioned(data: bytes | memoryview, decoder: msgspec.msgpack.Decoder[T], what: str) -> T:
     if data[0] > STATE_VERSION:
         raise newer_format(what, data[0], STATE_VERSION)
-    return decoder.decode(memoryview(data)[1:])
+    try:
+        return decoder.decode(memoryview(data)[1:])
+    except msgspec.ValidationError as error:  # it has passed a checksum, so this is how it was written
+        raise StorageError(f"{what} is from a newer broker ({error}): upgrade Quorumlog") from None

@@ -5,6 +5,7 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from ...protocol.addresses import Address
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
@@ -153,9 +154,8 @@ class Core:
         return member
 
     async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> None:
-        checked = place("to", to)
-        name, selection = group_name(name), select(topic, partition, to)
-        if isinstance(checked, dict) and not any(partition in (None, each) for each in checked):
+        name, selection = group_name(name), replace(select(topic, partition), start=place("to", to))
+        if isinstance(selection.start, dict) and not any(partition in (None, each) for each in selection.start):
             wanted = "any partition" if partition is None else f"partition {partition}"
             raise ValueError(f"to has no position for {wanted}, so the reset would move nothing")
         deadline = self.scheduler.new_deadline()

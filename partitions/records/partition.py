@@ -23,6 +23,7 @@ from .committed import Committed, batches_of
 from .machine import RecordMachine, deleted
 from .retention import due_trim, max_segment_bytes, must_roll
 from .state import seal_batch, trim_batch
+from .transcoding import answer_natively
 
 T = TypeVar("T")
 
@@ -62,6 +63,8 @@ class RecordPartition(Partition[RecordMachine]):
 
     def fetch(self, request: Fetch, respond: Respond) -> Abandon | None:
         """Committed records never change, so any replica that has them may serve them."""
+        if not request.as_stored:
+            respond = partial(answer_natively, self.host.disk, request, respond)
         if request.wait:
             if (reply := self._push(request)) is None:
                 self._standing[respond] = request

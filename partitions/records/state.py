@@ -16,7 +16,7 @@ class Trim(Struct, frozen=True, array_like=True):
     position: int = 0
 
 
-class _Saved(Struct, array_like=True):
+class _Saved(Struct, array_like=True, forbid_unknown_fields=True):
     end_position: int
     start: Trim
     sealed: bool

@@ -25,6 +25,10 @@ class Code(IntEnum):
     GROUP_NOT_EMPTY = 9
     UNAUTHENTICATED = 10  # the token has been withdrawn
     FORBIDDEN = 11  # the token lacks the right
+    # Final, and only for Kafka's batches.
+    TOO_LARGE = 15
+    BAD_TIMESTAMP = 16
+    OLD_EPOCH = 17
     # Passing: ask again.
     NOT_LEADER = 20
     UNAVAILABLE = 21

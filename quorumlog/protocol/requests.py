@@ -66,6 +66,7 @@ class Fetch(_Request, tag=3):
     wait: bool = False
     consistency: Consistency = Consistency.LINEARIZABLE
     key: StreamKey | None = None
+    as_stored: bool = False  # otherwise Kafka's batches are turned into native ones
 
 
 class Locate(_Request, tag=4):
@@ -142,7 +143,7 @@ class JoinGroup(_Request, tag=13):
 
     group: str
     member: Annotated[str, Meta(min_length=1, max_length=255)]
-    generation: int
+    generation: int | None  # None for a Kafka client's later joins, which do not say
     kind: Name  # members of different kinds cannot share a group
     offers: Annotated[list[Offer], Meta(max_length=16)]  # the preferred first
     session_ms: _Timeout

@@ -72,7 +72,7 @@ REQUESTS = [
     (requests.Positions(PARTITION, Consistency.LEASE, time_ms=4, key=b"k", last=5), [2, [ID, 3], "lease", 4, b"k", 5]),
     (
         requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True, key=b"k"),
-        [3, [ID, 3], 4, 5, True, "linearizable", b"k"],
+        [3, [ID, 3], 4, 5, True, "linearizable", b"k", False],
     ),
     (requests.Locate("t", create=True), [4, "t", False, True]),
     (
@@ -192,6 +192,8 @@ def test_constants_keep_their_values():
     assert values(Code) == (
         "REJECTED=1 TOPIC_NOT_FOUND=2 TOPIC_EXISTS=3 FORGOTTEN=4 "
         "REBALANCING=5 UNKNOWN_MEMBER=6 STALE_GENERATION=7 INCONSISTENT_GROUP=8 GROUP_NOT_EMPTY=9 "
+        "UNAUTHENTICATED=10 FORBIDDEN=11 "
+        "TOO_LARGE=15 BAD_TIMESTAMP=16 OLD_EPOCH=17 "
         "NOT_LEADER=20 UNAVAILABLE=21 SEQUENCE_GAP=22 INTERRUPTED=23"
     )
     assert str(CATALOG) == "0" * 32 + "-0"
