@@ -1,43 +1,41 @@
 """Answers `status` by asking every broker that is in touch. It needs no quorum."""
 
+from collections import defaultdict
 from functools import partial
+from typing import Any
 
-from ..partitions.clock import Clock
+from msgspec.structs import replace
+
+from ..partitions.host import Host
+from ..partitions.partition import Partition
 from ..partitions.records.partition import RecordPartition
 from ..protocol.cluster import ClusterStatus, PartitionStatus
-from ..protocol.ids import CATALOG, PartitionId
+from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.replies import Respond, Status
 from .catalog.catalog import Catalog
 from .catalog.placement import leader_order
+from .diagnosis import diagnose
 from .directory import Directory
 from .peers.mesh import Mesh
 from .peers.wire import ReplicaStatus, StatusQuery, StatusReply
-from .replicas import Replicas
 
-_Answers = dict[int, list[ReplicaStatus]]
+_Answers = dict[int, StatusReply]
 
 
 class Surveyor:
     def __init__(
-        self,
-        cluster_id: str,
-        catalog: Catalog,
-        replicas: Replicas,
-        directory: Directory,
-        mesh: Mesh,
-        clock: Clock,
-        patience_s: float,
+        self, cluster_id: str, catalog: Catalog, directory: Directory, mesh: Mesh, host: Host, patience_s: float
     ) -> None:
         self._cluster_id = cluster_id
         self._catalog = catalog
-        self._replicas = replicas
         self._directory = directory
         self._mesh = mesh
-        self._clock = clock
+        self._clock = host.clock
+        self._problems = host.problems
         self._patience_s = patience_s
         self._surveys: dict[int, tuple[_Answers, Respond]] = {}
         self._last_id = 0
-        mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, StatusReply(query.id, self._own_replicas()))
+        mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query.id))
         mesh.handlers[StatusReply] = self._on_reply
 
     def survey(self, respond: Respond) -> None:
@@ -58,45 +56,62 @@ class Surveyor:
         for broker in self._directory.alive():
             if broker != self._directory.me:
                 self._mesh.tell(broker, StatusQuery(survey_id))
-        self._on_reply(self._directory.me, StatusReply(survey_id, self._own_replicas()))
+        self._on_reply(self._directory.me, self._own_reply(survey_id))
 
     def _on_reply(self, broker: int, reply: StatusReply) -> None:
         if reply.id in self._surveys:
             answers, _ = self._surveys[reply.id]
-            answers[broker] = reply.replicas
+            answers[broker] = reply
             if answers.keys() >= set(self._directory.alive()):
                 self._finish(reply.id)
 
     def _finish(self, survey_id: int) -> None:
         if survey := self._surveys.pop(survey_id, None):
             answers, respond = survey
-            brokers = self._directory.describe(answers)
-            controller = self._directory.leader_of(CATALOG)
-            controller = controller if controller in answers else None
-            respond(Status(ClusterStatus(self._cluster_id, controller, brokers, self._partitions(answers))))
+            respond(Status(self._summarise(answers)))
 
-    def _own_replicas(self) -> list[ReplicaStatus]:
-        return [_describe(each.running) for each in self._replicas.hosted.values() if each.running]
+    def _own_reply(self, survey_id: int) -> StatusReply:
+        problems = [replace(it, broker=it.broker or self._directory.me) for it in self._problems.current()]
+        return StatusReply(survey_id, list(map(_describe, self._mesh.running())), problems)
 
-    def _partitions(self, answers: _Answers) -> list[PartitionStatus]:
-        reports = [(broker, replica) for broker, replicas in answers.items() for replica in replicas]
-        reports.sort(key=lambda pair: (pair[1].leading and pair[1].term, pair[1].commit_index, pair[1].term))
-        best: dict[PartitionId, tuple[int, ReplicaStatus]] = {pair[1].partition: pair for pair in reports}
-        state, partitions = self._catalog.state, []
-        for name, topic in sorted(state.named.items()):
-            for partition, placement in [] if topic.deleting else topic.partitions():
-                order = list(leader_order(placement, state.brokers))
-                broker, it = best.get(partition) or (0, ReplicaStatus(partition, 0, False, 0, order, [], [], 0, 0))
-                voters = [n for n in dict.fromkeys(order + it.voters) if n in (it.voters or order)]
-                in_sync = [n for n in voters if n in it.in_sync and n in answers]
-                role = broker if it.leading else None, it.term
-                members = voters, it.learners, in_sync
-                partitions.append(PartitionStatus(name, partition.number, *role, *members, it.start, it.end))
-        return partitions
+    def _summarise(self, answers: _Answers) -> ClusterStatus:
+        reports: dict[PartitionId, dict[int, ReplicaStatus]] = defaultdict(dict)
+        for broker in sorted(answers):
+            for replica in answers[broker].replicas:
+                reports[replica.partition][broker] = replica
+        state = self._catalog.state
+        partitions = [
+            _combine(name, partition, list(leader_order(placement, state.brokers)), reports[partition])
+            for name, topic in sorted(state.named.items())
+            if not topic.deleting
+            for partition, placement in topic.partitions()
+        ]
+        order = list(self._catalog.leader_order())
+        catalog, groups = (_combine("", partition, order, reports[partition]) for partition in (CATALOG, GROUPS))
+        brokers = self._directory.describe(answers)
+        noted = [problem for broker in sorted(answers) for problem in answers[broker].problems]
+        problems = diagnose(brokers, catalog, groups, partitions, noted)
+        return ClusterStatus(self._cluster_id, catalog.leader, brokers, partitions, problems)
 
 
-def _describe(partition: RecordPartition) -> ReplicaStatus:
-    raft, state = partition.raft, partition.machine.state
+def _combine(
+    topic: str, partition: PartitionId, order: list[int], reports: dict[int, ReplicaStatus]
+) -> PartitionStatus:
+    """The newest leader's word counts, or failing that the furthest replica's."""
+    broker, best = max(
+        reports.items(),
+        key=lambda pair: (pair[1].leading and pair[1].term, pair[1].commit_index, pair[1].term),
+        default=(0, ReplicaStatus(partition, 0, False, 0, order, [], [], 0, 0)),
+    )
+    voters = [n for n in dict.fromkeys(order + best.voters) if n in (best.voters or order)]
+    members = voters, best.learners, [n for n in voters if n in best.in_sync and n in reports]
+    lag = {n: max(0, best.end - report.end) for n, report in reports.items() if n in voters or n in best.learners}
+    leader = broker if best.leading else None
+    return PartitionStatus(topic, partition.number, leader, best.term, *members, best.start, best.end, lag)
+
+
+def _describe(partition: Partition[Any]) -> ReplicaStatus:
+    raft, records = partition.raft, partition.machine.state if isinstance(partition, RecordPartition) else None
     configuration, leader = raft.log.configuration, raft.leading
     voters = [member for member in configuration.members if configuration.is_voter(member)]
     return ReplicaStatus(
@@ -107,6 +122,6 @@ def _describe(partition: RecordPartition) -> ReplicaStatus:
         [voter.broker for voter in voters],
         [learner.broker for learner in configuration.learners],
         [voter.broker for voter in voters if leader and leader.keeps_up(voter)],
-        state.start.position,
-        state.end_position,
+        records.start.position if records else 0,
+        records.end_position if records else 0,
     )

@@ -5,11 +5,15 @@ from typing import Annotated
 
 from typer import Option
 
-from ...protocol.cluster import ClusterStatus, PartitionStatus
+from ...partitions.problems import NOTICE
+from ...protocol.cluster import ClusterStatus, PartitionStatus, Problem
 from ...protocol.errors import QuorumlogError
+from ..logs import printable
 from .options import AsJson
-from .output import counted, emit_json, emit_line, emit_table
+from .output import emit_json, emit_line, emit_table
 from .target import Target, client_command
+
+_FAULTS_NAMED = 3
 
 
 @client_command
@@ -18,17 +22,18 @@ def status(
     as_json: AsJson = False,
     check: Annotated[bool, Option("--check", help="Exit with 1 if the cluster is degraded.")] = False,
 ) -> None:
-    """Show brokers and partitions.
+    """Show brokers, partitions, and what is wrong.
 
     This works without a quorum too, as far as the contacted broker can see.
     """
     with target.client() as client:
         cluster = client.status()
-    faults = "; ".join(faults_of(cluster))
+    faults = faults_of(cluster)
     if as_json:
         emit_json(cluster)
     else:
-        emit_line(f"cluster {cluster.cluster_id} is {f'degraded: {faults}' if faults else 'healthy'}\n")
+        emit_line(f"cluster {cluster.cluster_id} is {'degraded' if faults else 'healthy'}\n")
+        _emit_problems(cluster.problems)
         emit_table(
             ["broker", "address", "state", "role"],
             [
@@ -45,19 +50,17 @@ def status(
             emit_line()
             emit_partitions(cluster.partitions)
     if check and faults:
-        raise QuorumlogError(f"the cluster is degraded: {faults}")
+        rest = f"; and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
+        raise QuorumlogError(f"the cluster is degraded: {printable('; '.join(faults[:_FAULTS_NAMED]))}{rest}")
 
 
 def faults_of(cluster: ClusterStatus) -> list[str]:
-    faults = [f"broker {broker.id} is down" for broker in cluster.brokers if not broker.alive]
-    if cluster.controller is None:
-        faults.append("no controller")
-    led = [partition for partition in cluster.partitions if partition.leader is not None]
-    if leaderless := len(cluster.partitions) - len(led):
-        faults.append(f"{counted(leaderless, 'partition')} without a leader")
-    if lagging := sum(not set(partition.replicas) <= set(partition.in_sync) for partition in led):
-        faults.append(f"{counted(lagging, 'partition')} with a replica out of sync")
-    return faults
+    return [problem.message for problem in cluster.problems if problem.severity != NOTICE]
+
+
+def _emit_problems(problems: Iterable[Problem]) -> None:
+    for it in problems:
+        emit_line(f"{it.severity + ':':<10}{printable(it.message)}\n{'':<10}{printable(it.cure)}\n")
 
 
 def emit_partitions(partitions: Iterable[PartitionStatus]) -> None:

@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...protocol.errors import QuorumlogError
-from . import appends, groups, reads, topics
+from ..monitor import Monitor
+from . import appends, groups, probes, reads, topics
 from .errors import ErrorCode, Refusal, error_response, json_response
 from .openapi import document
 from .operation import Operation, Service
@@ -17,14 +18,14 @@ from .operation import Operation, Service
 OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS, *groups.OPERATIONS]
 
 
-def make_app(service: Service) -> Starlette:
+def make_app(service: Service, monitor: Monitor) -> Starlette:
     """It expects a `Gate` in front."""
     by_path: dict[str, dict[str, Operation]] = {}
     for operation in OPERATIONS:
         by_path.setdefault(operation.path, {})[operation.method] = operation
     routes = [Route(path, partial(_answer, service, it), methods=list(it)) for path, it in by_path.items()]
     app = Starlette(
-        routes=[*routes, Route("/openapi.json", _openapi)],
+        routes=[*routes, Route("/openapi.json", _openapi), *probes.routes(monitor)],
         exception_handlers={HTTPException: _no_route, QuorumlogError: _failed, Exception: _failed},
     )
     app.router.redirect_slashes = False

@@ -1,0 +1,75 @@
+"""What is wrong with the cluster as a whole, from what its brokers say of their replicas."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ..partitions.problems import CRITICAL, NOTICE, WARNING
+from ..protocol.cluster import BrokerStatus, PartitionStatus, Problem
+
+_NAMED = 3  # partitions in one message
+_PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica
+_ELECT = "bring a majority of the replicas up and in touch; if they are lost for good, see `cluster force-recover`"
+_CATCH_UP = "a replica catches up by itself while its broker is up; if it does not, see that broker's log and disk"
+
+
+def diagnose(
+    brokers: list[BrokerStatus],
+    catalog: PartitionStatus,
+    groups: PartitionStatus,
+    partitions: list[PartitionStatus],
+    noted: list[Problem],
+) -> list[Problem]:
+    """All problems, the gravest first. `noted` are those that the brokers have found in themselves."""
+    problems = [*_of_brokers(brokers), *_of_system(catalog, groups), *_of_topics(partitions), *_abridged(noted)]
+    return sorted(problems, key=lambda it: {CRITICAL: 0, NOTICE: 2}.get(it.severity, 1))
+
+
+def _of_brokers(brokers: list[BrokerStatus]) -> Iterator[Problem]:
+    for it in brokers:
+        if not it.alive:
+            cure = f"start it, or check the network to {it.address}; if it is gone for good, `cluster remove {it.id}`"
+            yield Problem("broker_down", WARNING, f"broker {it.id} is down", cure, it.id)
+
+
+def _of_system(catalog: PartitionStatus, groups: PartitionStatus) -> Iterator[Problem]:
+    for it, name, kind, consequence in (
+        (catalog, "the catalog", "no_controller", "no controller, so topics cannot be made, changed or deleted"),
+        (groups, "the store of groups", "no_coordinator", "no coordinator, so groups can neither join nor commit"),
+    ):
+        if it.leader is None:
+            yield Problem(kind, CRITICAL, consequence, _ELECT)
+        elif behind := _behind(it):
+            yield Problem("system_under_replicated", WARNING, f"{name} is out of sync on {_brokers(behind)}", _CATCH_UP)
+
+
+def _of_topics(partitions: list[PartitionStatus]) -> Iterator[Problem]:
+    if leaderless := [it for it in partitions if it.leader is None]:
+        yield Problem("leaderless", CRITICAL, _partitions(leaderless, "without a leader"), _ELECT)
+    if lagging := [it for it in partitions if it.leader is not None and _behind(it)]:
+        where = _brokers(set().union(*map(_behind, lagging)))
+        yield Problem("under_replicated", WARNING, _partitions(lagging, f"out of sync on {where}"), _CATCH_UP)
+
+
+def _abridged(noted: list[Problem]) -> Iterator[Problem]:
+    seen: Counter[tuple[str, str, int | None]] = Counter()
+    for it in noted:
+        seen[it.kind, it.severity, it.broker] += 1
+        if seen[it.kind, it.severity, it.broker] <= _PER_KIND:
+            yield it
+    for (kind, severity, broker), count in seen.items():
+        if count > _PER_KIND:
+            message = f"broker {broker} has {count - _PER_KIND} more of the kind {kind}"
+            yield Problem(kind, severity, message, "see that broker's log", broker)
+
+
+def _behind(partition: PartitionStatus) -> set[int]:
+    return set(partition.replicas) - set(partition.in_sync)
+
+
+def _brokers(ids: set[int]) -> str:
+    return f"broker{'s' * (len(ids) > 1)} {', '.join(map(str, sorted(ids)))}"
+
+
+def _partitions(partitions: list[PartitionStatus], state: str) -> str:
+    names = ", ".join(f"{it.topic}/{it.partition}" for it in partitions[:_NAMED]) + ", ..." * (len(partitions) > _NAMED)
+    return f"{len(partitions)} partition{'s' * (len(partitions) > 1)} {state} ({names})"

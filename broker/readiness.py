@@ -1,0 +1,124 @@
+"""Whether this broker has caught up since it was away, so that the next one can be taken down.
+
+A replica proves it with a linearizable read of its own, and the proof stands until the replica stops or the broker is
+cut off. So another broker's death takes nobody's readiness away, and a probe of a settled broker sends no message.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ..partitions.clock import Clock
+from ..partitions.partition import Partition
+from ..partitions.supervisor import Supervisor
+from ..protocol.ids import CATALOG, PartitionId
+from .catalog.catalog import Catalog
+from .directory import Directory
+
+_PROOFS_AT_ONCE = 256
+_LEADERLESS_TIMEOUTS = 3  # after this many election timeouts, a partition's leader is no longer waited for
+
+
+class Readiness:
+    def __init__(
+        self,
+        catalog: Catalog,
+        replicas: Mapping[PartitionId, Supervisor[Any, Any]],
+        directory: Directory,
+        clock: Clock,
+        election_timeout_s: float,
+    ) -> None:
+        self._catalog = catalog
+        self._replicas = replicas
+        self._directory = directory
+        self._clock = clock
+        self._patience_s = _LEADERLESS_TIMEOUTS * election_timeout_s
+        self._owed: set[PartitionId] | None = None  # known once the catalog has caught up
+        self._proofs: dict[Partition[Any], int] = {}  # the index that each must have on its disk
+        self._asking: set[Partition[Any]] = set()
+        self._leaderless_since_s: dict[PartitionId, float] = {}
+        self._sessions: dict[int, object] = {}
+
+    def objection(self) -> str | None:
+        """Why the broker is not ready. This asks for the proofs that are missing, so a later call may know more."""
+        self._notice_return()
+        if self._owed is None and (reason := self._shortfall(CATALOG, [])):
+            return f"{reason}: that needs a majority of the brokers up and in touch"
+        wanted = self._wanted()
+        if self._owed is None:
+            self._owed = set(wanted)
+        reasons = []
+        for partition, voters in wanted.items():
+            if partition in self._owed:
+                reasons.append(self._shortfall(partition, voters))
+            elif (running := self._running(partition)) and running.raft.log.configuration.is_voter(running.me):
+                # A new topic must not make every broker unready at once. It is only watched from now on.
+                self._owed.add(partition)
+                self._proofs[running] = 0
+        self._owed &= wanted.keys()
+        self._proofs = {replica: index for replica, index in self._proofs.items() if not replica.stopped}
+        found = [reason for reason in reasons if reason]
+        if len(found) > 1:
+            return f"{found[0]}; {len(found)} replicas are not ready in all"
+        return found[0] if found else None
+
+    def _notice_return(self) -> None:
+        """Begin afresh when a majority is in touch again. While it is not, the fault may as well be the others'."""
+        sessions, brokers = self._directory.claims, len(self._catalog.brokers)
+        if 2 * len(sessions) > brokers:
+            # Each session has claims of its own, so these show a break that fell between two probes.
+            unbroken = sum(claims is self._sessions.get(broker) for broker, claims in sessions.items())
+            if 2 * unbroken <= brokers:
+                self._owed = None
+                self._proofs.clear()
+                self._leaderless_since_s.clear()
+            self._sessions = dict(sessions)
+
+    def _wanted(self) -> dict[PartitionId, list[int]]:
+        """The partitions that count on this broker, and the brokers that should be their voters."""
+        wanted = {it: list(self._catalog.leader_order()) for it in self._replicas if it.topic_id == CATALOG.topic_id}
+        for topic in self._catalog.state.topics.values():
+            for partition, placement in [] if topic.deleting else topic.partitions():
+                if placement.member_on(self._directory.me):
+                    wanted[partition] = placement.brokers
+        return wanted
+
+    def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
+        if (replica := self._running(partition)) is None:
+            supervisor = self._replicas.get(partition)
+            return supervisor.problem if supervisor else "a replica has yet to be made"
+        log = replica.raft.log
+        if replica not in self._proofs:
+            self._ask(replica)
+            if voters and self._has_nobody_to_follow(partition, voters):
+                return None
+        if log.durable_index < self._proofs.get(replica, math.inf):
+            return f"{replica.label} has not caught up"
+        if self._directory.me in voters and not log.configuration.is_voter(replica.me):
+            return f"{replica.label} has no vote yet"
+        return None
+
+    def _ask(self, replica: Partition[Any]) -> None:
+        led = self._directory.leader_of(replica.id) is not None
+        if led and replica not in self._asking and len(self._asking) < _PROOFS_AT_ONCE:
+            self._asking.add(replica)
+            replica.confirm(partial(self._answered, replica))
+
+    def _answered(self, replica: Partition[Any], current: bool) -> None:
+        self._asking.remove(replica)
+        if current:
+            self._proofs[replica] = replica.raft.log.commit_index
+
+    def _has_nobody_to_follow(self, partition: PartitionId, voters: list[int]) -> bool:
+        """A partition that is down through no fault of this broker's must not keep the rest out of service."""
+        in_touch = sum(broker in self._directory.claims for broker in voters)
+        may_be_led_out_of_sight = len(voters) / 2 < in_touch < len(voters)
+        if may_be_led_out_of_sight or self._directory.leader_of(partition) is not None:
+            self._leaderless_since_s.pop(partition, None)
+            return False
+        now_s = self._clock.now()
+        return now_s - self._leaderless_since_s.setdefault(partition, now_s) >= self._patience_s
+
+    def _running(self, partition: PartitionId) -> Partition[Any] | None:
+        return supervisor.running if (supervisor := self._replicas.get(partition)) else None

@@ -1,0 +1,108 @@
+"""When a broker says that the next one may be taken down, on the simulated cluster."""
+
+import trio
+
+from tests.simulation.cluster import simulated
+
+
+def objection(cluster, broker):
+    node = cluster[broker].node
+    return node.readiness.objection() if node else "starting"
+
+
+async def ready(cluster, *brokers):
+    await cluster.until(lambda: not any(objection(cluster, broker) for broker in brokers))
+
+
+async def objections(cluster, broker, seconds):
+    seen = set()
+    for _ in range(10 * seconds):
+        seen.add(objection(cluster, broker))
+        await trio.sleep(0.1)
+    return seen
+
+
+@simulated()
+async def test_restarted_broker_is_ready_only_with_all_that_it_missed_on_its_disk(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=3)
+        await ready(cluster, 1, 2, 3)
+        cluster[3].kill()
+        await log.reset_group("g", "t", to="earliest")
+        for n in range(30):
+            await log.append("t", b"%d" % n, partition=n % 3)
+        missed = {it.id: it.raft.log.commit_index for n in (1, 2) for it in led_by(cluster, n)}
+        assert len(missed) == 5
+        cluster[3].disk_latency_s = 0.2
+        cluster[3].start()
+        await ready(cluster, 3)
+        assert all(cluster.replicas(it)[3].raft.log.durable_index >= index for it, index in missed.items())
+
+
+def led_by(cluster, broker):
+    return [replica for replica in cluster[broker].node.mesh.running() if replica.raft.leading]
+
+
+@simulated()
+async def test_broker_that_comes_back_cut_off_is_never_ready(cluster):
+    cluster[3].kill()
+    with cluster.isolating(3):
+        cluster[3].start()
+        assert None not in await objections(cluster, 3, 10)
+        assert "needs a majority of the brokers" in objection(cluster, 3)
+    await ready(cluster, 3)
+
+
+@simulated()
+async def test_broker_that_cannot_reach_one_leader_is_not_ready(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=3)
+        await log.append("t", b"x", partition=1)
+    assert cluster.leader(cluster.partition_id("t", 1)) == 2
+    cluster[3].kill()
+    with cluster.network.cutting([2], [3]):
+        await trio.sleep(3)
+        cluster[3].start()
+        assert None not in await objections(cluster, 3, 10)
+        assert "t/1 has not caught up" in objection(cluster, 3)
+
+
+@simulated()
+async def test_deaths_and_new_topics_leave_the_others_ready(cluster):
+    await ready(cluster, 1, 2, 3)
+    async with cluster.client() as log, trio.open_nursery() as tasks:
+        tasks.start_soon(lambda: log.create_topic("t", partitions=3))
+        for _ in range(100):
+            assert objection(cluster, 2) is None
+            await trio.sleep(0.001)
+    for victim in (1, 3):
+        cluster[victim].kill()
+        assert await objections(cluster, 2, 4) == {None}
+
+
+@simulated()
+async def test_bare_majority_is_ready_after_a_cold_start_though_some_partitions_stay_down(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("pairs", partitions=3, replicas=2)
+        await log.append("pairs", b"x")
+    for machine in cluster.machines:
+        machine.cut_power()
+    cluster[1].start()
+    cluster[2].start()
+    await ready(cluster, 1, 2)
+    assert None in [cluster.leader(cluster.partition_id("pairs", n)) for n in range(3)]
+
+
+@simulated()
+async def test_broker_that_was_cut_off_between_probes_proves_itself_again(cluster):
+    async with cluster.client(only=1) as log:
+        await log.create_topic("t")
+        await ready(cluster, 3)
+        with cluster.isolating(3):
+            await cluster.until(lambda: cluster[3].node.directory.alive() == [3])
+            await log.append("t", b"missed")
+            cluster[3].disk_latency_s = 0.5
+        await cluster.until(lambda: cluster[3].node.directory.alive() == [1, 2, 3])
+        assert objection(cluster, 3)
+        await ready(cluster, 3)
+        assert cluster.replicas(cluster.partition_id("t"))[3].machine.state.end_position == 1
