@@ -5,6 +5,7 @@ cut off. So another broker's death takes nobody's readiness away, and a probe of
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -41,27 +42,28 @@ class Readiness:
         self._sessions: dict[int, object] = {}
 
     def objection(self) -> str | None:
-        """Why the broker is not ready. This asks for the proofs that are missing, so a later call may know more."""
+        """Why the broker is not ready. Anyone may ask, so it names no topic.
+
+        This sends for the proofs that are missing, so a later call may know more.
+        """
         self._notice_return()
         if self._owed is None and (reason := self._shortfall(CATALOG, [])):
-            return f"{reason}: that needs a majority of the brokers up and in touch"
+            return f"the catalog is {reason}: it needs a majority of the brokers up and in touch"
         wanted = self._wanted()
         if self._owed is None:
             self._owed = set(wanted)
-        reasons = []
+        reasons: Counter[str | None] = Counter()
         for partition, voters in wanted.items():
             if partition in self._owed:
-                reasons.append(self._shortfall(partition, voters))
+                reasons[self._shortfall(partition, voters)] += 1
             elif (running := self._running(partition)) and running.raft.log.configuration.is_voter(running.me):
                 # A new topic must not make every broker unready at once. It is only watched from now on.
                 self._owed.add(partition)
                 self._proofs[running] = 0
         self._owed &= wanted.keys()
         self._proofs = {replica: index for replica, index in self._proofs.items() if not replica.stopped}
-        found = [reason for reason in reasons if reason]
-        if len(found) > 1:
-            return f"{found[0]}; {len(found)} replicas are not ready in all"
-        return found[0] if found else None
+        found = ", ".join(f"{count} {reason}" for reason, count in reasons.items() if reason)
+        return f"of {len(wanted)} replicas: {found}; `quorumlog status` says which" if found else None
 
     def _notice_return(self) -> None:
         """Begin afresh when a majority is in touch again. While it is not, the fault may as well be the others'."""
@@ -86,17 +88,16 @@ class Readiness:
 
     def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
         if (replica := self._running(partition)) is None:
-            supervisor = self._replicas.get(partition)
-            return supervisor.problem if supervisor else "a replica has yet to be made"
+            return "not running"
         log = replica.raft.log
         if replica not in self._proofs:
             self._ask(replica)
             if voters and self._has_nobody_to_follow(partition, voters):
                 return None
         if log.durable_index < self._proofs.get(replica, math.inf):
-            return f"{replica.label} has not caught up"
+            return "not caught up"
         if self._directory.me in voters and not log.configuration.is_voter(replica.me):
-            return f"{replica.label} has no vote yet"
+            return "not yet voting"
         return None
 
     def _ask(self, replica: Partition[Any]) -> None:
