@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ...partitions.problems import NOTICE
 from ...protocol.cluster import ClusterStatus, PartitionStatus, Problem
 from ...protocol.errors import QuorumlogError
 from ..logs import printable
@@ -55,7 +54,7 @@ def status(
 
 
 def faults_of(cluster: ClusterStatus) -> list[str]:
-    return [problem.message for problem in cluster.problems if problem.severity != NOTICE]
+    return [problem.message for problem in cluster.problems if problem.severity != "notice"]
 
 
 def _emit_problems(problems: Iterable[Problem]) -> None:
