@@ -29,6 +29,7 @@ from .dispatch import Dispatcher
 from .groups.coordinator import Coordinator
 from .network import Network
 from .peers.mesh import Mesh
+from .readiness import Readiness
 from .replicas import Replicas
 from .status import Surveyor
 from .steward import Steward
@@ -82,7 +83,8 @@ class Node:
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
         me = BrokerEntry(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
         self._steward = Steward(me, *parts)
-        surveyor = Surveyor(founding.cluster_id, *parts, raft.election_timeout_s)
+        self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
+        surveyor = Surveyor(founding.cluster_id, self.catalog, self.directory, self.mesh, host, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         dispatcher = Dispatcher(self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory)
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits)

@@ -16,6 +16,7 @@ import trio
 
 from ..config.settings import GatewaySettings, ListenerSettings, Settings
 from ..gateway.admission import Limits
+from ..gateway.monitor import Monitor
 from ..gateway.standalone import StandaloneGateway
 from ..partitions.clock import Clock
 from ..partitions.journal.sqlite_metastore import SqliteMetastore
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
 _OPEN_FILES = (1_048_576, 10_240)  # to try in turn: macOS states no hard limit, and still has one
+_STARTING = "the broker is starting, or waiting for its peers: see its log"
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ def serve(settings: Settings) -> None:
         metastore = SqliteMetastore(settings.data / "metastore.db")
         seams = Seams(Clock(), LocalDisk(), metastore, network, Random())
         broker = Broker(settings, raft_settings(settings), seams, validator)
-        _run(broker, _http_listener(http_socket, settings, [settings.local_address]))
+        monitor = Monitor(lambda: broker.node.readiness.objection() if broker.node else _STARTING)
+        _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor))
 
 
 def serve_gateway(settings: GatewaySettings) -> None:
@@ -59,7 +62,8 @@ def serve_gateway(settings: GatewaySettings) -> None:
     with closing(TcpNetwork(settings.listen)) as network, _http_socket(settings) as http_socket:
         logger.info("the gateway listens on %s", settings.listen)
         gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock(), Limits(settings))
-        _run(gateway, _http_listener(http_socket, settings, settings.server))
+        monitor = Monitor(gateway.objection)
+        _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor))
 
 
 def _allow_open_files() -> None:
@@ -79,7 +83,7 @@ def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.so
 
 
 def _http_listener(
-    listening: socket.socket | None, settings: ListenerSettings, servers: list[Address]
+    listening: socket.socket | None, settings: ListenerSettings, servers: list[Address], monitor: Monitor
 ) -> "HttpListener | None":
     if listening is None:
         return None
@@ -87,12 +91,13 @@ def _http_listener(
 
     logger.info("HTTP is at http://%s", settings.http)
     timeout_s = settings.http_timeout_ms / 1000
-    return HttpListener(listening, ",".join(map(str, servers)), timeout_s=timeout_s, any_host=settings.insecure)
+    addresses = ",".join(map(str, servers))
+    return HttpListener(listening, addresses, monitor, timeout_s=timeout_s, any_host=settings.insecure)
 
 
-def _run(server: Broker | StandaloneGateway, http: "HttpListener | None") -> None:
+def _run(server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListener | None") -> None:
     try:
-        trio.run(_run_until_signalled, server, http)
+        trio.run(_run_until_signalled, server, monitor, http)
     except ExceptionGroup as group:
         cause: BaseException = group
         while isinstance(cause, ExceptionGroup):
@@ -102,7 +107,9 @@ def _run(server: Broker | StandaloneGateway, http: "HttpListener | None") -> Non
         raise
 
 
-async def _run_until_signalled(server: Broker | StandaloneGateway, http: "HttpListener | None") -> None:
+async def _run_until_signalled(
+    server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListener | None"
+) -> None:
     async def watch() -> None:
         async for _ in signals:
             if http:  # first, since the requests that are under way need the broker
@@ -112,6 +119,7 @@ async def _run_until_signalled(server: Broker | StandaloneGateway, http: "HttpLi
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
         async with trio.open_nursery() as tasks:
             tasks.start_soon(watch)
+            tasks.start_soon(monitor.run)
             await server.run()
             tasks.cancel_scope.cancel()
 

@@ -46,16 +46,23 @@ class StandaloneGateway:
         self._connect = connect
         self._clock = clock
         self._limits = limits
+        self._upstream: Upstream | None = None
         self._gateway: Gateway | None = None
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
         self._until_stopped.cancel()
 
+    def objection(self) -> str | None:
+        """Why it is not ready for clients."""
+        if self._upstream and self._upstream.welcome() is None:
+            return self._upstream.problem()
+        return None if self._gateway else "the gateway is starting"
+
     async def run(self) -> None:
         with self._until_stopped:
             async with anyio.create_task_group() as dials, trio.open_nursery() as tasks:
-                upstream = Upstream(
+                upstream = self._upstream = Upstream(
                     Pool(Scheduler(dials, math.inf), self._connect, self._servers), self._limits.budget.unsent_bytes
                 )
                 tasks.start_soon(self._clock.run)

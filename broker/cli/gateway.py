@@ -5,7 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS
-from .serve import ConfigFile, Http, Insecure, start_logging
+from ..logs import start_logging
+from .serve import ConfigFile, Http, Insecure, LogFormat
 
 
 def gateway(
@@ -16,6 +17,7 @@ def gateway(
         str | None,
         Option(metavar="HOST:PORT,...", help=f"One or more brokers of the cluster.  [default: {DEFAULT_ADDRESS}]"),
     ] = None,
+    log_format: LogFormat = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a stateless gateway to a cluster.
@@ -24,9 +26,9 @@ def gateway(
     """
     from ...config.loader import load_gateway_settings
 
-    flags = {"listen": listen, "http": http, "server": server, "insecure": insecure or None}
+    flags = {"listen": listen, "http": http, "server": server, "log_format": log_format, "insecure": insecure or None}
     settings = load_gateway_settings(config, flags)
-    start_logging(settings.log_level)
+    start_logging(settings.log_level, settings.log_format)
 
     from ..process import serve_gateway
 

@@ -1,17 +1,20 @@
 """`quorumlog serve`: one broker, in the foreground."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS
+from ..logs import start_logging
 
 ConfigFile = Annotated[
     Path | None, Option("--config", envvar="QUORUMLOG_CONFIG", metavar="FILE", help="A TOML file of settings.")
 ]
 Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Serve the HTTP API there.  [default: off]")]
+LogFormat = Annotated[
+    str | None, Option("--log-format", metavar="text|json", help="How the log on stderr is written.  [default: text]")
+]
 Insecure = Annotated[
     bool, Option("--insecure", help="Allow listening beyond loopback, with no encryption or authentication.")
 ]
@@ -41,6 +44,7 @@ def serve(
     validator: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
     ] = None,
+    log_format: LogFormat = None,
     insecure: Insecure = False,
 ) -> None:
     """Run one broker until SIGTERM or Ctrl-C.
@@ -58,15 +62,12 @@ def serve(
         "priority": priority,
         "http": http,
         "validator": validator,
+        "log_format": log_format,
         "insecure": insecure or None,
     }
     settings = load_settings(config, flags)
-    start_logging(settings.log_level)
+    start_logging(settings.log_level, settings.log_format)
 
     from ..process import serve as run_broker
 
     run_broker(settings)
-
-
-def start_logging(level: str) -> None:
-    logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")

@@ -7,6 +7,7 @@ from msgspec.msgpack import Decoder
 
 from ...partitions.journal.metastore import Founder, Founding
 from ...partitions.raft.messages import Message
+from ...protocol.cluster import Problem
 from ...protocol.handshake import Unwelcome
 from ...protocol.ids import PartitionId
 from ..catalog.model import Report
@@ -91,6 +92,7 @@ class StatusQuery(_Frame, tag=5):
 class StatusReply(_Frame, tag=6):
     id: int
     replicas: list[ReplicaStatus]
+    problems: list[Problem]
 
 
 Frame = Beat | Addressed | Claim | ToController | StatusQuery | StatusReply

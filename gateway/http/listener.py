@@ -9,6 +9,7 @@ from typing import Self
 import trio
 
 from ..client.async_client import AsyncClient
+from ..monitor import Monitor
 from .app import make_app
 from .connections import Connections
 from .gate import Gate
@@ -25,9 +26,12 @@ logger = logging.getLogger(__name__)
 class HttpListener:
     """A context manager that serves on a listening socket, which it then owns, as a client of `servers`."""
 
-    def __init__(self, listening: socket.socket, servers: str, *, timeout_s: float, any_host: bool) -> None:
+    def __init__(
+        self, listening: socket.socket, servers: str, monitor: Monitor, *, timeout_s: float, any_host: bool
+    ) -> None:
         self._listening = listening
         self._servers = servers
+        self._monitor = monitor
         self._timeout_s = timeout_s
         self._any_host = any_host
         self._stopping = threading.Event()
@@ -58,7 +62,7 @@ class HttpListener:
     async def _run(self) -> None:
         async with AsyncClient(self._servers, timeout=self._timeout_s) as client:
             service = Service(client)
-            connections = Connections(Gate(make_app(service), any_host=self._any_host))
+            connections = Connections(Gate(make_app(service, self._monitor), any_host=self._any_host))
             async with trio.open_nursery() as serving:
                 async with trio.open_nursery() as accepting:
                     accepting.start_soon(self._accept, connections, serving)

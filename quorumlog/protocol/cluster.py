@@ -58,7 +58,10 @@ class BrokerStatus(Struct, frozen=True):
 
 
 class PartitionStatus(Struct, frozen=True):
-    """`replicas` begins with the preferred leader. Without a leader, the figures are those of the furthest replica."""
+    """`replicas` begins with the preferred leader. Without a leader, the figures are those of the furthest replica.
+
+    `lag` says how many records each running replica's broker has yet to learn have committed.
+    """
 
     topic: str
     partition: int
@@ -69,6 +72,7 @@ class PartitionStatus(Struct, frozen=True):
     in_sync: list[int]
     start: int
     end: int
+    lag: dict[int, int] = {}
 
 
 class ClusterStatus(Struct, frozen=True):
@@ -78,6 +82,7 @@ class ClusterStatus(Struct, frozen=True):
     controller: int | None
     brokers: list[BrokerStatus]
     partitions: list[PartitionStatus]
+    problems: list[Problem] = []  # the gravest first
 
 
 class Group(Struct, frozen=True):

@@ -62,6 +62,7 @@ STATE = {
     "in_sync": [1],
     "start": 4,
     "end": 5,
+    "lag": {1: 0, 2: 3},
 }
 SHARE, SHARE_FIELDS = Share("m", [PARTITION], b"share"), ["m", [[ID, 3]], b"share"]
 SAVED, SAVED_FIELDS = SavedPosition(PARTITION, 9, "note"), [[ID, 3], 9, "note"]
@@ -110,7 +111,7 @@ REPLIES = [
     (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
     (
         replies.Status(ClusterStatus(ID, 1, [BrokerStatus(**BROKER)], [PartitionStatus(**STATE)])),
-        [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE]}],
+        [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE], "problems": []}],
     ),
     (replies.Done(), [8]),
     (replies.Pulse(), [9]),

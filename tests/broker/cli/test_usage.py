@@ -11,9 +11,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus
 from quorumlog.broker.cli.app import app
-from quorumlog.broker.cli.status import faults_of
 from quorumlog.broker.local_cluster import free_ports
 from quorumlog.config.settings import GatewaySettings, Settings
 from tests.cluster.support import failure, run
@@ -97,20 +95,6 @@ def test_dev_names_a_data_directory_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     line = failure("dev", "--brokers", 1, "--port", free_ports(1)[0], "--data", tmp_path / "file")
     assert f"cannot make the directory {tmp_path}/file" in line
-
-
-def test_each_kind_of_degradation_is_named():
-    def partition(leader, in_sync):
-        return PartitionStatus("t", 0, leader, 1, [1, 2], [], in_sync, 0, 0)
-
-    up, down = BrokerStatus(1, "a:1", True), BrokerStatus(2, "b:1", False)
-    assert faults_of(ClusterStatus("c", 1, [up], [partition(1, [2, 1])])) == []
-    assert faults_of(ClusterStatus("c", None, [up, down], [partition(None, []), partition(1, [1])])) == [
-        "broker 2 is down",
-        "no controller",
-        "1 partition without a leader",
-        "1 partition with a replica out of sync",
-    ]
 
 
 def test_every_flag_and_setting_is_in_the_manual():
