@@ -4,36 +4,12 @@ import pytest
 import trio
 
 from quorumlog.gateway import native
-from quorumlog.gateway.client.connection import greet, receive
-from quorumlog.protocol.framing import encode_frame
-from quorumlog.protocol.handshake import GREETINGS, ClientHello
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import KIB, MAX_PACKED_BYTES
-from quorumlog.protocol.replies import ANSWERS, Code, Pulse, Span
-from quorumlog.protocol.requests import Append, Call, Fetch, Positions, TransferLeader
+from quorumlog.protocol.replies import Code, Span
+from quorumlog.protocol.requests import Append, Fetch, Positions, TransferLeader
 from tests.simulation.cluster import simulated
-from tests.simulation.network import Port, address_of
-from tests.simulation.process import Process
-
-
-class Raw:
-    @classmethod
-    async def connect(cls, cluster, broker):
-        self, port = cls(), Port(cluster.network, "raw", Process())
-        self.stream, self.frames, _ = await greet(port.connect, address_of(broker), ClientHello(), GREETINGS)
-        self.last_id = 0
-        return self
-
-    async def send(self, *requests):
-        calls = [Call(self.last_id + n, request) for n, request in enumerate(requests, 1)]
-        self.last_id += len(calls)
-        await self.stream.send(b"".join(map(encode_frame, calls)))
-
-    async def reply(self):
-        while (answer := self.frames.next(ANSWERS)) is None or isinstance(answer.reply, Pulse):
-            if answer is None:
-                self.frames.feed(await receive(self.stream))
-        return answer.reply
+from tests.simulation.raw import Raw
 
 
 async def new_partition(cluster, log):
