@@ -8,8 +8,9 @@ from its records, and nothing is said of a key unless the two agree.
 
 import hashlib
 import sqlite3
+import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path, PurePath
 
 from sqlite_utils import Database
@@ -38,16 +39,56 @@ def short_key(key: bytes) -> bytes:
     return key if len(key) < _DIGEST_BYTES else hashlib.sha256(key).digest()
 
 
+class OpenIndexes:
+    """Those of one process. Each open one holds two files and a cache, so those that have rested longest are closed."""
+
+    def __init__(self, max_resting: int, max_cache_bytes: int) -> None:
+        self.max_cache_bytes = max_cache_bytes
+        self._max_resting = max_resting
+        self._resting: dict[KeyIndex, None] = {}
+        self._closing: set[KeyIndex] = set()
+        self._changed = threading.Condition()
+
+    def new_index(self, directory: PurePath) -> "KeyIndex":
+        return KeyIndex(directory, self)
+
+    def wake(self, index: "KeyIndex") -> None:
+        """From now on, no other thread touches it."""
+        with self._changed:
+            self._changed.wait_for(lambda: index not in self._closing)
+            self._resting.pop(index, None)
+
+    def rest(self, index: "KeyIndex") -> None:
+        with self._changed:
+            self._resting[index] = None
+            if len(self._resting) <= self._max_resting:
+                return
+            oldest = next(iter(self._resting))
+            del self._resting[oldest]
+            self._closing.add(oldest)
+        try:
+            with suppress(sqlite3.Error):  # its owner finds out when it opens it again
+                oldest._shut()
+        finally:
+            with self._changed:
+                self._closing.remove(oldest)
+                self._changed.notify_all()
+
+
 class KeyIndex:
     """Methods block, run one at a time, and raise sqlite3.Error. After one, `discard` it."""
 
-    def __init__(self, directory: PurePath) -> None:
+    def __init__(self, directory: PurePath, others: OpenIndexes | None = None) -> None:
         self.end_position = 0
+        self._others = others
         self._path = Path(directory, FILE_NAME)
         self._opened: Database | None = None
         self._checked_keys: set[bytes] = set()
 
     def open(self) -> None:
+        """Before the first use, and again after each `rest`."""
+        if self._others:
+            self._others.wake(self)
         if self._opened is not None:
             return
         with ExitStack() as cleanup:
@@ -91,17 +132,27 @@ class KeyIndex:
         (first,) = self._database.execute(f"SELECT min(position) FROM ({newest})", [key, end, last]).fetchone()
         return end if first is None else int(first)
 
+    def rest(self) -> None:
+        """It may be closed to make room for another."""
+        if self._others and self._opened is not None:
+            self._others.rest(self)
+
     def close(self) -> None:
-        database, self._opened = self._opened, None
-        self._checked_keys.clear()
-        if database is not None:
-            database.close()
+        if self._others:
+            self._others.wake(self)
+        self._shut()
 
     def discard(self) -> None:
         """The next `open` starts from nothing."""
         self.end_position = 0
         self.close()
         self._remove()
+
+    def _shut(self) -> None:
+        database, self._opened = self._opened, None
+        self._checked_keys.clear()
+        if database is not None:
+            database.close()
 
     @property
     def _database(self) -> Database:
@@ -112,6 +163,8 @@ class KeyIndex:
         """Returns the end position."""
         for pragma in ("locking_mode=EXCLUSIVE", "journal_mode=WAL", "synchronous=NORMAL"):
             database.execute(f"PRAGMA {pragma}").fetchall()
+        if self._others:  # it covers the caches of all databases together
+            database.execute(f"PRAGMA soft_heap_limit={self._others.max_cache_bytes}").fetchall()
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version == 0:
             first = ["INSERT INTO progress VALUES (0, ~0)", f"PRAGMA user_version={FORMAT_VERSION}"]
