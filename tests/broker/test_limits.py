@@ -60,15 +60,15 @@ async def stalled_reader(cluster, broker, requests):
     return raw
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(10, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 @simulated(raft=CALM, constants=TIGHT, priorities=(1, 0, 0))
-async def test_memory_is_flat_with_a_stalled_reader_of_all_partitions_and_a_paused_follower(cluster, rounds):
+async def test_memory_is_flat_with_a_stalled_reader_of_all_partitions_and_a_paused_follower(cluster):
     async with writing(cluster, partitions=4) as writer:
         assert await writer.settled() == 1
         elections, partitions = record_elections(cluster), [cluster.partition_id("t", n) for n in range(4)]
         reader, readings = await stalled_reader(cluster, 1, []), []
         with cluster[3].process.pausing():
-            for position in range(4 * rounds):
+            for position in range(30):
                 await reader.send(*[Fetch(it, position, MIB, wait=True) for it in partitions])
                 for number in range(4):
                     await writer.write(200 * KIB, partition=number)

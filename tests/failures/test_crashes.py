@@ -109,13 +109,13 @@ async def require_unaided_start(cluster, writer, before):
         assert (after.me, after.raft.log.last_index) == (before.me, before.raft.log.last_index)
 
 
-@pytest.mark.parametrize("stride", [40, pytest.param(1, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 @pytest.mark.parametrize("filler", [b"", b"\0"], ids=["cut", "zeroed"])
 @simulated(raft=CALM, limit_s=3000)
-async def test_broker_starts_unaided_on_an_unacknowledged_tail_that_is_torn_at_any_byte(cluster, filler, stride):
+async def test_broker_starts_unaided_on_an_unacknowledged_tail_that_is_torn_at_any_byte(cluster, filler):
     async with writing(cluster) as writer:
         await writer.write()
-        for offset in count(1, stride):
+        for offset in count(1):
 
             def tear(tail, offset=offset):
                 torn = tail[:offset] + filler * (len(tail) - offset)
@@ -172,7 +172,8 @@ async def crash_within_an_install(cluster, crash, nth, outcomes):
             )
 
 
-@pytest.mark.parametrize("crash", ["cut_power", pytest.param("kill", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("crash", ["cut_power", "kill"])
 def test_crash_at_each_file_operation_of_a_snapshot_install_leaves_the_old_state_or_the_new(crash):
     outcomes = []
     while "past" not in outcomes:

@@ -24,6 +24,7 @@ def slow_down(cluster, broker, delay_s):
         cluster.network.extra_delay_s.update({(broker, other): delay_s, (other, broker): delay_s})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("killed", ["within the snapshot", "within the entries"])
 @simulated(raft=_SMALL_WINDOWS)
 async def test_follower_behind_retention_catches_up_on_a_slow_link_under_load_though_it_is_killed(cluster, killed):
