@@ -191,24 +191,27 @@ async def test_clients_past_the_limit_are_refused_by_name_and_brokers_still_get_
     async with writing(cluster, only=2) as writer:
         assert await writer.settled() == 1
         admission = limits_of(cluster, 1).admission
-        crowd = [await Raw.connect(cluster, 1) for _ in range(admission.max_connections - admission.connections)]
+        for broker in others(cluster, 1):
+            cluster[broker].kill()
+        await cluster.until(lambda: not admission.connections)
+        crowd = [await Raw.connect(cluster, 1) for _ in range(admission.max_connections)]
         with pytest.raises(Refused, match=r"limit of 64 connections.*max_connections"):
             await Raw.connect(cluster, 1)
         assert "connection_limit" in problems_of(cluster, 1)
         port = Port(cluster.network, "silent", Process())
         silent = [await port.connect(address_of(1)) for _ in range(200)]
         assert await silent[0].receive(1) == b""
-        for broker in others(cluster, 1):
-            cluster[broker].kill()
         await cluster.start()
+        assert await writer.settled() == 1
         await writer.write()  # which broker 2 forwards
+        assert admission.connections > admission.max_connections
         for raw in crowd:
             raw.stream.close()
         await cluster.until(lambda: "connection_limit" not in problems_of(cluster, 1))
         assert b"no hello came within 10 s" in await silent[-1].receive(KIB)
 
 
-@simulated(raft=CALM, constants=(("broker.catalog.capacity.MAX_BROKER_PARTITIONS", 3),))
+@simulated(raft=CALM, constants=(("broker.capacity.MAX_BROKER_PARTITIONS", 3),))
 async def test_broker_takes_no_more_than_its_limit_of_partitions(cluster):
     async with cluster.client() as log:
         await log.create_topic("a", partitions=2)
