@@ -4,11 +4,10 @@ import importlib
 import inspect
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from random import Random
 from typing import TYPE_CHECKING, cast
 
@@ -27,13 +26,13 @@ from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
 from .network import TcpNetwork, listen_on
 from .node import Seams
+from .open_files import allow_open_files, open_indexes, with_room_for_clients
 
 if TYPE_CHECKING:
     from ..gateway.http.listener import HttpListener
 
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
-_OPEN_FILES = (1_048_576, 10_240)  # to try in turn: macOS states no hard limit, and still has one
 _STARTING = "the broker is starting, or waiting for its peers: see its log"
 
 logger = logging.getLogger(__name__)
@@ -43,14 +42,15 @@ def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
     validator = load_validator(settings.validator) if settings.validator else None
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    _allow_open_files()
+    files = allow_open_files()
+    settings = with_room_for_clients(settings, files)
     with (
         closing(TcpNetwork(settings.listen)) as network,
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
     ):
         metastore = SqliteMetastore(settings.data / "metastore.db")
-        seams = Seams(Clock(), LocalDisk(), metastore, network, Random())
+        seams = Seams(Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index)
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(lambda: broker.node.readiness.objection() if broker.node else _STARTING)
         _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor))
@@ -59,23 +59,12 @@ def serve(settings: Settings) -> None:
 def serve_gateway(settings: GatewaySettings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    settings = with_room_for_clients(settings, allow_open_files())
     with closing(TcpNetwork(settings.listen)) as network, _http_socket(settings) as http_socket:
         logger.info("the gateway listens on %s", settings.listen)
         gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock(), Limits(settings))
         monitor = Monitor(gateway.objection)
         _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor))
-
-
-def _allow_open_files() -> None:
-    """Each index of keys holds two, and running out would also fail the journals and the listeners."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _OPEN_FILES:
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        if soft == resource.RLIM_INFINITY or soft >= allowed:
-            return
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-            return
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:

@@ -9,6 +9,7 @@ from ...protocol.cluster import TopicSettings
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.ids import CATALOG, PartitionId
 from ...protocol.limits import MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
+from ..capacity import check_room
 from .model import (
     AddTopic,
     BeginDelete,
@@ -106,6 +107,7 @@ class CatalogState:
             partition, chosen = PartitionId(command.id, number), spread(brokers, self._turn + number, replicas)
             voters = tuple(member_for(broker, self.brokers[broker].disk_id, partition, 0) for broker in chosen)
             placements.append(Placement(voters, voters))
+        check_room(self.topics.values(), placements)
         self._turn += command.partitions
         return self._put(TopicEntry(command.name, command.id, command.settings, tuple(placements)))
 

@@ -10,7 +10,7 @@ from ...partitions.raft.settings import RaftSettings
 from ...protocol.errors import Rejected
 from ...protocol.groups import GroupView, Phase
 from ...protocol.ids import GROUPS
-from ...protocol.limits import check_group_name
+from ...protocol.limits import MAX_GROUPS, check_group_name
 from ...protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
 from ...protocol.requests import (
     CommitPositions,
@@ -26,7 +26,7 @@ from ...protocol.requests import (
 from ..catalog.catalog import Catalog
 from ..system import SystemPartition
 from .group import Group
-from .state import Commit, ForgetTopics, GroupsMachine, RemoveGroup, has_members, unknown_member
+from .state import Commit, ForgetTopics, GroupsMachine, RemoveGroup, has_members, too_many_groups, unknown_member
 
 
 class Coordinator:
@@ -82,6 +82,11 @@ class Coordinator:
         return None
 
     def _join(self, request: JoinGroup, respond: Respond) -> Abandon | None:
+        stored = self.store.state.groups
+        is_new = request.group not in self._groups and request.group not in stored
+        if is_new and len(stored) + sum(name not in stored for name in self._groups) >= MAX_GROUPS:
+            respond(too_many_groups())
+            return None
         group = self._groups.get(request.group) or self._load(request.group)
         abandon = group.join(request, respond)
         if group.members:

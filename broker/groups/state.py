@@ -10,7 +10,7 @@ from msgspec.msgpack import Decoder
 from ...partitions.state_machine import decode_versioned, encode_versioned
 from ...protocol.groups import Offer, SavedPosition, Share
 from ...protocol.ids import PartitionId
-from ...protocol.limits import MAX_GROUP_POSITIONS
+from ...protocol.limits import MAX_GROUP_POSITIONS, MAX_GROUPS
 from ...protocol.replies import Code, Done, Failure, Reply
 from ..system import SystemMachine
 
@@ -98,6 +98,9 @@ class GroupsState:
             self._forget(set(command.topic_ids))
             return Done()
         group = self.group(command.group)
+        # A generation is never refused. The coordinator has counted its group, and its members are waiting.
+        if isinstance(command, Commit) and command.group not in self.groups and len(self.groups) >= MAX_GROUPS:
+            return too_many_groups()
         match command:
             case SetGeneration(_, generation):
                 if generation.number > group.generation.number:
@@ -134,6 +137,11 @@ class GroupsMachine(SystemMachine[GroupsState]):
 
 def has_members(group: str) -> Failure:
     return Failure(Code.GROUP_NOT_EMPTY, f"group {group} has members: stop its consumers, or wait for them to expire")
+
+
+def too_many_groups() -> Failure:
+    cure = "`quorumlog group delete` removes one that is no longer used"
+    return Failure(Code.REJECTED, f"a cluster keeps up to {MAX_GROUPS:,} groups: {cure}")
 
 
 def unknown_member(group: str) -> Failure:

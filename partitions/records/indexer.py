@@ -91,6 +91,8 @@ class Indexer:
         except sqlite3.Error:
             index.discard()
             raise
+        finally:
+            index.rest()
 
     def _step(self, committed: Committed, end_position: int) -> None:
         position, room_bytes = self._index.end_position, _STEP_BYTES

@@ -131,6 +131,10 @@ def _unrest(cluster):
             if not log.commit_index == log.last_index == log.durable_index == ledgers[partition].commit_index:
                 yield f"{replica.label} on broker {broker} is not level with the commit"
     for machine in cluster.machines:
+        if (node := machine.node) and (
+            node.limits.budget.requests.held_bytes or node.limits.budget.replication.held_bytes
+        ):
+            yield f"broker {machine.id} counts memory for appends that are over"
         if not machine.disk_has_failed:  # files that it could not delete go at its next start
             kept = sorted(str(partition) for partition, brokers in wanted.items() if machine.id in brokers)
             if (held := _partitions_with_files(machine)) != kept:

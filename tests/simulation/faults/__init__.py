@@ -3,7 +3,7 @@
 Faults overlap. One that ends a process need not start it again, since the scenario does that.
 """
 
-from . import ambushes, disks, links, processes
+from . import ambushes, disks, links, memory, processes
 
 # With how often each is drawn, in a run that has it at all.
 FAULTS = {
@@ -24,6 +24,7 @@ FAULTS = {
     disks.hang_job: 2,
     disks.fail_operation: 2,
     disks.fill_disk: 1,
+    memory.fill_pool: 2,
     ambushes.ambush: 5,
     ambushes.depose_each_leader: 2,
     ambushes.wake_deposed_leader: 2,
