@@ -66,7 +66,7 @@ class FrameReader:
             raise self._bad(index, "fails its checksum")
         try:
             value = decoder.decode(body)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             # Not BadBytes: these are the bytes that were written, so they must never be trimmed as torn.
             raise Damaged(f"index {index} in {self._path} cannot be decoded ({error})") from error
         self.offset += _HEADER.size + length
