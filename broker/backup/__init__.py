@@ -1,0 +1,1 @@
+"""Backups: their files, taking one from a cluster, and restoring one into another."""

@@ -1,0 +1,24 @@
+"""The broker's part in backup and restore: a partition's replica answers the two requests."""
+
+from ...partitions.proposals import no_leader
+from ...partitions.records.machine import deleted
+from ...partitions.records.partition import RecordPartition
+from ...partitions.records.restoring import proposals_for, summary_of
+from ...protocol.replies import Respond
+from ...protocol.requests import Restore, Summarize
+
+
+def serve_backup(partition: RecordPartition, request: Summarize | Restore, respond: Respond) -> None:
+    if isinstance(request, Restore):
+        for proposal in proposals_for(request, respond):
+            partition.propose(proposal)
+        return
+
+    def confirmed(current: bool) -> None:
+        machine = partition.machine
+        if not current:
+            respond(no_leader(partition.label))
+        else:
+            respond(deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip))
+
+    partition.confirm(confirmed)

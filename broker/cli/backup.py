@@ -1,0 +1,99 @@
+"""`quorumlog backup` and `quorumlog restore`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option
+
+from .output import counted, emit_table, tell
+from .progress import progress_bar
+from .target import Target, client_command
+
+if TYPE_CHECKING:
+    from ..backup.manifest import SavedTopic
+
+Directory = Annotated[Path, Argument(metavar="DIR", help="The backup's directory, on this machine.")]
+
+
+@client_command
+def backup(
+    target: Target,
+    directory: Directory,
+    check: Annotated[
+        bool, Option("--check", help="Only verify and list the backup that is in DIR. It needs no cluster.")
+    ] = False,
+    prune: Annotated[bool, Option("--prune", help="Drop the topics that the cluster has deleted.")] = False,
+) -> None:
+    """Back up a running cluster's topics and groups.
+
+    Run again, it fetches only what has come since.
+    """
+    from ..backup.archive import writing
+    from ..backup.remote import Remote
+    from ..backup.take import Backup
+
+    if check and prune:
+        raise BadParameter("a check changes nothing; give only one", param_hint="--check and --prune")
+    if check:
+        _check(directory)
+        return
+    with target.client() as client, writing(directory) as archive, progress_bar("backing up") as progress:
+        taken = Backup(Remote(client), archive, progress).take(prune=prune)
+    for missed in taken.missed:
+        tell(f"warning: retention dropped positions {missed} before any backup had them")
+    for topic in taken.manifest.topics:
+        if topic.deleted:
+            tell(f"kept the deleted topic {topic.name} ({topic.id}); --prune drops it")
+    live = [topic for topic in taken.manifest.topics if not topic.deleted]
+    tell(f"backed up {_amount(live)} to {directory}, {taken.new_records} of them new")
+
+
+@client_command
+def restore(
+    target: Target,
+    directory: Directory,
+    topics: Annotated[
+        list[str] | None,
+        Option("--topic", metavar="NAME|ID", help="Only this topic, which may be a deleted one. Can be repeated."),
+    ] = None,
+) -> None:
+    """Restore a backup into a cluster that lacks its topics.
+
+    Records keep their positions, and groups resume. If it is interrupted, run it again.
+    """
+    from ..backup.archive import reading
+    from ..backup.remote import Remote
+    from ..backup.restore import Restoration, choose
+
+    with reading(directory) as archive:
+        chosen = choose(archive.manifest(), topics or [])
+        with progress_bar("checking") as progress:
+            archive.check(chosen, progress)
+        with target.client() as client, progress_bar("restoring") as progress:
+            restoration = Restoration(Remote(client), archive, progress)
+            destinations = restoration.plan(chosen)
+            restoration.run(destinations)
+    for into in destinations:
+        if into.whole:
+            tell(f"topic {into.saved.name} was restored before, and is left as it is")
+        elif into.topic and into.topic.replicas != into.saved.replicas:
+            tell(f"topic {into.saved.name} has {counted(into.topic.replicas, 'replica')}; it had {into.saved.replicas}")
+    tell(f"restored {_amount([into.saved for into in destinations if not into.whole])}")
+
+
+def _check(directory: Path) -> None:
+    from ..backup.archive import reading
+
+    with reading(directory) as archive, progress_bar("checking") as progress:
+        manifest = archive.manifest()
+        archive.check(manifest.topics, progress)
+    rows = [
+        (it.name, it.id, len(it.partitions), it.records, len(it.groups), "deleted" if it.deleted else "live")
+        for it in manifest.topics
+    ]
+    emit_table(["TOPIC", "ID", "PARTITIONS", "RECORDS", "GROUPS", "STATE"], rows)
+    tell(f"the backup is whole: {_amount(manifest.topics)}, of cluster {manifest.cluster_id} at {manifest.taken_at}")
+
+
+def _amount(topics: "list[SavedTopic]") -> str:
+    return f"{counted(sum(topic.records for topic in topics), 'record')} in {counted(len(topics), 'topic')}"

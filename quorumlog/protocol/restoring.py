@@ -1,0 +1,42 @@
+"""The steps that fill a new partition from a backup, in their order. Each can be repeated."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from .limits import MAX_SOURCE_CHARACTERS
+
+MAX_STEP_BATCHES = 4096
+MAX_STEP_SOURCES = 1000  # also of one Summary
+
+_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Source = Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)]
+
+
+class _Step(Struct, frozen=True, array_like=True):
+    pass
+
+
+class Begin(_Step, frozen=True, tag=1):
+    """The partition must never have held a record. It takes no appends and serves no reads until Finish."""
+
+    start: _Whole
+
+
+class Batches(_Step, frozen=True, tag=2):
+    """As Fetch gave them. Each goes to the position in its header, and no condition or validator applies."""
+
+    batches: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_STEP_BATCHES)]
+
+
+class Sources(_Step, frozen=True, tag=3):
+    """Last sequences, which outlive the batches that carried them. None is lowered."""
+
+    sequences: Annotated[dict[_Source, _Whole], Meta(max_length=MAX_STEP_SOURCES)]
+
+
+class Finish(_Step, frozen=True, tag=4):
+    end: _Whole
+
+
+Step = Begin | Batches | Sources | Finish
