@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..partitions.proposals import no_leader
 from ..partitions.records.machine import deleted
+from ..partitions.records.restoring import being_restored
 from ..protocol.addresses import Address
 from ..protocol.ids import CATALOG, PartitionId
 from ..protocol.replies import Abandon, Code, Failure, Respond
@@ -21,14 +22,19 @@ from ..protocol.requests import (
     MoveReplicas,
     Positions,
     Request,
+    Restore,
+    Summarize,
     TransferLeader,
 )
+from .backup.service import serve_backup
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .directory import Directory
 from .groups.coordinator import Coordinator
 from .replicas import Replicas
 from .status import Surveyor
+
+_ForPartition = Append | Fetch | Positions | Summarize | Restore
 
 
 class Dispatcher:
@@ -50,7 +56,7 @@ class Dispatcher:
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
         match request:
-            case Append() | Fetch() | Positions():
+            case Append() | Fetch() | Positions() | Summarize() | Restore():
                 return self._handle_records(request, respond)
             case Locate():
                 self._controller.locate(request, respond)
@@ -78,19 +84,23 @@ class Dispatcher:
     def addresses_of(self, broker: int) -> Sequence[Address]:
         return self._directory.addresses_of(broker)
 
-    def _handle_records(self, request: Append | Fetch | Positions, respond: Respond) -> Abandon | None:
+    def _handle_records(self, request: _ForPartition, respond: Respond) -> Abandon | None:
         running = self._replicas.running(request.partition)
         if running is None:
             respond(self._why_not_here(request))
         elif isinstance(request, Append):
             running.append(request, respond)
+        elif isinstance(request, (Summarize, Restore)):
+            serve_backup(running, request, respond)
+        elif running.machine.state.restoring:  # the leader may know that it has ended
+            respond(being_restored(running.machine.topic, Code.NOT_LEADER))
         elif isinstance(request, Positions):
             running.positions(request, respond)
         else:
             return running.fetch(request, respond)
         return None
 
-    def _why_not_here(self, request: Append | Fetch | Positions) -> Failure:
+    def _why_not_here(self, request: _ForPartition) -> Failure:
         state, partition, me = self._catalog.state, request.partition, self._directory.me
         if partition.topic_id in state.deleted or partition.topic_id == CATALOG.topic_id:
             return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
@@ -103,7 +113,7 @@ class Dispatcher:
         if supervisor := self._replicas.hosted.get(partition):
             return Failure(Code.NOT_LEADER, supervisor.problem)
         label = f"{topic.name}/{partition.number}"
-        local = not isinstance(request, Append) and request.consistency is Consistency.LOCAL
+        local = isinstance(request, Fetch | Positions) and request.consistency is Consistency.LOCAL
         if local and placement.member_on(me) is None:
             return Failure(Code.REJECTED, f"broker {me} has no copy of {label} to read: ask one of {placement.brokers}")
         return no_leader(label)

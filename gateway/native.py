@@ -32,6 +32,8 @@ from ..protocol.requests import (
     Locate,
     MoveReplicas,
     Request,
+    Restore,
+    Summarize,
     SyncGroup,
 )
 from .caller import Caller
@@ -313,8 +315,10 @@ def _cost_bytes(request: Request) -> int:
             return 0
         case Fetch():
             return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup():
+        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup() | Summarize():
             return MIB
+        case Restore():  # its reply is small, and its sender waits for that
+            return MIB // 2
         case CommitPositions():
             return _CALL_OVERHEAD_BYTES + sum(100 + len(saved.note) for saved in request.positions)
         case Locate():

@@ -4,7 +4,7 @@ from ..partitions.proposals import too_large
 from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.limits import MAX_PACKED_BYTES
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
-from ..protocol.requests import Append, Consistency, Fetch, GroupRequest, Positions, Request
+from ..protocol.requests import Append, Consistency, Fetch, GroupRequest, Positions, Request, Restore, Summarize
 from .backend import Backend
 from .forwarder import Forwarder
 
@@ -49,7 +49,7 @@ class Routed:
 
 
 def _deciding_partition(request: Request) -> PartitionId | None:
-    if isinstance(request, Append):
+    if isinstance(request, Append | Summarize | Restore):
         return request.partition
     if isinstance(request, Positions | Fetch):
         return None if request.consistency is Consistency.LOCAL else request.partition

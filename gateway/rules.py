@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..config.grants import Grant, Right
+from ..config.grants import EVERYTHING, Grant, Right
 from ..protocol import requests
 from ..protocol.replies import Code, Failure
 
@@ -80,6 +80,14 @@ def _commit(rights: Rights, request: requests.CommitPositions) -> Failure | None
     return rights.on_group(request.group) or next(filter(None, refusals), None)
 
 
+def _back_up(rights: Rights, request: object) -> Failure | None:
+    """A token that sees less would make a backup that only looks whole."""
+    if rights.grant.allows(Right.READ, EVERYTHING) and rights.grant.may_use(EVERYTHING):
+        return None
+    cure = 'that takes read = ["*"] and groups = ["*"]'
+    return Failure(Code.FORBIDDEN, f"token {rights.grant.name} may not back up the cluster: {cure}")
+
+
 RULES: dict[type, Rule] = {
     requests.Append: on_partition(Right.WRITE),
     requests.Fetch: on_partition(Right.READ),
@@ -100,6 +108,8 @@ RULES: dict[type, Rule] = {
     requests.DeleteGroup: on_group,
     requests.ListGroups: any_token,
     # The cluster.
+    requests.Summarize: _back_up,
+    requests.Restore: cluster_admin,
     requests.GetStatus: any_token,
     requests.TransferLeader: cluster_admin,
     requests.MoveReplicas: cluster_admin,

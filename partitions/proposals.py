@@ -64,6 +64,7 @@ class Proposals:
                 batches.append(admission.batch)
                 room_bytes -= len(admission.batch)
                 newest_ms = max(newest_ms, admission.newest_record_ms)
+                lowest_position = admission.lowest_position or lowest_position
             elif isinstance(admission.reply, Failure):
                 proposal.respond(admission.reply)
                 continue

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ...protocol.errors import QuorumlogError
-from . import append, bench, cluster, dev, export, gateway, group, read, serve, status, topic
+from . import append, backup, bench, cluster, dev, export, gateway, group, inspect, read, serve, status, topic
 from .output import tell
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ app.command()(gateway.gateway)
 app.command()(append.append)
 app.command()(read.read)
 app.command()(export.export)
+app.command()(backup.backup)
+app.command()(backup.restore)
+app.command()(inspect.inspect)
 app.command()(status.status)
 app.command()(bench.bench)
 app.add_typer(topic.app, name="topic")

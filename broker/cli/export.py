@@ -1,8 +1,6 @@
 """`quorumlog export`: a topic into a SQLite table, from where the last export ended."""
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +11,7 @@ from ...protocol.columns import record_size
 from ...protocol.limits import MIB, check_topic_name
 from .options import TopicName
 from .output import counted, tell
+from .progress import progress_bar
 from .target import Target, client_command
 from .topic import find_topic
 
@@ -54,12 +53,12 @@ def export(
         ranges = client.positions(topic)
         with open_table(file, table_name or topic, described, ranges) as table:
             expected = sum(held.end - table.positions[held.partition] for held in ranges)
-            with _progress(topic, expected) as advance:
-                count = _copy(client, described, table, advance)
+            with progress_bar(topic) as progress:
+                count = _copy(client, described, table, lambda done: progress(done, expected))
     tell(f"exported {counted(count, 'record')} to {table}")
 
 
-def _copy(client: Client, topic: Topic, table: "ExportTable", advance: Callable[[int], None]) -> int:
+def _copy(client: Client, topic: Topic, table: "ExportTable", progress: Callable[[int], None]) -> int:
     count = 0
     try:
         with client.read(topic.name, start=table.positions) as reader:
@@ -69,7 +68,7 @@ def _copy(client: Client, topic: Topic, table: "ExportTable", advance: Callable[
             for records in _steps(reader):
                 table.add(records)
                 count += len(records)
-                advance(len(records))
+                progress(count)
     except PositionOutOfRange as error:
         cause = str(error).partition(";")[0]  # without its cure, which is for `read`
         raise QuorumlogError(
@@ -92,13 +91,3 @@ def _steps(reader: Reader) -> Iterator[list[Record]]:
         yield records  # the cluster may never have these again
         raise
     yield records
-
-
-@contextmanager
-def _progress(topic: str, total: int) -> Iterator[Callable[[int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task = progress.add_task(topic, total=total)
-        yield lambda count: progress.advance(task, count)

@@ -59,7 +59,7 @@ def read(
     if start is not None and last is not None:
         raise BadParameter("both say where to begin; give only one", param_hint="--from and --last")
     begin = parse_place(start or "earliest", "--from")
-    render = _json_lines if as_json else _value_lines
+    render = json_lines if as_json else value_lines
     if group is not None:
         others = {"--partition": partition, "--from": start, "--last": last, "--key": key}
         others["--consistency"] = None if consistency == "linearizable" else consistency
@@ -101,9 +101,9 @@ def _consume(consumer: Consumer, limit: float, render: Callable[[list[Record]], 
         limit -= len(records)
 
 
-def _value_lines(records: list[Record]) -> bytes:
+def value_lines(records: list[Record]) -> bytes:
     return b"\n".join([*(record.value or b"" for record in records), b""])
 
 
-def _json_lines(records: list[Record]) -> bytes:
+def json_lines(records: list[Record]) -> bytes:
     return msgspec.json.Encoder().encode_lines(map(json_record, records))

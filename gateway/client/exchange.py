@@ -17,6 +17,7 @@ from ...protocol.requests import (
     Locate,
     Positions,
     Request,
+    Summarize,
 )
 from .connection import Connection
 from .routes import Route, Router
@@ -27,7 +28,17 @@ R = TypeVar("R")
 PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
 
 _ERRORS = {Code.TOPIC_NOT_FOUND: TopicNotFound, Code.TOPIC_EXISTS: TopicExists, Code.FORGOTTEN: OutcomeUnknown}
-_CHANGE_NOTHING = (Positions, Fetch, Locate, ListTopics, GetStatus, DescribeGroup, ListGroups, GroupHeartbeat)
+_CHANGE_NOTHING = (
+    Positions,
+    Fetch,
+    Locate,
+    ListTopics,
+    GetStatus,
+    DescribeGroup,
+    ListGroups,
+    GroupHeartbeat,
+    Summarize,
+)
 
 
 class GroupMovedOn(Rejected):

@@ -23,6 +23,7 @@ from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verd
 from ..journal.errors import StorageError
 from ..raft.entries import ApplicationEntry
 from ..state_machine import Admission, Proposal
+from .restoring import RestoreProposal, admit_restored, being_restored
 from .state import RecordState
 from .versions import IndexedProposal, Versions
 
@@ -75,6 +76,12 @@ class RecordSequencer:
 
     def admit(self, proposal: Proposal, append_ms: int) -> Admission:
         state = self._state
+        if isinstance(proposal, RestoreProposal):
+            if state.sealed:
+                return Admission(None, deleted(self._machine.topic))
+            return admit_restored(proposal, state, self._versions)
+        if state.restoring and not proposal.internal:
+            return Admission(None, being_restored(self._machine.topic, Code.UNAVAILABLE))
         try:
             envelope = _numbered_envelope(proposal)
         except Rejected as error:

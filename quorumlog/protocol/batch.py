@@ -58,6 +58,7 @@ class Kind(IntEnum):
     SEAL = 5  # the topic is being deleted; nothing may follow
     CONFLICT = 6  # its condition failed; the payload is the actual position or version, in decimal
     DUPLICATE = 7  # its source has already written that sequence
+    RESTORE = 8  # the payload is a step of a restore from a backup
 
 
 class Codec(IntEnum):

@@ -115,7 +115,20 @@ class Groups(_Reply, tag=12):
     groups: list[GroupView]
 
 
-Reply = Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse | Joined | Assigned | Groups
+class Summary(_Reply, tag=20):
+    """A partition's range, and its sources' last sequences from the one that was asked for, as of one moment."""
+
+    start: int
+    end: int
+    origin: str  # of the backup that it was restored from, if any
+    restoring: bool
+    source_count: int
+    sources: dict[str, int]
+
+
+Reply = (
+    Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse | Joined | Assigned | Groups | Summary
+)
 Respond = Callable[[Reply], None]
 Abandon = Callable[[], object]  # withdraws a request that is waiting, which then gets no reply
 

@@ -13,6 +13,7 @@ from .cluster import TopicSettings
 from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
 from .limits import MAX_GROUP_MEMBERS, MAX_STREAM_KEY_BYTES
+from .restoring import Step
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
@@ -202,6 +203,21 @@ class DeleteGroup(_Request, tag=20):
     group: str
 
 
+class Summarize(_Request, tag=33):
+    """Answered by Summary, under a quorum. `skip` is how many of the partition's sources the caller has already."""
+
+    partition: PartitionId
+    skip: Count = 0
+
+
+class Restore(_Request, tag=34):
+    """Answered by Done. `origin` names the saved records, and a partition takes steps from one origin only."""
+
+    partition: PartitionId
+    origin: Annotated[str, Meta(min_length=1, max_length=64)]
+    step: Step
+
+
 GroupRequest = (
     JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
 )
@@ -218,6 +234,8 @@ Request = (
     | AlterTopic
     | TransferLeader
     | MoveReplicas
+    | Summarize
+    | Restore
     | Cancel
     | GroupRequest
 )

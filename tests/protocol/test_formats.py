@@ -6,7 +6,7 @@ import pytest
 from msgpack import packb
 
 from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus, Record, Topic
-from quorumlog.protocol import replies, requests
+from quorumlog.protocol import replies, requests, restoring
 from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, Options, options_of, pack_batch, read_batch
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.columns import Columns
@@ -98,6 +98,11 @@ REQUESTS = [
     (requests.GroupHeartbeat("g", "m", 2, wait_ms=3), [15, "g", "m", 2, 3]),
     (requests.LeaveGroup("g", "m"), [16, "g", "m"]),
     (requests.CommitPositions("g", "m", 2, [SAVED], rewind=True), [17, "g", "m", 2, [SAVED_FIELDS], True]),
+    (requests.Summarize(CATALOG, skip=2), [33, ["0" * 32, 0], 2]),
+    (requests.Restore(CATALOG, "o", restoring.Begin(5)), [34, ["0" * 32, 0], "o", [1, 5]]),
+    (requests.Restore(CATALOG, "o", restoring.Batches([b"b"])), [34, ["0" * 32, 0], "o", [2, [b"b"]]]),
+    (requests.Restore(CATALOG, "o", restoring.Sources({"s": 3})), [34, ["0" * 32, 0], "o", [3, {"s": 3}]]),
+    (requests.Restore(CATALOG, "o", restoring.Finish(9)), [34, ["0" * 32, 0], "o", [4, 9]]),
     (requests.DescribeGroup("g"), [18, "g"]),
     (requests.ListGroups(), [19]),
     (requests.DeleteGroup("g"), [20, "g"]),
@@ -114,6 +119,7 @@ REPLIES = [
         [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE], "problems": []}],
     ),
     (replies.Done(), [8]),
+    (replies.Summary(1, 9, "o", True, 4, {"s": 3}), [20, 1, 9, "o", True, 4, {"s": 3}]),
     (replies.Pulse(), [9]),
     (replies.Joined(2, protocol="p", leader="m", members=[MEMBER]), [10, 2, "p", "m", [MEMBER_FIELDS]]),
     (replies.Assigned(SHARE, [SAVED]), [11, SHARE_FIELDS, [SAVED_FIELDS]]),
@@ -187,7 +193,7 @@ def test_constants_keep_their_values():
     def values(enum):
         return " ".join(f"{each.name}={each.value}" for each in enum)
 
-    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5 CONFLICT=6 DUPLICATE=7"
+    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5 CONFLICT=6 DUPLICATE=7 RESTORE=8"
     assert values(Phase) == "EMPTY=empty JOINING=joining SYNCING=syncing STABLE=stable"
     assert values(Consistency) == "LINEARIZABLE=linearizable LEASE=lease LOCAL=local"
     assert values(Code) == (
