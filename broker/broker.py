@@ -2,29 +2,31 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 
 import trio
 from msgspec.msgpack import Decoder
+from msgspec.structs import replace
 
 from ..config.settings import Settings
 from ..gateway.admission import Limits
 from ..gateway.client.connection import ByteStream
-from ..gateway.greeting import read_hello
+from ..gateway.greeting import Greeter, Visitor
 from ..gateway.native import say_farewell
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings
-from ..protocol.errors import ProtocolError
-from ..protocol.framing import FrameReader, encode_frame
+from ..protocol.framing import encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome
 from ..protocol.ids import new_id
 from ..protocol.validation import EntryValidator
 from .founding import Foundation
 from .node import Node, Seams
+from .peers.proof import Challenge, PeerNetwork
 from .peers.wire import Introduction, PeerHello
 
-Hello = ClientHello | PeerHello | Introduction
-_HELLOS: Decoder[Hello] = Decoder(Hello)
+Hello = ClientHello | PeerHello | Introduction  # all but the first are only for brokers that have proved themselves
+_HELLOS: Decoder[Hello | Challenge] = Decoder(Hello | Challenge)
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +44,11 @@ class Broker:
         self.node: Node | None = None
         self._settings = settings
         self._raft = raft
-        self._seams = seams
+        self._network = PeerNetwork(seams.network, seams.credentials)
+        self._seams = replace(seams, network=self._network)
         self._validator = validator
         self._limits = Limits(settings)
+        self._greeter = Greeter(seams.credentials, seams.clock, self._limits.admission)
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
@@ -87,22 +91,22 @@ class Broker:
             if not handed_over:
                 stream.close()
 
-    async def _greet(self, stream: ByteStream, foundation: Foundation) -> bool:
+    async def _greet(self, plain: ByteStream, foundation: Foundation) -> bool:
         """True if the stream now belongs to a link with a peer."""
-        frames, clock = FrameReader(), self._seams.clock
-        try:
-            hello = await read_hello(stream, frames, _HELLOS, clock, self._limits.admission)
-        except ProtocolError as error:
-            logger.warning("refused a connection: %s", error)
-            await say_farewell(stream, clock, Unwelcome(str(error)))
+        visitor = Visitor(plain)
+        hello = await self._greeter.greet(visitor, partial(self._network.read_hello, visitor, _HELLOS))
+        if hello is None:
             return False
+        stream, frames, clock = visitor.stream, visitor.frames, self._seams.clock
         if isinstance(hello, Introduction):
             await say_farewell(stream, clock, foundation.answer(hello))
         elif (node := self.node) is None:
             reason = foundation.problem() if foundation.awaited else "the broker is starting"
             await say_farewell(stream, clock, Unwelcome(reason, passing=True))
         elif isinstance(hello, ClientHello):
-            await node.gateway.serve(stream, frames, hello)
+            if refusal := await node.gateway.serve(stream, frames, hello):
+                # A gateway has no token, and yet dials to learn whether it is ready.
+                await self._greeter.refuse(visitor, refusal, quietly=refusal.denied == "token" and not hello.token)
         elif objection := node.mesh.objection_to(hello):
             await say_farewell(stream, clock, Unwelcome(objection))
         else:

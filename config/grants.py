@@ -26,10 +26,12 @@ class Grant:
         write: Iterable[str] = (),
         admin: Iterable[str] = (),
         groups: Iterable[str] = (),
+        monitor: bool = False,
     ) -> None:
         admin = list(admin)
         self.name = name
         self.rules_cluster = EVERYTHING in admin
+        self.monitors = monitor or self.rules_cluster  # it sees every topic and group, though not their records
         self._topics = {
             Right.READ: _compile([*read, *admin]),
             Right.WRITE: _compile([*write, *admin]),
@@ -41,7 +43,7 @@ class Grant:
         return self._topics[right].match(topic) is not None
 
     def sees(self, topic: str) -> bool:
-        return self.allows(Right.READ, topic) or self.allows(Right.WRITE, topic)
+        return self.monitors or self.allows(Right.READ, topic) or self.allows(Right.WRITE, topic)
 
     def may_use(self, group: str) -> bool:
         return self._groups.match(group) is not None
@@ -50,6 +52,3 @@ class Grant:
 def _compile(patterns: Iterable[str]) -> re.Pattern[str]:
     choices = [translate("*".join(map(escape, pattern.split("*")))) for pattern in patterns]
     return re.compile("|".join(choices) or "(?!)")
-
-
-UNLIMITED = Grant("anyone", admin=[EVERYTHING])

@@ -19,7 +19,7 @@ S = TypeVar("S", bound=ListenerSettings)
 _PREFIX = "QUORUMLOG_"
 _NAMES = list(Settings.model_fields)
 # The first names the settings file, and the others belong to clients, which often share a broker's shell.
-_OTHER_VARIABLES = ["QUORUMLOG_CONFIG", "QUORUMLOG_SERVER", "QUORUMLOG_TIMEOUT"]
+_OTHER_VARIABLES = ["QUORUMLOG_CONFIG", "QUORUMLOG_SERVER", "QUORUMLOG_TIMEOUT", "QUORUMLOG_TLS", "QUORUMLOG_TOKEN"]
 
 
 class SettingsError(QuorumlogError):
@@ -65,14 +65,19 @@ def _gather(
     return {**from_file, **from_variables, **from_flags}, sources
 
 
-def _read_file(file: Path, names: list[str]) -> dict[str, object]:
+def read_text(file: Path, what: str) -> str:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-        values = tomllib.loads(text)
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise SettingsError(f"cannot read the settings file {file}: {error.strerror}") from None
+        raise SettingsError(f"cannot read the {what} {file}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise SettingsError(f"{file} is not UTF-8, as TOML must be: save it with the encoding UTF-8") from None
+        raise SettingsError(f"{file} is not UTF-8, as a {what} must be: save it with the encoding UTF-8") from None
+
+
+def _read_file(file: Path, names: list[str]) -> dict[str, object]:
+    text = read_text(file, "settings file")
+    try:
+        values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(f"{file} is not valid TOML: {error}") from None
     if not text.strip():

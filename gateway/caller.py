@@ -1,21 +1,72 @@
 """Every listener's way in, and the one place where rights are checked."""
 
+from msgspec.structs import replace
+
+from ..config.credentials import Credentials
+from ..config.grants import Grant, Right
 from ..protocol.replies import Code, Failure, Respond
-from ..protocol.requests import Request
+from ..protocol.requests import Append, Locate, Request
 from .router import Routed, Router
-from .rules import RULES
+from .rules import RULES, Rights
+from .views import view_for
+
+_WITHDRAWN = Failure(Code.UNAUTHENTICATED, "the token has been taken out of the brokers' token file")
 
 
 class Caller:
-    """Whoever is at the other end of one connection. It lives on the gateway's event loop."""
+    """Whoever is at the other end of one connection. It lives on the gateway's event loop.
+
+    A request is checked where it enters the cluster, so a broker that forwards it has every right.
+    """
 
     def __init__(self, router: Router, *, forwarded: bool = False) -> None:
+        self.monitors = True
         self._router = router
         self._forwarded = forwarded
+
+    @property
+    def outdated(self) -> bool:
+        """Its token has been withdrawn, or `monitors` is no longer true to it."""
+        return False
 
     def route(self, request: Request, respond: Respond) -> Routed:
         """`respond` is called once, perhaps before this returns. A lack of rights is a Failure like any other."""
         if type(request) not in RULES:
-            respond(Failure(Code.FORBIDDEN, f"no rule says who may ask for {type(request).__name__}"))
-            return Routed(self._router, request, respond, may_forward=False)
+            refusal = Failure(Code.FORBIDDEN, f"no rule says who may ask for {type(request).__name__}")
+            return self._refuse(request, respond, refusal)
         return self._router.route(request, respond, forwarded=self._forwarded)
+
+    def _refuse(self, request: Request, respond: Respond, refusal: Failure) -> Routed:
+        respond(refusal)
+        return Routed(self._router, request, respond, may_forward=False)
+
+
+class TokenCaller(Caller):
+    """Its rights are looked up for each request, so a change to the token file reaches open connections."""
+
+    def __init__(self, router: Router, credentials: Credentials, key: bytes) -> None:
+        super().__init__(router)
+        self._credentials = credentials
+        self._key = key
+        self.monitors = bool((grant := self._grant()) and grant.monitors)
+
+    @property
+    def outdated(self) -> bool:
+        return (grant := self._grant()) is None or grant.monitors != self.monitors
+
+    def route(self, request: Request, respond: Respond) -> Routed:
+        if (grant := self._grant()) is None:
+            return self._refuse(request, respond, _WITHDRAWN)
+        if grant.rules_cluster or (rule := RULES.get(type(request))) is None:
+            return super().route(request, respond)
+        if refusal := rule(Rights(grant, self._router.backend.topic_name), request):
+            return self._refuse(request, respond, refusal)
+        if isinstance(request, Locate) and not grant.allows(Right.WRITE, request.topic):
+            request = replace(request, create=False)
+        if grant.monitors or isinstance(request, Append):
+            return super().route(request, respond)
+        return super().route(request, lambda reply: respond(view_for(grant, reply)))
+
+    def _grant(self) -> Grant | None:
+        keyring = self._credentials.keyring
+        return keyring.grants.get(self._key) if keyring else None

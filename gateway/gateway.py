@@ -1,63 +1,83 @@
 """A gateway, in a broker or alone: its router, and the clients that are connected to it."""
 
 import trio
+from msgspec.structs import replace
 
+from ..config.credentials import Credentials
 from ..partitions.clock import Clock
-from ..protocol.errors import Unavailable
+from ..protocol.errors import Unauthenticated, Unavailable
 from ..protocol.framing import FrameReader, encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
 from .admission import Limits
 from .backend import Backend
-from .caller import Caller
+from .caller import Caller, TokenCaller
 from .client.connection import ByteStream, Connect
 from .forwarder import Forwarder
-from .native import NativeConnection, say_farewell
+from .native import NativeConnection
 from .router import Router
 
 _PULSES_PER_SILENCE = 4
+_EXPOSED = "the cluster has no --token-file, and the gateway listens beyond loopback: add one, or pass it --insecure"
 
 
 class Gateway:
     """Keep `run` going in a task of `tasks`."""
 
     def __init__(
-        self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery, limits: Limits
+        self,
+        backend: Backend,
+        me: Welcome,
+        connect: Connect,
+        clock: Clock,
+        tasks: trio.Nursery,
+        limits: Limits,
+        credentials: Credentials,
     ) -> None:
         self.limits = limits
+        self._credentials = credentials
         self._me = me
         self._clock = clock
         forwarder = Forwarder(backend, me, connect, clock, tasks, limits.budget.unsent_bytes)
         self._router = Router(backend, forwarder, me.broker)
-        self._connections: dict[NativeConnection, None] = {}
+        self._connections: dict[NativeConnection, tuple[Caller, trio.CancelScope]] = {}
 
     async def run(self) -> None:
         while True:
             await self._clock.sleep(self._me.silence_ms / 1000 / _PULSES_PER_SILENCE)
             self.limits.budget.watch(self._clock.now())
-            for connection in self._connections:
+            for connection, (caller, scope) in self._connections.items():
                 connection.pulse()
+                if caller.outdated:
+                    scope.cancel()
 
     async def admit(self, token: str | None) -> Caller:
-        """Raises Unauthenticated, with the reason. A gateway that runs alone must ask, and may raise Unavailable."""
+        """For every listener. Raises Unauthenticated, with the reason. Close a caller's connection once `outdated`."""
+        if keyring := self._credentials.keyring:
+            return TokenCaller(self._router, self._credentials, keyring.identify(token))
         return Caller(self._router)
 
-    async def serve(self, stream: ByteStream, frames: FrameReader, hello: ClientHello) -> None:
-        """Until the client leaves. The caller closes the stream."""
+    async def serve(self, stream: ByteStream, frames: FrameReader, hello: ClientHello) -> Unwelcome | None:
+        """Until the client leaves, or else its refusal. One that is `forwarding` has proved to be a broker."""
         if hello.cluster_id not in (None, self._me.cluster_id):
-            reason = f"it belongs to cluster {self._me.cluster_id}, and this client has been talking to another"
-            await say_farewell(stream, self._clock, Unwelcome(reason))
-            return
+            return Unwelcome(
+                f"it belongs to cluster {self._me.cluster_id}, and this client has been talking to another"
+            )
+        if hello.exposed and not self._credentials.keyring:
+            return Unwelcome(_EXPOSED)
         try:
+            caller = Caller(self._router, forwarded=True) if hello.forwarding else await self.admit(hello.token)
             self.limits.admission.enter(forwarding=hello.forwarding)
+        except Unauthenticated as error:
+            return Unwelcome(str(error), denied="token")
         except Unavailable as error:
-            await say_farewell(stream, self._clock, Unwelcome(str(error), passing=True))
-            return
-        caller = Caller(self._router, forwarded=hello.forwarding)
+            return Unwelcome(str(error), passing=True)
         connection = NativeConnection(stream, frames, caller, self._clock, self.limits.budget, hello.forwarding)
-        self._connections[connection] = None
         try:
-            await stream.send(encode_frame(self._me))
-            await connection.run()
+            with trio.CancelScope() as scope:
+                self._connections[connection] = caller, scope
+                await stream.send(encode_frame(replace(self._me, monitors=caller.monitors)))
+                await connection.run()
         finally:
             del self._connections[connection]
             self.limits.admission.leave()
+        return None

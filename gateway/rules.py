@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ..config.grants import EVERYTHING, Grant, Right
 from ..protocol import requests
+from ..protocol.ids import CATALOG
 from ..protocol.replies import Code, Failure
 
 _MAX_QUOTED_CHARACTERS = 255
@@ -26,6 +27,8 @@ class Rights(Struct, frozen=True):
         return self._refuse(f"has no {f'{right} ' if right else ''}right on topic", topic, cure)
 
     def on_id(self, right: Right | None, topic_id: str) -> Failure | None:
+        if topic_id == CATALOG.topic_id:
+            return cluster_admin(self, None)
         name = self.topic_name(topic_id)
         return self.on_name(right, name) if isinstance(name, str) else name
 
@@ -70,13 +73,14 @@ def _positions(rights: Rights, request: requests.Positions) -> Failure | None:
 
 
 def _delete_topic(rights: Rights, request: requests.DeleteTopic) -> Failure | None:
-    refusal = rights.on_id(Right.ADMIN, request.topic_id)
-    return None if refusal and refusal.code is Code.TOPIC_NOT_FOUND else refusal  # the retry of one that succeeded
+    """The retry of a deletion that succeeded finds no topic."""
+    return _unless_deleted(rights.on_id(Right.ADMIN, request.topic_id))
 
 
 def _commit(rights: Rights, request: requests.CommitPositions) -> Failure | None:
+    """The coordinator drops positions on deleted topics."""
     topic_ids = dict.fromkeys(saved.partition.topic_id for saved in request.positions)
-    refusals = (rights.on_id(Right.READ, topic_id) for topic_id in topic_ids)
+    refusals = (_unless_deleted(rights.on_id(Right.READ, topic_id)) for topic_id in topic_ids)
     return rights.on_group(request.group) or next(filter(None, refusals), None)
 
 
@@ -86,6 +90,14 @@ def _back_up(rights: Rights, request: object) -> Failure | None:
         return None
     cure = 'that takes read = ["*"] and groups = ["*"]'
     return Failure(Code.FORBIDDEN, f"token {rights.grant.name} may not back up the cluster: {cure}")
+
+
+def _describe_group(rights: Rights, request: requests.DescribeGroup) -> Failure | None:
+    return None if rights.grant.monitors else rights.on_group(request.group)
+
+
+def _unless_deleted(refusal: Failure | None) -> Failure | None:
+    return None if refusal and refusal.code is Code.TOPIC_NOT_FOUND else refusal
 
 
 RULES: dict[type, Rule] = {
@@ -104,7 +116,7 @@ RULES: dict[type, Rule] = {
     requests.GroupHeartbeat: on_group,
     requests.LeaveGroup: on_group,
     requests.CommitPositions: _commit,
-    requests.DescribeGroup: on_group,
+    requests.DescribeGroup: _describe_group,
     requests.DeleteGroup: on_group,
     requests.ListGroups: any_token,
     # The cluster.

@@ -1,33 +1,49 @@
-"""A gateway that runs alone: the native listener that a broker has, in front of a cluster."""
+"""A gateway that runs alone: the native listener that a broker has, in front of a cluster.
+
+It has no token and no rights of its own. Each client's token goes on to the brokers, over connections for that token.
+"""
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 
 import anyio
 import trio
+from msgspec import Struct
 from msgspec.msgpack import Decoder
+from msgspec.structs import replace
 
+from ..config.credentials import Credentials
 from ..partitions.clock import Clock
 from ..protocol.addresses import Address
-from ..protocol.errors import ProtocolError
-from ..protocol.framing import FrameReader
+from ..protocol.errors import ProtocolError, Unauthenticated
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
 from .admission import Limits
-from .client.connection import ByteStream, Connect
-from .client.pool import Pool
+from .bearers import Bearers
+from .caller import Caller
+from .client.connection import ByteStream, Refused
+from .client.pool import Pool, Unreachable
 from .client.scheduler import Scheduler
+from .client.surroundings import Surroundings
 from .gateway import Gateway
-from .greeting import read_hello
-from .native import say_farewell
+from .greeting import Greeter, Visitor
 from .upstream import Upstream
 
 _HELLOS = Decoder(ClientHello)
-_POLL_S = 0.02
-_PATIENCE_S = 2.0  # before the wait for a first broker is logged
+_POLL_S = 0.1
+_PATIENCE_S = 2.0  # before the wait for a first broker is logged, or a new client is told of it
+_ONLY_CLIENTS = "this is a gateway, which takes only clients"
 
 logger = logging.getLogger(__name__)
+
+
+class _Relay(Struct):
+    """What serves one token."""
+
+    upstream: Upstream
+    gateway: Gateway | None = None
 
 
 class StandaloneGateway:
@@ -37,62 +53,100 @@ class StandaloneGateway:
         self,
         servers: list[Address],
         accept: Callable[[], Awaitable[ByteStream]],
-        connect: Connect,
+        surroundings: Surroundings,
         clock: Clock,
         limits: Limits,
+        credentials: Credentials,
     ) -> None:
         self._servers = servers
         self._accept = accept
-        self._connect = connect
+        self._connect = surroundings.connect
+        self._hello = surroundings.hello
         self._clock = clock
         self._limits = limits
-        self._upstream: Upstream | None = None
-        self._gateway: Gateway | None = None
+        self._greeter = Greeter(credentials, clock, limits.admission)
+        self._anonymous: Upstream | None = None
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
         self._until_stopped.cancel()
 
     def objection(self) -> str | None:
-        """Why it is not ready for clients."""
-        if self._upstream and self._upstream.welcome() is None:
-            return self._upstream.problem()
-        return None if self._gateway else "the gateway is starting"
+        """Why it is not ready for clients. A broker that asks for a token is as good as one that lets it in."""
+        if self._anonymous is None:
+            return "the gateway is starting"
+        return None if self._anonymous.is_answered() else self._anonymous.problem()
+
+    async def admit(self, token: str | None) -> Caller:
+        """As a broker's gateway does, once `run` has begun. It must ask a broker, so it may also raise Unavailable."""
+        return await (await self._gateway_for(token)).admit(None)
 
     async def run(self) -> None:
         with self._until_stopped:
-            async with anyio.create_task_group() as dials, trio.open_nursery() as tasks:
-                upstream = self._upstream = Upstream(
-                    Pool(Scheduler(dials, math.inf), self._connect, self._servers), self._limits.budget.unsent_bytes
-                )
-                tasks.start_soon(self._clock.run)
-                tasks.start_soon(self._listen, upstream, tasks)
-                me = await self._meet_cluster(upstream)
-                self._gateway = Gateway(upstream, me, self._connect, self._clock, tasks, self._limits)
-                logger.info("the gateway serves cluster %s", me.cluster_id)
-                await self._gateway.run()
+            async with trio.open_nursery() as self._tasks:
+                self._bearers = Bearers(self._tasks, self._open_relay)
+                self._tasks.start_soon(self._clock.run)
+                self._tasks.start_soon(self._listen)
+                self._anonymous = (await self._bearers.anonymous()).way.upstream
+                await self._meet_cluster(self._anonymous)
 
-    async def _meet_cluster(self, upstream: Upstream) -> Welcome:
+    async def _meet_cluster(self, upstream: Upstream) -> None:
         warning = self._clock.call_at(self._clock.now() + _PATIENCE_S, lambda: logger.warning("%s", upstream.problem()))
-        while (me := upstream.welcome()) is None:
+        while not upstream.is_answered():
             await self._clock.sleep(_POLL_S)
         warning.cancel()
-        return me
+        if welcome := upstream.welcome():
+            self._pin(welcome)
+        else:
+            logger.info("the brokers ask for tokens, so the gateway passes its clients' on")
 
-    async def _listen(self, upstream: Upstream, tasks: trio.Nursery) -> None:
+    def _pin(self, welcome: Welcome) -> None:
+        if self._hello.cluster_id is None:
+            self._hello = replace(self._hello, cluster_id=welcome.cluster_id)
+            logger.info("the gateway serves cluster %s", welcome.cluster_id)
+
+    @asynccontextmanager
+    async def _open_relay(self, token: str | None) -> AsyncIterator[tuple[_Relay, Pool]]:
+        async with anyio.create_task_group() as dials:
+            pool = Pool(Scheduler(dials, math.inf), self._connect, self._servers, replace(self._hello, token=token))
+            yield _Relay(Upstream(pool, self._limits.budget.unsent_bytes)), pool
+
+    async def _gateway_for(self, token: str | None) -> Gateway:
+        try:
+            relay, _ = await self._bearers.reach(token, _PATIENCE_S)
+        except Unreachable as error:
+            raise Unreachable(f"the gateway {error}", passing=error.passing) from None
+        if (me := relay.upstream.welcome()) is None:
+            raise Unreachable(relay.upstream.problem(), passing=True)
+        if relay.gateway is None:
+            self._pin(me)
+            relay.gateway = Gateway(
+                relay.upstream, me, self._connect, self._clock, self._tasks, self._limits, Credentials()
+            )
+            self._tasks.start_soon(relay.gateway.run)
+        return relay.gateway
+
+    async def _listen(self) -> None:
         while True:
-            tasks.start_soon(self._attend, await self._accept(), upstream)
+            self._tasks.start_soon(self._attend, await self._accept())
 
-    async def _attend(self, stream: ByteStream, upstream: Upstream) -> None:
-        frames = FrameReader()
+    async def _attend(self, stream: ByteStream) -> None:
+        visitor = Visitor(stream)
         with closing(stream), suppress(OSError):
-            try:
-                hello = await read_hello(stream, frames, _HELLOS, self._clock, self._limits.admission)
-            except ProtocolError as error:
-                logger.warning("refused a connection: %s", error)
-                await say_farewell(stream, self._clock, Unwelcome(str(error)))
-                return
-            if self._gateway:
-                await self._gateway.serve(stream, frames, hello)
-            else:
-                await say_farewell(stream, self._clock, Unwelcome(upstream.problem(), passing=True))
+            if greeted := await self._greeter.greet(visitor, partial(self._read_hello, visitor)):
+                gateway, hello = greeted
+                if refusal := await gateway.serve(visitor.stream, visitor.frames, hello):
+                    await self._greeter.refuse(visitor, refusal)
+
+    async def _read_hello(self, visitor: Visitor, _: object) -> tuple[Gateway, ClientHello]:
+        try:
+            hello = await visitor.read_hello(_HELLOS)
+            if hello.forwarding:
+                raise ProtocolError("the caller says that it is a broker")
+            return await self._gateway_for(hello.token), hello
+        except ProtocolError as error:
+            raise ProtocolError(f"{error}; {_ONLY_CLIENTS}") from None
+        except Unauthenticated as error:
+            raise Refused(Unwelcome(str(error), denied="token")) from None
+        except Unreachable as error:
+            raise Refused(Unwelcome(str(error), error.passing)) from None

@@ -37,6 +37,10 @@ class Upstream:
         connection = self._connection(None)
         return replace(connection.welcome, broker=NO_BROKER) if connection else None
 
+    def is_answered(self) -> bool:
+        """Whether a broker is there, if only to ask for a token."""
+        return bool(self.welcome() or self._pool.token_refused)
+
     def problem(self) -> str:
         """Why no broker is connected."""
         if self._other_gateway:
@@ -47,13 +51,17 @@ class Upstream:
         partition = request.partition if isinstance(request, Append | Positions | Fetch) else None
         leader = self._leaders.get(partition.topic_id, {}).get(partition.number) if partition else None
         if (connection := self._connection(leader)) is None:
-            respond(Failure(Code.UNAVAILABLE, self.problem()))
+            refused = self._pool.token_refused
+            respond(Failure(Code.UNAUTHENTICATED, refused) if refused else Failure(Code.UNAVAILABLE, self.problem()))
             return None
         if connection.unsent_bytes > self._max_unsent_bytes:
             respond(Failure(Code.UNAVAILABLE, f"broker {connection.welcome.broker} is not keeping up with the gateway"))
             return None
         call_id = connection.call(request, partial(self._answered, partition, connection, respond))
         return partial(connection.cancel, call_id)
+
+    def topic_name(self, topic_id: str) -> Failure:
+        return Failure(Code.FORBIDDEN, "rights are for the brokers to check, and a gateway has no token file")
 
     def leader_of(self, partition: PartitionId) -> None:
         """The broker has forwarded the request already, so its NOT_LEADER is for the client."""

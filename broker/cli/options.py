@@ -1,5 +1,6 @@
 """The options that client commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,5 +53,14 @@ Timeout = Annotated[
         help="How long each request may take; inf waits out any outage.",
     ),
 ]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option("--token-file", metavar="FILE", help="A file that holds your token.  [default: QUORUMLOG_TOKEN]"),
+]
+TlsCa = Annotated[
+    Path | None,
+    typer.Option("--tls-ca", metavar="FILE", help="Use TLS, and trust this authority.  [default: QUORUMLOG_TLS_CA]"),
+]
+Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's authorities.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]

@@ -3,13 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from ... import AsyncClient, Client
 from ...protocol.addresses import DEFAULT_ADDRESS
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout
+from ...protocol.errors import QuorumlogError
+from ...protocol.handshake import TOKEN
+from .options import DEFAULT_TIMEOUT_S, Server, Timeout, Tls, TlsCa, TokenFile
 
 
 class Target(Struct, frozen=True):
@@ -17,16 +20,39 @@ class Target(Struct, frozen=True):
 
     server: str
     timeout_s: float
+    tls: Path | bool | None = False  # None leaves it to the environment
+    token: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Target({self.server!r})"  # and never the token
 
     def client(self) -> Client:
-        return Client(self.server, timeout=self.timeout_s)
+        return Client(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls)
 
     def async_client(self) -> AsyncClient:
-        return AsyncClient(self.server, timeout=self.timeout_s)
+        return AsyncClient(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls)
 
 
-def _target(*, server: Server = DEFAULT_ADDRESS, timeout_s: Timeout = DEFAULT_TIMEOUT_S) -> Target:
-    return Target(server, timeout_s)
+def _target(
+    *,
+    server: Server = DEFAULT_ADDRESS,
+    timeout_s: Timeout = DEFAULT_TIMEOUT_S,
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    tls: Tls = False,
+) -> Target:
+    return Target(server, timeout_s, tls_ca or tls or None, _read_token(token_file) if token_file else None)
+
+
+def _read_token(file: Path) -> str:
+    """It is read once, since it may be a pipe."""
+    try:
+        token = file.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:  # the name is left out, since it may be the token itself
+        raise QuorumlogError(f"cannot read --token-file ({error.strerror}): give the path of a file") from None
+    if not TOKEN.fullmatch(token):
+        raise QuorumlogError(f"{file} must hold one token's secret and nothing else, in UTF-8, unlike a broker's file")
+    return token
 
 
 def client_command(command: Callable[..., None]) -> Callable[..., None]:

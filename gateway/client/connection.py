@@ -46,25 +46,41 @@ class Refused(Exception):
 
     def __init__(self, unwelcome: Unwelcome) -> None:
         super().__init__(unwelcome.reason)
+        self.unwelcome = unwelcome
         self.passing = unwelcome.passing
+
+
+class TlsError(OSError):
+    """TLS itself has refused. Unlike other failures of a connection, this would happen again."""
 
 
 async def greet(
     connect: Connect, address: Address, hello: object, greetings: Decoder[G | Unwelcome]
 ) -> tuple[ByteStream, FrameReader, G]:
     """Connect and shake hands. Raises OSError, ProtocolError or Refused."""
-    stream = await connect(address)
     try:
-        await stream.send(encode_hello(hello))
-        frames = FrameReader()
-        while (greeting := frames.next(greetings, MAX_HANDSHAKE_BYTES)) is None:
-            frames.feed(await receive(stream))
-        if isinstance(greeting, Unwelcome):
-            raise Refused(greeting)
-    except BaseException:
-        stream.close()
-        raise
-    return stream, frames, greeting
+        stream, frames = await connect(address), FrameReader()
+        try:
+            await stream.send(encode_hello(hello))
+            return stream, frames, await hear_greeting(stream, frames, greetings)
+        except BaseException:
+            stream.close()
+            raise
+    except TlsError as error:
+        raise Refused(Unwelcome(str(error), denied="tls")) from None
+
+
+async def hear(stream: ByteStream, frames: FrameReader, messages: Decoder[G]) -> G:
+    """The next frame of a handshake."""
+    while (message := frames.next(messages, MAX_HANDSHAKE_BYTES)) is None:
+        frames.feed(await receive(stream))
+    return message
+
+
+async def hear_greeting(stream: ByteStream, frames: FrameReader, greetings: Decoder[G | Unwelcome]) -> G:
+    if isinstance(greeting := await hear(stream, frames, greetings), Unwelcome):
+        raise Refused(greeting)
+    return greeting
 
 
 class Connection:

@@ -1,31 +1,46 @@
 """The client's connections. Nothing here makes a caller wait: dialling goes on in the background."""
 
 import anyio
+from msgspec.structs import replace
 
 from ...protocol.addresses import Address
-from ...protocol.errors import ProtocolError
-from ...protocol.handshake import ClientHello
+from ...protocol.errors import ProtocolError, QuorumlogError, Unauthenticated, Unavailable
+from ...protocol.handshake import ClientHello, Unwelcome
 from .connection import Connect, Connection, Refused
-from .scheduler import Backoff, Callback, Scheduler
+from .scheduler import Backoff, Callback, Done, Scheduler, nothing
 
 _DIAL_TIMEOUT_S = 5.0
 _STAGGER_S = 0.1  # how long one address may keep the next from being tried
 _REDIAL_S = 0.5  # between tries of an address, while other brokers serve
 
+_NO_ANSWER = Unwelcome("no answer", passing=True)
+
+
+class Unreachable(Unavailable):
+    """`passing` says that trying again may help."""
+
+    def __init__(self, message: str, *, passing: bool) -> None:
+        super().__init__(message)
+        self.passing = passing
+
 
 class Pool:
-    def __init__(self, scheduler: Scheduler, connect: Connect, seeds: list[Address]) -> None:
+    """`token_refused` says why, if the last search for a broker failed on the token."""
+
+    def __init__(self, scheduler: Scheduler, connect: Connect, seeds: list[Address], hello: ClientHello) -> None:
+        self.was_welcomed = False
+        self.token_refused: str | None = None
         self._scheduler = scheduler
         self._connect = connect
         self._seeds = seeds
         self._advertised: dict[int, Address] = {}
-        self._cluster_id: str | None = None
+        self._hello = hello
         self._trusted: dict[Connection, None] = {}
         self._doubted: dict[Connection, None] = {}  # the latest to fail comes last
         self._dials: dict[Address, anyio.Event] = {}
         self._redial_at: dict[Address, float] = {}
-        self._problems: dict[Address, str] = {}
-        self._hopeless: dict[Address, bool] = {}
+        self._problems: dict[Address, Unwelcome] = {}
+        self._failed: set[Address] = set()  # in the present search
         self._waiters: dict[Callback, None] = {}
         self._seeking = False
 
@@ -66,11 +81,46 @@ class Pool:
     def forget(self, callback: Callback) -> None:
         self._waiters.pop(callback, None)
 
+    async def reach(self, patience_s: float) -> Connection:
+        """Any connection. Raises Unauthenticated or Unreachable."""
+
+        def start(done: Done[None]) -> Callback:
+            def give_up() -> None:
+                self._scheduler.cancel(watch)
+                self.forget(connected)
+
+            def connected() -> None:
+                give_up()
+                done(None)
+
+            def expire(reason: str | None) -> None:
+                give_up()
+                problem = reason or self.problem()
+                done(Unauthenticated(problem) if self.token_refused else Unreachable(problem, passing=reason is None))
+
+            watch = self._scheduler.watch(deadline, expire)
+            self.notify(connected)
+            return give_up
+
+        deadline = self._scheduler.now() + patience_s
+        while (connection := self.any()) is None:
+            await self._scheduler.wait_for(start)
+        return connection
+
+    def error(self, message: str) -> QuorumlogError:
+        """For a call that has expired, and is certain to have changed nothing."""
+        return Unauthenticated(message) if self.token_refused else Unavailable(message)
+
     def problem(self) -> str:
         """Why there is no connection, or none to a named broker."""
+        if self.token_refused:
+            return self.token_refused
         addresses = self._seeds if self._open() else self._candidates()
-        problems = (f"{address} ({self._problems.get(address, 'no answer')})" for address in addresses)
-        return f"cannot reach a broker at {', '.join(problems)}; check the address, and that a broker is running there"
+        problems = {address: self._problems.get(address, _NO_ANSWER) for address in addresses}
+        if denial := next((address for address, problem in problems.items() if problem.denied), None):
+            return f"cannot use {denial}: {problems[denial].reason}"
+        listed = ", ".join(f"{address} ({problem.reason})" for address, problem in problems.items())
+        return f"cannot reach a broker at {listed}; check the address, and that a broker is running there"
 
     def _open(self) -> list[Connection]:
         return [] if self._scheduler.closed else [each for each in (*self._trusted, *self._doubted) if not each.closed]
@@ -84,16 +134,25 @@ class Pool:
 
     async def _seek(self) -> None:
         backoff = Backoff()
+        self._failed.clear()
         while self._waiters:
             for address in self._candidates():
                 if self._waiters and (dial := self._dial(address)):
                     with anyio.move_on_after(_STAGGER_S):
                         await dial.wait()
-            if not self._open() and all(map(self._hopeless.get, self._candidates())):
-                self._scheduler.expire_all(self.problem())
+            if not self._open() and self._failed.issuperset(self._candidates()):
+                self._end_if_hopeless([self._problems[address] for address in self._candidates()])
             if self._waiters:
                 await backoff.sleep()
         self._seeking = False
+
+    def _end_if_hopeless(self, problems: list[Unwelcome]) -> None:
+        """One denial is enough, or a broker that is down would hide it until the deadline."""
+        self.token_refused = next((problem.reason for problem in problems if problem.denied == "token"), None)
+        if any(problem.denied for problem in problems) or not any(problem.passing for problem in problems):
+            self.forget(nothing)
+            self._failed.clear()
+            self._scheduler.expire_all(self.problem())
 
     def _dial_if_due(self, address: Address) -> None:
         if anyio.current_time() >= self._redial_at.get(address, 0):
@@ -132,23 +191,25 @@ class Pool:
     async def _greet(self, address: Address) -> Connection | None:
         try:
             with anyio.fail_after(_DIAL_TIMEOUT_S):
-                connection = await Connection.open(self._connect, address, ClientHello(self._cluster_id))
+                connection = await Connection.open(self._connect, address, self._hello)
         except OSError as error:
-            self._note(address, error.strerror or str(error) or "no answer", hopeless=False)
+            self._note(address, Unwelcome(error.strerror or str(error) or "no answer", passing=True))
         except Refused as refusal:
-            self._note(address, str(refusal), hopeless=not refusal.passing)
+            self._note(address, refusal.unwelcome)
         except ProtocolError:
-            self._note(address, "what answers there does not speak Quorumlog's protocol", hopeless=True)
+            self._note(address, Unwelcome("what answers there does not speak Quorumlog's protocol"))
         else:
-            self._cluster_id = self._cluster_id or connection.welcome.cluster_id
-            if connection.welcome.cluster_id == self._cluster_id:
-                self._note(address, "no answer", hopeless=False)
+            self._hello = replace(self._hello, cluster_id=self._hello.cluster_id or connection.welcome.cluster_id)
+            if connection.welcome.cluster_id == self._hello.cluster_id:
+                self.was_welcomed, self.token_refused = True, None
+                self._problems.pop(address, None)
+                self._failed.discard(address)
             else:  # this dial began before the first one pinned the cluster
-                self._note(address, "it belongs to another cluster", hopeless=True)
+                self._note(address, Unwelcome("it belongs to another cluster"))
                 connection.close()
             return connection
         return None
 
-    def _note(self, address: Address, problem: str, *, hopeless: bool) -> None:
+    def _note(self, address: Address, problem: Unwelcome) -> None:
         self._problems[address] = problem
-        self._hopeless[address] = hopeless
+        self._failed.add(address)

@@ -56,6 +56,12 @@ class SocketStream:
                 self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
                 return data
 
+    def remote_host(self) -> str:
+        try:
+            return str(self._socket.getpeername()[0])
+        except OSError:
+            return "a host that has left"
+
     def close(self) -> None:
         self._socket.close()
 

@@ -8,6 +8,7 @@ from random import Random, SystemRandom
 
 from msgspec import Struct
 
+from ...protocol.handshake import ClientHello
 from .connection import Connect
 from .sockets import connect_tcp
 
@@ -17,6 +18,7 @@ class Surroundings(Struct, frozen=True):
     random: Random
     wall_ms: Callable[[], int]
     name: Callable[[], str] = lambda: "client"  # by which people can tell the members of a group apart
+    hello: ClientHello = ClientHello()  # which holds its token
 
 
 def _wall_ms() -> int:

@@ -4,7 +4,10 @@ Its own `serve` ends every connection when one raises, and cannot be cancelled w
 """
 
 import logging
+import socket
+import ssl
 import sys
+from contextlib import suppress
 from typing import Any, cast
 
 import trio
@@ -14,18 +17,26 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
+from ...config.credentials import Credentials
+from ...protocol.handshake import opens_tls
 from ...protocol.limits import KIB
+from ..greeting import HANDSHAKE_TIMEOUT_S
+from .errors import ErrorCode, Refusal, error_response
 
 IDLE_S = 75.0  # longer than proxies keep a connection, so that none is closed as a request sets out on it
 STALL_S = 60.0
 
 _SEND_BYTES = 256 * KIB
+_PLAIN_REFUSAL = (
+    b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+)
 
 logger = logging.getLogger(__name__)
 
 
 class Connections:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._app = ASGIWrapper(cast(Any, app))
         self._context = WorkerContext(max_requests=None)
         self._config = Config.from_mapping(
@@ -41,14 +52,31 @@ class Connections:
         try:
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(_close_when_cancelled, stream)
-                watched = _WatchedStream(stream, tasks.cancel_scope)
-                await TCPServer(self._app, self._config, self._context, {}, cast(Any, watched)).run()
+                identity = self._credentials.identity
+                if talk := await _secure(stream, identity.public) if identity else stream:
+                    watched = _WatchedStream(stream, talk, tasks.cancel_scope)
+                    await TCPServer(self._app, self._config, self._context, {}, cast(Any, watched)).run()
                 tasks.cancel_scope.cancel()
         except Exception as error:
             logger.warning("closed an HTTP connection: %r", error)
 
     async def close_when_idle(self) -> None:
         await self._context.terminated.set()
+
+
+async def _secure(plain: trio.SocketStream, context: ssl.SSLContext) -> trio.abc.Stream | None:
+    """None if the client has left, or has been told why it is refused."""
+    with trio.move_on_after(HANDSHAKE_TIMEOUT_S), suppress(trio.BrokenResourceError, OSError):
+        if opens_tls(await plain.socket.recv(2, socket.MSG_PEEK)):
+            stream = trio.SSLStream(plain, context, server_side=True, https_compatible=True)
+            await stream.do_handshake()
+            return stream
+        body = error_response(Refusal(ErrorCode.BAD_REQUEST, "this port speaks only TLS: use https://")).body
+        await plain.send_all(_PLAIN_REFUSAL % (len(body), body))
+        await plain.send_eof()
+        while await plain.receive_some():  # or the close would reset the connection, and lose the reason
+            pass
+    return None
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
@@ -62,16 +90,16 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 class _WatchedStream:
     """Ends the connection's tasks as soon as the client has left or stalled. Hypercorn would keep them a while."""
 
-    def __init__(self, stream: trio.SocketStream, tasks: trio.CancelScope) -> None:
-        self.socket = stream.socket
-        self.send_eof = stream.send_eof
+    def __init__(self, plain: trio.SocketStream, stream: trio.abc.Stream, tasks: trio.CancelScope) -> None:
+        self.socket = plain.socket
+        self.send_eof = plain.send_eof
         self._stream = stream
         self._tasks = tasks
 
     async def receive_some(self, max_bytes: int) -> bytes:
         data = b""
         try:
-            data = await self._stream.receive_some(max_bytes)
+            data = bytes(await self._stream.receive_some(max_bytes))
             return data
         finally:
             if not data:

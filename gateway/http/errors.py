@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
 from ...protocol.errors import (
+    Forbidden,
     GroupNotFound,
     OutcomeUnknown,
     PositionConflict,
@@ -16,6 +17,7 @@ from ...protocol.errors import (
     Rejected,
     TopicExists,
     TopicNotFound,
+    Unauthenticated,
     Unavailable,
 )
 
@@ -25,6 +27,7 @@ class ErrorCode(StrEnum):
 
     BAD_REQUEST = "bad_request"
     REJECTED = "rejected"
+    UNAUTHENTICATED = "unauthenticated"
     FORBIDDEN = "forbidden"
     NOT_FOUND = "not_found"
     TOPIC_NOT_FOUND = "topic_not_found"
@@ -47,6 +50,7 @@ Outcome = Literal["not_written", "partial", "unknown"]
 STATUSES = {
     ErrorCode.BAD_REQUEST: 400,
     ErrorCode.REJECTED: 400,
+    ErrorCode.UNAUTHENTICATED: 401,
     ErrorCode.FORBIDDEN: 403,
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.TOPIC_NOT_FOUND: 404,
@@ -128,6 +132,10 @@ def error_of(cause: Exception) -> Error:
             return error(ErrorCode.GROUP_NOT_FOUND, "over HTTP, GET /v1/groups lists them")
         case TopicExists():
             return error(ErrorCode.TOPIC_EXISTS, "use it as it is, or choose another name")
+        case Unauthenticated():
+            return error(ErrorCode.UNAUTHENTICATED, "over HTTP, send the header Authorization: Bearer TOKEN")
+        case Forbidden():
+            return error(ErrorCode.FORBIDDEN)
         case Rejected():
             return error(ErrorCode.REJECTED)
         case PositionConflict():
@@ -142,7 +150,8 @@ def error_of(cause: Exception) -> Error:
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+    challenge = {"www-authenticate": "Bearer"} if status == STATUSES[ErrorCode.UNAUTHENTICATED] else None
+    return Response(msgspec.json.encode(body), status, challenge, media_type="application/json")
 
 
 def error_response(cause: Exception) -> Response:

@@ -1,10 +1,13 @@
-"""Stands before the routes: it refuses web pages, bounds bodies, and cancels the work of a client that has left."""
+"""Stands before the routes: it refuses web pages and strangers, bounds bodies, and cancels abandoned work."""
 
 import trio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...protocol.errors import QuorumlogError
 from ...protocol.limits import MIB
+from ..client.async_client import AsyncClient
+from .clients import Clients, acting_as, is_public
 from .errors import ErrorCode, Refusal, error_response
 from .origins import check_origin
 
@@ -19,8 +22,9 @@ _TOO_LARGE = "a request's body is limited to 16 MiB: split the request"
 class Gate:
     """The routes find the body in `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, *, any_host: bool) -> None:
+    def __init__(self, app: ASGIApp, clients: Clients, *, any_host: bool) -> None:
         self._app = app
+        self._clients = clients
         self._any_host = any_host
         self._held_bytes = 0
 
@@ -33,23 +37,30 @@ class Gate:
         try:
             async with trio.open_nursery() as tasks:
                 with exchange.attended:
-                    refusal = await self._admit(Headers(scope=scope), exchange, chunks)
+                    # Routes match the path as it was sent, because a group's name may hold a slash.
+                    path, headers = scope["raw_path"].decode(), Headers(scope=scope)
+                    client, refusal = await self._admit(path, headers)
+                    refusal = refusal or await self._read_body(headers, exchange, chunks)
                     tasks.start_soon(exchange.watch)
                     if refusal:
                         await exchange.refuse(refusal)
                     else:
-                        # Routes match the path as it was sent, because a group's name may hold a slash.
-                        own = {"path": scope["raw_path"].decode(), "state": {"body": b"".join(chunks)}}
-                        await self._app({**scope, **own}, receive, exchange.send)
+                        own = {"path": path, "state": {"body": b"".join(chunks)}}
+                        with acting_as(client):
+                            await self._app({**scope, **own}, receive, exchange.send)
                 tasks.cancel_scope.cancel()
         finally:
             self._held_bytes -= sum(map(len, chunks))
 
-    async def _admit(self, headers: Headers, exchange: "_Exchange", chunks: list[bytes]) -> Refusal | None:
+    async def _admit(self, path: str, headers: Headers) -> tuple[AsyncClient | None, QuorumlogError | None]:
+        """This comes before the body, so that a stranger's takes no memory."""
         try:
-            check_origin(headers, any_host=self._any_host)
-        except Refusal as refusal:
-            return refusal
+            check_origin(headers, any_host=self._any_host, public=is_public(path))
+            return await self._clients.admit(path, headers.get("authorization")), None
+        except QuorumlogError as refusal:
+            return None, refusal
+
+    async def _read_body(self, headers: Headers, exchange: "_Exchange", chunks: list[bytes]) -> Refusal | None:
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
         size_bytes = 0
@@ -97,7 +108,7 @@ class _Exchange:
         self._answered = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: QuorumlogError) -> None:
         """Closing on a client that is still sending resets the connection, and it would never see the reason."""
         response = error_response(refusal)
         response.headers["connection"] = "close"

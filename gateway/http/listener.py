@@ -8,9 +8,11 @@ from typing import Self
 
 import trio
 
-from ..client.async_client import AsyncClient
+from ...config.credentials import Credentials
+from ..client.surroundings import REAL_SURROUNDINGS, Surroundings
 from ..monitor import Monitor
 from .app import make_app
+from .clients import Clients
 from .connections import Connections
 from .gate import Gate
 from .operation import Service
@@ -27,13 +29,25 @@ class HttpListener:
     """A context manager that serves on a listening socket, which it then owns, as a client of `servers`."""
 
     def __init__(
-        self, listening: socket.socket, servers: str, monitor: Monitor, *, timeout_s: float, any_host: bool
+        self,
+        listening: socket.socket,
+        servers: str,
+        monitor: Monitor,
+        *,
+        timeout_s: float,
+        any_host: bool,
+        credentials: Credentials | None = None,
+        surroundings: Surroundings = REAL_SURROUNDINGS,
+        known_open: bool = False,
     ) -> None:
         self._listening = listening
         self._servers = servers
         self._monitor = monitor
         self._timeout_s = timeout_s
         self._any_host = any_host
+        self._credentials = credentials or Credentials()
+        self._surroundings = surroundings
+        self._known_open = known_open
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="http")
 
@@ -60,9 +74,12 @@ class HttpListener:
                     self._stopping.wait(_RESTART_S)
 
     async def _run(self) -> None:
-        async with AsyncClient(self._servers, timeout=self._timeout_s) as client:
-            service = Service(client)
-            connections = Connections(Gate(make_app(service, self._monitor), any_host=self._any_host))
+        async with trio.open_nursery() as dialling:
+            clients = Clients(dialling, self._servers, self._timeout_s, self._surroundings, known_open=self._known_open)
+            service = Service()
+            connections = Connections(
+                Gate(make_app(service, self._monitor), clients, any_host=self._any_host), self._credentials
+            )
             async with trio.open_nursery() as serving:
                 async with trio.open_nursery() as accepting:
                     accepting.start_soon(self._accept, connections, serving)
@@ -72,6 +89,7 @@ class HttpListener:
                 service.stop()
                 await connections.close_when_idle()
                 serving.cancel_scope.relative_deadline = _GRACE_S
+            dialling.cancel_scope.cancel()
 
     async def _accept(self, connections: Connections, serving: trio.Nursery) -> None:
         # The other half of the process's files is the broker's. Further clients wait in the backlog.

@@ -39,7 +39,8 @@ def document(operations: Sequence[Operation]) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Quorumlog", "version": version("quorumlog")},
         "paths": paths,
-        "components": {"schemas": components},
+        "security": [{"token": []}, {}],  # a cluster with no token file asks for none
+        "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
     }
 
 
@@ -51,6 +52,8 @@ def _describe(operation: Operation, contents: dict[type, Json]) -> Json:
         "parameters": _parameters(operation),
         "responses": {
             str(operation.status): success,
+            "401": {"description": "The token is missing or unknown.", "content": contents[ErrorBody]},
+            "403": {"description": "The token lacks the right, or a web page asked.", "content": contents[ErrorBody]},
             "default": {"description": "Failed. `outcome` says what was written.", "content": contents[ErrorBody]},
         },
     }

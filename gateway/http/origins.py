@@ -1,4 +1,4 @@
-"""Keeps web pages out. A browser lets any page send requests to loopback, and there is no authentication."""
+"""Keeps web pages out. A browser lets any page send requests to loopback, where there may be no token to ask for."""
 
 import ipaddress
 import re
@@ -8,12 +8,14 @@ from starlette.datastructures import Headers
 from .errors import ErrorCode, Refusal
 
 
-def check_origin(headers: Headers, *, any_host: bool) -> None:
+def check_origin(headers: Headers, *, any_host: bool, public: bool) -> None:
+    """A link on another site may lead to a `public` page, such as the dashboard."""
     host = headers.get("host", "").lower()
     origin = headers.get("origin")
     foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
     # Images, scripts and frames carry no Origin.
-    if foreign or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+    embedded = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    if foreign or (embedded and not (public and headers.get("sec-fetch-dest") == "document")):
         cure = "call the API from a server, or serve the page and the API from one origin through a proxy"
         raise Refusal(ErrorCode.FORBIDDEN, f"requests from web pages of other origins are refused: {cure}")
     # A page whose own name has been pointed at 127.0.0.1 is of the same origin, and only that name gives it away.

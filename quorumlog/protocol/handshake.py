@@ -1,6 +1,8 @@
 """How every connection opens: a preamble that names the wire version, one hello frame, and one frame in answer."""
 
+import re
 import struct
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
@@ -14,10 +16,17 @@ _MAGIC = b"QLOG"
 _PREAMBLE = struct.Struct("<4sH")
 PREAMBLE_BYTES = _PREAMBLE.size
 
+TOKEN = re.compile(r"[!-~]{1,512}")
 
-class ClientHello(Struct, tag="client"):
+
+class ClientHello(Struct, tag="client", frozen=True):
     cluster_id: str | None = None  # the cluster that this client has already talked to
     forwarding: bool = False  # a gateway: answer from this broker, and forward no further
+    token: str | None = None
+    exposed: bool = False  # it comes through a gateway beyond loopback, so a broker that has no tokens must refuse
+
+    def __repr__(self) -> str:
+        return f"ClientHello({self.cluster_id!r}, forwarding={self.forwarding})"  # and never the token
 
 
 class Welcome(Struct, tag="welcome"):
@@ -26,6 +35,7 @@ class Welcome(Struct, tag="welcome"):
     cluster_id: str
     broker: int
     silence_ms: int
+    monitors: bool = True  # the client may see every topic and group
 
 
 class Unwelcome(Struct, tag="unwelcome"):
@@ -33,6 +43,7 @@ class Unwelcome(Struct, tag="unwelcome"):
 
     reason: str
     passing: bool = False
+    denied: Literal["token", "tls"] | None = None  # what the client must mend, which no other broker will overlook
 
 
 GREETINGS: Decoder[Welcome | Unwelcome] = Decoder(Welcome | Unwelcome)
@@ -42,7 +53,14 @@ def encode_hello(hello: object) -> bytes:
     return _PREAMBLE.pack(_MAGIC, WIRE_VERSION) + encode_frame(hello)
 
 
+def opens_tls(data: bytes) -> bool:
+    """Whether these first bytes of a connection are a TLS handshake or alert."""
+    return data[:1] in (b"\x15", b"\x16") and data[1:2] in (b"", b"\x03")
+
+
 def check_preamble(data: bytes) -> None:
+    if opens_tls(data):
+        raise ProtocolError("the client speaks TLS, and this port does not: start it with --tls-cert and --tls-key")
     magic, version = _PREAMBLE.unpack_from(data)
     if magic != _MAGIC:
         raise ProtocolError("this port speaks Quorumlog's own protocol, and these bytes are something else")
