@@ -78,6 +78,10 @@ class Dispatcher:
                 return self._coordinator.handle(request, respond)
         return None
 
+    def topic_name(self, topic_id: str) -> str | Failure:
+        topic = self._catalog.state.topics.get(topic_id)
+        return topic.name if topic else self._why_unknown(topic_id)
+
     def leader_of(self, partition: PartitionId) -> int | None:
         return self._directory.leader_of(partition)
 
@@ -100,12 +104,15 @@ class Dispatcher:
             return running.fetch(request, respond)
         return None
 
+    def _why_unknown(self, topic_id: str) -> Failure:
+        if topic_id in self._catalog.state.deleted or topic_id == CATALOG.topic_id:
+            return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
+        return Failure(Code.NOT_LEADER, f"broker {self._directory.me} has not heard of the topic")
+
     def _why_not_here(self, request: _ForPartition) -> Failure:
         state, partition, me = self._catalog.state, request.partition, self._directory.me
-        if partition.topic_id in state.deleted or partition.topic_id == CATALOG.topic_id:
-            return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
         if (topic := state.topics.get(partition.topic_id)) is None:
-            return Failure(Code.NOT_LEADER, f"broker {me} has not heard of the topic")
+            return self._why_unknown(partition.topic_id)
         if topic.deleting:
             return deleted(topic.name)
         if (placement := state.placement(partition)) is None:

@@ -218,10 +218,13 @@ class LocalCluster:
         try:
             # A client would spend its whole timeout retrying a port that is closed.
             socket.create_connection((_HOST, self._ports[broker_id]), _PROBE_S).close()
-            with Client(self.address_of(broker_id), timeout=_PROBE_S) as client:
+            with self._probe_client(self.address_of(broker_id), _PROBE_S) as client:
                 return client.status()
         except (OSError, Unavailable, OutcomeUnknown):
             return None
+
+    def _probe_client(self, address: str, timeout_s: float) -> Client:
+        return Client(address, timeout=timeout_s, token="", tls=False)  # the environment's are for another cluster
 
     def _last_words(self, broker_id: int) -> str:
         lines = self.log_file(broker_id).read_text(encoding="utf-8", errors="replace").strip().splitlines()

@@ -6,8 +6,9 @@ from random import Random
 from typing import Any
 
 import trio
-from msgspec import Struct
+from msgspec import Struct, field
 
+from ..config.credentials import Credentials
 from ..config.settings import Settings
 from ..gateway.admission import Limits
 from ..gateway.gateway import Gateway
@@ -48,6 +49,7 @@ class Seams(Struct, frozen=True):
     network: Network
     random: Random
     open_key_index: Callable[[PurePath], KeyIndex] = KeyIndex
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 class Node:
@@ -87,7 +89,7 @@ class Node:
         surveyor = Surveyor(founding.cluster_id, self.catalog, self.directory, self.mesh, host, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         dispatcher = Dispatcher(self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory)
-        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits)
+        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
         await self._storage.create_replicas([new for system in self._system for new in system.missing_replicas()])

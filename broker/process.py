@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 import trio
 
+from ..config.credentials import Credentials
 from ..config.settings import GatewaySettings, ListenerSettings, Settings
 from ..gateway.admission import Limits
 from ..gateway.monitor import Monitor
@@ -27,6 +28,7 @@ from .broker import Broker, raft_settings
 from .network import TcpNetwork, listen_on
 from .node import Seams
 from .open_files import allow_open_files, open_indexes, with_room_for_clients
+from .securing import as_client, following
 
 if TYPE_CHECKING:
     from ..gateway.http.listener import HttpListener
@@ -45,26 +47,36 @@ def serve(settings: Settings) -> None:
     files = allow_open_files()
     settings = with_room_for_clients(settings, files)
     with (
+        following(settings) as credentials,
         closing(TcpNetwork(settings.listen)) as network,
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
     ):
         metastore = SqliteMetastore(settings.data / "metastore.db")
-        seams = Seams(Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index)
+        seams = Seams(
+            Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
+        )
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(lambda: broker.node.readiness.objection() if broker.node else _STARTING)
-        _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor))
+        _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor, credentials))
 
 
 def serve_gateway(settings: GatewaySettings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     settings = with_room_for_clients(settings, allow_open_files())
-    with closing(TcpNetwork(settings.listen)) as network, _http_socket(settings) as http_socket:
+    with (
+        following(settings) as credentials,
+        closing(TcpNetwork(settings.listen)) as network,
+        _http_socket(settings) as http_socket,
+    ):
         logger.info("the gateway listens on %s", settings.listen)
-        gateway = StandaloneGateway(settings.server, network.accept, network.connect, Clock(), Limits(settings))
+        surroundings = as_client(settings, credentials)
+        gateway = StandaloneGateway(
+            settings.server, network.accept, surroundings, Clock(), Limits(settings), credentials
+        )
         monitor = Monitor(gateway.objection)
-        _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor))
+        _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor, credentials))
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
@@ -72,16 +84,28 @@ def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.so
 
 
 def _http_listener(
-    listening: socket.socket | None, settings: ListenerSettings, servers: list[Address], monitor: Monitor
+    listening: socket.socket | None,
+    settings: ListenerSettings,
+    servers: list[Address],
+    monitor: Monitor,
+    credentials: Credentials,
 ) -> "HttpListener | None":
     if listening is None:
         return None
     from ..gateway.http.listener import HttpListener
 
-    logger.info("HTTP is at http://%s", settings.http)
+    logger.info("HTTP is at %s://%s", "https" if settings.tls_cert else "http", settings.http)
     timeout_s = settings.http_timeout_ms / 1000
-    addresses = ",".join(map(str, servers))
-    return HttpListener(listening, addresses, monitor, timeout_s=timeout_s, any_host=settings.insecure)
+    return HttpListener(
+        listening,
+        ",".join(map(str, servers)),
+        monitor,
+        timeout_s=timeout_s,
+        any_host=settings.insecure or "http" in settings.beyond_loopback(),
+        credentials=credentials,
+        surroundings=as_client(settings, credentials),
+        known_open=isinstance(settings, Settings) and not settings.token_file,
+    )
 
 
 def _run(server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListener | None") -> None:

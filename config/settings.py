@@ -59,6 +59,9 @@ class ListenerSettings(BaseModel):
     listen: _Address
     http: _Address | None = None
     http_timeout_ms: _Milliseconds = 30_000
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
     insecure: bool = False
     memory_budget_mib: Annotated[_Integer, Field(ge=256, le=_MAX_INT32)] = 2048
     max_connections: Annotated[_Integer, Field(ge=1, le=_MAX_INT32)] | None = None  # by default, two for each MiB
@@ -72,6 +75,15 @@ class ListenerSettings(BaseModel):
             return Address("::1" if ":" in self.listen.host else "127.0.0.1", self.listen.port)
         return self.listen
 
+    def beyond_loopback(self) -> dict[str, Address]:
+        """The listeners that other machines may reach."""
+        listeners = (("listen", self.listen), ("http", self.http))
+        return {name: address for name, address in listeners if address and not _is_loopback(address)}
+
+    def guards(self) -> dict[str, object]:
+        """The flags that listening beyond loopback takes, and what each has been given."""
+        return {"--tls-cert": self.tls_cert, "--tls-key": self.tls_key}
+
     @field_validator("log_level", mode="before")
     @classmethod
     def _lower_log_level(cls, value: object) -> object:
@@ -79,11 +91,14 @@ class ListenerSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_listeners(self) -> Self:
-        for name, address in (("listen", self.listen), ("http", self.http)):
-            if address and not self.insecure and not _is_loopback(address):
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise SettingsConflict("TLS takes both --tls-cert and --tls-key", "tls_cert", "tls_key")
+        missing = ", ".join(flag for flag, given in self.guards().items() if not given)
+        for name, address in self.beyond_loopback().items():
+            if missing and not self.insecure:
                 raise SettingsConflict(
-                    f"{address} is beyond loopback, and Quorumlog has no TLS or authentication, so anyone who reaches "
-                    "it could read and delete everything: listen on 127.0.0.1, or pass --insecure on a trusted network",
+                    f"{address} is beyond loopback, which takes TLS and authentication: add {missing}, "
+                    "listen on 127.0.0.1, or pass --insecure on a trusted network",
                     name,
                 )
         return self
@@ -120,6 +135,7 @@ class Settings(ListenerSettings):
     peers: dict[_BrokerId, _Address] = {}  # every founding broker, this one too; empty for a one-broker cluster
     priority: Annotated[_Integer, Field(ge=-_MAX_INT32, le=_MAX_INT32)] = 0  # higher is preferred as leader
     validator: str | None = None  # MODULE:NAME
+    token_file: Path | None = None
     auto_create_topics: bool = False
     election_timeout_ms: _Milliseconds = 1000
     heartbeat_interval_ms: _Milliseconds = 100
@@ -129,6 +145,9 @@ class Settings(ListenerSettings):
     def address(self) -> Address:
         """Where clients and other brokers are told to find this broker."""
         return self.advertise or self.peers.get(self.id) or self.listen
+
+    def guards(self) -> dict[str, object]:
+        return super().guards() | {"--token-file": self.token_file}
 
     @field_validator("peers", mode="before")
     @classmethod
@@ -174,6 +193,10 @@ class Settings(ListenerSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.tls_ca and not self.tls_cert:
+            raise SettingsConflict(
+                "a broker uses it only with --tls-cert and --tls-key: add them, or drop it", "tls_ca"
+            )
         if self.peers and self.id not in self.peers:
             raise SettingsConflict(
                 f"peers does not list this broker: add {self.id}=HOST:PORT, or set id to one of {sorted(self.peers)}",

@@ -16,6 +16,7 @@ from .protocol.cluster import (
     Topic,
 )
 from .protocol.errors import (
+    Forbidden,
     GroupNotFound,
     OutcomeUnknown,
     PartitionLost,
@@ -25,6 +26,7 @@ from .protocol.errors import (
     Rejected,
     TopicExists,
     TopicNotFound,
+    Unauthenticated,
     Unavailable,
 )
 from .protocol.records import Ack, Event, Record
@@ -43,6 +45,7 @@ __all__ = [
     "Consumer",
     "EntryValidator",
     "Event",
+    "Forbidden",
     "Group",
     "GroupNotFound",
     "GroupPartition",
@@ -61,6 +64,7 @@ __all__ = [
     "Topic",
     "TopicExists",
     "TopicNotFound",
+    "Unauthenticated",
     "Unavailable",
     "ValidationResult",
 ]

@@ -6,7 +6,7 @@ from typer import Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS
 from ..logs import start_logging
-from .serve import ConfigFile, Http, Insecure, LogFormat
+from .serve import ConfigFile, Http, Insecure, LogFormat, TlsCa, TlsCert, TlsKey
 
 
 def gateway(
@@ -18,6 +18,9 @@ def gateway(
         Option(metavar="HOST:PORT,...", help=f"One or more brokers of the cluster.  [default: {DEFAULT_ADDRESS}]"),
     ] = None,
     log_format: LogFormat = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a stateless gateway to a cluster.
@@ -27,7 +30,7 @@ def gateway(
     from ...config.loader import load_gateway_settings
 
     flags = {"listen": listen, "http": http, "server": server, "log_format": log_format, "insecure": insecure or None}
-    settings = load_gateway_settings(config, flags)
+    settings = load_gateway_settings(config, flags | {"tls_cert": tls_cert, "tls_key": tls_key, "tls_ca": tls_ca})
     start_logging(settings.log_level, settings.log_format)
 
     from ..process import serve_gateway

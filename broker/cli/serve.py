@@ -15,9 +15,15 @@ Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Serve t
 LogFormat = Annotated[
     str | None, Option("--log-format", metavar="text|json", help="How the log on stderr is written.  [default: text]")
 ]
-Insecure = Annotated[
-    bool, Option("--insecure", help="Allow listening beyond loopback, with no encryption or authentication.")
+TlsCert = Annotated[
+    Path | None, Option("--tls-cert", metavar="FILE", help="Speak only TLS, on every listener, with this certificate.")
 ]
+TlsKey = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The certificate's private key.")]
+TlsCa = Annotated[
+    Path | None,
+    Option("--tls-ca", metavar="FILE", help="The authority that signs brokers' certificates.  [default: the system's]"),
+]
+Insecure = Annotated[bool, Option("--insecure", help="Allow listening beyond loopback, without TLS or without tokens.")]
 
 
 def serve(
@@ -45,6 +51,12 @@ def serve(
         str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
     ] = None,
     log_format: LogFormat = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
+    token_file: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file of clients' tokens and rights, and the peer secret.")
+    ] = None,
     insecure: Insecure = False,
 ) -> None:
     """Run one broker until SIGTERM or Ctrl-C.
@@ -63,6 +75,10 @@ def serve(
         "http": http,
         "validator": validator,
         "log_format": log_format,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "tls_ca": tls_ca,
+        "token_file": token_file,
         "insecure": insecure or None,
     }
     settings = load_settings(config, flags)

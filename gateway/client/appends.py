@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...protocol.batch import NO_OPTIONS, Envelope, Options, pack_batch
 from ...protocol.columns import RECORD_OVERHEAD_BYTES, Columns
-from ...protocol.errors import QuorumlogError, Rejected, TopicNotFound, Unavailable
+from ...protocol.errors import QuorumlogError, Rejected, TopicNotFound
 from ...protocol.limits import MAX_BATCH_RECORDS
 from ...protocol.partitioner import partition_for_key
 from ...protocol.records import Ack, Data, Event, Headers
@@ -226,7 +226,7 @@ class _Call:
             lane.expire(parcel, reason)
         else:
             problem = self._appender.stop_looking(self._draft.topic, self)
-            self._finish(Unavailable(gave_up(self._appender.router, reason, problem)))
+            self._finish(self._appender.router.pool.error(gave_up(self._appender.router, reason, problem)))
 
     def _finish(self, outcome: Ack | Exception) -> None:
         done, self._done = self._done, None

@@ -20,28 +20,33 @@ from .groups.consumers import AsyncConsumer
 from .groups.terms import terms_of
 from .producers import AsyncProducer
 from .readers import AsyncReader
+from .security import TlsLike, secured
 from .selection import ConsistencyName, StartLike, select
-from .surroundings import REAL_SURROUNDINGS, Surroundings
+from .surroundings import Surroundings
 
 
 class AsyncClient:
     """Use it in `async with`, which owns its tasks and connections. Any number of tasks may share it.
 
     `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
+    `token` defaults to QUORUMLOG_TOKEN. `tls` is a CA file, True for the system's authorities, or an SSLContext, and
+    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS.
     """
 
-    def __init__(self, servers: str | None = None, *, timeout: float = 30) -> None:
+    def __init__(
+        self, servers: str | None = None, *, timeout: float = 30, token: str | None = None, tls: TlsLike = None
+    ) -> None:
         self._seeds = seeds_of(servers)
         self._timeout_s = seconds(timeout)
-        self._surroundings = REAL_SURROUNDINGS
+        self._surroundings = secured(token, tls)
         self._tasks: TaskGroup | None = None
         self._entered: Core | None = None
         self._leaving = False
 
     @classmethod
     def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
-        """A client on another network, for simulations."""
-        client = cls(servers, timeout=timeout)
+        """A client that takes nothing from the environment, for simulations and listeners."""
+        client = cls(servers, timeout=timeout, token="", tls=False)
         client._surroundings = surroundings
         return client
 

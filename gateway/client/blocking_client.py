@@ -20,19 +20,23 @@ from .prefetch import Prefetch
 from .producers import Producer
 from .readers import Reader
 from .scheduler import Callback, Done, Start
+from .security import TlsLike, secured
 from .selection import ConsistencyName, StartLike, select
-from .surroundings import REAL_SURROUNDINGS
 
 
 class Client:
     """Use it in `with`, or `close` it. It keeps one background thread, and any number of threads may share it.
 
     `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
+    `token` defaults to QUORUMLOG_TOKEN. `tls` is a CA file, True for the system's authorities, or an SSLContext, and
+    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS.
     """
 
-    def __init__(self, servers: str | None = None, *, timeout: float = 30) -> None:
-        seeds, timeout_s = seeds_of(servers), seconds(timeout)
-        self._thread = LoopThread(lambda tasks: Core(tasks, seeds, timeout_s, REAL_SURROUNDINGS))
+    def __init__(
+        self, servers: str | None = None, *, timeout: float = 30, token: str | None = None, tls: TlsLike = None
+    ) -> None:
+        seeds, timeout_s, surroundings = seeds_of(servers), seconds(timeout), secured(token, tls)
+        self._thread = LoopThread(lambda tasks: Core(tasks, seeds, timeout_s, surroundings))
         self._producers: dict[Producer, None] = {}
 
     def close(self) -> None:

@@ -41,7 +41,8 @@ from .surroundings import Surroundings
 class Core:
     def __init__(self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, surroundings: Surroundings) -> None:
         self.scheduler = Scheduler(tasks, timeout_s)
-        self.router = Router(self.scheduler, Pool(self.scheduler, surroundings.connect, seeds), surroundings.random)
+        pool = Pool(self.scheduler, surroundings.connect, seeds, surroundings.hello)
+        self.router = Router(self.scheduler, pool, surroundings.random)
         self.appender = Appender(self.router)
         self.wall_ms = surroundings.wall_ms
         self.members: dict[Member, None] = {}  # until they have left their groups

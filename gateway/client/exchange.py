@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
-from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
+from ...protocol.errors import (
+    Forbidden,
+    OutcomeUnknown,
+    QuorumlogError,
+    Rejected,
+    TopicExists,
+    TopicNotFound,
+    Unauthenticated,
+)
 from ...protocol.replies import Code, Failure, Fetched, Reply, Routes
 from ...protocol.requests import (
     Consistency,
@@ -27,7 +35,13 @@ R = TypeVar("R")
 
 PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
 
-_ERRORS = {Code.TOPIC_NOT_FOUND: TopicNotFound, Code.TOPIC_EXISTS: TopicExists, Code.FORGOTTEN: OutcomeUnknown}
+_ERRORS = {
+    Code.TOPIC_NOT_FOUND: TopicNotFound,
+    Code.TOPIC_EXISTS: TopicExists,
+    Code.FORGOTTEN: OutcomeUnknown,
+    Code.UNAUTHENTICATED: Unauthenticated,
+    Code.FORBIDDEN: Forbidden,
+}
 _CHANGE_NOTHING = (
     Positions,
     Fetch,
@@ -161,7 +175,7 @@ class Exchange:
         if (self._unclean or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
             self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
         else:
-            self._finish(Unavailable(message))
+            self._finish(self._router.pool.error(message))
 
     def _finish(self, outcome: Reply | Exception) -> None:
         self.cancel()

@@ -11,7 +11,7 @@ from functools import partial
 
 from ...protocol.batch import MAX_EPOCH, Envelope, Kind, next_sequence, options_of
 from ...protocol.columns import Columns
-from ...protocol.errors import OutcomeUnknown, PositionConflict, QuorumlogError, Rejected, Unavailable
+from ...protocol.errors import OutcomeUnknown, PositionConflict, QuorumlogError, Rejected
 from ...protocol.limits import KIB, MIB, REMEMBERED_BATCHES
 from ...protocol.records import Ack
 from ...protocol.replies import Appended, Code, Failure, Reply
@@ -75,7 +75,8 @@ class Lane:
             return
         problem = self._problem or "the broker did not answer"
         message = gave_up(self._router, reason, problem if self._router.pool.any() else self._router.pool.problem())
-        done(Unavailable(f"not written to {self}: {message}") if self.abandon(parcel) else self._unknown(message))
+        unwritten = self._router.pool.error(f"not written to {self}: {message}")
+        done(unwritten if self.abandon(parcel) else self._unknown(message))
 
     def recall(self, parcel: Parcel) -> None:
         """Send it no more. An attempt that is under way is heard out, so that its caller learns what happened."""

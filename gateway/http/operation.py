@@ -14,6 +14,7 @@ from starlette.responses import Response
 from ...protocol.replies import Routes
 from ...protocol.requests import Locate
 from ..client.async_client import AsyncClient
+from .clients import CLIENT
 from .errors import ErrorCode, Refusal, json_response
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -40,10 +41,14 @@ class InTopic(Input):
 class Service:
     """What every request shares."""
 
-    def __init__(self, client: AsyncClient) -> None:
-        self.client = client
+    def __init__(self) -> None:
         self._waits: set[trio.CancelScope] = set()
         self.stopping = False
+
+    @property
+    def client(self) -> AsyncClient:
+        """The one that bears this request's token."""
+        return CLIENT.get()
 
     async def locate(self, topic: str, *, create: bool) -> Routes:
         """Unlike a list of the topics, this needs no quorum of the catalog."""

@@ -164,12 +164,13 @@ def test_frame_is_length_checksum_and_message():
 
 
 def test_handshake_is_as_promised():
-    hello = encode_hello(ClientHello(ID, forwarding=True))
+    hello = encode_hello(ClientHello(ID, forwarding=True, token="t"))
     assert hello[:6] == b"QLOG\1\0"
-    assert hello[14:] == packb({"type": "client", "cluster_id": ID, "forwarding": True})
-    welcome = {"type": "welcome", "cluster_id": ID, "broker": 1, "silence_ms": 2}
+    assert hello[14:] == packb({"type": "client", "cluster_id": ID, "forwarding": True, "token": "t", "exposed": False})
+    welcome = {"type": "welcome", "cluster_id": ID, "broker": 1, "silence_ms": 2, "monitors": True}
     assert encode_frame(Welcome(ID, 1, 2))[8:] == packb(welcome)
-    assert encode_frame(Unwelcome("why", True))[8:] == packb({"type": "unwelcome", "reason": "why", "passing": True})
+    unwelcome = {"type": "unwelcome", "reason": "why", "passing": False, "denied": "token"}
+    assert encode_frame(Unwelcome("why", denied="token"))[8:] == packb(unwelcome)
 
 
 @pytest.mark.parametrize(

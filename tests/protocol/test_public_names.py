@@ -11,9 +11,10 @@ import quorumlog
 
 NAMES = """
     Ack AsyncClient AsyncConsumer AsyncProducer AsyncReader Batch BrokerStatus Client ClusterStatus Consumer
-    EntryValidator Event Group GroupNotFound GroupPartition GroupStatus OutcomeUnknown PartitionLost PartitionStatus
+    EntryValidator Event Forbidden
+    Group GroupNotFound GroupPartition GroupStatus OutcomeUnknown PartitionLost PartitionStatus
     PositionConflict PositionOutOfRange PositionRange Producer QuorumlogError Reader Record Rejected Topic TopicExists
-    TopicNotFound Unavailable ValidationResult
+    TopicNotFound Unauthenticated Unavailable ValidationResult
 """
 
 
@@ -40,7 +41,7 @@ def test_async_and_blocking_classes_take_the_same_calls(name):
 
 def test_every_error_has_the_one_base():
     errors = [each for each in public(quorumlog).values() if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) == 10 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
+    assert len(errors) == 12 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
 
 
 def test_error_with_fields_can_cross_processes():
