@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import trio
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -10,18 +11,32 @@ from starlette.routing import Route
 from ...protocol.errors import Unavailable
 from ..monitor import Monitor
 from .errors import ErrorCode, Refusal, json_response
+from .exposition import CONTENT_TYPE, render
 
 
 def routes(monitor: Monitor) -> list[Route]:
-    return [
-        Route("/health", partial(_probe, monitor.check_health, "alive")),
-        Route("/ready", partial(_probe, monitor.check_readiness, "ready")),
-    ]
+    one_at_a_time = trio.Lock()  # each scrape takes the interpreter from the broker
+
+    async def health() -> Response:
+        await monitor.check_health()
+        return json_response({"status": "alive"})
+
+    async def ready() -> Response:
+        await monitor.check_readiness()
+        return json_response({"status": "ready"})
+
+    async def metrics() -> Response:
+        async with one_at_a_time:
+            samples = await monitor.samples()
+            text = await trio.to_thread.run_sync(render, samples, monitor.data, abandon_on_cancel=True)
+        return Response(text, media_type=CONTENT_TYPE)
+
+    return [Route(f"/{answer.__name__}", partial(_plainly, answer)) for answer in (health, ready, metrics)]
 
 
-async def _probe(check: Callable[[], Awaitable[None]], status: str, _: Request) -> Response:
+async def _plainly(answer: Callable[[], Awaitable[Response]], _: Request) -> Response:
+    """Without the advice that the API adds to Unavailable."""
     try:
-        await check()
+        return await answer()
     except Unavailable as error:
         raise Refusal(ErrorCode.UNAVAILABLE, str(error)) from None
-    return json_response({"status": status})

@@ -1,0 +1,89 @@
+"""A broker's metrics, read from its parts when a scrape asks. It sends no message, and wakes no partition.
+
+The event loop runs between samples, so each walk is over a copy.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..gateway.metrics import Metric, Sample, process_samples
+from ..gateway.monitor import Monitor
+from ..partitions.meters import METERS
+from ..partitions.partition import Partition
+from ..partitions.records.partition import RecordPartition
+from ..protocol.ids import CATALOG, GROUPS, PartitionId
+from .broker import Broker
+from .node import Node
+
+
+def broker_monitor(broker: Broker, data: Path) -> Monitor:
+    def objection() -> str | None:
+        starting = "the broker is starting, or waiting for its peers: see its log"
+        return broker.node.readiness.objection() if broker.node else starting
+
+    return Monitor(objection, lambda: samples_of(broker.node) if broker.node else (), data)
+
+
+def samples_of(node: Node) -> Iterator[Sample]:
+    yield from process_samples(node.limits, node.problems.current())
+    for broker in list(node.catalog.brokers):
+        yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.directory.claims
+    yield Metric.CONTROLLER, (), node.catalog.leading
+    yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
+    yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
+
+    under_replicated = 0
+    led: dict[str, list[RecordPartition]] = {}  # by topic id
+    for replica in node.mesh.running():
+        under_replicated += _has_voter_behind(replica)
+        if isinstance(replica, RecordPartition):
+            yield from _of_replica(replica)
+            if replica.raft.leading:
+                led.setdefault(replica.id.topic_id, []).append(replica)
+    yield Metric.UNDER_REPLICATED_PARTITIONS, (), under_replicated
+    yield from _of_groups(node, led)
+
+
+def _count_leaderless(node: Node) -> int:
+    claimed = set[PartitionId]().union(*node.directory.claims.values())
+    topics = [topic for topic in node.catalog.state.topics.values() if not topic.deleting]
+    return len({CATALOG, GROUPS}.union(partition for topic in topics for partition, _ in topic.partitions()) - claimed)
+
+
+def _has_voter_behind(replica: Partition[Any]) -> bool:
+    leader = replica.raft.leading
+    return leader is not None and not all(map(leader.keeps_up, replica.raft.log.configuration.voters))
+
+
+def _of_replica(replica: RecordPartition) -> list[Sample]:
+    place, leader = _place(replica), replica.raft.leading
+    samples: list[Sample] = [
+        (Metric.PARTITION_LEADER, place, leader is not None),
+        (Metric.PARTITION_RECORDS_TOTAL, place, replica.machine.state.end_position),
+        (Metric.PARTITION_WRITTEN_BYTES_TOTAL, place, replica.commit_meter.committed_bytes),
+        (Metric.PARTITION_READ_BYTES_TOTAL, place, replica.served_bytes),
+        (Metric.PARTITION_SIZE_BYTES, place, sum(segment.size_bytes for segment in replica.journal.segments)),
+    ]
+    if leader:
+        # A broker may hold the old and the new incarnation of a replica, and labels must not repeat.
+        matched = {member.broker: appender.match_index for member, appender in leader.appenders.items()}
+        for broker, index in matched.items():
+            lag = max(0, replica.raft.log.commit_index - index)
+            samples.append((Metric.REPLICA_LAG_ENTRIES, (*place, str(broker)), lag))
+    return samples
+
+
+def _of_groups(node: Node, led: dict[str, list[RecordPartition]]) -> Iterator[Sample]:
+    """Each leader reports on its own partitions, from this broker's copy of the groups."""
+    for name, group in list(node.coordinator.store.state.groups.items()):
+        held = [it for member in group.generation.members if member.share for it in member.share.partitions or ()]
+        for topic_id in {partition.topic_id for partition in (*group.positions, *held)}:
+            for replica in led.get(topic_id, ()):
+                state, saved = replica.machine.state, group.positions.get(replica.id)
+                position = max(state.start.position, saved.position if saved else 0)
+                yield Metric.GROUP_LAG_RECORDS, (name, *_place(replica)), max(0, state.end_position - position)
+
+
+def _place(replica: RecordPartition) -> tuple[str, str]:
+    return replica.machine.topic, str(replica.id.number)

@@ -1,0 +1,58 @@
+"""Which metrics there are, and the samples that brokers and gateways both have."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum
+
+from ..partitions.meters import METERS
+from ..protocol.cluster import Problem
+from .admission import Limits
+
+_PLACE = "topic", "partition"
+_SEVERITIES = "critical", "warning", "notice"
+
+
+class Metric(Enum):
+    """Each is its help and its labels. Its name is `quorumlog_` and this in lower case; a counter's ends in `total`."""
+
+    PROBLEMS = "Problems that this process has found in itself.", "severity"
+    CONNECTIONS = ("Clients that are connected.",)
+    MEMORY_HELD_BYTES = "What a pool of the memory budget holds.", "pool"
+    MEMORY_LIMIT_BYTES = "The size of a pool of the memory budget.", "pool"
+    PUSHBACK_TOTAL = "Work that was made to wait, refused or dropped for want of room.", "cause", "action"
+    DISK_FREE_BYTES = ("Space that the broker may still use on the data directory's file system.",)
+    DISK_SIZE_BYTES = ("The size of that file system.",)
+
+    BROKER_IN_TOUCH = "1 if this broker is in touch with that one.", "broker"
+    CONTROLLER = ("1 if this broker leads the catalog.",)
+    ELECTIONS_WON_TOTAL = ("Times that a replica here became leader, hand-overs included.",)
+    LEADERLESS_PARTITIONS = ("Partitions with no leader that this broker knows of, system partitions included.",)
+    UNDER_REPLICATED_PARTITIONS = ("Partitions led here that have a voter out of sync, system partitions included.",)
+
+    PARTITION_LEADER = "1 if the replica here leads.", *_PLACE
+    PARTITION_RECORDS_TOTAL = "Records ever committed, as the replica here knows: its end position.", *_PLACE
+    PARTITION_WRITTEN_BYTES_TOTAL = "Bytes that the replica here has committed as leader.", *_PLACE
+    PARTITION_READ_BYTES_TOTAL = "Bytes of batches that the replica here has served.", *_PLACE
+    PARTITION_SIZE_BYTES = "The size of the replica's segments.", *_PLACE
+    REPLICA_LAG_ENTRIES = "Committed entries that a follower has not acknowledged.", *_PLACE, "follower"
+    GROUP_LAG_RECORDS = "Records that a group has yet to handle, of a partition led here.", "group", *_PLACE
+
+
+Sample = tuple[Metric, tuple[str, ...], int]
+
+
+def process_samples(limits: Limits, problems: Iterable[Problem]) -> Iterator[Sample]:
+    severities = [problem.severity for problem in problems]
+    for severity in _SEVERITIES:
+        yield Metric.PROBLEMS, (severity,), severities.count(severity)
+    budget, admission = limits.budget, limits.admission
+    yield Metric.CONNECTIONS, (), admission.connections
+    for pool in budget.pools:
+        yield Metric.MEMORY_HELD_BYTES, (pool.name,), pool.held_bytes
+        yield Metric.MEMORY_LIMIT_BYTES, (pool.name,), pool.limit_bytes
+        yield Metric.PUSHBACK_TOTAL, (f"memory_{pool.name}", "waited"), pool.waits
+        yield Metric.PUSHBACK_TOTAL, (f"memory_{pool.name}", "refused"), pool.refusals
+    yield Metric.PUSHBACK_TOTAL, ("stalled_client", "dropped"), budget.evictions
+    yield Metric.PUSHBACK_TOTAL, ("connections", "refused"), admission.refusals
+    yield Metric.PUSHBACK_TOTAL, ("connections", "dropped"), admission.dropped_handshakes
+    yield Metric.PUSHBACK_TOTAL, ("full_partition", "refused"), METERS.full_partition_refusals
+    yield Metric.PUSHBACK_TOTAL, ("slow_broker", "refused"), METERS.slow_broker_refusals
