@@ -31,7 +31,7 @@ class Metric(Enum):
     PARTITION_LEADER = "1 if the replica here leads.", *_PLACE
     PARTITION_RECORDS_TOTAL = "Records ever committed, as the replica here knows: its end position.", *_PLACE
     PARTITION_WRITTEN_BYTES_TOTAL = "Bytes that the replica here has committed as leader.", *_PLACE
-    PARTITION_READ_BYTES_TOTAL = "Bytes of batches that the replica here has served.", *_PLACE
+    PARTITION_READ_BYTES_TOTAL = "Bytes of batches that the replica here has served, other than by key.", *_PLACE
     PARTITION_SIZE_BYTES = "The size of the replica's segments.", *_PLACE
     REPLICA_LAG_ENTRIES = "Committed entries that a follower has not acknowledged.", *_PLACE, "follower"
     GROUP_LAG_RECORDS = "Records that a group has yet to handle, of a partition led here.", "group", *_PLACE

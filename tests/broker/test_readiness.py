@@ -64,7 +64,7 @@ async def test_broker_that_cannot_reach_one_leader_is_not_ready(cluster):
         await trio.sleep(3)
         cluster[3].start()
         assert None not in await objections(cluster, 3, 10)
-        assert "t/1 has not caught up" in objection(cluster, 3)
+        assert "of 5 replicas: 1 not caught up" in objection(cluster, 3)
 
 
 @simulated()
