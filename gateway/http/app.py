@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from ...protocol.errors import QuorumlogError
 from ..monitor import Monitor
-from . import appends, groups, probes, reads, topics
+from . import appends, dashboard, groups, probes, reads, topics
 from .errors import ErrorCode, Refusal, error_response, json_response
 from .openapi import document
 from .operation import Operation, Service
@@ -25,7 +25,7 @@ def make_app(service: Service, monitor: Monitor) -> Starlette:
         by_path.setdefault(operation.path, {})[operation.method] = operation
     routes = [Route(path, partial(_answer, service, it), methods=list(it)) for path, it in by_path.items()]
     app = Starlette(
-        routes=[*routes, Route("/openapi.json", _openapi), *probes.routes(monitor)],
+        routes=[*routes, Route("/openapi.json", _openapi), *probes.routes(monitor), *dashboard.routes()],
         exception_handlers={HTTPException: _no_route, QuorumlogError: _failed, Exception: _failed},
     )
     app.router.redirect_slashes = False
