@@ -14,6 +14,7 @@ from ...protocol.errors import Rejected
 from ...protocol.json_records import Base64, JsonRecord, bytes_of, json_record
 from ...protocol.limits import MIB
 from ...protocol.partitioner import partition_for_key
+from ...protocol.places import Place
 from ...protocol.records import Record
 from ...protocol.replies import Span
 from ..client.readers import AsyncReader
@@ -22,7 +23,7 @@ from ..client.selection import select
 from .errors import ErrorCode, Refusal, json_response
 from .events import EVENT_STREAM, EventStream
 from .operation import InTopic, Operation, Positive, Service, Whole, bad_request
-from .places import Place, PlaceText, parse_place
+from .places import PlaceText, parse_place
 
 DEFAULT_PAGE_RECORDS = 1000
 MAX_PAGE_BYTES = 4 * MIB  # of JSON; a page may pass it by one record
