@@ -25,6 +25,7 @@ from ..protocol.addresses import Address
 from ..protocol.errors import QuorumlogError
 from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
+from .monitoring import broker_monitor
 from .network import TcpNetwork, listen_on
 from .node import Seams
 from .open_files import allow_open_files, open_indexes, with_room_for_clients
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
-_STARTING = "the broker is starting, or waiting for its peers: see its log"
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def serve(settings: Settings) -> None:
             Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
         )
         broker = Broker(settings, raft_settings(settings), seams, validator)
-        monitor = Monitor(lambda: broker.node.readiness.objection() if broker.node else _STARTING)
+        monitor = broker_monitor(broker, settings.data)
         _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor, credentials))
 
 
@@ -75,7 +75,7 @@ def serve_gateway(settings: GatewaySettings) -> None:
         gateway = StandaloneGateway(
             settings.server, network.accept, surroundings, Clock(), Limits(settings), credentials
         )
-        monitor = Monitor(gateway.objection)
+        monitor = Monitor(gateway.objection, gateway.samples)
         _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor, credentials))
 
 

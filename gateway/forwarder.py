@@ -5,6 +5,7 @@ from functools import partial
 import trio
 
 from ..partitions.clock import Clock
+from ..partitions.meters import METERS
 from ..protocol.errors import ProtocolError
 from ..protocol.handshake import ClientHello, Welcome
 from ..protocol.replies import Abandon, Code, Failure, Respond
@@ -44,6 +45,7 @@ class Forwarder:
     def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
         if (connection := self._connections.get(broker)) and not connection.closed:
             if connection.unsent_bytes > self._max_unsent_bytes:  # it outlives the clients that gave up on it
+                METERS.slow_broker_refusals += 1
                 respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
                 return None
             return partial(connection.cancel, connection.call(request, respond))

@@ -5,7 +5,7 @@ It has no token and no rights of its own. Each client's token goes on to the bro
 
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 
@@ -29,7 +29,8 @@ from .client.scheduler import Scheduler
 from .client.surroundings import Surroundings
 from .gateway import Gateway
 from .greeting import Greeter, Visitor
-from .upstream import Upstream
+from .metrics import Sample, process_samples
+from .upstream import NO_BROKER, Upstream
 
 _HELLOS = Decoder(ClientHello)
 _POLL_S = 0.1
@@ -80,6 +81,9 @@ class StandaloneGateway:
     async def admit(self, token: str | None) -> Caller:
         """As a broker's gateway does, once `run` has begun. It must ask a broker, so it may also raise Unavailable."""
         return await (await self._gateway_for(token)).admit(None)
+
+    def samples(self) -> Iterator[Sample]:
+        return process_samples(self._limits, self._limits.problems(NO_BROKER))
 
     async def run(self) -> None:
         with self._until_stopped:

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from ..partitions.meters import METERS
 from ..protocol.addresses import Address
 from ..protocol.handshake import Welcome
 from ..protocol.ids import PartitionId
@@ -55,6 +56,7 @@ class Upstream:
             respond(Failure(Code.UNAUTHENTICATED, refused) if refused else Failure(Code.UNAVAILABLE, self.problem()))
             return None
         if connection.unsent_bytes > self._max_unsent_bytes:
+            METERS.slow_broker_refusals += 1
             respond(Failure(Code.UNAVAILABLE, f"broker {connection.welcome.broker} is not keeping up with the gateway"))
             return None
         call_id = connection.call(request, partial(self._answered, partition, connection, respond))

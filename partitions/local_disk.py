@@ -4,6 +4,7 @@ import fcntl
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ import trio
 from outcome import Outcome
 
 from .journal.errors import StorageError
+from .meters import METERS
 
 MAX_RUNNING_JOBS = 64
 
@@ -53,7 +55,9 @@ class LocalFile:
         os.ftruncate(self._descriptor, size)
 
     def sync(self) -> None:
+        began_s = time.monotonic()
         _sync_file(self._descriptor)
+        METERS.fsyncs.add(time.monotonic() - began_s)
 
     def close(self) -> None:
         # The number is soon another file's, so a late call must fail and not reach that one.

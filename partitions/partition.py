@@ -20,6 +20,7 @@ from .doorbell import Doorbell
 from .host import Host
 from .journal.journal import Journal
 from .journal.metastore import ReplicaRow
+from .meters import CommitMeter
 from .proposals import Proposals, no_leader
 from .raft.core import Raft
 from .raft.effects import Apply, LoadEntries, LoadSnapshot, ReadFailed, ReadReady, Restore, SaveVote, Send, Write
@@ -62,6 +63,7 @@ class Partition(Generic[M]):
         self.machine = opened.applier.machine
         self.raft = Raft(self.me, settings, host.random, opened.log, row.term, row.vote, host.clock.now())
         self.stopped = False
+        self.commit_meter = CommitMeter()
         self._on_change = on_change
         self._inbox: list[Callable[[], object]] = []
         self._doorbell = Doorbell()
@@ -214,7 +216,7 @@ class Partition(Generic[M]):
             self._proposals.answer_committed()
         elif leader is not None:
             logger.info("%s: leading in term %d", self.label, leader.state.term)
-            self._proposals = Proposals(leader, self.label)
+            self._proposals = Proposals(leader, self.label, self.commit_meter)
             self.host.links.announce(self.id, leader.state.term)
 
     def _queue_snapshots(self) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 from ..protocol.limits import MAX_PACKED_BYTES, MIB
 from ..protocol.replies import Code, Failure, Reply, Respond
 from .applier import Applier, M
+from .meters import METERS, CommitMeter
 from .raft.entries import ApplicationEntry, entry_bytes
 from .raft.roles.leader import LeaderRole
 from .state_machine import Proposal, Sequencer
@@ -16,11 +17,13 @@ _MAX_WORK_BYTES = 4 * MIB  # likewise, for batches that are small only while com
 
 
 class Proposals:
-    def __init__(self, leader: LeaderRole, label: str) -> None:
+    def __init__(self, leader: LeaderRole, label: str, meter: CommitMeter) -> None:
         self.leader = leader
         self.term = leader.state.term
         self.roll_wanted = False  # open a segment now, even with nothing to put in it
         self._label = label
+        self._meter = meter
+        meter.elected()
         self._log = leader.state.log
         self._waiting: deque[Proposal] = deque()
         self._waiting_bytes = 0
@@ -74,13 +77,16 @@ class Proposals:
             opens = self.roll_wanted or self._segment_bytes >= max_segment_bytes
             positions = lowest_position, sequencer.end_position - 1
             entry = ApplicationEntry(index, self.term, *positions, append_ms, newest_ms, opens, batches)
-            self._segment_bytes = entry_bytes(entry) + (0 if opens else self._segment_bytes)
+            size_bytes = entry_bytes(entry)
+            self._meter.proposed(index, size_bytes, self.leader.state.now_s)
+            self._segment_bytes = size_bytes + (0 if opens else self._segment_bytes)
             self.roll_wanted = False
             self.leader.propose(entry)
 
     def answer_committed(self) -> None:
         """Call this only while still leading: afterwards, what commits at an index may be another leader's entry."""
         admitted, commit_index = self._admitted, self._log.commit_index
+        self._meter.committed(commit_index, self.leader.state.now_s)
         while admitted and admitted[0][0] <= commit_index:
             _, reply, respond = admitted.popleft()
             respond(reply)
@@ -114,6 +120,7 @@ def too_large(batch: bytes) -> Failure:
 
 
 def too_busy(label: str) -> Failure:
+    METERS.full_partition_refusals += 1
     return Failure(Code.UNAVAILABLE, f"{label} has more appends waiting than it can hold")
 
 

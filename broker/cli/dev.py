@@ -62,6 +62,7 @@ def _introduce(cluster: LocalCluster, *, kept: bool) -> None:
     # A virtual environment that was never activated leaves the command off the PATH.
     command = "quorumlog" if shutil.which("quorumlog") else f"{shlex.quote(sys.executable)} -m quorumlog"
     emit_line(
+        f"\nThe dashboard is at {cluster.url_of(1)}/\n"
         "\nIn another terminal, try:\n\n"
         f"  export QUORUMLOG_SERVER={cluster.address}\n"
         f"  echo hello | {command} append greetings\n"

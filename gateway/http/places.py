@@ -1,14 +1,14 @@
 """A place in a partition, as a request names it."""
 
-import re
+from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
+from ...protocol.places import Place, place_from_text
 from .operation import bad_request
 
-Place = int | datetime | Literal["earliest", "latest"]
 PlaceText = Annotated[
     str,
     Meta(
@@ -20,18 +20,10 @@ PlaceText = Annotated[
 
 
 def parse_place(text: str, name: str) -> Place:
-    if text == "earliest":
-        return "earliest"
-    if text == "latest":
-        return "latest"
-    if re.fullmatch(r"[0-9]{1,18}", text):
-        return int(text)
-    try:
+    with suppress(ValueError):
         # In a query, the + of a zone arrives as a space unless it was escaped.
-        time = datetime.fromisoformat(text.replace(" ", "+") if "T" in text else text)
-        if time.tzinfo is not None:
-            return time
-    except ValueError:
-        pass
+        place = place_from_text(text.replace(" ", "+") if "T" in text else text)
+        if not isinstance(place, datetime) or place.tzinfo is not None:
+            return place
     expected = "a position, earliest, latest or a time with its zone, such as 2026-03-01T09:30:00Z"
     raise bad_request(f"{name} must be {expected}, not {text!r:.100}")

@@ -45,6 +45,7 @@ class RecordPartition(Partition[RecordMachine]):
         confirm_settings: ConfirmSettings,
     ) -> None:
         super().__init__(host, opened, settings, on_change)
+        self.served_bytes = 0
         self._confirm_settings = confirm_settings
         self._topic_settings = TopicSettings()
         self._standing: dict[Respond, Fetch] = {}
@@ -236,4 +237,5 @@ class RecordPartition(Partition[RecordMachine]):
 
     def _fetched(self, batches: list[bytes]) -> Fetched:
         state = self.machine.state
+        self.served_bytes += sum(map(len, batches))
         return Fetched(batches, state.start.position, state.end_position)

@@ -83,7 +83,7 @@ def listening(servers, *, timeout_s=PATIENCE_S, any_host=False):
     """A listener in this process, where a test can shrink its limits."""
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with HttpListener(listener, servers, Monitor(lambda: None), timeout_s=timeout_s, any_host=any_host):
+    with HttpListener(listener, servers, Monitor(lambda: None, list), timeout_s=timeout_s, any_host=any_host):
         yield Web(url)
 
 
