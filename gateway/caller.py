@@ -1,11 +1,13 @@
 """Every listener's way in, and the one place where rights are checked."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from ..config.credentials import Credentials
 from ..config.grants import Grant, Right
-from ..protocol.replies import Code, Failure, Respond
-from ..protocol.requests import Append, Locate, Request
+from ..protocol.replies import Code, Failure, Reply, Respond
+from ..protocol.requests import Append, Fetch, Locate, Request
 from .router import Routed, Router
 from .rules import RULES, Rights
 from .views import view_for
@@ -55,18 +57,32 @@ class TokenCaller(Caller):
         return (grant := self._grant()) is None or grant.monitors != self.monitors
 
     def route(self, request: Request, respond: Respond) -> Routed:
-        if (grant := self._grant()) is None:
-            return self._refuse(request, respond, _WITHDRAWN)
-        if grant.rules_cluster or (rule := RULES.get(type(request))) is None:
-            return super().route(request, respond)
-        if refusal := rule(Rights(grant, self._router.backend.topic_name), request):
-            return self._refuse(request, respond, refusal)
+        if isinstance(grant := self._grant_for(request), Failure):
+            return self._refuse(request, respond, grant)
         if isinstance(request, Locate) and not grant.allows(Right.WRITE, request.topic):
             request = replace(request, create=False)
-        if grant.monitors or isinstance(request, Append):
-            return super().route(request, respond)
-        return super().route(request, lambda reply: respond(view_for(grant, reply)))
+        if isinstance(request, Fetch) and request.wait:
+            respond = partial(self._push, request, respond)
+        elif not grant.monitors and not isinstance(request, Append):
+            respond = partial(_respond_with_view, grant, respond)
+        return super().route(request, respond)
+
+    def _push(self, request: Fetch, respond: Respond, reply: Reply) -> None:
+        """The fetch may have stood for longer than the right to it."""
+        grant = self._grant_for(request)
+        respond(grant if isinstance(grant, Failure) else reply)
+
+    def _grant_for(self, request: Request) -> Grant | Failure:
+        if (grant := self._grant()) is None:
+            return _WITHDRAWN
+        if grant.rules_cluster or (rule := RULES.get(type(request))) is None:  # `Caller` refuses what has no rule
+            return grant
+        return rule(Rights(grant, self._router.backend.topic_name), request) or grant
 
     def _grant(self) -> Grant | None:
         keyring = self._credentials.keyring
         return keyring.grants.get(self._key) if keyring else None
+
+
+def _respond_with_view(grant: Grant, respond: Respond, reply: Reply) -> None:
+    respond(view_for(grant, reply))

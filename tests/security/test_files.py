@@ -1,10 +1,15 @@
 """The token file, certificates, and the settings and arguments that name them."""
 
+import re
+import subprocess
+from pathlib import Path
+
 import pytest
 import trustme
 
 from quorumlog import AsyncClient, QuorumlogError
-from quorumlog.config.credentials import FileCredentials
+from quorumlog.broker.securing import as_client
+from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.grants import Grant, Right
 from quorumlog.config.loader import SettingsError, load_gateway_settings, load_settings
 from quorumlog.config.settings import Settings
@@ -128,6 +133,28 @@ def test_listening_beyond_loopback_takes_tls_and_tokens(listener):
         with pytest.raises(SettingsError, match=missing):
             load(None, beyond | flags)
     assert load_settings(None, beyond | tls | tokens) and load_gateway_settings(None, beyond | tls)
+
+
+def test_gateway_beyond_loopback_says_so_to_brokers():
+    def exposed(**flags):
+        settings = load_gateway_settings(None, {"listen": "127.0.0.1:7470", "tls_cert": "c", "tls_key": "k"} | flags)
+        return as_client(settings, Credentials()).hello.exposed
+
+    assert exposed(listen="gateway.example:1") and exposed(http="gateway.example:1")
+    assert not exposed() and not exposed(listen="gateway.example:1", insecure=True)
+
+
+@pytest.mark.thorough
+def test_manual_makes_files_that_brokers_accept(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    for script in re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)[:2]:
+        subprocess.run(["bash", "-e", "-c", script], check=True)
+    files = {"tls_cert": "broker-1.pem", "tls_key": "broker-1.key", "tls_ca": "ca.pem", "token_file": "tokens.toml"}
+    credentials = FileCredentials(Settings(**files))
+    assert credentials.identity.objection("localhost") is None
+    key = credentials.keyring.identify(Path("billing.token").read_text().strip())
+    assert credentials.keyring.grants[key].name == "billing"
 
 
 def test_client_takes_its_token_from_the_environment_and_never_quotes_it(keys, monkeypatch):

@@ -66,6 +66,7 @@ async def test_client_cannot_pose_as_a_broker(cluster, rig, tmp_path):
 
 
 @pytest.mark.parametrize("trick", ["echo", "relay"])
+@pytest.mark.thorough
 @simulated()
 async def test_broker_does_not_trust_a_listener_that_only_has_a_good_certificate(cluster, rig, trick):
     rig.keys.issue(rig.keys.authority)
@@ -113,6 +114,7 @@ async def test_mismatch_of_tls_is_refused_at_once_with_the_reason(cluster, rig, 
     await check("does not speak TLS", via=1)
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_nothing_crosses_the_network_in_the_clear(cluster, rig):
     value = cluster.random_for("value").randbytes(MIB)
@@ -124,6 +126,7 @@ async def test_nothing_crosses_the_network_in_the_clear(cluster, rig):
     assert not [word for word in (b"QLOG", b"orders", TOKENS["root"].encode(), value[:16]) if word in sent]
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_authority_and_peer_secret_are_replaced_while_brokers_keep_linking_up(cluster, rig):
     keys, new = rig.keys, trustme.CA()

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import ssl
 
 import anyio
@@ -140,8 +141,15 @@ def test_probes_need_no_token_and_metrics_one_that_monitors(door):
     web = door[1]
     assert web.get("/openapi.json")["components"]["securitySchemes"]["token"]["scheme"] == "bearer"
     wait_until(lambda: web.fetch("/health")[0] == web.fetch("/ready")[0] == 200)
+    link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert web.fetch("/health", link)[0] == 200
+    assert web.fetch("/health", link | {"Sec-Fetch-Dest": "iframe"})[0] == 403
+    assert web.fetch("/v1/status", link | bearer("root"))[0] == 403
     assert web.fetch("/metrics", bearer("reader"))[0] == 403
-    assert web.fetch("/metrics", bearer("watcher"))[0] not in (401, 403)
+    assert web.fetch("/metrics", bearer("watcher"))[0] == 200
+    status, _, page = web.fetch("/")
+    assert status == 200
+    assert {web.fetch(f"/{path}")[0] for path in re.findall(r'"/?(dashboard/[^"]+)"', page)} == {200}
 
 
 def test_https_refuses_plain_http_and_is_refused_by_who_does_not_trust_it(door):

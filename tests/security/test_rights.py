@@ -14,14 +14,12 @@ from tests.simulation.cluster import simulated
 from .keys import RIGHTS, SECRETS, TOKENS, WRONG, token_file
 from .rig import GATEWAY
 
-every_way = pytest.mark.parametrize("way", ["leader", "forwarded", "gateway"])
-
 
 async def values(client, topic):
     return [record.value async for record in client.read(topic)]
 
 
-@every_way
+@pytest.mark.parametrize("way", ["leader", "forwarded", "gateway"])
 @simulated()
 async def test_each_token_does_what_it_may_and_is_told_at_once_what_it_may_not(cluster, rig, way):
     via = await rig.entrance(cluster, way)
@@ -110,6 +108,7 @@ async def test_listings_hold_only_what_the_caller_may_see(cluster, rig):
         assert (status := await reader.status()).problems and "payroll" not in repr(status)
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_consumer_needs_its_group_as_well_as_its_topic(cluster, rig):
     async with rig.client(cluster, "reader", via=await rig.entrance(cluster, "gateway")) as reader:
@@ -121,6 +120,7 @@ async def test_consumer_needs_its_group_as_well_as_its_topic(cluster, rig):
                 await anext(consumer)
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_administrator_of_some_topics_manages_only_those(cluster, rig):
     async with rig.client(cluster, "team") as team:
@@ -136,6 +136,7 @@ async def test_administrator_of_some_topics_manages_only_those(cluster, rig):
         assert await ask(requests.DeleteTopic(topic.id)) == Done()  # as a retry would be
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_only_a_writer_makes_a_topic_by_first_use(cluster, rig):
     for machine in cluster.machines:
@@ -151,6 +152,7 @@ async def test_only_a_writer_makes_a_topic_by_first_use(cluster, rig):
 
 
 @pytest.mark.parametrize("way", ["forwarded", "gateway"])
+@pytest.mark.thorough
 @simulated()
 async def test_changes_to_the_token_file_reach_open_connections(cluster, rig, way):
     async with rig.client(cluster, "reader", via=await rig.entrance(cluster, way)) as reader:
@@ -170,6 +172,21 @@ async def test_changes_to_the_token_file_reach_open_connections(cluster, rig, wa
 
 
 @simulated()
+async def test_follower_gets_no_record_that_came_after_it_lost_the_right(cluster, rig):
+    via = await rig.entrance(cluster, "forwarded")
+    async with rig.client(cluster, "reader", via=via) as reader, rig.client(cluster, "writer") as writer:
+        following = reader.read("orders", follow=True)
+        await anext(following)
+        await trio.sleep(1)
+        rig.keys.tokens.write_text(token_file(RIGHTS | {"reader": 'read = ["payroll"]'}))
+        rig.reload()
+        await writer.append("orders", "x")
+        with pytest.raises(Forbidden, match="no read right"):
+            await anext(following)
+
+
+@pytest.mark.thorough
+@simulated()
 async def test_broker_that_is_down_does_not_delay_the_refusal_of_a_token(cluster, rig):
     cluster[1].kill()
     async with rig.client(cluster, WRONG) as stranger:
@@ -177,6 +194,7 @@ async def test_broker_that_is_down_does_not_delay_the_refusal_of_a_token(cluster
             await stranger.topics()
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_gateway_keeps_nothing_of_refused_tokens_and_needs_none_to_be_ready(cluster, rig):
     gateway = await rig.start_gateway(cluster)
