@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import trio
 from outcome import Outcome
@@ -27,14 +27,22 @@ class File(Protocol):
     def close(self) -> None: ...
 
 
-class Disk(Protocol):
+class Held(Protocol):
+    """Space on a disk that nobody else can use. It has no name, and ends with the process."""
+
+    def close(self) -> None: ...
+
+
+class Jobs(Protocol):
+    def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
+        """Run `job` off the event loop, then `done` on it. Jobs may overlap, and one that hangs delays no other."""
+
+
+class Disk(Jobs, Protocol):
     """Every method but `submit` blocks and may raise OSError, so it is called from a job.
 
     A name that was made, changed or removed is durable only after `sync_directory` on its parent.
     """
-
-    def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        """Run `job` off the event loop, then `done` on it. Jobs may overlap, and one that hangs delays no other."""
 
     def open(self, path: PurePath, *, create: bool = False) -> File:
         """With `create`, the file is made if it is missing and emptied if it is not."""
@@ -54,16 +62,27 @@ class Disk(Protocol):
     def remove_directory(self, path: PurePath) -> None:
         """It must be empty."""
 
+    def space(self, directory: PurePath) -> tuple[int, int]:
+        """The bytes that are free on its file system, and the size of that."""
 
-async def run_job(disk: Disk, job: Callable[[], T]) -> T:
-    """Wait for a job. Cancelling the wait does not stop it."""
-    results: list[Outcome[T]] = []
-    finished = trio.Event()
+    def hold(self, directory: PurePath, size_bytes: int) -> Held: ...
 
-    def done(result: Outcome[T]) -> None:
-        results.append(result)
-        finished.set()
 
-    disk.submit(job, done)
-    await finished.wait()
-    return results[0].unwrap()
+class Job(Generic[T]):
+    """A job that has been submitted. Cancelling a wait does not stop it."""
+
+    def __init__(self, disk: Jobs, job: Callable[[], T]) -> None:
+        self.finished = trio.Event()
+        disk.submit(job, self._done)
+
+    async def result(self) -> T:
+        await self.finished.wait()
+        return self._result.unwrap()
+
+    def _done(self, result: Outcome[T]) -> None:
+        self._result = result
+        self.finished.set()
+
+
+async def run_job(disk: Jobs, job: Callable[[], T]) -> T:
+    return await Job(disk, job).result()

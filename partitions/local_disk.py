@@ -2,7 +2,9 @@
 
 import fcntl
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
@@ -15,10 +17,12 @@ from typing import TypeVar
 import trio
 from outcome import Outcome
 
+from .disk import Held
 from .journal.errors import StorageError
 from .meters import METERS
 
 MAX_RUNNING_JOBS = 64
+HUNG_AFTER_S = 1.0  # a job that has run this long no longer counts against the limit
 
 T = TypeVar("T")
 
@@ -27,10 +31,14 @@ if sys.platform == "darwin":
     def _sync_file(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
 
+    def _allocate(descriptor: int, offset: int, size: int) -> None:
+        os.pwrite(descriptor, bytes(size), offset)
+
     _sync_directory = _sync_file
 else:
     _sync_file = os.fdatasync
     _sync_directory = os.fsync
+    _allocate = os.posix_fallocate
 
 
 class LocalFile:
@@ -69,17 +77,14 @@ class LocalFile:
 class LocalDisk:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._running = 0
-        self._queued: deque[Callable[[], None]] = deque()
+        self._running: dict[object, float] = {}  # when each began, oldest first
+        self._queued: deque[Callable[[object], None]] = deque()
+        self._watching = False
 
     def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        deliver = partial(self._deliver, trio.lowlevel.current_trio_token(), done)
-        with self._lock:
-            if self._running == MAX_RUNNING_JOBS:
-                self._queued.append(partial(trio.lowlevel.start_thread_soon, job, deliver))
-                return
-            self._running += 1
-        trio.lowlevel.start_thread_soon(job, deliver)
+        token = trio.lowlevel.current_trio_token()
+        self._queued.append(lambda key: trio.lowlevel.start_thread_soon(job, partial(self._deliver, token, done, key)))
+        self._start_queued()
 
     def open(self, path: PurePath, *, create: bool = False) -> LocalFile:
         return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC if create else 0), 0o666))
@@ -106,16 +111,48 @@ class LocalDisk:
     def remove_directory(self, path: PurePath) -> None:
         os.rmdir(path)
 
-    def _deliver(self, token: trio.lowlevel.TrioToken, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
+    def space(self, directory: PurePath) -> tuple[int, int]:
+        usage = shutil.disk_usage(directory)
+        return usage.free, usage.total
+
+    def hold(self, directory: PurePath, size_bytes: int) -> Held:
+        with ExitStack() as cleanup:
+            file = cleanup.enter_context(tempfile.TemporaryFile(dir=directory))
+            _allocate(file.fileno(), 0, size_bytes)
+            return cleanup.pop_all()
+
+    def _start_queued(self) -> None:
+        while self._queued:
+            with self._lock:
+                if not self._queued:
+                    return
+                if len(self._running) >= MAX_RUNNING_JOBS:
+                    if not self._watching:
+                        self._watching = True
+                        threading.Thread(target=self._watch, daemon=True).start()
+                    return
+                start, key = self._queued.popleft(), object()
+                self._running[key] = time.monotonic()
+            start(key)
+
+    def _watch(self) -> None:
+        """Runs while jobs are queued. Each replica has only a few jobs under way, which bounds the threads."""
+        time.sleep(HUNG_AFTER_S / 4)
+        with self._lock:
+            hung_before_s = time.monotonic() - HUNG_AFTER_S
+            self._running = {key: began_s for key, began_s in self._running.items() if began_s > hung_before_s}
+            self._watching = False
+        self._start_queued()
+
+    def _deliver(
+        self, token: trio.lowlevel.TrioToken, done: Callable[[Outcome[T]], None], key: object, result: Outcome[T]
+    ) -> None:
         """Runs on the job's thread, which starts the next job without waiting for the event loop."""
         with self._lock:
-            start_next = self._queued.popleft() if self._queued else None
-            if start_next is None:
-                self._running -= 1
+            self._running.pop(key, None)
         with suppress(trio.RunFinishedError):
             token.run_sync_soon(done, result)
-        if start_next is not None:
-            start_next()
+        self._start_queued()
 
 
 @contextmanager

@@ -10,14 +10,16 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from msgspec import Struct
-from outcome import Outcome
+from outcome import Error, Outcome, capture
 
 from ..protocol.limits import DEFAULT_SEGMENT_BYTES
 from .applier import Applier, M
 from .budget import LogShare
 from .clock import Alarm
+from .disk import run_job
 from .doorbell import Doorbell
 from .host import Host
+from .journal.errors import Unreadable
 from .journal.journal import Journal
 from .journal.metastore import ReplicaRow
 from .meters import CommitMeter
@@ -29,6 +31,8 @@ from .raft.log import RaftLog
 from .raft.messages import Message
 from .raft.settings import RaftSettings
 from .raft.writes import SaveSnapshot
+from .reader import JournalReader
+from .repair.mender import Mender
 from .state_machine import Proposal
 from .writer import JournalWriter
 
@@ -67,7 +71,12 @@ class Partition(Generic[M]):
         self._on_change = on_change
         self._inbox: list[Callable[[], object]] = []
         self._doorbell = Doorbell()
-        self._writer = JournalWriter(host.disk, opened.journal, opened.log.commit_index, self._write_finished)
+        self._writer = JournalWriter(
+            host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._doorbell.ring
+        )
+        self.mender = Mender(self)
+        self.reader = JournalReader(host, settings.stall_s, self.mender.mend, self.fail)
+        self._impairments: set[str] = set()
         self._share = LogShare(host.budget, opened.log)
         self._proposals: Proposals | None = None
         self._priorities: tuple[int, ...] = ()
@@ -79,6 +88,11 @@ class Partition(Generic[M]):
         self._tidy_at_s = math.inf
         for broker in host.links.unreachable():
             self.raft.peer_lost(broker, -math.inf)
+        self.set_impaired("space", host.upkeep.space.short)
+
+    @property
+    def start_position(self) -> int:
+        return 0
 
     # These may be called at any time, from any task. They leave the work to this partition's own.
 
@@ -116,6 +130,20 @@ class Partition(Generic[M]):
             self._priorities = brokers
             self.post(partial(self.raft.set_priorities, brokers))
 
+    def set_impaired(self, cause: str, impaired: bool) -> None:
+        """While it has any cause to be, this replica leads only for want of another."""
+        if impaired != (cause in self._impairments):
+            self._impairments ^= {cause}
+            self.post(partial(self.raft.set_impaired, bool(self._impairments)))
+
+    async def between_writes(self, job: Callable[[], T]) -> T:
+        return await run_job(self._writer, job)
+
+    def fail(self, error: Exception) -> None:
+        """End `run` with this error. Other partitions go on."""
+        self._inbox.insert(0, Error(error).unwrap)
+        self._doorbell.ring()
+
     def stop(self) -> None:
         self.stopped = True
         self._doorbell.ring()
@@ -123,7 +151,7 @@ class Partition(Generic[M]):
     # The task.
 
     async def run(self) -> None:
-        """Until `stop`, or until the disk fails. Follow it with `wind_down`."""
+        """Until `stop`, or until anything fails. Follow it with `wind_down`."""
         self.post(self.raft.start)
         while True:
             await self._doorbell.wait()
@@ -134,6 +162,18 @@ class Partition(Generic[M]):
     async def wind_down(self) -> None:
         """Leave the group, fail what is under way, and wait until this replica has nothing more for the disk."""
         self.stopped = True
+        failure = capture(self._leave)  # whatever has gone wrong, the files are not closed under a write
+        if self._alarm:
+            self._alarm.cancel()
+        self._share.release()
+        self._writer.stop()
+        self.mender.stop()
+        self.reader.abandon("it is being closed")
+        while self._writer.busy or self._unsaved_votes:
+            await self._doorbell.wait()
+        failure.unwrap()
+
+    def _leave(self) -> None:
         self.raft.stop()
         for effect in self.raft.take_effects():
             if isinstance(effect, Send):
@@ -142,11 +182,6 @@ class Partition(Generic[M]):
         while self._reads:
             self._reads.pop(next(iter(self._reads)))(False)
         self.changed()
-        if self._alarm:
-            self._alarm.cancel()
-        self._share.release()
-        while self._writer.busy or self._unsaved_votes:
-            await self._doorbell.wait()
 
     def changed(self) -> None:
         self._on_change()
@@ -200,9 +235,10 @@ class Partition(Generic[M]):
                     self.applier.restore(snapshot)
                 case LoadEntries(follower, first_index, last_index, max_bytes):
                     job = partial(self.journal.read_entries, first_index, last_index, max_bytes)
-                    self._load(job, partial(self.raft.entries_loaded, follower))
+                    self._load(job, partial(self.raft.entries_loaded, follower), [])
                 case LoadSnapshot(follower, index):
-                    self._load(partial(self.journal.read_snapshot, index), partial(self._snapshot_loaded, follower))
+                    loaded = partial(self._snapshot_loaded, follower)
+                    self._load(partial(self.journal.read_snapshot, index), loaded, None)
         self._follow_leadership()
 
     def _follow_leadership(self) -> None:
@@ -263,15 +299,19 @@ class Partition(Generic[M]):
         self._unsaved_votes -= 1
         self.post(partial(self.raft.vote_saved, term, vote))
 
-    def _load(self, job: Callable[[], T], loaded: Callable[[T], None]) -> None:
+    def _load(self, job: Callable[[], T], loaded: Callable[[T], None], nothing: T) -> None:
         """A follower that returns may need entries of every partition at once, so loads take turns."""
         pool, size_bytes = self.host.budget.replication, self.raft.state.settings.max_append_bytes
 
         def finished(result: Outcome[T]) -> None:
-            self.post(lambda: loaded(result.unwrap()))
+            if isinstance(result, Error) and isinstance(result.error, Unreadable):  # the follower has to wait
+                again_at_s = self.host.clock.now() + self.raft.state.settings.election_timeout_s
+                self.host.clock.call_at(again_at_s, partial(self.post, partial(loaded, nothing)))
+            else:
+                self.post(lambda: loaded(result.unwrap()))
             pool.give(size_bytes)
 
-        pool.take_then(size_bytes, partial(self.host.disk.submit, job, finished))
+        pool.take_then(size_bytes, partial(self.reader.read, job, finished))
 
     def _snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
         if snapshot is not None:

@@ -1,4 +1,4 @@
-"""Keeps one replica running. After a failed write nobody knows what is on the disk, so it is recovered afresh."""
+"""Keeps one replica running. After any error nobody knows what is on the disk, so it is recovered afresh."""
 
 import logging
 from collections.abc import Callable
@@ -7,19 +7,26 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
+from ..protocol.cluster import Problem
 from ..protocol.ids import PartitionId
 from .applier import Applier, M
-from .disk import run_job
+from .disk import Job, run_job
 from .host import Host
 from .journal.errors import Forgotten, StorageError
+from .journal.frames import Rot
 from .journal.metastore import ReplicaRow
+from .journal.recovery import NeedsCopy
 from .partition import Opened, Partition
+from .problems import WARNING
 from .raft.entries import TermStart
 from .raft.log import RaftLog
+from .repair.closed import ClosedRepair
+from .repair.refetch import Lack
 
 P = TypeVar("P", bound=Partition[Any])
 
 _MAX_PAUSES = 16  # the longest wait between recoveries, in multiples of the first
+_TURN_PAUSES = 5  # how long one recovery may keep others from their turn
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +58,7 @@ class Supervisor(Generic[M, P]):
         self._new_machine = new_machine
         self._build = build
         self._first_pause_s = pause_s
+        self._lost: set[int] = set()  # indexes of entries of which no replica has a good copy
         self._stopping = trio.Event()
         self._stopped = trio.Event()
 
@@ -59,19 +67,23 @@ class Supervisor(Generic[M, P]):
         while not self._stopping.is_set():
             began_s = clock.now()
             try:
-                await self._live()
+                if await self._live_or_mend():
+                    continue
+            except Forgotten as error:
+                self._report_failure(error)
+                self.forgotten = error
+                self._on_forgotten()
+                await self._stopping.wait()
             except (OSError, StorageError) as error:
-                self.problem = f"{self._label} has stopped on broker {self._host.storage.identity.broker}: {error}"
-                logger.error("%s", self.problem)
-                if isinstance(error, Forgotten):
-                    self.forgotten = error
-                    self._on_forgotten()
-                    await self._stopping.wait()
-                if clock.now() - began_s > pauses * self._first_pause_s:
-                    pauses = 1
-                with clock.move_on_after(pauses * self._first_pause_s):
-                    await self._stopping.wait()
-                pauses = min(2 * pauses, _MAX_PAUSES)
+                self._report_failure(error)
+            except Exception as error:
+                self._report_bug(error)
+            if clock.now() - began_s > pauses * self._first_pause_s:
+                pauses = 1
+            with clock.move_on_after(pauses * self._first_pause_s):
+                await self._stopping.wait()
+            pauses = min(2 * pauses, _MAX_PAUSES)
+        self._host.problems.note(self, None)
         self._stopped.set()
 
     def stop(self) -> None:
@@ -84,29 +96,77 @@ class Supervisor(Generic[M, P]):
         """Returns once the journal is closed."""
         await self._stopped.wait()
 
+    async def _live_or_mend(self) -> bool:
+        """Whether to go on without a pause."""
+        try:
+            await self._live()
+        except NeedsCopy as need:
+            rot, repair = need.rot, ClosedRepair(self._host, self.id, self._label, need)
+            self._host.upkeep.counters.damage_found += rot.args[0] not in self.problem
+            report = partial(self._report_damage, rot)
+            if lack := await repair.run(self._first_pause_s, self._stopping, report):
+                report(lack)
+                if lack is not Lack.NO_COPY or rot.index in self._lost or not self._new_machine().survives_gaps:
+                    return False
+                self._lost.add(rot.index)
+        return True
+
     async def _live(self) -> None:
         host = self._host
         async with host.recoveries:
             if self._stopping.is_set():
                 return
-            opened = await run_job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
-        failure = None
-        if not self._stopping.is_set():
-            self.running = partition = self._build(opened)
-            try:
-                await partition.run()
-            except (OSError, StorageError) as error:
-                failure = error
-                self.problem = f"{self._label} has had a disk error"
-            self.running = None
-            await partition.wind_down()
+            recovery = Job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
+            with host.clock.move_on_after(_TURN_PAUSES * self._first_pause_s):
+                await recovery.finished.wait()
+        opened, damage = await recovery.result()
+        failures: list[Exception] = []
+        try:
+            if not self._stopping.is_set():
+                await self._serve(self._build(opened), damage, failures)
+        except Exception as error:
+            failures.append(error)
         await run_job(host.disk, opened.journal.close)
-        if failure is not None:
-            raise failure
+        if failures:
+            raise failures[0]
 
-    def _recover(self, row: ReplicaRow) -> Opened[M]:
+    async def _serve(self, partition: P, damage: list[Rot], failures: list[Exception]) -> None:
+        self.running = partition
+        self._host.problems.note(self, None)
+        for rot in damage:
+            partition.mender.mend(rot)
+        try:
+            await partition.run()
+        except Exception as error:
+            failures.append(error)
+            self.problem = f"{self._label} has had an error"
+        self.running = None
+        await partition.wind_down()
+
+    def _recover(self, row: ReplicaRow) -> tuple[Opened[M], list[Rot]]:
         applier = Applier(self._new_machine())
-        journal, found = self._host.storage.open_journal(row, applier.restore, applier.apply)
+        journal, found = self._host.storage.open_journal(row, applier.restore, applier.apply, self._lost)
         terms = [TermStart(found.start_index, found.start_term), *found.terms]
         log = RaftLog(terms, found.commit_index, applier.configuration, found.tail)
-        return Opened(self._label, row, journal, log, applier)
+        return Opened(self._label, row, journal, log, applier), found.damage
+
+    def _report_failure(self, error: Exception) -> None:
+        self._host.upkeep.counters.replica_failures += 1
+        cure = "check the disk and its free space; the replica starts again by itself"
+        logger.error("%s", self._report("replica_stopped", str(error), cure))
+
+    def _report_bug(self, error: Exception) -> None:
+        self._host.upkeep.counters.replica_failures += 1
+        cure = "report it as a bug, with the broker's log; the replica starts again by itself"
+        logger.error("%s", self._report("replica_stopped", f"unexpected {error!r}", cure), exc_info=error)
+
+    def _report_damage(self, rot: Rot, lack: Lack) -> None:
+        before = self.problem
+        if self._report("damage", f"{rot.args[0]}, and {lack.reason}", lack.cure) != before:
+            logger.error("%s", self.problem)
+
+    def _report(self, kind: str, why: str, cure: str) -> str:
+        broker = self._host.storage.identity.broker
+        self.problem = f"{self._label} has stopped on broker {broker}: {why}"
+        self._host.problems.note(self, Problem(kind, WARNING, self.problem, cure, broker))
+        return self.problem

@@ -2,35 +2,62 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, TypeVar
 
-from outcome import Outcome
+from outcome import Error, Outcome
 
 from .disk import Disk
+from .journal.errors import StorageError
 from .journal.journal import Journal
 from .raft.writes import LogChange
+
+T = TypeVar("T")
 
 Finished = Callable[[int, Outcome[None]], None]
 
 
 class JournalWriter:
-    """`finished` gets the id of the newest write that a job covered. The owner then calls `release`."""
+    """`finished` gets the id of the newest write that a job covered. The owner then calls `release`.
 
-    def __init__(self, disk: Disk, journal: Journal, commit_index: int, finished: Finished) -> None:
+    `submit` takes any other job that must have the files to itself. `wake` says that `flush` may have work.
+    """
+
+    def __init__(
+        self, disk: Disk, journal: Journal, commit_index: int, finished: Finished, wake: Callable[[], None]
+    ) -> None:
         self.busy = False
         self.recorded_commit_index = commit_index
         self._disk = disk
         self._journal = journal
         self._finished = finished
+        self._wake = wake
         self._changes: list[LogChange] = []
+        self._chores: list[tuple[Callable[[], Any], Callable[[Outcome[Any]], None]]] = []
+        self._stopped = False
         self._write_id = 0
 
     def add(self, change: LogChange, write_id: int | None = None) -> None:
         self._changes.append(change)
         self._write_id = write_id or self._write_id
 
+    def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
+        self._chores.append((job, done))
+        if self._stopped:
+            self.stop()
+        self._wake()
+
+    def stop(self) -> None:
+        self._stopped = True
+        while self._chores:
+            self._chores.pop()[1](Error(StorageError("the replica is being closed")))
+
     def flush(self, commit_index: int, *, even_if_empty: bool = False) -> None:
         """Every change up to `commit_index` must have been added, or the journal would take a stale tail for it."""
-        if not self.busy and (self._changes or even_if_empty):
+        if self._chores and not self.busy:
+            self.busy = True
+            chore, done = self._chores.pop(0)
+            self._disk.submit(chore, partial(self._chore_finished, done))
+        elif not self.busy and (self._changes or even_if_empty):
             changes, self._changes = self._changes, []
             self.busy = True
             self.recorded_commit_index = commit_index
@@ -39,3 +66,8 @@ class JournalWriter:
 
     def release(self) -> None:
         self.busy = False
+
+    def _chore_finished(self, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
+        self.release()
+        self._wake()
+        done(result)

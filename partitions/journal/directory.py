@@ -7,12 +7,12 @@ from pathlib import PurePath
 import msgspec
 from msgspec import Struct
 
-from ..disk import Disk
+from ..disk import Disk, File
 from ..raft.entries import Snapshot
 from . import sidecars
 from .file_cache import CachedFile, FileCache
 from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT
-from .frames import FrameReader, FrameWriter
+from .frames import FrameReader, FrameWriter, Rot, check_header
 from .segment import Segment
 
 SEGMENT_SUFFIX = ".log"
@@ -42,6 +42,13 @@ class ReplicaDirectory:
 
     def indexes(self, suffix: str) -> list[int]:
         return [index for index, found in self._listing() if found == suffix]
+
+    def open(self, path: PurePath, *, create: bool = False) -> closing[File]:
+        """Past the cache of open files, which may hold one that has since been deleted or replaced."""
+        try:
+            return closing(self._disk.open(path, create=create))
+        except FileNotFoundError:
+            raise Rot.of_file(path, "is missing") from None
 
     def sync(self) -> None:
         self._disk.sync_directory(self.path)
@@ -96,8 +103,8 @@ class ReplicaDirectory:
 
     def read_snapshot(self, index: int) -> StoredSnapshot:
         path = self.path_of(index, SNAPSHOT_SUFFIX)
-        with closing(self._disk.open(path)) as file:
-            SNAPSHOT.check(path, file.read(0, FILE_HEADER_BYTES))
+        with self.open(path) as file:
+            check_header(SNAPSHOT, file, path)
             size = file.size()
             return FrameReader(file, path, FILE_HEADER_BYTES, size, size).take(index, _STORED_SNAPSHOT)
 

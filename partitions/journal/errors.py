@@ -21,6 +21,14 @@ class Forgotten(Damaged):
         return f"{self.args[0]}: check the disk; this copy cannot be repaired, and must be made anew from the others"
 
 
+class Unreadable(StorageError):
+    """A read has met damage that could not be mended. It is `final` if every replica has said that it has no copy."""
+
+    def __init__(self, message: str, *, final: bool = False) -> None:
+        super().__init__(message)
+        self.final = final
+
+
 def newer_format(what: object, found: int, known: int) -> StorageError:
     return StorageError(
         f"{what} has format version {found}, and this Quorumlog reads up to version {known}: upgrade Quorumlog"

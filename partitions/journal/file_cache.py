@@ -19,14 +19,20 @@ class CachedFile:
         self.path = path
         self.closed = False
         self.users = 0
+        self.stale = False
         self._cache = cache
 
     def use(self) -> AbstractContextManager[File]:
         return self._cache.use(self)
 
+    def reopen(self) -> None:
+        """The path may name another file by now, so open it afresh once nobody is using this one."""
+        self._cache.let_go(self)
+
     def close(self) -> None:
         """Whoever is using it may finish, and nobody can start."""
-        self._cache.discard(self)
+        self.closed = True
+        self._cache.let_go(self)
 
 
 class FileCache:
@@ -56,9 +62,9 @@ class FileCache:
         finally:
             self._release(cached)
 
-    def discard(self, cached: CachedFile) -> None:
+    def let_go(self, cached: CachedFile) -> None:
         with self._lock:
-            cached.closed = True
+            cached.stale = cached.users > 0
             file = self._idle.pop(cached, None)
         if file is not None:
             file.close()
@@ -85,7 +91,8 @@ class FileCache:
             cached.users -= 1
             if cached.users == 0 and cached in self._busy:
                 file = self._busy.pop(cached)
-                if cached.closed:
+                if cached.closed or cached.stale:
+                    cached.stale = False
                     unwanted.append(file)
                 else:
                     self._idle[cached] = file

@@ -2,14 +2,14 @@
 
 import struct
 from pathlib import PurePath
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from fastcrc import crc32
 
 from ..disk import File
 from .errors import Damaged
-from .formats import BadBytes
+from .formats import FILE_HEADER_BYTES, BadBytes, FileFormat
 
 _HEADER = struct.Struct("<IIQI")
 _CHECKSUM = struct.Struct("<I")
@@ -17,6 +17,36 @@ _BLANK_HEADER = bytes(_HEADER.size)
 _ENCODER = msgspec.msgpack.Encoder()
 
 T = TypeVar("T")
+
+
+class Rot(BadBytes):
+    """Bad bytes at a known place: the frame of `index`, or at offset 0 the file's header or the whole file."""
+
+    def __init__(self, message: str, path: PurePath, index: int, offset: int) -> None:
+        super().__init__(message)
+        self.path = path
+        self.index = index
+        self.offset = offset
+
+    @classmethod
+    def of_file(cls, path: PurePath, fault: str) -> "Rot":
+        return cls(f"{path} {fault}", path, int(path.stem), 0)
+
+
+class Readable(Protocol):
+    def read(self, offset: int, size: int) -> bytes: ...
+
+
+def check_header(file_format: FileFormat, file: Readable, path: PurePath) -> None:
+    try:
+        file_format.check(path, file.read(0, FILE_HEADER_BYTES))
+    except BadBytes:
+        raise Rot.of_file(path, "has a damaged header") from None
+
+
+def is_remnant(old: bytes, frame: bytes) -> bool:
+    """Whether `old` is this very frame after damage: its header, with the body's checksum, or its body is left."""
+    return old[: _HEADER.size] == frame[: _HEADER.size] or old[_HEADER.size :] == frame[_HEADER.size :]
 
 
 class FrameWriter:
@@ -44,7 +74,7 @@ class FrameWriter:
 class FrameReader:
     """Walks the frames between two offsets, reading large chunks. The caller says which index it expects next."""
 
-    def __init__(self, file: File, path: PurePath, offset: int, stop_offset: int, chunk_bytes: int) -> None:
+    def __init__(self, file: Readable, path: PurePath, offset: int, stop_offset: int, chunk_bytes: int) -> None:
         self.offset = offset
         self._file = file
         self._path = path
@@ -58,6 +88,26 @@ class FrameReader:
 
     def skip(self, index: int) -> None:
         self.offset += self.peek_size(index)
+
+    def skip_damaged(self, index: int) -> bool:
+        """Go on to the next frame if this one's length, which may be the damaged part, leads to it."""
+        offset = self.offset
+        try:
+            self.offset += _HEADER.size + _HEADER.unpack(self._bytes(index, offset, _HEADER.size))[1]
+            if self.offset != self._stop_offset:
+                self._header(index + 1)
+        except Rot:
+            self.offset = offset
+        return self.offset != offset
+
+    def take_whole(self, index: int) -> memoryview:
+        """The frame as it is stored, checked and not decoded."""
+        length, checksum = self._header(index)
+        frame = self._bytes(index, self.offset, _HEADER.size + length)
+        if crc32.iscsi(frame[_HEADER.size :]) != checksum:
+            raise self._bad(index, "fails its checksum")
+        self.offset += len(frame)
+        return frame
 
     def take(self, index: int, decoder: msgspec.msgpack.Decoder[T]) -> T:
         length, checksum = self._header(index)
@@ -83,7 +133,7 @@ class FrameReader:
 
     def _bytes(self, index: int, offset: int, size: int) -> memoryview:
         start = offset - self._chunk_offset
-        if start + size > len(self._chunk):
+        if start < 0 or start + size > len(self._chunk):
             wanted = min(max(size, self._chunk_bytes), self._stop_offset - offset)
             self._chunk = memoryview(self._file.read(offset, wanted) if wanted >= size else b"")
             self._chunk_offset = offset
@@ -92,5 +142,18 @@ class FrameReader:
                 raise self._bad(index, "is cut short")
         return self._chunk[start : start + size]
 
-    def _bad(self, index: int, fault: str) -> BadBytes:
-        return BadBytes(f"index {index} at byte {self.offset} of {self._path} {fault}")
+    def _bad(self, index: int, fault: str) -> Rot:
+        return Rot(f"index {index} at byte {self.offset} of {self._path} {fault}", self._path, index, self.offset)
+
+
+class _InMemory:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+
+def decode_frame(frame: bytes, path: PurePath, index: int, decoder: msgspec.msgpack.Decoder[T]) -> T:
+    """Of a frame that has come from elsewhere. `path` is for messages."""
+    return FrameReader(_InMemory(frame), path, 0, len(frame), len(frame)).take(index, decoder)

@@ -12,8 +12,9 @@ from ..raft.entries import ApplicationEntry, Entry, Snapshot, TermStart
 from ..raft.writes import AppendToLog, CompactLog, LogChange, ReplaceLog, SaveSnapshot, TruncateLog
 from .directory import ReplicaDirectory, StoredSnapshot
 from .errors import StorageError
+from .frames import Rot
 from .marks import Mark, MarkSlot
-from .segment import Point, Segment
+from .segment import Gap, Point, Segment
 from .sidecars import Sidecars
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Recovered(Struct, frozen=True):
     terms: list[TermStart]  # of every entry after `start_index`
     commit_index: int  # the last entry that was replayed, or else the newest snapshot's
     tail: list[Entry]  # every entry after `commit_index`
+    damage: list[Rot]  # in files that the replica can start without
 
 
 class SegmentSummary(Struct, frozen=True, gc=False):
@@ -71,6 +73,32 @@ class Journal:
     def segments(self) -> tuple[SegmentSummary, ...]:
         """Oldest first. It does not block."""
         return self._summaries
+
+    @property
+    def directory(self) -> ReplicaDirectory:
+        return self._directory
+
+    @property
+    def snapshot_indexes(self) -> tuple[int, ...]:
+        return self._snapshot_indexes
+
+    def segment(self, first_index: int) -> Segment | None:
+        """None if it has been dropped. It does not block."""
+        segments = self._segments
+        place = bisect_right(segments, first_index, key=lambda segment: segment.first_index)
+        return segments[place - 1] if place and segments[place - 1].first_index == first_index else None
+
+    def gap(self, segment: Segment, index: int) -> Gap:
+        dropped = Gap(0, 0, segment.end.index, segment.end.offset)
+        return self._read(segment, partial(segment.gap, index=index)) or dropped
+
+    def sidecar_is_intact(self, segment: Segment) -> bool:
+        return self._sidecars.is_intact(segment)
+
+    def mend_sidecar(self, segment: Segment) -> None:
+        """Never at the same time as a `write`."""
+        if not segment.file.closed:
+            self._sidecars.make_again(segment)
 
     def write(self, changes: Sequence[LogChange], commit_index: int) -> None:
         """Make the changes durable. `commit_index` is of the log as they leave it.
@@ -137,7 +165,7 @@ class Journal:
     def read_snapshot(self, index: int) -> Snapshot | None:
         try:
             return self._directory.read_snapshot(index).snapshot if index in self._snapshot_indexes else None
-        except FileNotFoundError:
+        except Rot:
             if index in self._snapshot_indexes:
                 raise
             return None
@@ -164,9 +192,11 @@ class Journal:
             if segment.points and not had_points:
                 self._sidecars_due = True
             return read(points)
-        except (OSError, StorageError):
+        except (OSError, StorageError) as error:
             if segment.file.closed:
                 return None
+            if isinstance(error, FileNotFoundError):
+                raise Rot.of_file(segment.file.path, "is missing") from None
             raise
 
     def _append(self, entries: list[Entry]) -> None:

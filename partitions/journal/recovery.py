@@ -1,24 +1,44 @@
-"""Opens a replica's files after any kind of stop. It checks first, and repairs only once nothing durable is missing."""
+"""Opens a replica's files after any kind of stop. It checks first, and changes them only once it can start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import zip_longest
 
 from ..raft.entries import Entry, Snapshot, TermStart
-from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory
+from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory, StoredSnapshot
 from .errors import Damaged, Forgotten
-from .formats import FILE_HEADER_BYTES, BadBytes
+from .formats import FILE_HEADER_BYTES, SEGMENT
+from .frames import Rot, check_header
 from .journal import Journal, Recovered
 from .marks import Mark, MarkSlot
 from .segment import Segment
 from .sidecars import Sidecars
 
 
+class NeedsCopy(Damaged):
+    """The replica cannot start until this rot is mended from another's copy."""
+
+    def __init__(self, rot: Rot, directory: ReplicaDirectory, slot: MarkSlot, mark: Mark) -> None:
+        super().__init__(*rot.args)
+        self.rot = rot
+        self.directory = directory
+        self.slot = slot
+        self.mark = mark  # as far as the newest snapshot shows it to be, which may be further than the slot's
+
+
 class Recovery:
-    def __init__(self, directory: ReplicaDirectory, sidecars: Sidecars, slot: MarkSlot) -> None:
+    """`lost` are the indexes of entries of which no replica has a good copy."""
+
+    def __init__(
+        self, directory: ReplicaDirectory, sidecars: Sidecars, slot: MarkSlot, lost: Container[int] = ()
+    ) -> None:
         self._directory = directory
         self._sidecars = sidecars
         self._slot = slot
+        self._lost = lost
+        self._mark = slot.mark
         self._segments: list[Segment] = []
         self._tail: list[Entry] = []
+        self._damage: list[Rot] = []
         self._unmarked_offset = FILE_HEADER_BYTES  # where the last segment passes the mark
 
     def run(self, restore: Callable[[Snapshot], None], replay: Callable[[Entry], None]) -> tuple[Journal, Recovered]:
@@ -29,8 +49,8 @@ class Recovery:
                 segment.file.close()
             if isinstance(error, FileNotFoundError):
                 raise Forgotten(f"{error.filename} is missing") from error
-            if isinstance(error, Damaged):
-                raise Forgotten(*error.args) from error
+            if isinstance(error, Rot):
+                raise NeedsCopy(error, self._directory, self._slot, self._mark) from error
             raise
 
     def _recover(
@@ -41,66 +61,102 @@ class Recovery:
         directory.sync()
         saved = self._slot.mark
         snapshot_indexes = directory.indexes(SNAPSHOT_SUFFIX)
-        stored = directory.read_snapshot(max([saved.start_index, *snapshot_indexes]))
+        stored = self._newest_snapshot(saved.start_index, snapshot_indexes)
         newest = stored.snapshot
-        start = newest
-        if not stored.replaces_log and newest.index != saved.start_index:
-            start = directory.read_snapshot(saved.start_index).snapshot
-        mark = Mark(start.index, max(saved.last_index, newest.index), max(saved.commit_index, newest.index))
+        start_index = newest.index if stored.replaces_log else saved.start_index
+        mark = self._mark = Mark(start_index, max(saved.last_index, newest.index), max(saved.commit_index, newest.index))
 
         restore(newest)
-        first_indexes = [index for index in directory.indexes(SEGMENT_SUFFIX) if index > start.index]
+        first_indexes = [index for index in directory.indexes(SEGMENT_SUFFIX) if index > start_index]
         # Only a replacement that was cut short leaves a snapshot with no segment after it.
-        if newest.index + 1 not in first_indexes and (first_indexes or not stored.replaces_log):
-            raise Damaged(f"{directory.path_of(newest.index + 1, SEGMENT_SUFFIX)} is missing")
-        self._check_segments(first_indexes, newest.index, mark, replay)
+        if first_indexes or not stored.replaces_log or mark.last_index > newest.index:
+            # A segment follows each snapshot, so these show which are missing.
+            rolls = (index + 1 for index in (start_index, *snapshot_indexes) if start_index <= index <= newest.index)
+            first_indexes = sorted({*first_indexes, *rolls})
+        self._check_segments(first_indexes, newest.index, replay)
+        start_term = newest.term if start_index == newest.index else self._start_term(start_index)
+        kept = [segment.first_index - 1 for segment in self._segments if segment.first_index <= newest.index]
+        for index in sorted(set(kept[1:]) - set(snapshot_indexes)):
+            self._damage.append(Rot.of_file(directory.path_of(index, SNAPSHOT_SUFFIX), "is missing"))
 
-        if start.index != saved.start_index:
+        if start_index != saved.start_index:
             self._slot.write_durably(mark)
-        directory.remove_before(start.index)
+        directory.remove_before(start_index)
         self._repair_end(newest.index)
         # The tail is durable now, and the replica is about to acknowledge it.
-        mark = Mark(start.index, self._segments[-1].end.index - 1, mark.commit_index)
+        mark = Mark(start_index, self._segments[-1].end.index - 1, mark.commit_index)
         if mark != self._slot.mark:
             self._slot.write(mark)
 
-        kept = [index for index in snapshot_indexes if index >= start.index]
-        journal = Journal(directory, self._sidecars, self._slot, self._segments, kept)
-        return journal, Recovered(start.index, start.term, self._terms(), mark.commit_index, self._tail)
+        journal = Journal(directory, self._sidecars, self._slot, self._segments, [*kept, newest.index])
+        return journal, Recovered(start_index, start_term, self._terms(), mark.commit_index, self._tail, self._damage)
 
-    def _check_segments(
-        self, first_indexes: list[int], snapshot_index: int, mark: Mark, replay: Callable[[Entry], None]
-    ) -> None:
-        next_index, position = mark.start_index + 1, 0
-        for first_index in first_indexes:
-            if first_index != next_index:
-                raise Damaged(f"the log in {self._directory.path} goes from index {next_index - 1} to {first_index}")
+    def _newest_snapshot(self, start_index: int, indexes: list[int]) -> StoredSnapshot:
+        """A damaged one is passed over. Replaying from an older one makes it again."""
+        for index in reversed(indexes):
+            try:
+                if index > start_index:
+                    return self._directory.read_snapshot(index)
+            except Rot:
+                continue
+        return self._directory.read_snapshot(start_index)
+
+    def _start_term(self, start_index: int) -> int:
+        try:
+            return self._directory.read_snapshot(start_index).snapshot.term
+        except Rot as rot:
+            self._damage.append(rot)
+            # No term begins with an entry that opens a segment, except the first after the founding.
+            return self._segments[0].terms[0].term if start_index > 1 else 0
+
+    def _check_segments(self, first_indexes: list[int], snapshot_index: int, replay: Callable[[Entry], None]) -> None:
+        position = 0
+        for first_index, end_index in zip_longest(first_indexes, first_indexes[1:]):
             segment = self._directory.segment(first_index, position)
             self._segments.append(segment)
-            if first_index > snapshot_index:
-                self._replay_segment(segment, mark, replay, last=first_index == first_indexes[-1])
-            elif not self._sidecars.load_outline(segment):
-                segment.scan_all()
-            next_index, position = segment.end.index, segment.end.position
-        if next_index <= mark.last_index:
-            raise Damaged(
-                f"the log in {self._directory.path} ends at index {next_index - 1},"
-                f" and it was durable up to index {mark.last_index}"
-            )
+            try:
+                if first_index > snapshot_index:
+                    self._replay_segment(segment, end_index, replay)
+                elif self._sidecars.load_outline(segment):
+                    self._glance_at(segment)
+                else:
+                    segment.scan_all(end_index, self._lost)
+            except FileNotFoundError:
+                raise self._cut_short(Rot.of_file(segment.file.path, "is missing")) from None
+            end, path, durable_index = segment.end, segment.file.path, (end_index or self._mark.last_index + 1) - 1
+            if end.index <= durable_index:
+                fault = f"the log ends at index {end.index - 1} in {path}, and it was durable up to index {durable_index}"
+                raise self._cut_short(Rot(fault, path, end.index, end.offset))
+            position = end.position
 
-    def _replay_segment(self, segment: Segment, mark: Mark, replay: Callable[[Entry], None], *, last: bool) -> None:
-        self._unmarked_offset = FILE_HEADER_BYTES
+    def _glance_at(self, segment: Segment) -> None:
+        """Its entries are checked only when they are read or scrubbed."""
+        path = segment.file.path
         try:
-            for entry in segment.scan():
+            with self._directory.open(path) as file:
+                check_header(SEGMENT, file, path)
+                if file.size() < segment.end.offset:
+                    raise Rot.of_file(path, "is cut short")
+        except Rot as rot:
+            self._damage.append(rot)
+
+    def _cut_short(self, rot: Rot) -> Damaged:
+        """Of an entry that is not known to have committed, nothing is left to tell it from a rival at its index."""
+        return rot if rot.index <= self._mark.commit_index else Forgotten(*rot.args)
+
+    def _replay_segment(self, segment: Segment, end_index: int | None, replay: Callable[[Entry], None]) -> None:
+        mark, self._unmarked_offset = self._mark, FILE_HEADER_BYTES
+        try:
+            for entry in segment.scan(end_index, self._lost):
                 if entry.index <= mark.last_index:
                     self._unmarked_offset = segment.end.offset
                 if entry.index <= mark.commit_index:
                     replay(entry)
                 else:
                     self._tail.append(entry)
-        except BadBytes:
+        except Rot:
             # A segment is synced before the next is made, so only the last can be torn.
-            if not last or segment.end.index <= mark.last_index:
+            if end_index is not None or segment.end.index <= mark.last_index:
                 raise
 
     def _repair_end(self, snapshot_index: int) -> None:

@@ -1,7 +1,9 @@
 """One file of consecutive entries, and the sparse index that finds an entry in it."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from itertools import count
 from operator import attrgetter
 
 import msgspec
@@ -11,7 +13,7 @@ from ..disk import File
 from ..raft.entries import ApplicationEntry, Entry, TermStart
 from .file_cache import CachedFile
 from .formats import FILE_HEADER_BYTES, SEGMENT
-from .frames import FrameReader, FrameWriter
+from .frames import FrameReader, FrameWriter, Rot, check_header
 
 POINT_SPACING_BYTES = 64 * 1024
 _SCAN_CHUNK_BYTES = 1024 * 1024
@@ -31,6 +33,15 @@ class Point(Struct, frozen=True, array_like=True, gc=False):
     newest_record_ms: int = 0
     first_append_ms: int | None = None
     last_append_ms: int | None = None
+
+
+class Gap(Struct, frozen=True):
+    """The records that a damaged frame makes unreadable, and the next entry that can be found."""
+
+    first_position: int
+    end_position: int
+    next_index: int
+    next_offset: int
 
 
 class Segment:
@@ -56,19 +67,27 @@ class Segment:
         for entry, size in zip(entries, sizes, strict=True):
             self._note(entry, size)
 
-    def scan(self) -> Iterator[Entry]:
-        """Take in what the file holds past `end`. At bad bytes it raises, with `end` just before them."""
+    def scan(self, end_index: int | None = None, lost: Container[int] = ()) -> Iterator[Entry]:
+        """Take in what the file holds past `end`. At bad bytes it raises, with `end` just before them.
+
+        An entry that is `lost` is passed over if its neighbours show what it was, and one without batches stands in.
+        """
         with self.file.use() as file:
-            SEGMENT.check(self.file.path, file.read(0, FILE_HEADER_BYTES))
+            check_header(SEGMENT, file, self.file.path)
             size = file.size()
             frames = FrameReader(file, self.file.path, self.end.offset, size, _SCAN_CHUNK_BYTES)
-            while frames.offset < size:
-                entry = frames.take(self.end.index, _ENTRY)
+            while frames.offset < size and self.end.index != end_index:
+                try:
+                    entry = frames.take(self.end.index, _ENTRY)
+                except Rot:
+                    if self.end.index not in lost or not (stand_in := self._stand_in(file, frames)):
+                        raise
+                    entry = stand_in
                 self._note(entry, frames.offset - self.end.offset)
                 yield entry
 
-    def scan_all(self) -> None:
-        for _ in self.scan():
+    def scan_all(self, end_index: int, lost: Container[int] = ()) -> None:
+        for _ in self.scan(end_index, lost):
             pass
 
     def truncated(self, index: int) -> "Segment":
@@ -122,17 +141,49 @@ class Segment:
         entries: list[ApplicationEntry] = []
         with self.file.use() as file:
             frames = self._frames(file, points, point, last_index, max_bytes)
+            passed: Rot | None = None  # since the last entry that was seen, and so perhaps the one that is wanted
             for index in range(point.index, last_index + 1):
-                if not entries:
-                    limit = frames.offset + max_bytes
-                elif frames.offset + frames.peek_size(index) > limit:
-                    break
-                entry = frames.take(index, _ENTRY)
-                if isinstance(entry, ApplicationEntry) and entry.highest_position >= max(
-                    position, entry.lowest_position
-                ):
-                    entries.append(entry)
+                try:
+                    if not entries:
+                        limit = frames.offset + max_bytes
+                    elif frames.offset + frames.peek_size(index) > limit:
+                        break
+                    entry = frames.take(index, _ENTRY)
+                except Rot as rot:
+                    passed = passed or rot
+                    if entries or not frames.skip_damaged(index):
+                        break
+                    continue
+                if isinstance(entry, ApplicationEntry):
+                    if passed and entry.lowest_position > position:
+                        break
+                    passed = None
+                    if entry.highest_position >= max(position, entry.lowest_position):
+                        entries.append(entry)
+        if passed and not entries:
+            raise passed
         return entries
+
+    def gap(self, points: list[Point], index: int) -> Gap:
+        """Around the entry at `index`, which is damaged."""
+        after = bisect_right(points, index, key=_INDEX)
+        point, stop = points[after - 1], points[after] if after < len(points) else self.end
+        first_position = point.position
+        with suppress(FileNotFoundError), self.file.use() as file:
+            frames = FrameReader(file, self.file.path, point.offset, stop.offset, POINT_SPACING_BYTES)
+            for at in range(point.index, stop.index):
+                offset = frames.offset
+                try:
+                    entry = frames.take(at, _ENTRY)
+                except Rot:
+                    if frames.skip_damaged(at):
+                        continue
+                    break
+                if isinstance(entry, ApplicationEntry):
+                    if at > index:
+                        return Gap(first_position, entry.lowest_position, at, offset)
+                    first_position = entry.highest_position + 1
+        return Gap(first_position, stop.position, stop.index, stop.offset)
 
     def find_time(self, points: list[Point], time_ms: int, last_index: int) -> ApplicationEntry | None:
         """Each point has the newest timestamp before it, so the points are in order even if the records are not."""
@@ -150,6 +201,21 @@ class Segment:
         after = bisect_right(points, last_index, key=_INDEX)
         stop = points[after] if after < len(points) else self.end
         return FrameReader(file, self.file.path, start.offset, stop.offset, POINT_SPACING_BYTES + max_bytes)
+
+    def _stand_in(self, file: File, frames: FrameReader) -> ApplicationEntry | None:
+        """Only an entry that held records will do: any other might have begun a term or changed the configuration."""
+        index, position = self.end.index, self.end.position
+        if self.empty or not frames.skip_damaged(index):  # the first of a trimmed log begins at no known position
+            return None
+        ahead = FrameReader(file, self.file.path, frames.offset, file.size(), POINT_SPACING_BYTES)
+        try:
+            later = (ahead.take(at, _ENTRY) for at in count(index + 1))
+            after = next(entry for entry in later if isinstance(entry, ApplicationEntry))
+        except Rot:
+            return None
+        positions = position, after.lowest_position - 1
+        stand_in = ApplicationEntry(index, self.terms[-1].term, *positions, after.append_ms, 0, False, [])
+        return stand_in if after.lowest_position > position else None
 
     def _note(self, entry: Entry, frame_bytes: int) -> None:
         end = self.end

@@ -14,8 +14,8 @@ from msgspec import Struct
 from ..disk import Disk
 from ..raft.entries import TermStart
 from .errors import Damaged
-from .formats import FILE_HEADER_BYTES, SEGMENT, SIDECAR
-from .frames import FrameReader, FrameWriter
+from .formats import FILE_HEADER_BYTES, SIDECAR
+from .frames import FrameReader, FrameWriter, Rot
 from .segment import Point, Segment
 
 SUFFIX = ".index"
@@ -57,10 +57,6 @@ class Sidecars:
             outline = self._read(segment, _OUTLINE, skip=0)
         except (FileNotFoundError, Damaged):
             return False
-        with segment.file.use() as file:
-            SEGMENT.check(segment.file.path, file.read(0, FILE_HEADER_BYTES))
-            if file.size() != outline.end.offset:
-                return False
         segment.end, segment.terms, segment.points = outline.end, outline.terms, []
         return True
 
@@ -71,10 +67,19 @@ class Sidecars:
         try:
             return self._cached_points(segment)
         except (FileNotFoundError, Damaged):
-            rebuilt = Segment(segment.file, segment.first_index, 0)
-            rebuilt.scan_all()
-            segment.points = rebuilt.points
-            return rebuilt.points
+            return _rebuild(segment)
+
+    def is_intact(self, segment: Segment) -> bool:
+        """One that has yet to be saved is too."""
+        try:
+            return bool(segment.points or (self._read(segment, _OUTLINE, skip=0) and self._read_points(segment)))
+        except (FileNotFoundError, Damaged):
+            return False
+
+    def make_again(self, segment: Segment) -> None:
+        _rebuild(segment)
+        if segment.points:
+            self.save(segment)
 
     def _read_points(self, segment: Segment) -> list[Point]:
         return self._read(segment, _POINTS, skip=1)
@@ -87,6 +92,16 @@ class Sidecars:
             for _ in range(skip):
                 frames.skip(segment.first_index)
             return frames.take(segment.first_index, decoder)
+
+
+def _rebuild(segment: Segment) -> list[Point]:
+    """The index is kept only if it is whole. A read that gets as far as any damage will find that for itself."""
+    rebuilt = Segment(segment.file, segment.first_index, 0)
+    with suppress(Rot, FileNotFoundError):
+        rebuilt.scan_all(segment.end.index)
+    if rebuilt.end.index == segment.end.index:
+        segment.points = rebuilt.points
+    return rebuilt.points
 
 
 def _path(segment: Segment) -> PurePath:

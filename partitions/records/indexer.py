@@ -72,7 +72,7 @@ class Indexer:
             clock, patience_s = partition.host.clock, partition.raft.state.settings.stall_s
             self._deadline = clock.call_at(clock.now() + patience_s, self._give_up)
         job = partial(self._work, Committed(partition.journal, partition.raft.log), end_position, questions)
-        partition.host.disk.submit(job, partial(self._finished, end_position))
+        partition.reader.read(job, partial(self._finished, end_position))
 
     async def close(self) -> None:
         while self._busy:
@@ -143,7 +143,7 @@ class Indexer:
     def _set_overdue(self, overdue: bool) -> None:
         if overdue != self._overdue:
             self._overdue = overdue
-            self._partition.post(partial(self._partition.raft.set_impaired, overdue))
+            self._partition.set_impaired("keys", overdue)
 
     def _cancel_deadline(self) -> None:
         if self._deadline is not None:

@@ -12,16 +12,18 @@ from ...protocol.limits import KIB, MAX_FETCH_BYTES
 from ...protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond, Span
 from ...protocol.requests import Append, Consistency, Fetch, Positions
 from ..host import Host
-from ..journal.errors import StorageError
+from ..journal.errors import StorageError, Unreadable
 from ..journal.journal import SegmentSummary
 from ..partition import Opened, Partition
 from ..proposals import no_leader
-from ..raft.entries import ApplicationEntry
+from ..raft.entries import ApplicationEntry, Member
+from ..raft.messages import Message
 from ..raft.settings import RaftSettings
 from ..state_machine import Proposal
 from .committed import Committed, batches_of
 from .machine import RecordMachine, deleted
 from .retention import due_trim, max_segment_bytes, must_roll
+from .room import Room
 from .state import seal_batch, trim_batch
 from .transcoding import answer_natively
 
@@ -51,6 +53,21 @@ class RecordPartition(Partition[RecordMachine]):
         self._standing: dict[Respond, Fetch] = {}
         self._housekeeping = False  # a trim or a seal is under way
         self._checked_segments = 0
+        self._room = Room(host, self.label, self.me, self.raft.log)
+
+    @property
+    def start_position(self) -> int:
+        return self.machine.state.start.position
+
+    def propose(self, proposal: Proposal) -> None:
+        if self._proposals is None or proposal.internal or not (refusal := self._room.refusal(len(proposal.batch))):
+            super().propose(proposal)
+        else:
+            proposal.respond(refusal)
+
+    def receive(self, sender: Member, message: Message) -> None:
+        if self._room.admits(message):
+            super().receive(sender, message)
 
     def configure(self, settings: TopicSettings) -> None:
         self._topic_settings = settings
@@ -205,6 +222,8 @@ class RecordPartition(Partition[RecordMachine]):
         def finished(result: Outcome[T]) -> None:
             try:
                 found = result.unwrap()
+            except Unreadable as error:
+                respond(Failure(Code.DAMAGED if error.final else Code.UNAVAILABLE, str(error)))
             except (OSError, StorageError) as error:
                 problem = f"broker {self.me.broker} cannot read {self.label}: {error}"
                 logger.error("%s", problem)
@@ -215,7 +234,7 @@ class RecordPartition(Partition[RecordMachine]):
                 else:
                     then(found)
 
-        self.host.disk.submit(job, finished)
+        self.reader.read(job, finished)
 
     def _read_finished(self, position: int, respond: Respond, entries: list[ApplicationEntry]) -> None:
         if entries or position < self.machine.state.start.position:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import ExitStack
 from pathlib import PurePath
 
 import outcome
@@ -187,6 +188,7 @@ class SimulatedDisk:
         self.life = 0
         self.crashed = False
         self.full = False  # while it is set, no file can grow
+        self.free_bytes = 1 << 40  # what is reported while it is not full
         self.open_files = 0
         self.operations = 0
         self.injected = 0  # failures so far
@@ -289,6 +291,13 @@ class SimulatedDisk:
         if self._find(path, _Directory).entries:
             raise _error(errno.ENOTEMPTY, path)
         self._find(path.parent, _Directory).change({path.name: None})
+
+    def space(self, directory):
+        """It is not an operation, and nor is `hold`."""
+        return 0 if self.full else self.free_bytes, 1 << 40
+
+    def hold(self, directory, size_bytes):
+        return ExitStack()
 
     def files(self, directory=None):
         """{path: contents} of every file under a directory, as the cache shows it. It is not an operation."""

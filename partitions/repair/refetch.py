@@ -1,0 +1,39 @@
+"""One round of asking the other brokers for a good copy."""
+
+import math
+from collections.abc import Awaitable, Callable
+from enum import Enum
+
+import trio
+
+from ...protocol.ids import PartitionId
+from ..journal.patches import Offer, Wanted
+from ..upkeep import Donors
+
+
+class Lack(Enum):
+    """Why damage is still there, and what to do about it."""
+
+    UNANSWERED = "no broker in touch has a good copy", "bring back the brokers that hold the other replicas"
+    NO_COPY = "no replica has a good copy", "put the file back from a copy of the disk, or restore a backup"
+    UNWRITABLE = "the good copy cannot be written", "check the disk and its free space"
+
+    def __init__(self, reason: str, cure: str) -> None:
+        self.reason = reason
+        self.cure = cure
+
+
+async def refetch(
+    donors: Donors, partition: PartitionId, wanted: Wanted, use: Callable[[Offer], Awaitable[object]]
+) -> Lack | None:
+    """Each offer goes to `use` as it arrives, until that returns something true."""
+    send, answers = trio.open_memory_channel[Offer | None](math.inf)
+    lack = Lack.NO_COPY
+    for _ in range(donors.ask(partition, wanted, send.send_nowait)):
+        if (offer := await answers.receive()) is None:
+            lack = Lack.UNANSWERED
+        elif await use(offer):
+            return None
+        elif offer.snapshot:  # its log begins past the damage, as this one soon will
+            lack = Lack.UNANSWERED
+    return lack
