@@ -74,10 +74,13 @@ class DiskCare:
             self.space.close()
 
     def ask(self, partition: PartitionId, wanted: Wanted, answered: Callable[[Offer | None], None]) -> int:
-        peers = self._mesh.peers()
+        peers = self._peers()
         for peer in peers:
             self._calls.call(peer, lambda call_id: CopyQuery(call_id, partition, wanted), answered)
         return len(peers)
+
+    def _peers(self) -> list[int]:
+        return sorted({*self._calls.in_touch(), *self._mesh.unreachable()})
 
     def _on_query(self, peer: int, query: CopyQuery) -> None:
         """It goes to the files, since this replica may be waiting for a copy of another place."""
@@ -106,7 +109,7 @@ class DiskCare:
             for partition in self._mesh.running():
                 partition.set_impaired("space", space.short)
         if space.short or was_short:
-            for peer in self._mesh.peers():
+            for peer in self._peers():
                 self._mesh.tell(peer, ShortOfSpace(space.short))
         self._list_short_peers()
 
@@ -122,7 +125,9 @@ class DiskCare:
         me, problem = self._settings.id, partial(Problem, severity=WARNING, broker=self._settings.id)
         if self.space.short:
             cure = "free some space, delete a topic or set a retention; appends resume by themselves"
-            yield problem("disk_space", message=f"broker {me} takes no more records: {self.space.describe()}", cure=cure)
+            yield problem(
+                "disk_space", message=f"broker {me} takes no more records: {self.space.describe()}", cure=cure
+            )
         stalled_since_s = self._clock.now() - self._raft.stall_s
         if hung := [it.label for it in self._mesh.running() if it.raft.state.disk_busy_since_s <= stalled_since_s]:
             others = f" and {len(hung) - 1} more" if hung[1:] else ""

@@ -106,7 +106,7 @@ class Supervisor(Generic[M, P]):
             report = partial(self._report_damage, rot)
             if lack := await repair.run(self._first_pause_s, self._stopping, report):
                 report(lack)
-                if lack is not Lack.NO_COPY or rot.index in self._lost or not self._new_machine().survives_gaps:
+                if lack is not Lack.NO_COPY or rot.index in self._lost:
                     return False
                 self._lost.add(rot.index)
         return True

@@ -20,9 +20,12 @@ class PeerCalls:
         self._open: dict[int, tuple[Alarm, Callable[[Any], None]]] = {}
         mesh.handlers[CopyReply] = mesh.handlers[DigestReply] = lambda _, reply: self._finish(reply.id, reply.answer)
 
+    def in_touch(self) -> list[int]:
+        return [broker for broker in self._directory.alive() if broker != self._directory.me]
+
     def call(self, peer: int, query: Callable[[int], Frame], answered: Callable[[Any], None]) -> None:
         """`query` makes the frame from an id."""
-        if peer not in self._directory.alive():
+        if peer not in self.in_touch():
             answered(None)
             return
         self._last_id += 1

@@ -135,7 +135,9 @@ def start_again_at(directory: ReplicaDirectory, slot: MarkSlot, snapshot: Snapsh
     mark, index = slot.mark, snapshot.index
     has_later = mark.last_index > index or any(first > index for first in directory.indexes(SEGMENT_SUFFIX))
     if has_later and mark.start_index < index >= mark.commit_index and not _follows(directory, snapshot):
-        raise Forgotten(f"the log in {directory.path} is damaged before index {index}, and differs from others after it")
+        raise Forgotten(
+            f"the log in {directory.path} is damaged before index {index}, and differs from others after it"
+        )
     directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=True))
     slot.write_durably(Mark(index, max(mark.last_index, index), max(mark.commit_index, index)))
 

@@ -64,7 +64,9 @@ class Recovery:
         stored = self._newest_snapshot(saved.start_index, snapshot_indexes)
         newest = stored.snapshot
         start_index = newest.index if stored.replaces_log else saved.start_index
-        mark = self._mark = Mark(start_index, max(saved.last_index, newest.index), max(saved.commit_index, newest.index))
+        mark = self._mark = Mark(
+            start_index, max(saved.last_index, newest.index), max(saved.commit_index, newest.index)
+        )
 
         restore(newest)
         first_indexes = [index for index in directory.indexes(SEGMENT_SUFFIX) if index > start_index]
@@ -125,7 +127,9 @@ class Recovery:
                 raise self._cut_short(Rot.of_file(segment.file.path, "is missing")) from None
             end, path, durable_index = segment.end, segment.file.path, (end_index or self._mark.last_index + 1) - 1
             if end.index <= durable_index:
-                fault = f"the log ends at index {end.index - 1} in {path}, and it was durable up to index {durable_index}"
+                fault = (
+                    f"the log ends at index {end.index - 1} in {path}, and it was durable up to index {durable_index}"
+                )
                 raise self._cut_short(Rot(fault, path, end.index, end.offset))
             position = end.position
 

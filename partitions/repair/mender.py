@@ -207,7 +207,9 @@ class Mender:
         problem, partition = None, self._partition
         if lack is not None:
             served = lack is Lack.UNWRITABLE or patches.is_snapshot(case.rot)
-            problem = Problem("damage", WARNING if served else CRITICAL, str(case.error), lack.cure, partition.me.broker)
+            problem = Problem(
+                "damage", WARNING if served else CRITICAL, str(case.error), lack.cure, partition.me.broker
+            )
             if lack is not case.lack:
                 logger.error("%s: %s", case.error, lack.cure)
         case.lack = lack

@@ -191,6 +191,7 @@ class SimulatedDisk:
         self.free_bytes = 1 << 40  # what is reported while it is not full
         self.open_files = 0
         self.operations = 0
+        self.rotted = False  # `overwrite` or `rot` has been used
         self.injected = 0  # failures so far
         self.bytes_read = 0
         self.observer = None  # called with (kind, path) before each operation, and may raise OSError
@@ -318,10 +319,15 @@ class SimulatedDisk:
 
     def overwrite(self, path, contents):
         """Rot: the file's contents change, in the cache and on the platter. It is not an operation."""
-        inode = self._find(path, _Inode)
+        inode = self.rot(path)
         inode.truncate(0)
         inode.write(0, contents)
         inode.sync()
+
+    def rot(self, path):
+        """The file's inode, for the caller to damage its `cache` and its `platter`. It is not an operation."""
+        self.rotted = True
+        return self._find(path, _Inode)
 
     def _find(self, path, kind):
         node = self._root

@@ -1,0 +1,111 @@
+"""Compares the replicas of every partition, by the hashes of their committed entries and of their snapshots."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import anyio
+from msgspec import Struct
+
+from ..gateway.client.core import Core
+from ..gateway.client.exchange import ask
+from ..protocol.ids import CATALOG, GROUPS, PartitionId
+from ..protocol.replies import HASH_BYTES, Digests
+from ..protocol.requests import GetDigests
+
+_LAG_PAUSE_S = 0.1
+_LAG_PAUSES = 30  # with no progress, before a replica that is behind is left out
+
+
+class Findings(Struct):
+    partitions: int = 0
+    entries: int = 0  # that at least two replicas were found to agree on, or a lone one could read
+    differences: list[str] = []
+    uncompared: list[str] = []
+
+
+async def compare_cluster(core: Core) -> Findings:
+    """Each partition is compared as far as it had committed when its turn came, so appends may go on."""
+    status, topics = await core.status(), {topic.name: topic.id for topic in await core.topics()}
+    findings, brokers = Findings(), [broker.id for broker in status.brokers]
+    for partition, label in ((CATALOG, "the catalog"), (GROUPS, "the groups")):
+        await _Comparison(core, partition, label, findings).run(brokers, expected=False)
+    for it in status.partitions:
+        if it.topic in topics:
+            partition, label = PartitionId(topics[it.topic], it.partition), f"{it.topic}/{it.partition}"
+            await _Comparison(core, partition, label, findings).run([*it.replicas, *it.learners], expected=True)
+    return findings
+
+
+class _Comparison:
+    def __init__(self, core: Core, partition: PartitionId, label: str, findings: Findings) -> None:
+        self._core = core
+        self._partition = partition
+        self._label = label
+        self._findings = findings
+
+    async def run(self, brokers: Iterable[int], *, expected: bool) -> None:
+        self._findings.partitions += 1
+        answers = await self._ask(brokers, 0, 0)
+        answers = self._usable({n: it for n, it in answers.items() if expected or not it.absent})
+        index = min((it.first_index for it in answers.values()), default=1)
+        last_index, pauses = max((it.last_index for it in answers.values()), default=0), 0
+        while answers and index <= last_index:
+            answers = self._usable(await self._ask(answers, index, last_index))
+            # One that has dropped these entries has nothing to compare. One that lacks them may have them soon.
+            behind = [n for n, it in answers.items() if not it.entries and it.first_index <= index]
+            if behind and pauses < _LAG_PAUSES:
+                pauses += 1
+                await anyio.sleep(_LAG_PAUSE_S)
+                continue
+            for broker in behind:
+                self._leave_out(broker, f"it is behind, at index {answers.pop(broker).last_index} of {last_index}")
+            pauses = 0
+            if held := {n: it for n, it in answers.items() if it.entries}:
+                if (count := await self._compare(held, index)) is None:
+                    return
+                index += count
+            elif answers:
+                index = min(it.first_index for it in answers.values())
+
+    async def _compare(self, held: dict[int, Digests], index: int) -> int | None:
+        """How many entries from `index` are equal, or None after a difference."""
+        size = min(len(it.entries) for it in held.values())
+        if len({it.entries[:size] for it in held.values()}) > 1:
+            for offset in range(0, size, HASH_BYTES):
+                if sides := _sides({n: it.entries[offset : offset + HASH_BYTES] for n, it in held.items()}):
+                    at = index + offset // HASH_BYTES
+                    positions = {it.position for it in (await self._ask(held, at, at)).values()} - {None}
+                    records = self._partition.topic_id != CATALOG.topic_id and len(positions) == 1
+                    place = f"index {at} (from position {positions.pop()})" if records else f"index {at}"
+                    self._findings.differences.append(f"{self._label} differs at {place}: {sides}")
+                    return None
+        if sides := _sides({n: it.snapshot for n, it in held.items() if it.snapshot}):
+            self._findings.differences.append(f"{self._label} differs in its snapshot at index {index - 1}: {sides}")
+            return None
+        self._findings.entries += size // HASH_BYTES
+        return size // HASH_BYTES
+
+    async def _ask(self, brokers: Iterable[int], first_index: int, last_index: int) -> dict[int, Digests]:
+        answers, router = {}, self._core.router
+        for broker in brokers:
+            request = GetDigests(self._partition, broker, first_index, last_index)
+            answers[broker] = await ask(router, request, Digests, router.scheduler.new_deadline())
+        return answers
+
+    def _usable(self, answers: dict[int, Digests]) -> dict[int, Digests]:
+        for broker, digests in answers.items():
+            if digests.problem:
+                self._leave_out(broker, digests.problem)
+        return {broker: digests for broker, digests in answers.items() if not digests.problem}
+
+    def _leave_out(self, broker: int, why: str) -> None:
+        self._findings.uncompared.append(f"{self._label} on broker {broker} could not be compared: {why}")
+
+
+def _sides(hashes: dict[int, bytes]) -> str | None:
+    """Who agrees with whom, unless all do."""
+    groups = defaultdict(list)
+    for broker, value in hashes.items():
+        groups[value].append(str(broker))
+    sides = [f"broker{'s' * (len(it) > 1)} {', '.join(it)}" for it in sorted(groups.values(), key=len)]
+    return " against ".join(sides) if len(sides) > 1 else None

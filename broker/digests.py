@@ -1,0 +1,81 @@
+"""Hashes a replica's committed entries for `cluster verify`, here or on the broker that a request names."""
+
+from collections.abc import Callable
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+from outcome import Outcome
+
+from ..partitions.journal.errors import StorageError
+from ..partitions.journal.journal import Journal
+from ..partitions.partition import Partition
+from ..partitions.raft.entries import ApplicationEntry
+from ..protocol.limits import MIB
+from ..protocol.replies import HASH_BYTES, Digests, Respond
+from ..protocol.requests import GetDigests
+from .peers.calls import PeerCalls
+from .peers.mesh import Mesh
+from .peers.wire import DigestQuery, DigestReply
+
+_STEP_BYTES = 2 * MIB  # of the log, for one answer
+
+
+class Digester:
+    def __init__(self, me: int, mesh: Mesh, calls: PeerCalls) -> None:
+        self._me = me
+        self._mesh = mesh
+        self._calls = calls
+        mesh.handlers[DigestQuery] = lambda peer, query: self._digest(
+            query.request, lambda digests: mesh.tell_bulk(peer, DigestReply(query.id, digests))
+        )
+
+    def handle(self, request: GetDigests, respond: Respond) -> None:
+        if request.broker == self._me:
+            self._digest(request, respond)
+        else:
+            silent = Digests(problem=f"it does not answer broker {self._me}")
+            query = partial(DigestQuery, request=request)
+            self._calls.call(request.broker, query, lambda digests: respond(digests or silent))
+
+    def _digest(self, request: GetDigests, done: Callable[[Digests], None]) -> None:
+        supervisor = self._mesh.replicas.get(request.partition)
+        if supervisor is None:
+            done(Digests(problem="it holds no replica", absent=True))
+        elif supervisor.running is None:
+            done(Digests(problem=supervisor.problem))
+        else:
+            _digest_running(supervisor.running, request, done)
+
+
+def _digest_running(partition: Partition[Any], request: GetDigests, done: Callable[[Digests], None]) -> None:
+    log = partition.raft.log
+    digests = Digests(log.start_index + 1, min(log.commit_index, log.durable_index))
+
+    def finished(result: Outcome[None]) -> None:
+        try:
+            result.unwrap()
+        except (OSError, StorageError) as error:
+            digests.problem = str(error)
+        done(digests)
+
+    last_index = min(digests.last_index, request.last_index)
+    if digests.first_index <= request.first_index <= last_index:
+        partition.reader.read(partial(_hash, partition.journal, request.first_index, last_index, digests), finished)
+    else:
+        done(digests)
+
+
+def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests) -> None:
+    """It reads the files and never the memory. Damage that it meets is mended, and it runs again."""
+    entries = journal.read_entries(first_index, last_index, _STEP_BYTES)
+    digests.entries = b"".join(map(_hash_of, entries))
+    if entries and isinstance(entries[0], ApplicationEntry):
+        digests.position = entries[0].lowest_position
+    if snapshot := journal.read_snapshot(first_index - 1):
+        digests.snapshot = _hash_of(snapshot)
+
+
+def _hash_of(value: object) -> bytes:
+    return blake2b(msgspec.msgpack.encode(value), digest_size=HASH_BYTES).digest()

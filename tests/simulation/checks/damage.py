@@ -1,0 +1,41 @@
+"""A broker may find damage only where some was done. And a bug that stops just one replica still fails the run."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from quorumlog.partitions.repair.closed import ClosedRepair
+from quorumlog.partitions.repair.mender import Mender
+from quorumlog.partitions.supervisor import Supervisor
+
+from .violation import Violation
+
+
+@contextmanager
+def watching_damage(cluster):
+    confirm, run = Mender._confirm, ClosedRepair.run
+
+    def found(host, rot, name):
+        machine = host.clock.machine
+        # A sidecar is never synced, so any failure or power cut may spoil it.
+        if rot.path.suffix != ".index" and host.clock.process.alive:
+            if not machine.disk.rotted and not machine.disk_has_failed:
+                raise Violation("a crash damages nothing", f"broker {machine.id}: {rot}")
+            cluster.trace.count(name, machine.id)
+
+    def confirmed(mender, case):
+        found(mender._host, case.rot, "damage found while running")
+        confirm(mender, case)
+
+    def began(repair, *arguments):
+        found(repair._host, repair._need.rot, "damage found at start")
+        return run(repair, *arguments)
+
+    def fail(_, error):
+        raise error
+
+    with (
+        patch.object(Mender, "_confirm", confirmed),
+        patch.object(ClosedRepair, "run", began),
+        patch.object(Supervisor, "_report_bug", fail),
+    ):
+        yield
