@@ -26,7 +26,7 @@ from .meters import CommitMeter
 from .proposals import Proposals, no_leader
 from .raft.core import Raft
 from .raft.effects import Apply, LoadEntries, LoadSnapshot, ReadFailed, ReadReady, Restore, SaveVote, Send, Write
-from .raft.entries import Member, Snapshot
+from .raft.entries import Entry, Member, Snapshot
 from .raft.log import RaftLog
 from .raft.messages import Message
 from .raft.settings import RaftSettings
@@ -235,7 +235,7 @@ class Partition(Generic[M]):
                     self.applier.restore(snapshot)
                 case LoadEntries(follower, first_index, last_index, max_bytes):
                     job = partial(self.journal.read_entries, first_index, last_index, max_bytes)
-                    self._load(job, partial(self.raft.entries_loaded, follower), [])
+                    self._load(job, partial(self.raft.entries_loaded, follower), list[Entry]())
                 case LoadSnapshot(follower, index):
                     loaded = partial(self._snapshot_loaded, follower)
                     self._load(partial(self.journal.read_snapshot, index), loaded, None)

@@ -52,9 +52,11 @@ class JournalReader:
         self._running -= 1
         if self._queued:
             self.read(*self._queued.popleft())
-        if not isinstance(result, Error) or not isinstance(rot := result.error, Rot):
-            self._deliver(done, result)
-        elif mended is not None and mended.args == rot.args:
+        if (
+            not isinstance(result, Error)
+            or not isinstance(rot := result.error, Rot)
+            or (mended is not None and mended.args == rot.args)
+        ):
             self._deliver(done, result)
         else:
             self._mend(rot, lambda error: self._deliver(done, Error(error)) if error else self.read(job, done, rot))

@@ -26,7 +26,7 @@ class Recovered(Struct, frozen=True):
     terms: list[TermStart]  # of every entry after `start_index`
     commit_index: int  # the last entry that was replayed, or else the newest snapshot's
     tail: list[Entry]  # every entry after `commit_index`
-    damage: list[Rot]  # in files that the replica can start without
+    damage: list[Rot] = []  # in files that the replica can start without
 
 
 class SegmentSummary(Struct, frozen=True, gc=False):

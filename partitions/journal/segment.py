@@ -50,6 +50,7 @@ class Segment:
     def __init__(self, file: CachedFile, first_index: int, position: int) -> None:
         self.file = file
         self.first_index = first_index
+        self.first_position = position
         self.end = Point(first_index, FILE_HEADER_BYTES, position)
         self.terms: list[TermStart] = []
         self.points = [self.end]  # emptied once the sidecar has them
@@ -92,7 +93,7 @@ class Segment:
 
     def truncated(self, index: int) -> "Segment":
         """Durably cut the file before `index`. Readers keep this object, and the writer goes on with the result."""
-        kept = Segment(self.file, self.first_index, 0)
+        kept = Segment(self.file, self.first_index, self.first_position)
         kept.points = self.points[: bisect_right(self.points, index, key=_INDEX)]
         kept.end = kept.points[-1]
         kept.terms = [run for run in self.terms if run.index < kept.end.index]

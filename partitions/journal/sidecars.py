@@ -96,7 +96,7 @@ class Sidecars:
 
 def _rebuild(segment: Segment) -> list[Point]:
     """The index is kept only if it is whole. A read that gets as far as any damage will find that for itself."""
-    rebuilt = Segment(segment.file, segment.first_index, 0)
+    rebuilt = Segment(segment.file, segment.first_index, segment.first_position)
     with suppress(Rot, FileNotFoundError):
         rebuilt.scan_all(segment.end.index)
     if rebuilt.end.index == segment.end.index:

@@ -94,11 +94,22 @@ async def test_damage_past_the_mark_is_refused_when_a_later_segment_shows_that_i
     await assert_refused(machine, "index 2 .* fails its checksum")
 
 
-@pytest.mark.parametrize(("suffix", "place"), [(".log", 0), (".log", 1), (".log", 2), (".snapshot", 0)])
-async def test_missing_file_is_refused(suffix, place):
+async def test_missing_newest_segment_is_refused():
     machine = await three_segments()
-    machine.disk.remove(machine.paths(suffix)[place])
-    await assert_refused(machine, "is missing|goes from index")
+    machine.disk.remove(machine.paths(".log")[-1])
+    await assert_refused(machine, "7.log is missing")
+
+
+@pytest.mark.parametrize("how", ["missing", "cut"])
+@pytest.mark.parametrize(("suffix", "place"), [(".log", 0), (".log", 1), (".snapshot", 0)])
+async def test_replica_starts_without_an_older_file_and_reports_it(suffix, place, how):
+    machine = await three_segments()
+    path = machine.paths(suffix)[place]
+    machine.disk.remove(path) if how == "missing" else machine.disk.overwrite(path, machine.disk.files()[path][:-1])
+    before = machine.replica_files()
+    await machine.start()
+    assert [rot.path for rot in machine.recovered.damage] == [path]
+    assert machine.replica_files() == before
 
 
 async def test_missing_only_segment_is_refused():
@@ -106,20 +117,20 @@ async def test_missing_only_segment_is_refused():
     machine.journal.write([append(1, 2)], 0)
     machine.stop()
     machine.disk.remove(machine.paths(".log")[0])
-    await assert_refused(machine, "ends at index 0, and it was durable up to index 2")
+    await assert_refused(machine, "1.log is missing")
 
 
-@pytest.mark.parametrize("place", [0, -1], ids=["first", "newest"])
-async def test_damaged_snapshot_is_refused(place):
+async def test_damaged_newest_snapshot_is_passed_over_for_the_one_before():
     machine = await three_segments()
-    path = machine.paths(".snapshot")[place]
-    machine.flip(path, -3)
-    await assert_refused(machine, path.name)
+    machine.flip(machine.paths(".snapshot")[-1], -3)
+    await machine.start()
+    assert (machine.restored, machine.replayed) == ([snapshot(3)], append(4, 8, opens=[4, 7]).entries)
 
 
-async def test_shortened_sealed_segment_is_refused():
+async def test_shortened_sealed_segment_without_its_sidecar_is_refused():
     machine = await three_segments()
     path = machine.paths(".log")[0]
+    machine.disk.remove(path.with_suffix(".index"))
     machine.disk.overwrite(path, machine.disk.files()[path][:-1])
     await assert_refused(machine, "index 3 .* is cut short")
 
@@ -139,6 +150,8 @@ async def test_rot_in_a_sealed_segment_is_never_served_and_spares_its_neighbours
         machine.journal.read_entries(1, 8, EVERYTHING)
     with pytest.raises(Damaged, match="index 2"):
         machine.journal.read_records(4, 8, EVERYTHING)
+    assert machine.journal.read_records(2, 8, EVERYTHING) == [entry(1)]
+    assert machine.journal.read_records(6, 8, EVERYTHING) == [entry(3)]
     assert machine.journal.read_entries(1, 1, EVERYTHING) == [entry(1)]
     assert machine.journal.read_entries(3, 3, EVERYTHING) == [entry(3)]
 
