@@ -7,7 +7,7 @@ from quorumlog.partitions.repair.closed import ClosedRepair
 from quorumlog.partitions.repair.mender import Mender
 from quorumlog.partitions.supervisor import Supervisor
 
-from .violation import Violation
+from .checks.violation import Violation
 
 
 @contextmanager
