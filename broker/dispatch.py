@@ -15,6 +15,7 @@ from ..protocol.requests import (
     CreateTopic,
     DeleteTopic,
     Fetch,
+    GetDigests,
     GetStatus,
     GroupRequest,
     ListTopics,
@@ -29,6 +30,7 @@ from ..protocol.requests import (
 from .backup.service import serve_backup
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
+from .digests import Digester
 from .directory import Directory
 from .groups.coordinator import Coordinator
 from .replicas import Replicas
@@ -46,6 +48,7 @@ class Dispatcher:
         replicas: Replicas,
         surveyor: Surveyor,
         directory: Directory,
+        digester: Digester,
     ) -> None:
         self._catalog = catalog
         self._controller = controller
@@ -53,11 +56,18 @@ class Dispatcher:
         self._replicas = replicas
         self._surveyor = surveyor
         self._directory = directory
+        self._digester = digester
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
         match request:
             case Append() | Fetch() | Positions() | Summarize() | Restore():
-                return self._handle_records(request, respond)
+                try:
+                    return self._handle_records(request, respond)
+                except Exception as error:
+                    if (running := self._replicas.running(request.partition)) is None:
+                        raise
+                    running.fail(error)  # that replica starts again, and the others go on
+                    respond(Failure(Code.INTERRUPTED, f"{running.label} has had an error"))
             case Locate():
                 self._controller.locate(request, respond)
             case ListTopics():
@@ -72,6 +82,8 @@ class Dispatcher:
                 self._controller.transfer_leader(request, respond)
             case MoveReplicas():
                 return self._controller.move_replicas(request, respond)
+            case GetDigests():
+                self._digester.handle(request, respond)
             case GetStatus():
                 self._surveyor.survey(respond)
             case _ if isinstance(request, GroupRequest):

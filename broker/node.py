@@ -25,10 +25,13 @@ from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .catalog.model import BrokerEntry
+from .digests import Digester
 from .directory import Directory
+from .disk_care import DiskCare
 from .dispatch import Dispatcher
 from .groups.coordinator import Coordinator
 from .network import Network
+from .peers.calls import PeerCalls
 from .peers.mesh import Mesh
 from .readiness import Readiness
 from .replicas import Replicas
@@ -71,7 +74,10 @@ class Node:
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
         self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
         self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random, limits.budget)
-        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, limits.budget)
+        calls = PeerCalls(self.mesh, self.directory, clock, random.getrandbits(62), raft.stall_s)
+        self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
+        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, care.upkeep, limits.budget)
+        tasks.start_soon(care.run, host)
         self.limits = limits
         self.problems = host.problems
         self.problems.sources.append(lambda: limits.problems(settings.id))
@@ -88,7 +94,10 @@ class Node:
         self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
         surveyor = Surveyor(founding.cluster_id, self.catalog, self.directory, self.mesh, host, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
-        dispatcher = Dispatcher(self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory)
+        digester = Digester(settings.id, self.mesh, calls)
+        dispatcher = Dispatcher(
+            self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory, digester
+        )
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:

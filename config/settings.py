@@ -140,6 +140,8 @@ class Settings(ListenerSettings):
     election_timeout_ms: _Milliseconds = 1000
     heartbeat_interval_ms: _Milliseconds = 100
     leases: bool = False
+    disk_reserve_mib: Annotated[_Integer, Field(ge=0, le=_MAX_INT32)] | None = None
+    scrub_mib_per_s: Annotated[_Integer, Field(ge=0, le=_MAX_INT32)] = 2
 
     @property
     def address(self) -> Address:

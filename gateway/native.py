@@ -24,6 +24,7 @@ from ..protocol.requests import (
     DeleteTopic,
     DescribeGroup,
     Fetch,
+    GetDigests,
     GetStatus,
     GroupHeartbeat,
     JoinGroup,
@@ -315,7 +316,7 @@ def _cost_bytes(request: Request) -> int:
             return 0
         case Fetch():
             return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup() | Summarize():
+        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup() | Summarize() | GetDigests():
             return MIB
         case Restore():  # its reply is small, and its sender waits for that
             return MIB // 2

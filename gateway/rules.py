@@ -123,6 +123,7 @@ RULES: dict[type, Rule] = {
     requests.Summarize: _back_up,
     requests.Restore: cluster_admin,
     requests.GetStatus: any_token,
+    requests.GetDigests: cluster_admin,
     requests.TransferLeader: cluster_admin,
     requests.MoveReplicas: cluster_admin,
 }

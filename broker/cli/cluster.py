@@ -8,6 +8,7 @@ from typer import Argument, Option
 from .options import TopicName, check_number
 from .output import tell
 from .target import Target, client_command
+from .verify import verify
 
 app = typer.Typer(help="Move leaders.", no_args_is_help=True)
 
@@ -29,3 +30,6 @@ def transfer(
     with target.client() as client:
         client.transfer_leader(topic, partition, to=to)
     tell(f"broker {to} leads {topic}/{partition}")
+
+
+app.command()(verify)

@@ -97,6 +97,10 @@ class Mesh:
         if session := self._links[peer].session:
             session.send(frame)
 
+    def tell_bulk(self, peer: int, frame: Frame) -> None:
+        if (link := self._links.get(peer)) and (session := link.session):
+            session.send_bulk(frame)
+
     # For partitions.
 
     def send(self, partition: PartitionId, sender: Member, to: Member, message: Message) -> None:

@@ -6,10 +6,13 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from ...partitions.journal.metastore import Founder, Founding
+from ...partitions.journal.patches import Offer, Wanted
 from ...partitions.raft.messages import Message
 from ...protocol.cluster import Problem
 from ...protocol.handshake import Unwelcome
 from ...protocol.ids import PartitionId
+from ...protocol.replies import Digests
+from ...protocol.requests import GetDigests
 from ..catalog.model import Report
 
 
@@ -95,6 +98,34 @@ class StatusReply(_Frame, tag=6):
     problems: list[Problem]
 
 
-Frame = Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
+class CopyQuery(_Frame, tag=14):
+    """The sender's replica is damaged there."""
+
+    id: int
+    partition: PartitionId
+    wanted: Wanted
+
+
+class CopyReply(_Frame, tag=15):
+    id: int
+    answer: Offer | None
+
+
+class DigestQuery(_Frame, tag=16):
+    id: int
+    request: GetDigests
+
+
+class DigestReply(_Frame, tag=17):
+    id: int
+    answer: Digests
+
+
+class ShortOfSpace(_Frame, tag=18):
+    short: bool
+
+
+_DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
+Frame = _DiskFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

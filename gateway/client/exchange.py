@@ -12,12 +12,14 @@ from ...protocol.errors import (
     TopicExists,
     TopicNotFound,
     Unauthenticated,
+    Unavailable,
 )
 from ...protocol.replies import Code, Failure, Fetched, Reply, Routes
 from ...protocol.requests import (
     Consistency,
     DescribeGroup,
     Fetch,
+    GetDigests,
     GetStatus,
     GroupHeartbeat,
     ListGroups,
@@ -41,8 +43,10 @@ _ERRORS = {
     Code.FORGOTTEN: OutcomeUnknown,
     Code.UNAUTHENTICATED: Unauthenticated,
     Code.FORBIDDEN: Forbidden,
+    Code.DAMAGED: Unavailable,
 }
 _CHANGE_NOTHING = (
+    GetDigests,
     Positions,
     Fetch,
     Locate,

@@ -1,7 +1,7 @@
 """One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -20,7 +20,7 @@ from .directory import ReplicaDirectory
 from .errors import Damaged, StorageError, disk_failure
 from .file_cache import FileCache
 from .journal import Journal, Recovered
-from .marks import Marks
+from .marks import Mark, Marks
 from .metastore import Founding, Identity, Metastore, ReplicaRow
 from .metastore_writer import MetastoreWriter, Retirement, Vote
 from .recovery import Recovery
@@ -137,10 +137,18 @@ class Storage:
                 await run_job(self._disk, partial(self._destroy, [_directory_name(row) for row in rows]))
 
     def open_journal(
-        self, row: ReplicaRow, restore: Callable[[Snapshot], None], replay: Callable[[Entry], None]
+        self,
+        row: ReplicaRow,
+        restore: Callable[[Snapshot], None],
+        replay: Callable[[Entry], None],
+        lost: Container[int] = (),
     ) -> tuple[Journal, Recovered]:
         """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
-        return Recovery(self._directory(row), self._sidecars, self._marks.slot(row)).run(restore, replay)
+        return Recovery(self._directory(row), self._sidecars, self._marks.slot(row), lost).run(restore, replay)
+
+    def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Mark]:
+        """To read from, whether or not its journal is open."""
+        return self._directory(row), self._marks.slot(row).mark
 
     async def run(self, clock: Clock) -> None:
         """Sync the marks as they change. Raises StorageError once the broker can no longer keep its promises."""

@@ -45,6 +45,8 @@ class RecordMachine:
         return self.state.start.index
 
     def apply(self, entry: ApplicationEntry) -> None:
+        if not entry.batches:  # it may stand in for records that every replica has lost
+            self.state.end_position = max(self.state.end_position, entry.highest_position + 1)
         try:
             for batch in entry.batches:
                 self.state.take(Envelope.of(batch), batch)

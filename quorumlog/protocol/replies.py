@@ -9,6 +9,8 @@ from msgspec.msgpack import Decoder
 from .cluster import ClusterStatus, Topic
 from .groups import GroupView, MemberView, SavedPosition, Share
 
+HASH_BYTES = 8
+
 
 class Code(IntEnum):
     """Why a request failed. This attempt was not written, unless the code is INTERRUPTED."""
@@ -25,6 +27,7 @@ class Code(IntEnum):
     GROUP_NOT_EMPTY = 9
     UNAUTHENTICATED = 10  # the token has been withdrawn
     FORBIDDEN = 11  # the token lacks the right
+    DAMAGED = 12  # no replica has a good copy of those positions
     # Final, and only for Kafka's batches.
     TOO_LARGE = 15
     BAD_TIMESTAMP = 16
@@ -115,6 +118,18 @@ class Groups(_Reply, tag=12):
     groups: list[GroupView]
 
 
+class Digests(_Reply, tag=23):
+    """A replica has committed from `first_index` to `last_index`. With a `problem`, nothing else counts."""
+
+    first_index: int = 0
+    last_index: int = 0
+    entries: bytes = b""  # a hash of each of the first few that were asked for
+    snapshot: bytes = b""  # a hash of the one just before them, if there is one
+    position: int | None = None  # of the first of them
+    problem: str = ""
+    absent: bool = False  # the problem is that the broker has no such replica
+
+
 class Summary(_Reply, tag=20):
     """A partition's range, and its sources' last sequences from the one that was asked for, as of one moment."""
 
@@ -127,7 +142,20 @@ class Summary(_Reply, tag=20):
 
 
 Reply = (
-    Failure | Appended | Span | Fetched | Routes | Topics | Status | Done | Pulse | Joined | Assigned | Groups | Summary
+    Failure
+    | Appended
+    | Span
+    | Fetched
+    | Routes
+    | Topics
+    | Status
+    | Done
+    | Pulse
+    | Joined
+    | Assigned
+    | Groups
+    | Summary
+    | Digests
 )
 Respond = Callable[[Reply], None]
 Abandon = Callable[[], object]  # withdraws a request that is waiting, which then gets no reply

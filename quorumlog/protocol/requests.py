@@ -218,6 +218,15 @@ class Restore(_Request, tag=34):
     step: Step
 
 
+class GetDigests(_Request, tag=37):
+    """Answered by Digests of that broker's replica, whichever broker is asked."""
+
+    partition: PartitionId
+    broker: int
+    first_index: Count
+    last_index: Count
+
+
 GroupRequest = (
     JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
 )
@@ -236,6 +245,7 @@ Request = (
     | MoveReplicas
     | Summarize
     | Restore
+    | GetDigests
     | Cancel
     | GroupRequest
 )

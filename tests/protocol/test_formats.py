@@ -89,6 +89,7 @@ REQUESTS = [
     ),
     (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
     (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
+    (requests.GetDigests(PARTITION, 2, 5, 9), [37, [ID, 3], 2, 5, 9]),
     (requests.Cancel(), [12]),
     (
         requests.JoinGroup("g", "m", 2, "kind", [Offer("p", b"offer")], session_ms=3, rebalance_ms=4, client="host"),
@@ -120,6 +121,7 @@ REPLIES = [
     ),
     (replies.Done(), [8]),
     (replies.Summary(1, 9, "o", True, 4, {"s": 3}), [20, 1, 9, "o", True, 4, {"s": 3}]),
+    (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True]),
     (replies.Pulse(), [9]),
     (replies.Joined(2, protocol="p", leader="m", members=[MEMBER]), [10, 2, "p", "m", [MEMBER_FIELDS]]),
     (replies.Assigned(SHARE, [SAVED]), [11, SHARE_FIELDS, [SAVED_FIELDS]]),
@@ -200,7 +202,7 @@ def test_constants_keep_their_values():
     assert values(Code) == (
         "REJECTED=1 TOPIC_NOT_FOUND=2 TOPIC_EXISTS=3 FORGOTTEN=4 "
         "REBALANCING=5 UNKNOWN_MEMBER=6 STALE_GENERATION=7 INCONSISTENT_GROUP=8 GROUP_NOT_EMPTY=9 "
-        "UNAUTHENTICATED=10 FORBIDDEN=11 "
+        "UNAUTHENTICATED=10 FORBIDDEN=11 DAMAGED=12 "
         "TOO_LARGE=15 BAD_TIMESTAMP=16 OLD_EPOCH=17 "
         "NOT_LEADER=20 UNAVAILABLE=21 SEQUENCE_GAP=22 INTERRUPTED=23"
     )

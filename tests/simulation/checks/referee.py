@@ -13,6 +13,7 @@ from quorumlog.partitions.records.producers import Producers
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.replies import Appended
 
+from ..damage import watching_damage
 from .groups import WatchedGroups
 from .history import History
 from .ledger import Ledger
@@ -35,6 +36,7 @@ class Referee:
     def watching(self):
         count = self._cluster.trace.count
         with (
+            watching_damage(self._cluster),
             _after(Partition, "__init__", lambda partition, _: self._opened(partition)),
             _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
             _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
@@ -51,6 +53,8 @@ class Referee:
     def check_job_error(self, machine, error):
         if not isinstance(error, OSError | StorageError | sqlite3.OperationalError):
             raise error
+        if isinstance(error, StorageError) and machine.disk.rotted:
+            return
         # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
         if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping):
             raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
