@@ -8,7 +8,7 @@ from ..protocol.cluster import BrokerStatus, PartitionStatus, Problem
 
 _NAMED = 3  # partitions in one message
 _PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica
-_ELECT = "bring a majority of the replicas up and in touch; if they are lost for good, see `cluster force-recover`"
+_ELECT = "bring a majority of replicas up and in touch; if it is lost for good, see `quorumlog cluster force-recover`"
 _CATCH_UP = "a replica catches up by itself while its broker is up; if it does not, see that broker's log and disk"
 
 
@@ -27,27 +27,26 @@ def diagnose(
 def _of_brokers(brokers: list[BrokerStatus]) -> Iterator[Problem]:
     for it in brokers:
         if not it.alive:
-            cure = f"start it, or check the network to {it.address}; if it is gone for good, `cluster remove {it.id}`"
+            cure = f"start it, or check the way to {it.address}; if it is gone, `quorumlog cluster remove {it.id}`"
             yield Problem("broker_down", WARNING, f"broker {it.id} is down", cure, it.id)
 
 
 def _of_system(catalog: PartitionStatus, groups: PartitionStatus) -> Iterator[Problem]:
-    for it, name, kind, consequence in (
-        (catalog, "the catalog", "no_controller", "no controller, so topics cannot be made, changed or deleted"),
-        (groups, "the store of groups", "no_coordinator", "no coordinator, so groups can neither join nor commit"),
-    ):
-        if it.leader is None:
-            yield Problem(kind, CRITICAL, consequence, _ELECT)
-        elif behind := _behind(it):
-            yield Problem("system_under_replicated", WARNING, f"{name} is out of sync on {_brokers(behind)}", _CATCH_UP)
+    if catalog.leader is None:
+        yield Problem("no_controller", CRITICAL, "no controller, so topics cannot be made, changed or deleted", _ELECT)
+    if groups.leader is None:
+        yield Problem("no_coordinator", CRITICAL, "no coordinator, so groups can neither join nor commit", _ELECT)
+    if lagging := _lagging([catalog, groups]):
+        message = f"{' and '.join(it.topic for it in lagging)} out of sync on {_brokers_behind(lagging)}"
+        yield Problem("system_under_replicated", WARNING, message, _CATCH_UP)
 
 
 def _of_topics(partitions: list[PartitionStatus]) -> Iterator[Problem]:
     if leaderless := [it for it in partitions if it.leader is None]:
         yield Problem("leaderless", CRITICAL, _partitions(leaderless, "without a leader"), _ELECT)
-    if lagging := [it for it in partitions if it.leader is not None and _behind(it)]:
-        where = _brokers(set().union(*map(_behind, lagging)))
-        yield Problem("under_replicated", WARNING, _partitions(lagging, f"out of sync on {where}"), _CATCH_UP)
+    if lagging := _lagging(partitions):
+        message = _partitions(lagging, f"out of sync on {_brokers_behind(lagging)}")
+        yield Problem("under_replicated", WARNING, message, _CATCH_UP)
 
 
 def _abridged(noted: list[Problem]) -> Iterator[Problem]:
@@ -62,11 +61,12 @@ def _abridged(noted: list[Problem]) -> Iterator[Problem]:
             yield Problem(kind, severity, message, "see that broker's log", broker)
 
 
-def _behind(partition: PartitionStatus) -> set[int]:
-    return set(partition.replicas) - set(partition.in_sync)
+def _lagging(partitions: list[PartitionStatus]) -> list[PartitionStatus]:
+    return [it for it in partitions if it.leader is not None and len(it.in_sync) < len(it.replicas)]
 
 
-def _brokers(ids: set[int]) -> str:
+def _brokers_behind(partitions: list[PartitionStatus]) -> str:
+    ids = {broker for it in partitions for broker in it.replicas if broker not in it.in_sync}
     return f"broker{'s' * (len(ids) > 1)} {', '.join(map(str, sorted(ids)))}"
 
 

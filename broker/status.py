@@ -87,7 +87,8 @@ class Surveyor:
             for partition, placement in topic.partitions()
         ]
         order = list(self._catalog.leader_order())
-        catalog, groups = (_combine("", partition, order, reports[partition]) for partition in (CATALOG, GROUPS))
+        catalog = _combine("the catalog", CATALOG, order, reports[CATALOG])
+        groups = _combine("the store of groups", GROUPS, order, reports[GROUPS])
         brokers = self._directory.describe(answers)
         noted = [problem for broker in sorted(answers) for problem in answers[broker].problems]
         problems = diagnose(brokers, catalog, groups, partitions, noted)

@@ -24,8 +24,7 @@ async def test_each_loss_is_named_with_its_cure(cluster):
         status = await status_when(log, lambda it: kinds(it)[:1] == ["broker_down"])  # so nothing is critical
         assert faults_of(status) == [
             "broker 3 is down",
-            "the catalog is out of sync on broker 3",
-            "the store of groups is out of sync on broker 3",
+            "the catalog and the store of groups out of sync on broker 3",
             "5 partitions out of sync on broker 3 (t/0, t/1, t/2, ...)",
         ]
         assert "cluster remove 3" in status.problems[0].cure

@@ -28,7 +28,7 @@ function row({ name, state, members, lag, partitions = [] }) {
   return element("tr", [
     element("td.name", element("b", name)),
     element("td", element(`span.pill${TONES[state]}`, state)),
-    element("td.name", [...new Set(partitions.map((it) => it.topic))].join(", ")),
+    element("td.name.spare", [...new Set(partitions.map((it) => it.topic))].join(", ")),
     element("td.number", members ? number(members.length) : "?"),
     element("td.number", members ? number(lag) : "?"),
   ]);

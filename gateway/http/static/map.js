@@ -7,7 +7,14 @@ const STRIP = 25; // partitions
 const ROOMY = 8; // up to this many in a topic, cells are large enough to show their lag
 const MAX_TOPICS = 60;
 const MAX_PARTITIONS = 2000;
-const ROLES = { leader: "leader", follower: "in sync", behind: "out of sync", learner: "learner", down: "not running" };
+const ROLES = {
+  leader: "leader",
+  follower: "in sync",
+  behind: "out of sync",
+  learner: "learner",
+  down: "not running",
+  leaderless: "running",
+};
 
 let status = null;
 let chosen = null;
@@ -66,6 +73,7 @@ function column(partition, roomy, index) {
 function roleOf({ leader, replicas, learners, in_sync, lag }, broker) {
   if (!replicas.includes(broker) && !learners.includes(broker)) return "absent";
   if (!(broker in lag)) return "down";
+  if (leader === null) return "leaderless";
   if (broker === leader) return "leader";
   if (learners.includes(broker)) return "learner";
   return in_sync.includes(broker) ? "follower" : "behind";

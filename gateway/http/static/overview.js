@@ -24,7 +24,8 @@ export function showOverview(status) {
 }
 
 function problemRow({ severity, message, cure }) {
-  const words = [element("span.severity", severity), element("b", message), element("span.quiet", cure)];
+  const advice = cure.split("`").map((part, index) => (index % 2 ? element("code", part) : part));
+  const words = [element("span.severity", severity), element("b", message), element("span.quiet", advice)];
   return element(`p.problem.${severity}`, words);
 }
 
@@ -34,8 +35,8 @@ function brokerRow({ id, address, alive }, { controller, partitions }) {
   if (id === controller) state.push(" ", element("span.pill", "controller"));
   return element("tr", [
     element("td", element("b", id)),
-    element("td.data", address),
-    element("td.short", state),
+    element("td.data.spare", address),
+    element("td", state),
     element("td.number", count((it) => it.leader === id)),
     element("td.number", `${count((it) => it.in_sync.includes(id))} / ${count((it) => it.replicas.includes(id))}`),
   ]);

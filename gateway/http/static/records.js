@@ -4,12 +4,13 @@ import { get, sleep } from "./api.js";
 import { $, element, number, show } from "./dom.js";
 
 const PAGE = 50;
+const MAX_ROWS = 200; // of a tail
 const MAX_CHARACTERS = 2000;
 const WAIT_S = 2; // a browser has six connections to a host, and an abandoned wait keeps one
 const TAIL_PAUSE_MS = 300;
 
 let partitions = [];
-let shown = { first: 0, next: 0 };
+let shown = { first: 0, next: 0, start: 0 };
 let latestView = 0; // an answer to an earlier one is dropped
 
 export function notePartitions(latest) {
@@ -37,8 +38,10 @@ async function view(from = "", { tail = false, limit = PAGE } = {}) {
   $("tail").ariaPressed = tail;
   $("older").disabled = $("newer").disabled = true;
   try {
-    let page = await read({ from: from === "" ? newest() : from, limit });
+    // The end that the page knows of is a moment old, so the newest records may lie beyond it.
+    let page = await read(from === "" ? { from: newest() } : { from, limit });
     if (mine !== latestView) return;
+    page.records = page.records.slice(-PAGE);
     $("records").replaceChildren();
     shown = { first: page.records[0]?.position ?? page.next, next: page.next, start: range().start };
     add(page.records);
@@ -49,7 +52,7 @@ async function view(from = "", { tail = false, limit = PAGE } = {}) {
     while (tail && mine === latestView) {
       await sleep(TAIL_PAUSE_MS);
       // A busy partition outruns any reader of this page, so the tail skips ahead.
-      page = await read({ from: Math.max(page.next, newest()), limit, wait: WAIT_S });
+      page = await read({ from: Math.max(page.next, newest()), limit: MAX_ROWS, wait: WAIT_S });
       if (mine === latestView) add(page.records);
     }
   } catch (error) {
@@ -62,7 +65,7 @@ async function view(from = "", { tail = false, limit = PAGE } = {}) {
 
 function add(records) {
   $("records").prepend(...records.map(row).reverse());
-  for (const old of [...$("records").children].slice(4 * PAGE)) old.remove();
+  for (const old of [...$("records").children].slice(MAX_ROWS)) old.remove();
 }
 
 function row(record) {
