@@ -120,7 +120,7 @@ class Backup:
         return replace(page, sources=sources)
 
     def _continues(self, partition: PartitionId, summary: Summary, old: SavedPartition) -> bool:
-        if summary.end < old.end:
+        if summary.end < old.end or summary.start < old.start:
             return False
         if summary.start >= old.end:  # nothing old is kept
             return True

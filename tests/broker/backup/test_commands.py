@@ -1,5 +1,6 @@
 """Backup and restore through the command line. One broker, emptied in between, is both the old cluster and the new."""
 
+import errno
 import json
 import random
 import shutil
@@ -8,16 +9,19 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+from kafka.record.default_records import DefaultRecordBatchBuilder
 from msgspec.structs import replace
 
 from quorumlog import Client, Event, PositionConflict, Unavailable
 from quorumlog.broker.backup import archive, restore, take
 from quorumlog.broker.backup.manifest import encode_manifest
 from quorumlog.broker.backup.remote import Remote
+from quorumlog.partitions.local_disk import LocalFile
 from quorumlog.protocol.groups import SavedPosition
 from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.replies import Done
-from quorumlog.protocol.requests import CommitPositions, Fetch, Restore
+from quorumlog.protocol.requests import Append, CommitPositions, Fetch, Restore
 from quorumlog.protocol.restoring import Batches, Begin, Finish
 from tests.cluster.support import call, failure, saved_positions, values, wait_until
 
@@ -104,6 +108,24 @@ def test_records_settings_streams_sources_and_groups_come_back(log, do):
         log.append("carts", b"x", key="cart 1", expected_version=2)
     assert log.append("carts", b"x", key="cart 1", source="relay", sequence=50).duplicate
     assert log.append("carts", b"x", key="cart 1", source="relay", sequence=51, expected_version=3).position == 6
+
+
+def test_kafkas_batches_come_back_as_they_were_stored(log, do):
+    builder = DefaultRecordBatchBuilder(2, DefaultRecordBatchBuilder.CODEC_GZIP, False, -1, -1, -1, 10**6)
+    for n in range(3):
+        builder.append(n, 1000 + n, b"key", b"value" * 100, [("h", b"v")])
+    data, remote = bytes(builder.build()), Remote(log)
+    remote.ask(Append(PartitionId(log.create_topic("t", index_keys=True).id, 0), envelope_for(data).wrap(data)), object)
+
+    def stored():
+        return remote.ask(Fetch(PartitionId(log.topics()[0].id, 0), 0, 10**6, as_stored=True), object).batches
+
+    before = stored()
+    do("backup")
+    empty(log)
+    do("restore")
+    assert stored() == before and before[0].endswith(data)
+    assert log.append("t", b"x", key="key", expected_version=3).position == 3
 
 
 def test_later_backup_fetches_only_what_is_new_and_changes_no_file_of_records(log, do, directory):
@@ -214,6 +236,15 @@ def test_interrupted_backup_leaves_the_last_one_whole(log, do, broker, directory
     assert contents(log) == before
 
 
+def test_backup_that_cannot_write_says_so_and_leaves_the_last_one_whole(log, do, refused):
+    fill(log)
+    do("backup")
+    fill(log)
+    with patch.object(LocalFile, "sync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert "(No space left on device); any earlier backup is as it was" in refused("backup")
+    assert "is whole: 5 records" in do("backup", "--check")
+
+
 def test_deleted_topic_is_kept_apart_from_its_successor_until_pruned(log, do, refused, directory):
     old = log.create_topic("t")
     log.append("t", b"old")
@@ -242,6 +273,7 @@ def test_another_cluster_or_another_history_is_never_mixed_in(log, do, refused, 
         (replace(manifest, cluster_id="0" * 32), "holds a backup of cluster 000"),
         (replace(manifest, topics=[replace(topic, partitions=[replace(partition, end=6)])]), "no longer has"),
         (replace(manifest, topics=[replace(topic, partitions=[replace(partition, end=4)])]), "no longer has"),
+        (replace(manifest, topics=[replace(topic, partitions=[replace(partition, start=1)])]), "no longer has"),
     ]:
         (directory / "manifest.json").write_bytes(encode_manifest(edited))
         before = files(directory)
