@@ -58,11 +58,16 @@ class Copy:
         """After damage it goes on with the next segment."""
         mark, self.segments = self.mark, []
         indexes = [index for index in self._directory.indexes(SEGMENT_SUFFIX) if not mark or index > mark.start_index]
+        expected = mark.start_index + 1 if mark else None
         for first_index in indexes:
+            if expected not in (None, first_index):
+                self.damage[f"{self._directory.path} lacks the entries {expected}-{first_index - 1}"] = None
+            expected = None
             segment = self._directory.segment(first_index, 0)
             with closing(segment.file), self._noting():
                 try:
                     yield from segment.scan()
+                    expected = segment.end.index
                 except BadBytes:
                     if not (mark and first_index == indexes[-1] and segment.end.index > mark.last_index):
                         raise
