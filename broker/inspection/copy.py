@@ -51,8 +51,9 @@ class Copy:
                     applied += 1
         if self._slot and not self.damage:  # what is left to find is what is missing
             with self._noting():
-                journal, _ = Recovery(directory, Sidecars(DryDisk()), self._slot).run(_ignore, _ignore)
+                journal, recovered = Recovery(directory, Sidecars(DryDisk()), self._slot).run(_ignore, _ignore)
                 journal.close()
+                self.damage |= dict.fromkeys(rot.args[0] for rot in recovered.damage)
 
     def entries(self) -> Iterator[Entry]:
         """After damage it goes on with the next segment."""

@@ -107,6 +107,12 @@ def test_missing_segment_is_damage(inspect, segments, place):
     assert segments[place].parent.name in inspect(status=1).err
 
 
+def test_missing_snapshot_is_damage(inspect, segments):
+    snapshot = sorted(segments[0].parent.glob("*.snapshot"))[1]
+    snapshot.unlink()
+    assert f"{snapshot} is missing" in inspect(status=1).err
+
+
 def test_torn_write_is_not_damage(inspect, segments):
     with segments[-1].open("ab") as file:
         file.write(b"half a frame")
