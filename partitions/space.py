@@ -65,20 +65,26 @@ class Space:
             ballast.close()
 
     def describe(self) -> str:
-        free, reserve = max(self.free_bytes, 0) / MIB, self.reserve_bytes / MIB
-        return f"{self._path} has {free:,.1f} MiB free, and {reserve:,.1f} MiB are reserved (disk_reserve_mib)"
+        free, needed = max(self.free_bytes, 0) / MIB, self._needed_bytes / MIB
+        return f"{self._path} has {free:,.1f} MiB free, and needs {needed:,.1f} MiB (see disk_reserve_mib)"
+
+    @property
+    def _ballast_bytes(self) -> int:
+        return min(self.reserve_bytes // 2, _MAX_BALLAST_BYTES)
+
+    @property
+    def _needed_bytes(self) -> int:
+        """The margin keeps the ballast's coming and going from ending a shortage or beginning one."""
+        return self.reserve_bytes + (self._ballast_bytes * 3 // 2 if self._ballast is None else 0)
 
     def _measure(self) -> tuple[int, bool]:
         free_bytes, size_bytes = self._disk.space(self._path)
         if self._automatic:
             self.reserve_bytes = min(size_bytes // _DEFAULT_RESERVE_SHARE, _MAX_DEFAULT_RESERVE_BYTES)
-        ballast_bytes = min(self.reserve_bytes // 2, _MAX_BALLAST_BYTES)
-        # The margin keeps the ballast's coming and going from ending a shortage or beginning one.
-        margin_bytes = ballast_bytes * 3 // 2 if self._ballast is None else 0
-        short = free_bytes < self.reserve_bytes + margin_bytes
+        short, ballast_bytes = free_bytes < self._needed_bytes, self._ballast_bytes
         if short and self._ballast is not None:
             self.close()
-            free_bytes += ballast_bytes
+            free_bytes = self._disk.space(self._path)[0]
         elif not short and self._ballast is None and ballast_bytes:
             self._ballast = self._disk.hold(self._path, ballast_bytes)
             free_bytes -= ballast_bytes

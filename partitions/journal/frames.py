@@ -146,7 +146,7 @@ class FrameReader:
         return Rot(f"index {index} at byte {self.offset} of {self._path} {fault}", self._path, index, self.offset)
 
 
-class _InMemory:
+class InMemory:
     def __init__(self, data: bytes) -> None:
         self._data = data
 
@@ -156,4 +156,4 @@ class _InMemory:
 
 def decode_frame(frame: bytes, path: PurePath, index: int, decoder: msgspec.msgpack.Decoder[T]) -> T:
     """Of a frame that has come from elsewhere. `path` is for messages."""
-    return FrameReader(_InMemory(frame), path, 0, len(frame), len(frame)).take(index, decoder)
+    return FrameReader(InMemory(frame), path, 0, len(frame), len(frame)).take(index, decoder)

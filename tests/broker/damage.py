@@ -5,6 +5,9 @@ from pathlib import PurePath
 import trio
 
 from quorumlog.broker.comparison import compare_cluster
+from quorumlog.partitions.raft.settings import RaftSettings
+
+QUICK = RaftSettings(election_timeout_s=0.2, heartbeat_interval_s=0.05)
 
 
 def value(number):
@@ -12,7 +15,7 @@ def value(number):
 
 
 async def fill(cluster, log, count=16, **settings):
-    """Topic t, with about four records in each segment. Returns once every replica has marked them as committed."""
+    """Topic t, with about three records in each segment. Returns once every replica has marked them as committed."""
     await log.create_topic("t", **{"segment_bytes": 1024, **settings})
     for number in range(count):
         await log.append("t", value(number))

@@ -4,13 +4,24 @@ import pytest
 import trio
 
 from quorumlog import Unavailable
-from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import CATALOG
 from tests.simulation.cluster import simulated
 
-from .damage import contents, files, fill, flip, flip_record, problems, read, read_own_copy, restart_all, value, verify
+from .damage import (
+    QUICK,
+    contents,
+    files,
+    fill,
+    flip,
+    flip_record,
+    problems,
+    read,
+    read_own_copy,
+    restart_all,
+    value,
+    verify,
+)
 
-QUICK = RaftSettings(election_timeout_s=0.2, heartbeat_interval_s=0.05)
 NO_SCRUB = (("partitions.repair.scrubber.FIRST_PAUSE_TIMEOUTS", 1e9),)
 BUSY_SCRUB = (("partitions.repair.scrubber.PAUSE_TIMEOUTS", 2),)
 

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import PurePath
 
 import outcome
@@ -328,6 +328,11 @@ class SimulatedDisk:
         """The file's inode, for the caller to damage its `cache` and its `platter`. It is not an operation."""
         self.rotted = True
         return self._find(path, _Inode)
+
+    def inode(self, path):
+        """None if there is no such file. It is not an operation."""
+        with suppress(OSError):
+            return self._find(path, _Inode)
 
     def _find(self, path, kind):
         node = self._root
