@@ -116,6 +116,7 @@ class NativeConnection:
             self._intake.release()
             self._unsent.set(0)
             self._outlet.discard()
+            self._frames.discard()
         if self._problem is not None:
             logger.warning("closed a client's connection: %s", self._problem)
             if not self._outlet.unsent_bytes:

@@ -25,6 +25,7 @@ class Outlet:
         self._clock = clock
         self._on_sent = on_sent
         self._frames: deque[bytes] = deque()
+        self._sending = b""
         self._doorbell = Doorbell()
         self._eager_from_s = 0.0
 
@@ -39,14 +40,16 @@ class Outlet:
             self._doorbell.ring()
 
     def discard(self) -> None:
-        """The connection has ended, and may be referred to for a while yet."""
+        """The connection has ended, and only the cycle collector, which counts no bytes, would free what it holds."""
         self._frames.clear()
+        self._sending = b""
 
     async def run(self) -> None:
         while True:
             await self._doorbell.wait()
             while self._frames:
-                await self._send(self._next_data())
+                self._sending = self._next_data()
+                await self._send()
 
     def _next_data(self) -> bytes:
         frames = [self._frames.popleft()]
@@ -55,9 +58,11 @@ class Outlet:
             frames.append(self._frames.popleft())
         return b"".join(frames)
 
-    async def _send(self, data: bytes) -> None:
-        for start in range(0, len(data), _PIECE_BYTES):
-            await self._stream.send(data[start : start + _PIECE_BYTES])
+    async def _send(self) -> None:
+        size_bytes = len(self._sending)
+        for start in range(0, size_bytes, _PIECE_BYTES):
+            await self._stream.send(self._sending[start : start + _PIECE_BYTES])
             self.sent_pieces += 1
-        self.unsent_bytes -= len(data)
+        self._sending = b""
+        self.unsent_bytes -= size_bytes
         self._on_sent()

@@ -16,7 +16,7 @@ from .raft.log import RaftLog
 
 DEFAULT_BUDGET_BYTES = 2048 * MIB
 
-# With three brokers, pools and shares take 22 parts. The rest is for the interpreter, state, and passing copies.
+# With three brokers, pools and shares take 24 parts. The rest is for the interpreter, state, and passing copies.
 _PARTS = 32
 _CONNECTION_BYTES = 64 * KIB
 _LASTING_S = 10.0
@@ -60,6 +60,10 @@ class Pool:
             self.waits += 1
             self._waiters.append((size_bytes, then))
 
+    def withdraw(self, size_bytes: int, then: Callable[[], object]) -> None:
+        """Undo a `take_then` that is still waiting."""
+        self._waiters.remove((size_bytes, then))
+
     async def acquire(self, size_bytes: int) -> None:
         """Returns with no checkpoint if there is room. If it is cancelled, it has taken nothing."""
         if self.try_take(size_bytes):
@@ -72,7 +76,7 @@ class Pool:
             if granted.is_set():
                 self.give(size_bytes)
             else:
-                self._waiters.remove((size_bytes, granted.set))
+                self.withdraw(size_bytes, granted.set)
             raise
 
     def give(self, size_bytes: int) -> None:
@@ -100,6 +104,11 @@ class Holding:
         self.size_bytes = 0
         self._pool = pool
 
+    async def acquire(self, size_bytes: int) -> None:
+        """Wait for room for that many more."""
+        await self._pool.acquire(size_bytes)
+        self.size_bytes += size_bytes
+
     def set(self, size_bytes: int) -> None:
         if size_bytes != self.size_bytes:
             freed_bytes, self.size_bytes = self.size_bytes - size_bytes, size_bytes
@@ -120,7 +129,7 @@ class Budget:
         self.pools = self.requests, self.answers, self.calls, self.replication, self.caches
         # Shares that their owners keep to by themselves.
         self.unsent_bytes = part  # of entries for one other broker, and again of requests that are forwarded to it
-        self.http_bytes = 2 * part
+        self.http_bytes = 2 * part  # of bodies, and again of answers
         self.key_index_bytes = part
         self.connections = 4 * part // _CONNECTION_BYTES
         self.evictions = 0

@@ -45,6 +45,11 @@ class Connection:
             self._frames.feed(await receive(self.stream))
             self.heard_at_s, self.silent_ticks = self._clock.now(), 0
 
+    def close(self) -> None:
+        self.stream.close()
+        self.outlet.discard()
+        self._frames.discard()
+
     def _deliver(self, deliver: Callable[[Frame], None]) -> None:
         for frame in self._frames.drain(FRAMES):
             deliver(frame)
@@ -103,5 +108,5 @@ class Session:
 
     def close(self) -> None:
         self.end("it was closed")
-        self.control.stream.close()
-        self.data.stream.close()
+        self.control.close()
+        self.data.close()

@@ -89,11 +89,14 @@ class FrameReader:
     def skip(self) -> "SkippedFrame":
         """Give up the unfinished frame, whose header has come. Its remaining bytes go to the result, and not here."""
         data = b"".join([self._data[self._offset :], *self._later])
-        self._data, self._offset, self._later = b"", 0, []
-        self._held_bytes, self._needed_bytes = 0, _HEADER.size
+        self.discard()
         skipped = SkippedFrame(*_HEADER.unpack_from(data))
         skipped.feed(data[_HEADER.size :])
         return skipped
+
+    def discard(self) -> None:
+        self._data, self._offset, self._later = b"", 0, []
+        self._held_bytes, self._needed_bytes = 0, _HEADER.size
 
     def _let_go(self) -> None:
         """Or one byte of the next frame would keep all of a large one in memory."""

@@ -3,9 +3,11 @@
 `pytest -m thorough -s tests/cluster/test_overload.py` prints the figures. Peak memory comes from Linux's /proc.
 """
 
+import json
 import os
 import re
-from contextlib import asynccontextmanager, closing, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -28,12 +30,12 @@ from quorumlog.protocol.replies import ANSWERS, Appended
 from quorumlog.protocol.requests import Append, Call, Fetch
 
 from .support import PATIENCE_S, check_logs, connect, wait_until
+from .web import Web, records_path
 
 pytestmark = pytest.mark.thorough
 
-BUDGET_MIB = 256
+BUDGET_MIB = 512  # the least that is allowed
 PARTITIONS = 32
-BATCH_MIB = 0.5
 WRITERS = 48
 STALLED_READERS = 12
 
@@ -45,15 +47,19 @@ async def connection_to(address):
         yield stream, frames
 
 
+def values_of(batch_mib):
+    return [os.urandom(int(batch_mib * MIB / 2)) for _ in range(2)]
+
+
 class Flood:
     """Writers that keep to a timetable whatever the broker answers. `sent` counts batches that a socket has taken."""
 
-    def __init__(self, topic):
+    def __init__(self, topic, batch_mib):
         self.sent = 0
         self.acknowledged = 0
         self._partitions = [PartitionId(topic.id, number) for number in range(PARTITIONS)]
         self._numbers = count(1)
-        self._envelope, self._body = pack_batch(Columns((), [os.urandom(int(BATCH_MIB * MIB))], (0,), ()))
+        self._envelope, self._body = pack_batch(Columns((), values_of(batch_mib), (0,), ()))
 
     async def write(self, address, batches, interval_s):
         async with connection_to(address) as (stream, frames), trio.open_nursery() as tasks:
@@ -83,32 +89,32 @@ class Flood:
             frames.feed(await receive(stream))
 
 
-async def measure_capacity(address):
+async def measure_capacity(address, batch_mib):
     """In MiB/s, with writers that wait for their answers."""
-    value, batches = os.urandom(int(BATCH_MIB * MIB)), PARTITIONS
+    values, batches = values_of(batch_mib), PARTITIONS
     async with AsyncClient(address, timeout=PATIENCE_S) as log:
         await log.positions("t")
         began_s = trio.current_time()
         async with trio.open_nursery() as tasks:
             for number in range(batches):
-                tasks.start_soon(lambda number=number: log.append("t", value, partition=number))
-        return batches * BATCH_MIB / (trio.current_time() - began_s)
+                tasks.start_soon(lambda number=number: log.append_batch("t", values, partition=number))
+        return batches * batch_mib / (trio.current_time() - began_s)
 
 
-async def overload(cluster, topic, total_mib, mib_per_s):
+async def overload(cluster, topic, batch_mib, total_mib, mib_per_s):
     """Returns the rates at which batches were sent and acknowledged. A third go through the follower."""
-    flood, addresses = Flood(topic), [cluster.address_of(broker) for broker in (1, 1, 2)]
-    batches = round(total_mib / BATCH_MIB / WRITERS)
+    flood, addresses = Flood(topic, batch_mib), [cluster.address_of(broker) for broker in (1, 1, 2)]
+    batches = round(total_mib / batch_mib / WRITERS)
     async with trio.open_nursery() as readers:
         for n in range(STALLED_READERS):
             readers.start_soon(flood.stall, addresses[n % 3])
         began_s = trio.current_time()
         async with trio.open_nursery() as writers:
             for n in range(WRITERS):
-                writers.start_soon(flood.write, addresses[n % 3], batches, WRITERS * BATCH_MIB / mib_per_s)
+                writers.start_soon(flood.write, addresses[n % 3], batches, WRITERS * batch_mib / mib_per_s)
         elapsed_s = trio.current_time() - began_s
         readers.cancel_scope.cancel()
-    return flood.sent * BATCH_MIB / elapsed_s, flood.acknowledged * BATCH_MIB / elapsed_s
+    return flood.sent * batch_mib / elapsed_s, flood.acknowledged * batch_mib / elapsed_s
 
 
 def peak_mib(cluster, broker):
@@ -128,8 +134,8 @@ def elections_won(cluster):
     return sum(cluster.log_file(broker).read_text().count("leading in term") for broker in cluster.ids)
 
 
-@pytest.mark.parametrize("disks", ["slow", "real"])
-def test_overloaded_broker_stays_under_its_memory_budget_and_holds_no_election(disks, monkeypatch):
+@pytest.mark.parametrize(("disks", "batch_mib"), [("slow", 0.5), ("real", 7.9)])
+def test_overloaded_broker_stays_under_its_memory_budget_and_holds_no_election(disks, batch_mib, monkeypatch):
     """With slow disks the load is ten times what they absorb. With real ones it is all that this machine can send."""
     monkeypatch.chdir(Path(__file__).parent)
     settings = {"memory_budget_mib": BUDGET_MIB, "election_timeout_ms": 2000}
@@ -140,7 +146,7 @@ def test_overloaded_broker_stays_under_its_memory_budget_and_holds_no_election(d
     ):
         topic = client.create_topic("t", partitions=PARTITIONS, retention_bytes=4 * MIB)
         wait_until(lambda: level_terms(client))
-        capacity = trio.run(measure_capacity, cluster.address)
+        capacity = trio.run(measure_capacity, cluster.address, batch_mib)
         terms, elections, idle_mib = (
             wait_until(lambda: level_terms(client)),
             elections_won(cluster),
@@ -149,7 +155,7 @@ def test_overloaded_broker_stays_under_its_memory_budget_and_holds_no_election(d
         assert elections > PARTITIONS
 
         cluster.pause(3)
-        offered, absorbed = trio.run(overload, cluster, topic, 4 * BUDGET_MIB, 20 * capacity)
+        offered, absorbed = trio.run(overload, cluster, topic, batch_mib, 2 * BUDGET_MIB, 20 * capacity)
         cluster.resume(3)
         ack = client.append("t", b"after", partition=0)
         assert wait_until(lambda: level_terms(client)) == terms
@@ -163,4 +169,41 @@ def test_overloaded_broker_stays_under_its_memory_budget_and_holds_no_election(d
         assert absorbed > 0
         if disks == "slow":
             assert offered >= 10 * max(capacity, absorbed)
+        check_logs(cluster)
+
+
+def test_http_clients_that_stall_or_send_too_much_keep_a_broker_under_its_memory_budget():
+    def status_of(method, path, body=None):
+        with web.connection() as connection:
+            connection.request(method, path, body, {"content-type": "application/json"})
+            response = connection.getresponse()
+            response.read()
+            return response.status
+
+    def stall(streams):
+        request = f"GET {records_path('t')} HTTP/1.1\r\nHost: localhost\r\nAccept: text/event-stream\r\n\r\n"
+        for _ in range(streams):
+            sockets.enter_context(web.socket()).sendall(request.encode())
+
+    with (
+        LocalCluster(1, settings={"memory_budget_mib": BUDGET_MIB}, http=True) as cluster,
+        connect(cluster.address) as client,
+        ExitStack() as sockets,
+    ):
+        web = Web(cluster.url_of(1))
+        client.create_topic("t")
+        with client.producer("t") as producer:
+            for _ in range(320):
+                producer.send(os.urandom(100 * KIB))
+        stall(100)
+        body = json.dumps({"records": [{"value": os.urandom(MIB).hex()} for _ in range(3)]})
+        with ThreadPoolExecutor(40) as threads:
+            statuses = set(threads.map(lambda _: status_of("POST", "/v1/topics/t/records", body), range(50)))
+        assert statuses - {503} == {200}
+        sockets.close()
+        stall(6)
+        for _ in range(20):
+            assert status_of("GET", records_path("t", "limit=30")) == 200
+        print(f"\npeak MiB under HTTP: {peak_mib(cluster, 1):.0f}")
+        assert peak_mib(cluster, 1) < BUDGET_MIB
         check_logs(cluster)
