@@ -23,6 +23,7 @@ from ..partitions.journal.sqlite_metastore import SqliteMetastore
 from ..partitions.local_disk import LocalDisk, lock_directory
 from ..protocol.addresses import Address
 from ..protocol.errors import QuorumlogError
+from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
 from .monitoring import broker_monitor
@@ -105,6 +106,7 @@ def _http_listener(
         credentials=credentials,
         surroundings=as_client(settings, credentials),
         known_open=isinstance(settings, Settings) and not settings.token_file,
+        budget_bytes=settings.memory_budget_mib * MIB,
     )
 
 

@@ -63,7 +63,7 @@ class ListenerSettings(BaseModel):
     tls_key: Path | None = None
     tls_ca: Path | None = None
     insecure: bool = False
-    memory_budget_mib: Annotated[_Integer, Field(ge=256, le=_MAX_INT32)] = 2048
+    memory_budget_mib: Annotated[_Integer, Field(ge=512, le=_MAX_INT32)] = 2048
     max_connections: Annotated[_Integer, Field(ge=1, le=_MAX_INT32)] | None = None  # by default, two for each MiB
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import anyio
 from msgspec import Struct
@@ -61,6 +61,17 @@ class Cursor:
         self.backoff = Backoff()
 
 
+class Turns(Protocol):
+    """Lets many readers share some memory: one that has Turns holds a single reply at a time."""
+
+    def begin(self, resume: Callable[[], object]) -> bool:
+        """Whether to fetch now. If it must wait for other readers, `resume` is called later."""
+
+    def end(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 C = TypeVar("C", bound=Cursor)
 
 
@@ -70,6 +81,7 @@ class Fetcher(ABC, Generic[C]):
     def __init__(self, router: Router, consistency: Consistency, key: bytes | None) -> None:
         self.over = False  # no more pieces will come
         self.error: Exception | None = None
+        self.turns: Turns | None = None
         self._router = router
         self._consistency = consistency
         self._key = key
@@ -95,6 +107,8 @@ class Fetcher(ABC, Generic[C]):
         self._router.scheduler.cancel(self._watch)
         for cursor in self._cursors.values():
             cursor.cancel()
+        if self.turns:
+            self.turns.close()
         self.wake()
 
     def wake(self) -> None:
@@ -110,11 +124,16 @@ class Fetcher(ABC, Generic[C]):
     def _out_of_range(self, position: int, held: PositionRange) -> Exception: ...
 
     def _pump(self) -> None:
+        if self.turns and not self._held_bytes and not self._fetching:
+            self.turns.end()
         while self._ready and not self.over and self._held_bytes < PREFETCH_BYTES and len(self._fetching) < MAX_FETCHES:
             cursor = self._ready.popleft()
             if not cursor.active:
                 continue
             if cursor.position < cursor.end:
+                if self.turns and not self.turns.begin(partial(self._router.scheduler.soon, self._pump)):
+                    self._ready.appendleft(cursor)
+                    return
                 self._fetch(cursor)
             elif self._following:
                 self._stand(cursor)

@@ -22,6 +22,7 @@ from ...protocol.handshake import opens_tls
 from ...protocol.limits import KIB
 from ..greeting import HANDSHAKE_TIMEOUT_S
 from .errors import ErrorCode, Refusal, error_response
+from .memory import COPIES, HttpMemory
 
 IDLE_S = 75.0  # longer than proxies keep a connection, so that none is closed as a request sets out on it
 STALL_S = 60.0
@@ -35,7 +36,8 @@ logger = logging.getLogger(__name__)
 
 
 class Connections:
-    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
+    def __init__(self, app: ASGIApp, credentials: Credentials, memory: HttpMemory) -> None:
+        self._memory = memory
         self._credentials = credentials
         self._app = ASGIWrapper(cast(Any, app))
         self._context = WorkerContext(max_requests=None)
@@ -54,7 +56,7 @@ class Connections:
                 tasks.start_soon(_close_when_cancelled, stream)
                 identity = self._credentials.identity
                 if talk := await _secure(stream, identity.public) if identity else stream:
-                    watched = _WatchedStream(stream, talk, tasks.cancel_scope)
+                    watched = _WatchedStream(stream, talk, tasks.cancel_scope, self._memory)
                     await TCPServer(self._app, self._config, self._context, {}, cast(Any, watched)).run()
                 tasks.cancel_scope.cancel()
         except Exception as error:
@@ -90,7 +92,10 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 class _WatchedStream:
     """Ends the connection's tasks as soon as the client has left or stalled. Hypercorn would keep them a while."""
 
-    def __init__(self, plain: trio.SocketStream, stream: trio.abc.Stream, tasks: trio.CancelScope) -> None:
+    def __init__(
+        self, plain: trio.SocketStream, stream: trio.abc.Stream, tasks: trio.CancelScope, memory: HttpMemory
+    ) -> None:
+        self._memory = memory
         self.socket = plain.socket
         self.send_eof = plain.send_eof
         self._stream = stream
@@ -106,13 +111,19 @@ class _WatchedStream:
                 self._tasks.cancel()
 
     async def send_all(self, data: bytes) -> None:
+        pool = self._memory.answers
+        pool.take(COPIES * len(data))
         try:
-            for start in range(0, len(data), _SEND_BYTES):
-                with trio.fail_after(STALL_S):
-                    await self._stream.send_all(data[start : start + _SEND_BYTES])
+            with self._memory.watching(pool) as transfer:
+                for start in range(0, len(data), _SEND_BYTES):
+                    with trio.fail_after(STALL_S):
+                        await self._stream.send_all(data[start : start + _SEND_BYTES])
+                    transfer.checks = 0
         except (trio.TooSlowError, trio.BrokenResourceError):
             self._tasks.cancel()
             raise trio.BrokenResourceError from None
+        finally:
+            pool.give(COPIES * len(data))
 
     async def aclose(self) -> None:
         self._tasks.cancel()  # with no checkpoint, which would hide the exception that hypercorn is closing for

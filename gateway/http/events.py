@@ -34,6 +34,7 @@ class EventStream(Response):
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             while chunk and not self._service.stopping:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                del chunk  # or each stream that waits would keep its last
                 chunk = await self._next_chunk()
         except QuorumlogError as error:
             farewell = b"event: error\ndata: %b\n\n" % msgspec.json.encode(ErrorBody(error_of(error)))

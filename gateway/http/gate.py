@@ -4,17 +4,20 @@ import trio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...partitions.budget import Holding
 from ...protocol.errors import QuorumlogError
-from ...protocol.limits import MIB
+from ...protocol.limits import KIB, MIB
 from ..client.async_client import AsyncClient
 from .clients import Clients, acting_as, is_public
 from .errors import ErrorCode, Refusal, error_response
+from .memory import COPIES, HttpMemory
 from .origins import check_origin
 
 MAX_BODY_BYTES = 16 * MIB  # room for a whole batch in base64
-MAX_HELD_BYTES = 256 * MIB  # the bodies of all requests that are under way
 BODY_TIMEOUT_S = 60.0
+ROOM_TIMEOUT_S = 10.0
 _LINGER_S = 5.0
+_STEP_BYTES = 256 * KIB
 
 _TOO_LARGE = "a request's body is limited to 16 MiB: split the request"
 
@@ -22,11 +25,11 @@ _TOO_LARGE = "a request's body is limited to 16 MiB: split the request"
 class Gate:
     """The routes find the body in `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, clients: Clients, *, any_host: bool) -> None:
+    def __init__(self, app: ASGIApp, clients: Clients, memory: HttpMemory, *, any_host: bool) -> None:
         self._app = app
         self._clients = clients
         self._any_host = any_host
-        self._held_bytes = 0
+        self._memory = memory
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -34,23 +37,28 @@ class Gate:
             return
         exchange = _Exchange(receive, send)
         chunks: list[bytes] = []
+        state: dict[str, bytes] = {}
+        room = Holding(self._memory.bodies)
         try:
             async with trio.open_nursery() as tasks:
                 with exchange.attended:
                     # Routes match the path as it was sent, because a group's name may hold a slash.
                     path, headers = scope["raw_path"].decode(), Headers(scope=scope)
                     client, refusal = await self._admit(path, headers)
-                    refusal = refusal or await self._read_body(headers, exchange, chunks)
+                    refusal = refusal or await self._read_body(headers, exchange, chunks, room)
                     tasks.start_soon(exchange.watch)
                     if refusal:
                         await exchange.refuse(refusal)
                     else:
-                        own = {"path": path, "state": {"body": b"".join(chunks)}}
+                        state["body"] = b"".join(chunks)
+                        chunks.clear()
                         with acting_as(client):
-                            await self._app({**scope, **own}, receive, exchange.send)
+                            await self._app({**scope, "path": path, "state": state}, receive, exchange.send)
                 tasks.cancel_scope.cancel()
         finally:
-            self._held_bytes -= sum(map(len, chunks))
+            chunks.clear()  # a traceback keeps this frame until the cycle collector comes, which counts no bytes
+            state.clear()
+            room.set(0)
 
     async def _admit(self, path: str, headers: Headers) -> tuple[AsyncClient | None, QuorumlogError | None]:
         """This comes before the body, so that a stranger's takes no memory."""
@@ -60,22 +68,33 @@ class Gate:
         except QuorumlogError as refusal:
             return None, refusal
 
-    async def _read_body(self, headers: Headers, exchange: "_Exchange", chunks: list[bytes]) -> Refusal | None:
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    async def _read_body(
+        self, headers: Headers, exchange: "_Exchange", chunks: list[bytes], room: Holding
+    ) -> Refusal | None:
+        """Room for all of it is taken first, or many bodies could each hold a part and none be finished."""
+        pool, size_bytes = self._memory.bodies, 0
+        most_bytes = MAX_BODY_BYTES if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+        if most_bytes > MAX_BODY_BYTES:
             return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
-        size_bytes = 0
-        with trio.move_on_after(BODY_TIMEOUT_S):
-            while not exchange.body_ended.is_set():
-                chunk = await exchange.receive()
-                size_bytes += len(chunk)
-                if size_bytes > MAX_BODY_BYTES:
-                    return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
-                if self._held_bytes + len(chunk) > MAX_HELD_BYTES:
-                    return Refusal(ErrorCode.UNAVAILABLE, "too many large requests are under way: send it again soon")
-                self._held_bytes += len(chunk)
-                chunks.append(chunk)
-            return None
-        return Refusal(ErrorCode.TOO_SLOW, f"the body did not arrive within {BODY_TIMEOUT_S:g} s: send it again")
+        if most_bytes:
+            with trio.move_on_after(ROOM_TIMEOUT_S):
+                await room.acquire(COPIES * most_bytes)
+            if not room.size_bytes:
+                return Refusal(ErrorCode.UNAVAILABLE, f"{pool.refuse()}: send it again soon")
+        try:
+            with trio.fail_after(BODY_TIMEOUT_S), self._memory.watching(pool) as transfer:
+                while not exchange.body_ended.is_set():
+                    chunks.append(await exchange.receive())
+                    size_bytes += len(chunks[-1])
+                    if size_bytes > MAX_BODY_BYTES:
+                        return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
+                    if size_bytes % _STEP_BYTES < len(chunks[-1]):
+                        transfer.checks = 0
+                    room.set(max(room.size_bytes, COPIES * size_bytes))  # HTTP/2 need not state a length
+        except trio.TooSlowError:
+            return Refusal(ErrorCode.TOO_SLOW, f"the body stalled, or took over {BODY_TIMEOUT_S:g} s: send it again")
+        room.set(COPIES * size_bytes)
+        return None
 
 
 class _Exchange:

@@ -9,12 +9,14 @@ from typing import Self
 import trio
 
 from ...config.credentials import Credentials
+from ...partitions.budget import DEFAULT_BUDGET_BYTES
 from ..client.surroundings import REAL_SURROUNDINGS, Surroundings
 from ..monitor import Monitor
 from .app import make_app
 from .clients import Clients
 from .connections import Connections
 from .gate import Gate
+from .memory import HttpMemory
 from .operation import Service
 
 MAX_CONNECTIONS = 10_000
@@ -39,6 +41,7 @@ class HttpListener:
         credentials: Credentials | None = None,
         surroundings: Surroundings = REAL_SURROUNDINGS,
         known_open: bool = False,
+        budget_bytes: int = DEFAULT_BUDGET_BYTES,
     ) -> None:
         self._listening = listening
         self._servers = servers
@@ -48,6 +51,7 @@ class HttpListener:
         self._credentials = credentials or Credentials()
         self._surroundings = surroundings
         self._known_open = known_open
+        self._budget_bytes = budget_bytes
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="http")
 
@@ -76,12 +80,12 @@ class HttpListener:
     async def _run(self) -> None:
         async with trio.open_nursery() as dialling:
             clients = Clients(dialling, self._servers, self._timeout_s, self._surroundings, known_open=self._known_open)
-            service = Service()
-            connections = Connections(
-                Gate(make_app(service, self._monitor), clients, any_host=self._any_host), self._credentials
-            )
+            service = Service(memory := HttpMemory(self._budget_bytes))
+            gate = Gate(make_app(service, self._monitor), clients, memory, any_host=self._any_host)
+            connections = Connections(gate, self._credentials, memory)
             async with trio.open_nursery() as serving:
                 async with trio.open_nursery() as accepting:
+                    accepting.start_soon(memory.run)
                     accepting.start_soon(self._accept, connections, serving)
                     await trio.to_thread.run_sync(self._stopping.wait, abandon_on_cancel=True)
                     accepting.cancel_scope.cancel()

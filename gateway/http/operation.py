@@ -16,6 +16,7 @@ from ...protocol.requests import Locate
 from ..client.async_client import AsyncClient
 from .clients import CLIENT
 from .errors import ErrorCode, Refusal, json_response
+from .memory import HttpMemory
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -41,7 +42,8 @@ class InTopic(Input):
 class Service:
     """What every request shares."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: HttpMemory) -> None:
+        self.memory = memory
         self._waits: set[trio.CancelScope] = set()
         self.stopping = False
 

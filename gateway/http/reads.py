@@ -22,6 +22,7 @@ from ..client.routes import Route
 from ..client.selection import select
 from .errors import ErrorCode, Refusal, json_response
 from .events import EVENT_STREAM, EventStream
+from .memory import PoolTurns
 from .operation import InTopic, Operation, Positive, Service, Whole, bad_request
 from .places import PlaceText, parse_place
 
@@ -81,7 +82,9 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
     start: Place = "earliest" if place == "earliest" else position  # which follows a trim that comes in between
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
-        return service.client.read(query.topic, partition=partition, start=start, key=key, limit=limit, follow=follow)
+        made = service.client.read(query.topic, partition=partition, start=start, key=key, limit=limit, follow=follow)
+        made._prefetch.turns = PoolTurns(service.memory.answers)
+        return made
 
     if streams:
         # These places move, so a client that reconnects before its first record would miss some.

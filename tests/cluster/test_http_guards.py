@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from quorumlog.gateway.http import app, connections, gate
+from quorumlog.gateway.http import app, connections, gate, memory
 from quorumlog.protocol.limits import MIB
 
 from .support import wait_until
@@ -111,12 +111,16 @@ def test_bodies_share_a_budget_and_cannot_keep_it(web, monkeypatch):
             sock.sendall(head + bytes(1000))
             return error_on(sock)[0]
 
-    monkeypatch.setattr(gate, "MAX_HELD_BYTES", 1500)
+    monkeypatch.setattr(gate, "ROOM_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(gate, "COPIES", 2**20)
     head = f"POST {APPEND} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n".encode()
     with web.socket() as slow:
         slow.sendall(head + bytes(999))
         web.get("/openapi.json")  # by whose end those bytes have been taken in
         wait_until(lambda: status_of_a_post() == 503)
+        monkeypatch.setattr(memory, "_STALLED_CHECKS", 0)
+        assert error_on(slow) == (408, "too_slow")
+    monkeypatch.undo()
     wait_until(lambda: status_of_a_post() == 400)
     monkeypatch.setattr(gate, "BODY_TIMEOUT_S", 0.01)
     with web.socket() as slow:
