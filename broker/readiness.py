@@ -89,7 +89,9 @@ class Readiness:
     def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
         if (replica := self._running(partition)) is None:
             return "not running"
-        log = replica.raft.log
+        log, state = replica.raft.log, replica.raft.state
+        if self._clock.now() - state.disk_busy_since_s >= state.settings.stall_s:
+            return "hung on the disk"
         if replica not in self._proofs:
             self._ask(replica)
             if voters and self._has_nobody_to_follow(partition, voters):

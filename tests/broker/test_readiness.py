@@ -106,3 +106,15 @@ async def test_broker_that_was_cut_off_between_probes_proves_itself_again(cluste
         assert objection(cluster, 3)
         await ready(cluster, 3)
         assert cluster.replicas(cluster.partition_id("t"))[3].machine.state.end_position == 1
+
+
+@simulated()
+async def test_broker_whose_disk_hangs_stops_being_ready(cluster):
+    async with cluster.client(only=1) as log:
+        await log.create_topic("t")
+        await log.append("t", b"first")
+        await ready(cluster, 1, 2, 3)
+        cluster[3].disk_latency_s = 1e9
+        await log.append("t", b"second")
+        assert "hung on the disk" in await cluster.until(lambda: objection(cluster, 3))
+        assert objection(cluster, 1) is objection(cluster, 2) is None
