@@ -1,21 +1,28 @@
 """What this broker believes of the others: where they are, which are in touch, and who leads what.
 
-All of it is hints. A wrong one costs a hop or a retry, and never a wrong answer.
+All but the fence is hints. A wrong one costs a hop or a retry, and never a wrong answer.
 """
 
 from collections.abc import Callable, Container, Mapping
 
 from ..config.settings import Settings
+from ..partitions.journal.metastore import Identity
 from ..protocol.addresses import Address
 from ..protocol.cluster import BrokerStatus
+from ..protocol.handshake import Unwelcome
 from ..protocol.ids import PartitionId
 from .catalog.model import BrokerEntry
 
 
 class Directory:
-    def __init__(self, settings: Settings, brokers: Callable[[], Mapping[int, BrokerEntry]]) -> None:
+    def __init__(
+        self, settings: Settings, identity: Identity, brokers: Callable[[], Mapping[int, BrokerEntry]]
+    ) -> None:
         self.me = settings.id
         self.claims: dict[int, dict[PartitionId, int]] = {self.me: {}}  # of each broker in touch: the terms it leads in
+        self.known = {peer.broker: peer for peer in identity.peers}  # those to keep a link with
+        self.present: dict[int, BrokerEntry] = {}  # those in touch, as they describe themselves
+        self.fenced = dict.fromkeys(identity.fenced)  # the disk ids of those that have been removed
         self._configured = settings.peers
         self._announced = {self.me: settings.address}
         self._brokers = brokers
@@ -36,6 +43,19 @@ class Directory:
     def note_address(self, broker: int, address: Address) -> None:
         self._announced[broker] = address
 
+    def note_presence(self, broker: BrokerEntry) -> None:
+        if broker.disk_id in self.fenced:  # it answered a call that was meant for its successor
+            del self.known[broker.id]
+        else:
+            self.present[broker.id], self.known[broker.id] = broker, broker.peer
+            self.note_address(broker.id, Address.parse(broker.address))
+
+    def refuse_namesake(self, broker: int, disk_id: str) -> Unwelcome | None:
+        """A broker that has lost its disk is taken back once its former self has gone silent."""
+        if (other := self.present.get(broker)) and other.disk_id != disk_id:
+            return Unwelcome(f"broker {broker} is running at {other.address}: give this one an --id of its own")
+        return None
+
     def advertised(self) -> dict[int, str]:
         """Where each broker says that it is."""
         return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
@@ -49,5 +69,7 @@ class Directory:
 
     def addresses_of(self, broker: int) -> list[Address]:
         """The settings come first, so that an operator can correct an address without a quorum."""
-        advertised = self._announced.get(broker) or Address.parse(self._brokers()[broker].address)
+        if broker not in self.known:
+            return []
+        advertised = self._announced.get(broker) or Address.parse(self.known[broker].address)
         return list(dict.fromkeys([self._configured.get(broker, advertised), advertised]))

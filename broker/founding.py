@@ -1,105 +1,144 @@
-"""A cluster is founded once, when all its first brokers have met. Its id follows from their disks."""
+"""How a broker that is in no cluster gets into one: it founds it, or is told of it by a broker that is in it.
+
+A cluster is founded once, when all its first brokers have met, and its id follows from their disks. A broker that joins
+later and one that has lost its disk are the same case: a new disk, which the controller enrols once it is in touch.
+"""
 
 import hashlib
 import logging
+from contextlib import suppress
 
 import trio
 
 from ..config.settings import Settings
 from ..gateway.client.connection import Connect, Refused, greet
 from ..partitions.clock import Clock
-from ..partitions.journal.errors import StorageError
-from ..partitions.journal.metastore import Founder, Founding
+from ..partitions.journal.errors import Damaged
+from ..partitions.journal.metastore import Founding, Peer
 from ..partitions.journal.storage import Storage
-from ..protocol.errors import ProtocolError
+from ..protocol.addresses import Address
+from ..protocol.errors import ProtocolError, QuorumlogError
 from ..protocol.handshake import Unwelcome
-from .peers.wire import ACQUAINTANCES, Acquaintance, Introduction
+from .directory import Directory
+from .peers.wire import ACQUAINTANCES, Acquaintance, Introduction, PeerHello
+from .roster import Removed
 
 _REMINDER_S = 10.0
+_LISTENING_BEATS = 2.5  # how long a broker that would found a cluster alone waits to be called by one that it was in
+_PATIENCE_TIMEOUTS = 5  # how long a refusal, or a silence, must last before the broker gives up
 
 logger = logging.getLogger(__name__)
 
 
 class Foundation:
-    """While there is no founding, `awaited` says of each broker that is missing why it is."""
+    """While there is no founding, `awaited` says of each broker that has not answered as it should why not."""
 
     def __init__(self, settings: Settings, storage: Storage, connect: Connect, clock: Clock) -> None:
-        self.awaited: dict[int, str] = {}
+        self.awaited: dict[Address, str] = {}
         self._settings = settings
         self._storage = storage
         self._connect = connect
         self._clock = clock
-        self._me = Founder(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
+        self._me = Peer(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
+        self._founders = {address: n for n, address in settings.peers.items() if n != settings.id}
+        self._callers: dict[Address, None] = {}
+        self._refused_since_s: dict[Address, float] = {}
+        self._patience_s = _PATIENCE_TIMEOUTS * settings.election_timeout_ms / 1000
 
     async def found(self) -> Founding:
-        settings, clock = self._settings, self._clock
-        remind_at_s = clock.now() + _REMINDER_S / 10
-        while (founding := self._storage.identity.founding) is None:
-            if founding := await self._meet():
-                await self._storage.save_founding(founding)
+        settings, storage, clock = self._settings, self._storage, self._clock
+        if self._me.disk_id in storage.identity.fenced:
+            raise Removed(settings.id)
+        if storage.amnesia:
+            logger.error("%s: broker %d can only return as a new member", storage.amnesia, settings.id)
+        remind_at_s, beat_s = clock.now() + _REMINDER_S / 10, settings.heartbeat_interval_ms / 1000
+        if storage.identity.founding is None and self._alone:
+            give_up_at_s = clock.now() + (self._patience_s if storage.amnesia else _LISTENING_BEATS * beat_s)
+            while not self._callers and clock.now() < give_up_at_s:
+                await clock.sleep(beat_s / 2)
+        while (founding := storage.identity.founding) is None:
+            if met := await self._meet():
+                await storage.save_founding(*met)
                 continue
             if clock.now() >= remind_at_s:
                 remind_at_s = clock.now() + _REMINDER_S
                 logger.warning("%s", self.problem())
-            await clock.sleep(settings.heartbeat_interval_ms / 1000)
-        founders = [founder.broker for founder in founding.founders]
-        if strangers := sorted(settings.peers.keys() - founders):
-            logger.warning("ignoring peers %s: the cluster was founded by %s, and stays so", strangers, founders)
+            await clock.sleep(beat_s)
         return founding
 
-    def answer(self, introduction: Introduction) -> Acquaintance | Unwelcome:
-        founding, founders = self._storage.identity.founding, sorted(self._settings.peers or [self._me.broker])
-        if introduction.receiver != self._me.broker:
+    def answer(self, introduction: Introduction, directory: Directory | None) -> Acquaintance | Unwelcome:
+        """`directory` is None until this broker has started."""
+        identity, founders = self._storage.identity, sorted(self._settings.peers or [self._me.broker])
+        if introduction.receiver not in (None, self._me.broker):
             return Unwelcome(f"it is broker {self._me.broker}")
-        if founding is None and introduction.founders != founders:
+        if identity.founding is not None:
+            if directory is None:
+                return Unwelcome("it is starting", passing=True)
+            sender, peers = introduction.sender, tuple(directory.known.values())
+            return directory.refuse_namesake(sender.broker, sender.disk_id) or Acquaintance(
+                self._me, identity.founding, peers
+            )
+        if introduction.receiver is None or self._settings.join or self._storage.amnesia:
+            return Unwelcome("it is waiting to be told of its cluster itself", passing=True)
+        if introduction.founders != founders:
             return Unwelcome(f"its --peers lists brokers {founders}; give every broker the same list")
-        return Acquaintance(self._me, founding)
+        return Acquaintance(self._me, None, ())
+
+    def note_call(self, hello: PeerHello) -> None:
+        """A cluster that was founded by one broker has grown, and that one is back with an empty disk and no flags."""
+        if self._alone and hello.receiver == self._me.broker:
+            with suppress(ValueError):
+                self._callers[Address.parse(hello.address)] = None
 
     def problem(self) -> str:
-        missing = ", ".join(f"broker {n} at {self._settings.peers[n]} ({why})" for n, why in self.awaited.items())
-        return f"a new cluster starts once all its brokers have met, and broker {self._me.broker} awaits {missing}"
+        names = {address: f"broker {n} at {address}" for address, n in self._founders.items()}
+        missing = ", ".join(f"{names.get(address, address)} ({why})" for address, why in self.awaited.items())
+        if self._founders and not self._storage.amnesia:
+            return f"a new cluster starts once all its brokers have met, and broker {self._me.broker} awaits {missing}"
+        return f"broker {self._me.broker} is waiting to join its cluster through {missing}"
 
-    async def _meet(self) -> Founding | None:
+    @property
+    def _alone(self) -> bool:
+        return not self._founders and not self._settings.join
+
+    async def _meet(self) -> tuple[Founding, tuple[Peer, ...]] | None:
         """Every answer is from this one round, so that a broker that has since been wiped is never counted."""
-        peers = [peer for peer in self._settings.peers if peer != self._me.broker]
+        guides = [*self._settings.join, *self._callers]
         met: dict[int, Acquaintance] = {}
         async with trio.open_nursery() as tasks:
-            for peer in peers:
-                tasks.start_soon(self._introduce, peer, met)
-        for peer, acquaintance in sorted(met.items()):
+            for address in guides or self._founders:
+                tasks.start_soon(self._introduce, address, met)
+        for _, acquaintance in sorted(met.items()):
             if acquaintance.founding is not None:
-                return self._check_own_part(acquaintance.founding, peer)
-        if len(met) < len(peers):
+                peers = {peer.broker: peer for peer in (*acquaintance.peers, acquaintance.peer, self._me)}
+                return acquaintance.founding, tuple(peer for _, peer in sorted(peers.items()))
+        for address, since_s in self._refused_since_s.items():
+            if self._settings.join and self._clock.now() - since_s > self._patience_s:
+                raise QuorumlogError(f"cannot join the cluster at {address}: {self.awaited[address]}")
+        if amnesia := self._storage.amnesia:  # it was in a cluster, so it must never found another
+            if self._alone and not guides:
+                raise Damaged(f"{amnesia}, and no other broker has called (if there are others, name one with --join)")
             return None
-        founders = sorted([self._me, *(each.founder for each in met.values())], key=lambda founder: founder.broker)
+        if guides or len(met) < len(self._founders):
+            return None
+        founders = tuple(sorted([self._me, *(each.peer for each in met.values())], key=lambda peer: peer.broker))
         disks = " ".join(f"{founder.broker}:{founder.disk_id}" for founder in founders)
-        return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], tuple(founders))
+        return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], founders), founders
 
-    async def _introduce(self, peer: int, met: dict[int, Acquaintance]) -> None:
+    async def _introduce(self, address: Address, met: dict[int, Acquaintance]) -> None:
         settings, problem = self._settings, "no answer"
+        refused_since_s = self._refused_since_s.pop(address, self._clock.now())
         with self._clock.move_on_after(settings.election_timeout_ms / 1000):
-            hello = Introduction(peer, sorted(settings.peers))
+            hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers))
             try:
-                stream, _, met[peer] = await greet(self._connect, settings.peers[peer], hello, ACQUAINTANCES)
+                stream, _, acquaintance = await greet(self._connect, address, hello, ACQUAINTANCES)
             except (OSError, ProtocolError, Refused) as error:
                 problem = str(error)
+                if isinstance(error, Refused) and not error.passing:
+                    self._refused_since_s[address] = refused_since_s
             else:
                 stream.close()
-                self.awaited.pop(peer, None)
+                met[acquaintance.peer.broker] = acquaintance
+                self.awaited.pop(address, None)
                 return
-        self.awaited[peer] = problem
-
-    def _check_own_part(self, founding: Founding, peer: int) -> Founding:
-        me, data = self._me, self._settings.data
-        disk_ids = {founder.broker: founder.disk_id for founder in founding.founders}
-        if me.broker not in disk_ids:
-            raise StorageError(
-                f"broker {peer} is in a cluster of brokers {list(disk_ids)}, which cannot take new ones:"
-                " check --id and --peers"
-            )
-        if disk_ids[me.broker] != me.disk_id:
-            raise StorageError(
-                f"broker {me.broker} helped found cluster {founding.cluster_id} with other data than is in {data},"
-                " and without it could break promises that it made: point --data at its own directory"
-            )
-        return founding
+        self.awaited[address] = problem

@@ -1,7 +1,7 @@
 """Keeps the replicas on this broker in step with the catalog: makes, runs, configures and deletes them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -11,23 +11,23 @@ from ..partitions.doorbell import Doorbell
 from ..partitions.host import Host
 from ..partitions.journal.errors import StorageError
 from ..partitions.journal.metastore import ReplicaRow
+from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import NewReplica
 from ..partitions.partition import Opened
-from ..partitions.raft.entries import Configuration, Snapshot
+from ..partitions.raft.allowance import Allowance
+from ..partitions.raft.entries import Configuration, Member
 from ..partitions.raft.settings import RaftSettings
 from ..partitions.records.keyed_partition import KeyedPartition
 from ..partitions.records.machine import RecordMachine
 from ..partitions.records.partition import RecordPartition
 from ..partitions.supervisor import Supervisor
 from ..protocol.cluster import TopicSettings
-from ..protocol.ids import PartitionId
+from ..protocol.ids import SYSTEM, PartitionId
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
-from .catalog.model import Placement
-from .catalog.placement import leader_order, member_for
-from .system import founding_snapshot
-
-_NOTHING = Snapshot(0, 0, Configuration(()), b"")
+from .catalog.model import NoteLost, Placement
+from .catalog.placement import leader_order
+from .system import NOTHING, founding_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -42,16 +42,22 @@ class Replicas:
         settings: RaftSettings,
         validator: EntryValidator | None,
         addressable: dict[PartitionId, Supervisor[Any, Any]],
+        allowance: Allowance,
     ) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordPartition]] = {}
         self.on_change: Callable[[], None] = lambda: None
+        self.on_closed: Callable[[], None] = lambda: None
         self._host = host
         self._catalog = catalog
         self._settings = settings
         self._validator = validator
         self._addressable = addressable
         self._doorbell = Doorbell()
+        self._creation_due = Doorbell()
         self._frozen = False
+        self._allowance = allowance
+        self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
+        self._to_salvage: list[Aside] = []
         catalog.watchers.append(self._doorbell.ring)
 
     def running(self, partition: PartitionId) -> RecordPartition | None:
@@ -61,19 +67,38 @@ class Replicas:
         """The broker is stopping: start no more."""
         self._frozen = True
 
+    @property
+    def settled(self) -> bool:
+        """Whether every replica that the catalog here asks for has been made and started, and none is being closed."""
+        pending = (self._missing(*pair) or self._may_start(*pair) for pair in self._placements())
+        return not self._closing and not self._to_salvage and not any(pending)
+
+    def lost(self) -> list[NoteLost]:
+        """The voters that the catalog still counts on, and that this broker has retired."""
+        storage = self._host.storage
+        own = ((it, placement, self._member(placement)) for it, placement in self._placements())
+        return [
+            NoteLost(partition, member)
+            for partition, placement, member in own
+            if member and member in placement.voters and storage.has_lost(partition, member.incarnation)
+        ]
+
+    def salvage(self, copy: Aside) -> None:
+        self._to_salvage.append(copy)
+        self._doorbell.ring()
+
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
+            # Neither may wait for the other: a job can hang, and it may be deleting that frees the space for making.
+            tasks.start_soon(self._keep_creating)
             while True:
                 await self._doorbell.wait()
+                self._close_unwanted(tasks)
                 self._start_and_configure(tasks)
-                # One must not wait for the other: it may be deleting that frees the space for making.
-                for step in (self._delete_surplus, self._create_missing):
-                    try:
-                        await step()
-                    except StorageError as error:
-                        logger.error("%s", error)
-                        clock = self._host.clock
-                        clock.call_at(clock.now() + self._settings.election_timeout_s, self._doorbell.ring)
+                self._creation_due.ring()
+
+    def _placements(self) -> list[tuple[PartitionId, Placement]]:
+        return [pair for topic in self._catalog.state.topics.values() for pair in topic.partitions()]
 
     def _start_and_configure(self, tasks: trio.Nursery) -> None:
         pause_s = self._settings.election_timeout_s
@@ -81,22 +106,31 @@ class Replicas:
             for partition, placement in topic.partitions():
                 if running := self.running(partition):
                     self._configure(running)
-                elif partition not in self.hosted and self._holds(partition, placement) and not self._frozen:
+                elif self._may_start(partition, placement) and not self._frozen:
                     label = f"{topic.name}/{partition.number}"
                     indexed = topic.settings.index_keys
                     machine = partial(RecordMachine, topic.name, partition.number, self._validator, indexed)
-                    supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s)
+                    supervisor = Supervisor(
+                        self._host, partition, label, machine, self._build, pause_s, self._doorbell.ring
+                    )
                     self.hosted[partition] = self._addressable[partition] = supervisor
                     tasks.start_soon(supervisor.run)
 
+    def _member(self, placement: Placement) -> Member | None:
+        identity = self._host.storage.identity
+        return placement.member_in(identity.broker, identity.disk_id)
+
     def _holds(self, partition: PartitionId, placement: Placement) -> bool:
-        storage = self._host.storage
-        row, member = storage.replicas.get(partition), placement.member_on(storage.identity.broker)
+        row, member = self._host.storage.replicas.get(partition), self._member(placement)
         return row is not None and member is not None and not row.retired and row.incarnation == member.incarnation
+
+    def _may_start(self, partition: PartitionId, placement: Placement) -> bool:
+        return partition not in self.hosted and partition not in self._closing and self._holds(partition, placement)
 
     def _build(self, opened: Opened[RecordMachine]) -> RecordPartition:
         kind = KeyedPartition if opened.applier.machine.index_keys else RecordPartition
         partition = kind(self._host, opened, self._settings, self.on_change, self._confirm_settings)
+        partition.raft.state.allowance = self._allowance
         self._configure(partition)
         return partition
 
@@ -113,41 +147,74 @@ class Replicas:
             partition.configure(state.topics[partition.id.topic_id].settings)
             partition.set_priorities(leader_order(placement, state.brokers))
 
-    async def _delete_surplus(self) -> None:
-        surplus = [row.partition for row in self._host.storage.replicas.values() if self._is_surplus(row)]
-        supervisors = [self.hosted[partition] for partition in surplus if partition in self.hosted]
+    def _close_unwanted(self, tasks: trio.Nursery) -> None:
+        storage = self._host.storage
+
+        def close(partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
+            if partitions:
+                self._closing.update(partitions)
+                tasks.start_soon(self._close, partitions, then)
+
+        rows = [row for row in storage.replicas.values() if row.partition not in self._closing]
+        kept = [row.partition for row in rows if self._must_be_set_aside(row)]
+        close(kept, partial(storage.retire_replicas, kept, keep_files=True))
+        surplus = [row.partition for row in rows if row.partition not in self._closing and self._is_surplus(row)]
+        close(surplus, partial(storage.retire_replicas, surplus))
+        while self._to_salvage:
+            if (copy := self._to_salvage.pop()).partition in self.hosted.keys() - self._closing:
+                close([copy.partition], partial(storage.salvage, copy))
+
+    async def _close(self, partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
+        supervisors = [self.hosted[partition] for partition in partitions if partition in self.hosted]
         for supervisor in supervisors:
             supervisor.stop()
         for supervisor in supervisors:
             await supervisor.wait_stopped()
             del self.hosted[supervisor.id], self._addressable[supervisor.id]
-        await self._host.storage.retire_replicas(surplus)
+        await self._attempt(then)
+        self._closing.difference_update(partitions)
+        self._doorbell.ring()
+        self.on_closed()
+
+    async def _attempt(self, step: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await step()
+        except StorageError as error:
+            logger.error("%s", error)
+            await self._host.clock.sleep(self._settings.election_timeout_s)
+
+    def _must_be_set_aside(self, row: ReplicaRow) -> bool:
+        """It has lost what it promised, or a forced recovery has passed it over. It may hold what no other does."""
+        if (supervisor := self.hosted.get(row.partition)) and supervisor.forgotten:
+            return True
+        placement = self._catalog.state.placement(row.partition)
+        seizure = placement and placement.seizure
+        me = Member(self._host.storage.identity.broker, row.incarnation)
+        return bool(seizure and row.version < seizure.version and me not in seizure.voters and self._is_surplus(row))
 
     def _is_surplus(self, row: ReplicaRow) -> bool:
         state = self._catalog.state
+        if row.partition in SYSTEM:
+            return False
         if row.retired or row.partition.topic_id in state.deleted:
             return not row.retired
         placement = state.placement(row.partition)
         # The end of a move leaves the version as it is, and a replica may have been made while it was leaving.
         return placement is not None and placement.version >= row.version and not self._holds(row.partition, placement)
 
-    async def _create_missing(self) -> None:
-        topics = self._catalog.state.topics.values()
-        missing = [new for topic in topics for pair in topic.partitions() if (new := self._missing(*pair))]
-        if missing:
-            await self._host.storage.create_replicas(missing)
-            self._doorbell.ring()
+    async def _keep_creating(self) -> None:
+        while True:
+            await self._creation_due.wait()
+            if missing := [new for pair in self._placements() if (new := self._missing(*pair))]:
+                await self._attempt(partial(self._host.storage.create_replicas, missing))
+                self._doorbell.ring()
 
     def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
-        identity, row = self._host.storage.identity, self._host.storage.replicas.get(partition)
-        member = placement.member_on(identity.broker)
-        if member is None:
+        storage = self._host.storage
+        row = storage.replicas.get(partition)
+        if (row and not row.retired) or partition in self._closing:
             return None
-        if row and (not row.retired or row.incarnation == member.incarnation or row.version >= placement.version):
+        if (member := self._member(placement)) is None or storage.has_lost(partition, member.incarnation):
             return None
-        versions = range(placement.version + 1)
-        if all(member != member_for(identity.broker, identity.disk_id, partition, version) for version in versions):
-            return None  # that member lived on another disk
-        start = founding_snapshot(Configuration(placement.founders)) if member in placement.founders else _NOTHING
-        new = NewReplica(partition, member.incarnation, placement.version, start)
-        return None if self._host.storage.is_orphaned(new) else new
+        start = founding_snapshot(Configuration(placement.founders)) if member in placement.founders else NOTHING
+        return NewReplica(partition, member.incarnation, placement.version, start)

@@ -1,26 +1,35 @@
-"""A system partition: a small state on every founder, which commands change and which compacts to a snapshot."""
+"""A system partition: a small state on every broker, which commands change and which compacts to a snapshot."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
+import trio
 from msgspec.structs import replace
 
+from ..partitions.doorbell import Doorbell
 from ..partitions.host import Host
+from ..partitions.journal.errors import StorageError
+from ..partitions.journal.incarnations import incarnation_of, version_on
 from ..partitions.journal.metastore import Founding
+from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import NewReplica
 from ..partitions.partition import Opened, Partition
 from ..partitions.proposals import no_leader
-from ..partitions.raft.entries import ApplicationEntry, Configuration, Snapshot
+from ..partitions.raft.entries import ApplicationEntry, Configuration, Member, Snapshot
 from ..partitions.raft.settings import RaftSettings
 from ..partitions.state_machine import Admission, Proposal, encode_versioned
 from ..partitions.supervisor import Supervisor
 from ..protocol.ids import PartitionId
 from ..protocol.limits import MIB
 from ..protocol.replies import Reply, Respond
-from .catalog.placement import member_for
 
 SEGMENT_BYTES = 1 * MIB
+NOTHING = Snapshot(0, 0, Configuration(()), b"")  # what a replica starts from if it joins a group that exists
+
+logger = logging.getLogger(__name__)
 
 
 class SystemState(Protocol):
@@ -82,14 +91,21 @@ class SystemPartition(Generic[S]):
         founding: Founding,
         settings: RaftSettings,
     ) -> None:
+        self.id = partition
         self.label = label
         self.watchers: list[Callable[[], None]] = []
-        self.supervisor = Supervisor(host, partition, label, new_machine, self._build, settings.election_timeout_s)
+        pause_s = settings.election_timeout_s
+        self._new_supervisor = partial(
+            Supervisor, host, partition, label, new_machine, self._build, pause_s, self.forget
+        )
+        self.supervisor: Supervisor[SystemMachine[S], Partition[SystemMachine[S]]] = self._new_supervisor()
+        self._overhaul: Callable[[], Awaitable[None]] | None = None  # to be done with the replica closed
+        self._doorbell = Doorbell()
         self._machine = new_machine()
         self._host = host
         self._settings = replace(settings, announce_commits=True)
-        self._members = {it.broker: member_for(it.broker, it.disk_id, partition, 0) for it in founding.founders}
-        self._priorities = tuple(self._members)
+        self._members = tuple(Member(it.broker, incarnation_of(it.disk_id)) for it in founding.founders)
+        self._priorities = tuple(member.broker for member in self._members)
 
     @property
     def state(self) -> S:
@@ -99,13 +115,43 @@ class SystemPartition(Generic[S]):
     def leading(self) -> bool:
         return (running := self.supervisor.running) is not None and running.raft.leading is not None
 
+    @property
+    def established(self) -> bool:
+        """It leads, and `state` has all that earlier leaders committed."""
+        return bool((running := self.supervisor.running) and (leader := running.raft.leading) and leader.established)
+
+    @property
+    def version(self) -> int:
+        return self._host.storage.replicas[self.id].version
+
     def missing_replicas(self) -> list[NewReplica]:
-        """It is made once, after the founding."""
-        storage, partition = self._host.storage, self.supervisor.id
-        if partition in storage.replicas:
+        """A founder's first is a voter from the start. Any other starts empty, and waits for a leader to add it."""
+        identity, row = self._host.storage.identity, self._host.storage.replicas.get(self.id)
+        if row and not row.retired:
             return []
-        start = founding_snapshot(Configuration(tuple(self._members.values())))
-        return [NewReplica(partition, self._members[storage.identity.broker].incarnation, 0, start)]
+        version = row.version + 1 if row and version_on(identity.disk_id, row.incarnation) is not None else 0
+        me = Member(identity.broker, incarnation_of(identity.disk_id, version))
+        start = founding_snapshot(Configuration(self._members)) if me in self._members else NOTHING
+        return [NewReplica(self.id, me.incarnation, version, start)]
+
+    async def run(self, addressable: dict[PartitionId, Supervisor[Any, Any]]) -> None:
+        while True:
+            async with trio.open_nursery() as tasks:
+                tasks.start_soon(self.supervisor.run)
+                await self._doorbell.wait()
+                self.supervisor.stop()
+            while not await self._overhauled():
+                await self._host.clock.sleep(self._settings.election_timeout_s)
+            self.supervisor = addressable[self.id] = self._new_supervisor()
+
+    def forget(self) -> None:
+        """Set this replica's files aside, and begin again as a new member."""
+        self._overhaul = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
+        self._doorbell.ring()
+
+    def salvage(self, copy: Aside) -> None:
+        self._overhaul = partial(self._host.storage.salvage, copy)
+        self._doorbell.ring()
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
         self._priorities = brokers
@@ -128,6 +174,17 @@ class SystemPartition(Generic[S]):
 
     def when_current(self, then: Callable[[], None], respond: Respond) -> None:
         self.confirm(lambda current: then() if current else respond(no_leader(self.label)))
+
+    async def _overhauled(self) -> bool:
+        overhaul, self._overhaul = self._overhaul, None
+        try:
+            if overhaul:
+                await overhaul()
+            await self._host.storage.create_replicas(self.missing_replicas())
+        except StorageError as error:
+            logger.error("%s", error)
+            return False
+        return True
 
     def _propose(self, proposal: Proposal) -> None:
         if running := self.supervisor.running:

@@ -1,26 +1,39 @@
 """This broker's replica of the catalog."""
 
+from collections.abc import Iterable
+
 from ...partitions.host import Host
 from ...partitions.journal.metastore import Founding
 from ...partitions.raft.settings import RaftSettings
 from ...protocol.ids import CATALOG
 from ..system import SystemPartition
 from .machine import CatalogMachine
-from .model import BrokerEntry
+from .model import BrokerEntry, NoteFounders, RegisterBroker, Report
 from .state import CatalogState
 
 
 class Catalog(SystemPartition[CatalogState]):
     def __init__(self, host: Host, founding: Founding, settings: RaftSettings) -> None:
         super().__init__(CATALOG, "the catalog of topics", CatalogMachine, host, founding, settings)
-        self.founders = {f.broker: BrokerEntry(f.broker, f.disk_id, f.address, f.priority) for f in founding.founders}
+        self._founders = founding.founders
         self.watchers.append(lambda: self.set_priorities(self.leader_order()))
 
     @property
     def brokers(self) -> dict[int, BrokerEntry]:
-        return self.founders | self.state.brokers
+        """A copy that is still empty goes by what the broker was told when it joined."""
+        return self.state.brokers or {it.broker: BrokerEntry.of(it) for it in self._host.storage.identity.peers}
 
     def leader_order(self) -> tuple[int, ...]:
         """For system partitions. Only what has committed counts, since founders may have heard different things."""
-        known = self.state.brokers
-        return tuple(sorted(self.founders, key=lambda n: (-known[n].priority if n in known else 0, n)))
+        state = self.state
+        if not state.system:
+            return tuple(founder.broker for founder in self._founders)
+        return tuple(sorted(state.system[0].brokers, key=lambda n: (-state.brokers[n].priority, n)))
+
+    def enrol(self, present: Iterable[BrokerEntry]) -> bool:
+        """For the controller: record the brokers that are in touch as they describe themselves. True if any was due."""
+        reports: list[Report] = [] if self.state.system else [NoteFounders(self._founders)]
+        reports += [RegisterBroker(entry) for entry in present if self.state.brokers.get(entry.id) != entry]
+        for report in reports:
+            self.take_report(report)
+        return bool(reports)

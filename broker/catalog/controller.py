@@ -11,7 +11,7 @@ from ...protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Ro
 from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
 from ..directory import Directory
 from .catalog import Catalog
-from .model import AddTopic, BeginDelete, BeginMove, ChangeSettings, Command, PreferLeader, RegisterBroker, TopicEntry
+from .model import AddTopic, BeginDelete, BeginMove, ChangeSettings, Command, PreferLeader, TopicEntry
 
 Verdict = Callable[[], Reply | None]
 
@@ -44,15 +44,13 @@ class Controller:
         if refusal := _refuse_name(request.name):
             respond(refusal)
             return
-        # A founder that went down before it could register still gets its share of replicas.
-        for founder in self._catalog.founders.values():
-            self._catalog.take_report(RegisterBroker(founder, only_if_new=True))
+        self._catalog.enrol(self._directory.present.values())  # one that has only just joined gets its share too
         shape = request.partitions, request.replicas, request.settings
         self._catalog.submit(AddTopic(request.name, request.topic_id, *shape, self._directory.alive()), respond)
 
     def alter_topic(self, request: AlterTopic, respond: Respond) -> None:
         changes = request.retention_ms, request.retention_bytes, request.segment_bytes
-        shape = request.partitions, request.replicas
+        shape = request.partitions, request.replicas, self._directory.alive()
         self._catalog.submit(ChangeSettings(request.topic_id, *changes, *shape), respond)
 
     def delete_topic(self, request: DeleteTopic, respond: Respond) -> Abandon:

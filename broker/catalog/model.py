@@ -3,7 +3,10 @@
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from ...partitions.journal.incarnations import version_on
+from ...partitions.journal.metastore import Peer
 from ...partitions.raft.entries import Member
+from ...partitions.raft.membership import MembershipGoal
 from ...protocol.cluster import Topic, TopicSettings
 from ...protocol.ids import PartitionId
 
@@ -18,6 +21,16 @@ class BrokerEntry(_Stored, frozen=True):
     address: str
     priority: int
     listeners: dict[str, str] = {}  # where it serves other protocols, by their names
+    # Which of its replicas of the catalog and of the groups it has now. It cannot wait for the catalog to tell it.
+    system_versions: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, peer: Peer) -> "BrokerEntry":
+        return cls(peer.broker, peer.disk_id, peer.address, peer.priority)
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.id, self.disk_id, self.address, self.priority)
 
 
 class Placement(_Stored, frozen=True):
@@ -25,15 +38,33 @@ class Placement(_Stored, frozen=True):
 
     founders: tuple[Member, ...]  # the group's first configuration
     voters: tuple[Member, ...]  # in the order in which they should lead
+    replicas: int  # how many it should have, given enough brokers
     leaving: tuple[Member, ...] = ()  # kept until the move has finished
     version: int = 0  # counts moves
     moving: bool = False
     preferred: int | None = None
     sealed: bool = False
+    queued: tuple[int, ...] = ()  # the brokers of a move that waits for its turn
+    origin: tuple[int, ...] = ()  # the brokers before the move that is under way, in case it is cancelled
+    learners: tuple[Member, ...] = ()  # of a system partition: the brokers that have a copy and no vote
+    seizure: MembershipGoal | None = None  # the latest forced recovery: the one voter that it left, and its version
 
     @property
     def brokers(self) -> list[int]:
         return [voter.broker for voter in self.voters]
+
+    @property
+    def target(self) -> list[int]:
+        return list(self.queued) or self.brokers
+
+    @property
+    def goal(self) -> MembershipGoal:
+        return MembershipGoal(self.voters, self.version, self.learners)
+
+    def member_in(self, broker: int, disk_id: str) -> Member | None:
+        """The newest in that data directory."""
+        own = (it for it in self.voters + self.leaving if it.broker == broker)
+        return max((it for it in own if version_on(disk_id, it.incarnation) is not None), default=None)
 
     def member_on(self, broker: int) -> Member | None:
         return next((member for member in self.voters + self.leaving if member.broker == broker), None)
@@ -47,7 +78,7 @@ class TopicEntry(_Stored, frozen=True):
     deleting: bool = False  # the name stays taken until every partition is sealed
 
     def describe(self) -> Topic:
-        return Topic(self.name, self.id, len(self.placements), len(self.placements[0].voters), **asdict(self.settings))
+        return Topic(self.name, self.id, len(self.placements), self.placements[0].replicas, **asdict(self.settings))
 
     def partitions(self) -> list[tuple[PartitionId, Placement]]:
         return [(PartitionId(self.id, number), placement) for number, placement in enumerate(self.placements)]
@@ -55,7 +86,6 @@ class TopicEntry(_Stored, frozen=True):
 
 class RegisterBroker(_Stored, frozen=True, tag=1):
     broker: BrokerEntry
-    only_if_new: bool = False  # the entry is hearsay
 
 
 class AddTopic(_Stored, frozen=True, tag=2):
@@ -76,6 +106,7 @@ class ChangeSettings(_Stored, frozen=True, tag=3):
     segment_bytes: int | None
     partitions: int | None = None
     replicas: int | None = None
+    alive: list[int] = []
 
 
 class BeginDelete(_Stored, frozen=True, tag=4):
@@ -102,6 +133,67 @@ class NoteMoved(_Stored, frozen=True, tag=8):
     version: int
 
 
+class NoteFounders(_Stored, frozen=True, tag=9):
+    """The first command. Until then the catalog does not know its own voters."""
+
+    founders: tuple[Peer, ...]
+
+
+class NoteLost(_Stored, frozen=True, tag=10):
+    partition: PartitionId
+    member: Member
+
+
+class Target(_Stored, frozen=True):
+    partition: PartitionId
+    brokers: list[int]
+
+
+class QueueMoves(_Stored, frozen=True, tag=11):
+    targets: list[Target]
+    revision: int  # that they were planned on. At any other they are void, and are planned again.
+
+
+class BeginRebalance(_Stored, frozen=True, tag=12):
+    targets: list[Target]
+
+
+class BeginRemoval(_Stored, frozen=True, tag=13):
+    broker: int
+    alive: bool
+
+
+class UndoMoves(_Stored, frozen=True, tag=14):
+    pass
+
+
+class Reset(_Stored, frozen=True):
+    """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
+
+    partition: PartitionId
+    version: int
+    voters: tuple[Member, ...]
+    copies: tuple[Member, ...] = ()
+    seize: bool = False
+    empty: bool = False
+
+
+class WriteOff(_Stored, frozen=True, tag=15):
+    brokers: list[int]
+    resets: list[Reset]
+    revision: int  # as for QueueMoves
+
+
 # What brokers report of their own accord, again and again until the catalog shows it.
-Report = RegisterBroker | NoteSealed | NoteMoved
-Command = Report | AddTopic | ChangeSettings | BeginDelete | PreferLeader | BeginMove
+Report = NoteFounders | RegisterBroker | NoteSealed | NoteMoved | NoteLost | QueueMoves | WriteOff
+Command = (
+    Report
+    | AddTopic
+    | ChangeSettings
+    | BeginDelete
+    | PreferLeader
+    | BeginMove
+    | BeginRebalance
+    | BeginRemoval
+    | UndoMoves
+)

@@ -1,17 +1,8 @@
-"""Which brokers get a partition's replicas, who those replicas are, and in what order they should lead."""
+"""Which brokers get a partition's replicas, and in what order they should lead."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 
-from ...partitions.raft.entries import Member
-from ...protocol.ids import PartitionId
 from .model import BrokerEntry, Placement
-
-
-def member_for(broker: int, disk_id: str, partition: PartitionId, version: int) -> Member:
-    """The disk is part of who a member is, so a wiped broker that replays the catalog cannot become its old self."""
-    digest = hashlib.sha256(f"{disk_id} {partition} {version}".encode()).digest()
-    return Member(broker, int.from_bytes(digest[:8]) >> 1)
 
 
 def eligible(brokers: Sequence[int], alive: Sequence[int], replicas: int) -> list[int]:
@@ -31,4 +22,5 @@ def spread(brokers: Sequence[int], turn: int, replicas: int) -> list[int]:
 
 def leader_order(placement: Placement, brokers: Mapping[int, BrokerEntry]) -> tuple[int, ...]:
     """A transfer's target, then brokers of higher priority, then the order of placement."""
-    return tuple(sorted(placement.brokers, key=lambda n: (n != placement.preferred, -brokers[n].priority)))
+    known = [n for n in placement.brokers if n in brokers]
+    return tuple(sorted(known, key=lambda n: (n != placement.preferred, -brokers[n].priority)))

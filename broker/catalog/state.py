@@ -1,6 +1,5 @@
 """The catalog's rules: what each command does to brokers, topics and placement. Every command can be repeated."""
 
-from msgspec import Struct
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
@@ -8,65 +7,52 @@ from ...partitions.state_machine import decode_versioned, encode_versioned
 from ...protocol.cluster import TopicSettings
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.ids import CATALOG, PartitionId
-from ...protocol.limits import MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
+from ...protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
 from ..capacity import check_room
+from .layout import Layout, Saved
 from .model import (
     AddTopic,
     BeginDelete,
     BeginMove,
+    BeginRebalance,
+    BeginRemoval,
     BrokerEntry,
     ChangeSettings,
     Command,
+    NoteFounders,
+    NoteLost,
     NoteMoved,
     NoteSealed,
     Placement,
     PreferLeader,
+    QueueMoves,
     RegisterBroker,
     TopicEntry,
+    UndoMoves,
+    WriteOff,
 )
-from .placement import eligible, member_for, spread
+from .moves import member_for
+from .placement import eligible, spread
 
-DEFAULT_REPLICAS = 3
-
-
-class _Saved(Struct, array_like=True):
-    brokers: list[BrokerEntry] = []
-    topics: list[TopicEntry] = []
-    deleted: list[str] = []
-    turn: int = 0
-    revision: int = 0
+_SAVED = Decoder(Saved)
 
 
-_SAVED = Decoder(_Saved)
-
-
-class CatalogState:
+class CatalogState(Layout):
     def __init__(self, state: bytes = b"") -> None:
-        saved = decode_versioned(state, _SAVED, "the catalog's snapshot") if state else _Saved()
-        self.brokers = {broker.id: broker for broker in saved.brokers}
-        self.topics = {topic.id: topic for topic in saved.topics}
-        self.named = {topic.name: topic for topic in saved.topics}
+        saved = decode_versioned(state, _SAVED, "the catalog's snapshot") if state else Saved()
+        super().__init__(saved)
         # A broker deletes a topic's files only on finding its id here. Mere absence could be a catalog that is behind.
         self.deleted = dict.fromkeys(saved.deleted)
-        self.revision = saved.revision  # counts changes
         self._turn = saved.turn
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
-        return encode_versioned(_Saved(brokers, topics, list(self.deleted), self._turn, self.revision))
-
-    def placement(self, partition: PartitionId) -> Placement | None:
-        topic = self.topics.get(partition.topic_id)
-        return topic.placements[partition.number] if topic and 0 <= partition.number < len(topic.placements) else None
+        layout = self.system, self.departing, self.removed
+        return encode_versioned(Saved(brokers, topics, list(self.deleted), self._turn, self.revision, *layout))
 
     def execute(self, command: Command) -> TopicEntry | None:
         """Gives the topic, if it was made or altered. A command that raises QuorumlogError has changed nothing."""
         match command:
-            case RegisterBroker(broker, only_if_new):
-                known = self.brokers.get(broker.id)
-                if known is None or (known != broker and not only_if_new):
-                    self.brokers[broker.id] = broker
-                    self.revision += 1
             case AddTopic():
                 return self._add_topic(command)
             case ChangeSettings():
@@ -77,11 +63,28 @@ class CatalogState:
                 self._note_sealed(self.topics[topic_id], set(numbers))
             case PreferLeader(partition, broker):
                 self._prefer(partition, broker)
+            case NoteFounders(founders):
+                self._note_founders(list(map(BrokerEntry.of, founders)))
+            case RegisterBroker(broker):
+                self._register(broker)
+            case NoteLost(partition, member):
+                self._note_lost(partition, member)
+            case BeginRemoval(broker, alive):
+                self._begin_removal(broker, alive)
+            case WriteOff(brokers, resets, self.revision):
+                self._write_off(brokers, resets)
             case BeginMove(partition, brokers):
                 self._begin_move(partition, brokers)
+            case QueueMoves(targets, self.revision):
+                self._queue(targets)
+            case BeginRebalance(targets):
+                self._forget_preferences()
+                self._queue(targets)
+            case UndoMoves():
+                self._undo_moves()
             case NoteMoved(partition, version):
-                if (placement := self.placement(partition)) and placement.version == version:
-                    self._place(partition, replace(placement, leaving=(), moving=False))
+                self._note_moved(partition, version)
+        self._follow_through()
         return None
 
     def _add_topic(self, command: AddTopic) -> TopicEntry:
@@ -95,21 +98,26 @@ class CatalogState:
             raise TopicExists(f"topic {command.name} already exists")
         if command.id in self.topics or command.id == CATALOG.topic_id:
             raise Rejected(f"the topic id {command.id} is taken")
-        if not 1 <= command.partitions <= MAX_TOPIC_PARTITIONS:
-            raise Rejected(f"a topic has from 1 to {MAX_TOPIC_PARTITIONS:,} partitions, not {command.partitions:,}")
-        replicas = min(DEFAULT_REPLICAS, len(self.brokers)) if command.replicas is None else command.replicas
-        if not 1 <= replicas <= len(self.brokers):
-            raise Rejected(f"each replica needs a broker: ask for 1 to {len(self.brokers)} of them, not {replicas}")
+        replicas = min(DEFAULT_REPLICAS, len(self.staying)) if command.replicas is None else command.replicas
+        self._check_shape(command.partitions, replicas)
         _check_settings(command.settings)
-        brokers = eligible(sorted(self.brokers), command.alive, replicas)
-        placements = []
-        for number in range(command.partitions):
-            partition, chosen = PartitionId(command.id, number), spread(brokers, self._turn + number, replicas)
-            voters = tuple(member_for(broker, self.brokers[broker].disk_id, partition, 0) for broker in chosen)
-            placements.append(Placement(voters, voters))
+        placements = self._new_placements(command.partitions, replicas, command.alive)
+        return self._put(TopicEntry(command.name, command.id, command.settings, placements))
+
+    def _check_shape(self, partitions: int | None, replicas: int | None) -> None:
+        if partitions is not None and not 1 <= partitions <= MAX_TOPIC_PARTITIONS:
+            raise Rejected(f"a topic has from 1 to {MAX_TOPIC_PARTITIONS:,} partitions, not {partitions:,}")
+        if replicas is not None and not 1 <= replicas <= len(self.staying):
+            raise Rejected(f"each replica needs a broker: ask for 1 to {len(self.staying)} of them, not {replicas}")
+
+    def _new_placements(self, count: int, replicas: int, alive: list[int]) -> tuple[Placement, ...]:
+        brokers, placements = eligible(self.staying, alive, replicas), []
+        for turn in range(self._turn, self._turn + count):
+            voters = tuple(member_for(self.brokers[broker], 0) for broker in spread(brokers, turn, replicas))
+            placements.append(Placement(voters, voters, replicas))
         check_room(self.topics.values(), placements)
-        self._turn += command.partitions
-        return self._put(TopicEntry(command.name, command.id, command.settings, tuple(placements)))
+        self._turn += count
+        return tuple(placements)
 
     def _change_settings(self, command: ChangeSettings) -> TopicEntry:
         topic = self._live(command.topic_id)
@@ -121,9 +129,17 @@ class CatalogState:
             old.index_keys,
         )
         _check_settings(settings)
-        if command.partitions is not None or command.replicas is not None:
-            raise Rejected("this broker cannot change the number of partitions or replicas")
-        return self._put(replace(topic, settings=settings))
+        self._check_shape(command.partitions, command.replicas)
+        placements = topic.placements
+        added = (command.partitions or len(placements)) - len(placements)
+        if added < 0:
+            raise Rejected(f"topic {topic.name} has {len(placements)} partitions, and their number can only grow")
+        if added and old.index_keys:
+            raise Rejected("a topic with --index-keys cannot gain partitions: a key's history would be split over two")
+        if command.replicas is not None:  # the controller plans the moves
+            placements = tuple(replace(placement, replicas=command.replicas) for placement in placements)
+        placements += self._new_placements(added, placements[0].replicas, command.alive)
+        return self._put(replace(topic, settings=settings, placements=placements))
 
     def _note_sealed(self, topic: TopicEntry, numbers: set[int]) -> None:
         placements = tuple(replace(p, sealed=True) if n in numbers else p for n, p in enumerate(topic.placements))
@@ -136,20 +152,14 @@ class CatalogState:
         placement = self._live_placement(partition)
         if broker not in placement.brokers:
             raise Rejected(f"broker {broker} holds no replica of that partition: choose one of {placement.brokers}")
-        self._place(partition, replace(placement, preferred=broker))
+        self._place({partition: replace(placement, preferred=broker)})
 
     def _begin_move(self, partition: PartitionId, brokers: list[int]) -> None:
         old = self._live_placement(partition)
-        if not brokers or len(set(brokers)) < len(brokers) or not self.brokers.keys() >= set(brokers):
-            raise Rejected(f"replicas go on one or more different brokers from {sorted(self.brokers)}")
-        if brokers != old.brokers:
-            version = old.version + 1
-            voters = tuple(
-                old.member_on(broker) or member_for(broker, self.brokers[broker].disk_id, partition, version)
-                for broker in brokers
-            )
-            leaving = tuple(member for member in old.voters + old.leaving if member not in voters)
-            self._place(partition, Placement(old.founders, voters, leaving, version, moving=True, sealed=old.sealed))
+        if not brokers or len(set(brokers)) < len(brokers) or not set(self.staying) >= set(brokers):
+            raise Rejected(f"replicas go on one or more different brokers from {self.staying}")
+        if brokers != old.target or old.queued:
+            self._place({partition: replace(self._moved(old, brokers), replicas=len(brokers), preferred=None)})
 
     def _live(self, topic_id: str) -> TopicEntry:
         topic = self.topics.get(topic_id)
@@ -162,18 +172,6 @@ class CatalogState:
         if (placement := self.placement(partition)) is None:
             raise Rejected(f"topic {topic.name} has no partition {partition.number}")
         return placement
-
-    def _place(self, partition: PartitionId, placement: Placement) -> None:
-        topic = self.topics[partition.topic_id]
-        placements = list(topic.placements)
-        placements[partition.number] = placement
-        self._put(replace(topic, placements=tuple(placements)))
-
-    def _put(self, topic: TopicEntry) -> TopicEntry:
-        if self.topics.get(topic.id) != topic:
-            self.topics[topic.id] = self.named[topic.name] = topic
-            self.revision += 1
-        return topic
 
 
 def _check_settings(settings: TopicSettings) -> None:

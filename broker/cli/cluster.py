@@ -1,16 +1,17 @@
-"""`quorumlog cluster`: moving leaders."""
+"""`quorumlog cluster`: moving leaders and replicas, and changing the brokers."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from . import membership
 from .options import TopicName, check_number
 from .output import tell
 from .target import Target, client_command
 from .verify import verify
 
-app = typer.Typer(help="Move leaders.", no_args_is_help=True)
+app = typer.Typer(help="Move leaders and replicas, and remove brokers.", no_args_is_help=True)
 
 
 @app.command()
@@ -25,7 +26,7 @@ def transfer(
 ) -> None:
     """Hand a partition's leadership to a broker.
 
-    That broker is the partition's preferred leader from then on.
+    That broker is the partition's preferred leader until the next `rebalance`.
     """
     with target.client() as client:
         client.transfer_leader(topic, partition, to=to)
@@ -33,3 +34,5 @@ def transfer(
 
 
 app.command()(verify)
+for command in (membership.rebalance, membership.remove, membership.moves, membership.cancel, membership.force_recover):
+    app.command()(client_command(command))

@@ -1,6 +1,5 @@
 """`quorumlog topic`: making, showing, changing and deleting topics."""
 
-import sys
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -10,9 +9,9 @@ from typer import BadParameter, Option
 
 from ... import Client
 from ...protocol.cluster import Topic
-from ...protocol.errors import QuorumlogError, TopicNotFound
+from ...protocol.errors import TopicNotFound
 from .options import AsJson, TopicName, check_number
-from .output import counted, emit_json, emit_line, emit_table, tell
+from .output import ask_first, counted, emit_json, emit_line, emit_table, tell
 from .status import emit_partitions
 from .target import Target, client_command
 from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
@@ -38,9 +37,7 @@ SegmentBytes = Annotated[
 def create(
     target: Target,
     name: TopicName,
-    partitions: Annotated[
-        int, Option(min=1, callback=check_number, metavar="N", help="This cannot be changed later.")
-    ] = 1,
+    partitions: Annotated[int, Option(min=1, callback=check_number, metavar="N", help="More can be added later.")] = 1,
     replicas: Annotated[
         int | None,
         Option(
@@ -111,17 +108,29 @@ def alter(
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
+    partitions: Annotated[
+        int | None, Option(min=1, callback=check_number, metavar="N", help="Add partitions, up to this many in all.")
+    ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, callback=check_number, metavar="N", help="Copies of each partition.")
+    ] = None,
 ) -> None:
-    """Change a topic's retention or segment size.
+    """Change a topic's retention, segment size, partitions or replicas.
 
     A setting that is not given stays as it is.
     """
-    if retention_ms is None and retention_bytes is None and segment_bytes is None:
-        raise BadParameter("nothing to change: give --retention-time, --retention-bytes or --segment-bytes")
+    changes = {"retention_ms": retention_ms, "retention_bytes": retention_bytes, "segment_bytes": segment_bytes}
+    changes |= {"partitions": partitions, "replicas": replicas}
+    if all(value is None for value in changes.values()):
+        flags = "--retention-time, --retention-bytes, --segment-bytes, --partitions or --replicas"
+        raise BadParameter(f"nothing to change: give {flags}")
     with target.client() as client:
-        topic = client.alter_topic(
-            name, retention_ms=retention_ms, retention_bytes=retention_bytes, segment_bytes=segment_bytes
-        )
+        before = find_topic(client, name) if partitions else None
+        topic = client.alter_topic(name, **changes)
+    if before and topic.partitions > before.partitions:
+        tell(f"warning: most keys of {name} move to another partition now, so their order holds only from here on")
+    if replicas:
+        tell("replicas are added or dropped in the background: `quorumlog cluster moves --wait` follows them")
     _emit_topics([topic])
 
 
@@ -136,9 +145,7 @@ def delete(
     with target.client() as client:
         if not yes:
             find_topic(client, name)
-            if not sys.stdin.isatty():
-                raise QuorumlogError(f"{name} was not deleted: there is no terminal to ask on, so pass --yes")
-            typer.confirm(f"Delete {name} and all its records for good?", abort=True, err=True)
+            ask_first(f"Delete {name} and all its records for good?", f"{name} was not deleted")
         client.delete_topic(name)
     tell(f"deleted {name}")
 

@@ -15,10 +15,10 @@ from ...partitions.doorbell import Doorbell
 from ...partitions.raft.settings import RaftSettings
 from ...protocol.addresses import Address
 from ...protocol.errors import ProtocolError
-from ...protocol.handshake import GREETINGS
+from ...protocol.handshake import Unwelcome
 from ..directory import Directory
 from .session import Connection, Session
-from .wire import Channel, Frame, PeerHello
+from .wire import PEER_GREETINGS, Channel, Dismissal, Frame, PeerHello
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,9 @@ class LinkObserver(Protocol):
     def lost(self, peer: int, heard_at_s: float) -> None: ...
 
     def dead(self, peer: int) -> None: ...
+
+    def dismissed(self) -> None:
+        """The peer says that this broker has been removed."""
 
 
 class Link:
@@ -49,6 +52,8 @@ class Link:
     ) -> None:
         self.peer = hello.receiver
         self.session: Session | None = None
+        self.tried = False  # the peer has been asked at least once, and has answered or failed to
+        self._closed = False
         self._hello = hello
         self._observer = observer
         self._directory = directory
@@ -65,14 +70,22 @@ class Link:
 
     async def run(self) -> None:
         try:
-            while True:
+            while not self._closed:
                 with trio.CancelScope() as self._seeking:
                     await self._seek()
-                await self._serve()
+                if not self._closed:
+                    await self._serve()
         finally:
             self._drop_half()
             if self._next:
                 self._next.close()
+
+    def close(self) -> None:
+        """`run` then returns, once the observer has been told of a session's end."""
+        self._closed = True
+        self._seeking.cancel()
+        if self.session:
+            self.session.end("it is no longer in the cluster")
 
     def knocked(self) -> None:
         self._knock.ring()
@@ -109,13 +122,18 @@ class Link:
         while self._next is None:
             addresses = self._directory.addresses_of(self.peer)
             refusals = [await self._is_refused_at(address) for address in addresses if self._next is None]
+            self.tried = True
             if all(refusals) and not known_dead:
                 known_dead = True
                 self._observer.dead(self.peer)
             if self._next is None:
                 with self._clock.move_on_after(pause_s):
                     await self._knock.wait()
-                pause_s = min(2 * pause_s, self._settings.election_timeout_s / 2)
+                # A refusal costs little, and a broker that starts on an empty disk listens for us only briefly.
+                longest_s = (
+                    self._settings.heartbeat_interval_s if all(refusals) else self._settings.election_timeout_s / 2
+                )
+                pause_s = min(2 * pause_s, longest_s)
 
     async def _is_refused_at(self, address: Address) -> bool:
         """Try for a session there. True if nothing listens."""
@@ -146,7 +164,11 @@ class Link:
         return Session(control, data, self._settings, self._budget)
 
     async def _open(self, address: Address, hello: PeerHello) -> Connection:
-        stream, frames, _ = await greet(self._connect, address, hello, GREETINGS)
+        stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS)
+        if isinstance(greeting, Dismissal):
+            stream.close()
+            self._observer.dismissed()
+            raise Refused(Unwelcome("this broker has been removed", passing=True))
         return Connection(stream, frames, self._clock)
 
     def _drop_half(self) -> None:

@@ -11,7 +11,9 @@ from ...config.settings import Settings
 from ...gateway.client.connection import ByteStream, Connect
 from ...partitions.budget import Budget
 from ...partitions.clock import Clock
-from ...partitions.journal.metastore import Founding
+from ...partitions.doorbell import Doorbell
+from ...partitions.journal.metastore import Peer
+from ...partitions.journal.storage import Storage
 from ...partitions.partition import Partition
 from ...partitions.raft.entries import Member
 from ...partitions.raft.messages import BULK, Message
@@ -19,21 +21,27 @@ from ...partitions.raft.settings import RaftSettings
 from ...partitions.supervisor import Supervisor
 from ...protocol.addresses import Address
 from ...protocol.framing import FrameReader
+from ...protocol.handshake import Unwelcome
 from ...protocol.ids import PartitionId
+from ..catalog.model import BrokerEntry
 from ..directory import Directory
 from .link import Link
 from .session import Connection, Session
-from .wire import Addressed, Beat, Channel, Claim, Frame, PeerHello
+from .wire import Addressed, Beat, Channel, Claim, Dismissal, Frame, Lost, PeerHello, Presence
 
 
 class Mesh:
-    """`replicas` are those that messages are delivered to. `handlers` take the frames that are for the broker."""
+    """`replicas` are those that messages are delivered to. `handlers` take the frames that are for the broker.
+
+    Any broker of the cluster that has not been removed may link up, whether or not the catalog here has heard of it:
+    it may be the only way to a newer catalog. A link makes nobody a voter.
+    """
 
     def __init__(
         self,
         settings: Settings,
         raft: RaftSettings,
-        founding: Founding,
+        storage: Storage,
         directory: Directory,
         connect: Connect,
         clock: Clock,
@@ -42,37 +50,75 @@ class Mesh:
     ) -> None:
         self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
+        self.on_presence: Callable[[], None] = lambda: None
+        self.on_dismissed: Callable[[], None] = lambda: None
+        identity = storage.identity
+        assert identity.founding is not None
         self._me = settings.id
-        self._cluster_id = founding.cluster_id
-        self._disk_ids = {founder.broker: founder.disk_id for founder in founding.founders}
+        self._cluster_id = identity.founding.cluster_id
+        self._storage = storage
         self._lease_timeout_ms = settings.election_timeout_ms if settings.leases else None
         self._directory = directory
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
-        hello = partial(PeerHello, self._cluster_id, self._me, self._disk_ids[self._me], str(settings.address))
-        self._links = {
-            peer: Link(hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft, budget)
-            for peer in self._disk_ids
-            if peer != self._me
-        }
+        hello = partial(PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address))
+        self._new_link: Callable[[int], Link] = lambda peer: Link(
+            hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft, budget
+        )
+        self._links: dict[int, Link] = {}
+        self._unstarted: list[Link] = []
+        self._doorbell = Doorbell()
+        self._vetted = trio.Event()
+        self.follow_directory()
 
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
-            for link in self._links.values():
-                tasks.start_soon(link.run)
-            while self._links:
-                await self._clock.sleep(self._interval_s)
-                for session in self._sessions():
-                    session.tick()
+            tasks.start_soon(self._beat)
+            tasks.start_soon(self._vet)
+            while True:
+                while self._unstarted:
+                    tasks.start_soon(self._keep, self._unstarted.pop(0))
+                await self._doorbell.wait()
 
-    def objection_to(self, hello: PeerHello) -> str | None:
+    def follow_directory(self) -> None:
+        """Keep a link to each broker that the directory knows, and to no other."""
+        known = self._directory.known
+        for peer in known:
+            if peer != self._me and peer not in self._links:
+                self._links[peer] = self._new_link(peer)
+                self._unstarted.append(self._links[peer])
+                self._doorbell.ring()
+        for peer, link in self._links.items():
+            if peer not in known:
+                link.close()
+
+    async def wait_until_vetted(self) -> None:
+        """Until each peer has had a chance to say that this broker was removed while it was down.
+
+        Two that were written off together could otherwise elect each other, and take appends that are then lost.
+        """
+        await self._vetted.wait()
+
+    def describe_self(self, me: BrokerEntry) -> None:
+        self._directory.present[self._me] = me
+        for session in self._sessions():
+            session.send(Presence(me))
+
+    def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
         """Why the broker that sent this may not link up."""
+        if reason := self._mismatch(hello):
+            return Unwelcome(reason)
+        if hello.disk_id in self._directory.fenced:
+            return Dismissal()
+        if not self._directory.known:
+            return Unwelcome("it has been removed from the cluster", passing=True)
+        return self._directory.refuse_namesake(hello.sender, hello.disk_id)
+
+    def _mismatch(self, hello: PeerHello) -> str | None:
         if hello.cluster_id != self._cluster_id:
             return f"it belongs to another cluster, {self._cluster_id}: check the addresses in --peers"
         if hello.receiver != self._me:
             return f"it is broker {self._me}: check the addresses in --peers"
-        if hello.sender not in self._links or hello.disk_id != self._disk_ids[hello.sender]:
-            return f"it knows of no broker {hello.sender} with that data directory"
         if hello.channel is not Channel.KNOCK and hello.sender > self._me:
             return "the broker with the lower id dials"
         if hello.lease_timeout_ms != self._lease_timeout_ms:
@@ -86,6 +132,8 @@ class Mesh:
     def accept(self, hello: PeerHello, stream: ByteStream, frames: FrameReader) -> None:
         """Take over a connection that has been welcomed."""
         self._directory.note_address(hello.sender, Address.parse(hello.address))
+        self._directory.known.setdefault(hello.sender, Peer(hello.sender, hello.disk_id, hello.address, 0))
+        self.follow_directory()
         link = self._links[hello.sender]
         if hello.channel is Channel.KNOCK:
             link.knocked()
@@ -94,7 +142,7 @@ class Mesh:
             link.accept(hello, Connection(stream, frames, self._clock))
 
     def tell(self, peer: int, frame: Frame) -> None:
-        if session := self._links[peer].session:
+        if (link := self._links.get(peer)) and (session := link.session):
             session.send(frame)
 
     def tell_bulk(self, peer: int, frame: Frame) -> None:
@@ -123,17 +171,29 @@ class Mesh:
 
     def returned(self, peer: int, session: Session) -> None:
         self._directory.claims[peer] = {}
+        session.send(Presence(self._directory.present[self._me]))
         for partition, term in self._directory.claims[self._me].items():
             session.send(Claim(partition, term))
         for running in self.running():
             running.post(partial(running.raft.peer_returned, peer))
 
     def received(self, peer: int, frame: Frame) -> None:
+        if peer not in self._directory.known:
+            return  # it has just been fenced, and this was on its way
         if isinstance(frame, Addressed):
             # A replica that is not running has ended its vouches, and so is owed nothing.
             running = (supervisor := self.replicas.get(frame.partition)) and supervisor.running
             if running and running.me.incarnation == frame.receiver_incarnation:
                 running.receive(Member(peer, frame.sender_incarnation), frame.message)
+            elif self._storage.has_lost(frame.partition, frame.receiver_incarnation):
+                self.tell(peer, Lost(frame.partition, frame.receiver_incarnation))
+        elif isinstance(frame, Lost):
+            if running := (supervisor := self.replicas.get(frame.partition)) and supervisor.running:
+                running.post(partial(running.raft.member_lost, Member(peer, frame.incarnation)))
+        elif isinstance(frame, Presence):
+            self._directory.note_presence(frame.broker)
+            self.follow_directory()
+            self.on_presence()
         elif isinstance(frame, Claim):
             self._directory.note_claim(peer, frame.partition, frame.term)
         elif not isinstance(frame, Beat):
@@ -141,12 +201,33 @@ class Mesh:
 
     def lost(self, peer: int, heard_at_s: float) -> None:
         del self._directory.claims[peer]
+        self._directory.present.pop(peer, None)
         for running in self.running():
             running.post(partial(running.raft.peer_lost, peer, heard_at_s))
 
     def dead(self, peer: int) -> None:
         for running in self.running():
             running.post(partial(running.raft.peer_dead, peer))
+
+    def dismissed(self) -> None:
+        self.on_dismissed()
+
+    async def _keep(self, link: Link) -> None:
+        await link.run()
+        del self._links[link.peer]
+        self.follow_directory()  # its id may have been taken again
+
+    async def _beat(self) -> None:
+        while True:
+            await self._clock.sleep(self._interval_s)
+            for session in self._sessions():
+                session.tick()
+
+    async def _vet(self) -> None:
+        while not all(link.tried or link.session for link in self._links.values()):
+            await self._clock.sleep(self._interval_s / 10)
+        if self._storage.identity.disk_id not in self._directory.fenced:
+            self._vetted.set()
 
     def _sessions(self) -> list[Session]:
         return [link.session for link in self._links.values() if link.session]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import partial
+from itertools import zip_longest
 from random import Random
 
 from ...protocol.cluster import Topic
@@ -13,11 +14,12 @@ from ...protocol.replies import Reply, Routes
 from ...protocol.requests import Locate
 from .connection import Connection
 from .pool import Pool
-from .scheduler import Scheduler
+from .scheduler import Callback, Scheduler
 
 # A broker forwards without saying so, so only asking again shows that a leader has moved.
 _REFRESH_S = 1.0
 _REFRESH_LEADERLESS_S = 0.05
+WATCH_INTERVAL_S = 2.0
 
 
 class Route:
@@ -30,7 +32,19 @@ class Route:
         self.refreshing = False
         self.gone = False
         self.merges = True  # until a validator objects
+        self.watchers: dict[Callback, None] = {}  # called when the topic has gained partitions
+        self.watch_timer = 0
         self._turn = first_turn
+
+    def update(self, topic: Topic) -> None:
+        """A topic only gains partitions, so a word of fewer is from a broker that is behind."""
+        added = topic.partitions - self.topic.partitions
+        if added >= 0:
+            self.leaders += [None] * added
+            self.topic = topic
+        if added > 0:
+            for watcher in list(self.watchers):
+                watcher()
 
     def next_in_turn(self) -> int:
         self._turn = (self._turn + 1) % self.topic.partitions
@@ -62,12 +76,12 @@ class Router:
         route = self.routes.get(topic.name)
         if route is None or route.topic.id != topic.id:
             route = self.routes[topic.name] = Route(topic, self.random.randrange(topic.partitions))
-        route.topic = topic
+        route.update(topic)
         return route
 
     def learn(self, routes: Routes) -> Route:
         route = self.adopt(routes.topic)
-        route.leaders = [old if new is None else new for old, new in zip(route.leaders, routes.leaders, strict=True)]
+        route.leaders = [old if new is None else new for old, new in zip_longest(route.leaders, routes.leaders)]
         route.refreshed_at = self.scheduler.now()
         self.pool.learn(routes.addresses)
         return route
@@ -77,13 +91,34 @@ class Router:
         connection = self.pool.towards(leader)
         age_s = self.scheduler.now() - route.refreshed_at
         if connection and not route.refreshing and age_s >= (_REFRESH_LEADERLESS_S if leader is None else _REFRESH_S):
-            route.refreshing = True
-            connection.call(Locate(route.topic.name), partial(self._refreshed, route))
+            self._refresh(route, connection)
         return connection
+
+    def watch(self, route: Route, grown: Callback) -> Callback:
+        """Keep the route fresh, even while nothing is sent, until the result is called."""
+
+        def stop() -> None:
+            route.watchers.pop(grown, None)
+            if not route.watchers:
+                self.scheduler.cancel(route.watch_timer)
+
+        if not route.watchers and not route.topic.index_keys:  # such a topic never grows
+            route.watch_timer = self.scheduler.after(WATCH_INTERVAL_S, partial(self._poll, route))
+        route.watchers[grown] = None
+        return stop
 
     def doubt(self, route: Route, number: int, connection: Connection) -> None:
         route.leaders[number] = None
         self.pool.doubt(connection)
+
+    def _poll(self, route: Route) -> None:
+        route.watch_timer = self.scheduler.after(WATCH_INTERVAL_S, partial(self._poll, route))
+        if not route.refreshing and (connection := self.pool.any()):
+            self._refresh(route, connection)
+
+    def _refresh(self, route: Route, connection: Connection) -> None:
+        route.refreshing = True
+        connection.call(Locate(route.topic.name), partial(self._refreshed, route))
 
     def _refreshed(self, route: Route, reply: Reply) -> None:
         route.refreshing = False

@@ -7,17 +7,19 @@ durable. Writes go to neither, so whatever a power cut tears, the last synced co
 import struct
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import PurePath
 
 from msgspec import Struct
 
 from ..disk import Disk, File
-from .errors import Damaged, StorageError, disk_failure
+from .errors import Forgotten, StorageError, disk_failure
 from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
 from .metastore import ReplicaRow
 
 _FIELDS = struct.Struct("<QQQQQ20x")  # sequence, incarnation, then the mark
+_COMMITS = struct.Struct("<Q")  # of the metastore. It lies in the header's padding.
+_COMMITS_OFFSET = 32
 _COPIES = (0, 1, 2)
 _COPY_BYTES = 64
 _SLOT_BYTES = len(_COPIES) * _COPY_BYTES
@@ -70,6 +72,7 @@ class Marks:
     def __init__(self, file: File, path: PurePath) -> None:
         self.file = file
         self.failure: StorageError | None = None
+        self.commits = 0  # the metastore had made at least this many when the file was last written
         self._path = path
         self._slots: dict[int, MarkSlot] = {}
         self._changed: dict[MarkSlot, None] = {}
@@ -78,16 +81,16 @@ class Marks:
 
     @classmethod
     def open(cls, disk: Disk, path: PurePath, live_rows: Sequence[ReplicaRow]) -> "Marks":
-        """The caller syncs the directory."""
+        """The caller syncs the directory. A replica whose mark is gone with the file has none: see `slot`."""
         try:
             with closing(disk.open(path)) as file:
                 contents = file.read(0, file.size())
-            MARKS.check(path, contents[:FILE_HEADER_BYTES])
             create = False
-        except (FileNotFoundError, BadBytes) as error:
-            if live_rows:
-                raise Damaged(f"{path} is missing or has a damaged header, and replicas depend on it") from error
-            contents, create = MARKS.header, True
+        except FileNotFoundError:
+            contents, create = b"", True
+        with suppress(BadBytes):  # each mark has a checksum of its own
+            MARKS.check(path, contents[:FILE_HEADER_BYTES])
+        contents = MARKS.header + contents[FILE_HEADER_BYTES:]
         with ExitStack() as cleanup:
             marks = cls(cleanup.enter_context(closing(disk.open(path, create=create))), path)
             # After a failed fsync the cache may show marks that the disk does not have.
@@ -95,6 +98,9 @@ class Marks:
             marks.file.sync()
             for row in live_rows:
                 marks._load(row, contents)
+            counted = contents[_COMMITS_OFFSET : _COMMITS_OFFSET + _COMMITS.size]
+            if len(counted) == _COMMITS.size and contents.startswith(with_checksum(counted), _COMMITS_OFFSET):
+                (marks.commits,) = _COMMITS.unpack(counted)
             cleanup.pop_all()
         return marks
 
@@ -104,7 +110,7 @@ class Marks:
 
     def slot(self, row: ReplicaRow) -> MarkSlot:
         if row.slot not in self._slots:
-            raise Damaged(f"slot {row.slot} of {self._path} has no intact mark for partition {row.partition}")
+            raise Forgotten(f"slot {row.slot} of {self._path} has no intact mark for partition {row.partition}")
         return self._slots[row.slot]
 
     def assign(self, row: ReplicaRow, start_index: int) -> None:
@@ -113,6 +119,11 @@ class Marks:
         self.file.write(_offset(row.slot, 0), _encode(0, row.incarnation, mark) * len(_COPIES))
         slot = self._slots[row.slot] = MarkSlot(self, row.slot, row.incarnation, mark, sequence=0, copy=0)
         self.note_change(slot)
+
+    def note_commits(self, commits: int) -> None:
+        """Like a mark, the count may lag and never leads, so it needs no sync and a failure to write it is no harm."""
+        with suppress(OSError):
+            self.file.write(_COMMITS_OFFSET, with_checksum(_COMMITS.pack(commits)))
 
     def note_change(self, slot: MarkSlot) -> None:
         with self._changed_lock:

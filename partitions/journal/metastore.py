@@ -9,7 +9,7 @@ from ...protocol.ids import PartitionId
 from ..raft.entries import Member
 
 
-class Founder(Struct, frozen=True):
+class Peer(Struct, frozen=True):
     broker: int
     disk_id: str
     address: str
@@ -18,13 +18,16 @@ class Founder(Struct, frozen=True):
 
 class Founding(Struct, frozen=True):
     cluster_id: str
-    founders: tuple[Founder, ...]
+    founders: tuple[Peer, ...]
 
 
 class Identity(Struct, frozen=True):
     broker: int
     disk_id: str
     founding: Founding | None = None
+    peers: tuple[Peer, ...] = ()  # the cluster's brokers as last known, for finding them without a catalog
+    fenced: tuple[str, ...] = ()  # the disk ids of brokers that have been removed
+    commits: int = 0  # counts the metastore's. The marks file has a copy, which shows if the newest go missing.
 
 
 class ReplicaRow(Struct, frozen=True):
@@ -47,5 +50,8 @@ class Metastore(Protocol):
 
     def save(self, identity: Identity | None, rows: Sequence[ReplicaRow]) -> None:
         """Atomic and durable. Each row replaces its partition's, and an identity of None keeps the saved one."""
+
+    def set_aside(self) -> None:
+        """After `load` has raised Damaged: keep what is there under another name, and begin again empty."""
 
     def close(self) -> None: ...

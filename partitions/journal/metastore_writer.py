@@ -12,6 +12,7 @@ from ...protocol.ids import PartitionId
 from ..disk import Disk
 from ..raft.entries import Member
 from .errors import StorageError, disk_failure
+from .marks import Marks
 from .metastore import Identity, Metastore, ReplicaRow
 
 
@@ -26,18 +27,27 @@ class Retirement(Struct, frozen=True):
     partition: PartitionId
 
 
-Change = Identity | ReplicaRow | Vote | Retirement
+class Amendment(Struct, frozen=True):
+    """Gives the identity as it is to be, from what it is by then."""
+
+    amend: Callable[[Identity], Identity]
+
+
+Change = Amendment | ReplicaRow | Vote | Retirement
 
 
 class MetastoreWriter:
     """Lives on the event loop. `identity` and `rows` show only what is durable."""
 
-    def __init__(self, disk: Disk, metastore: Metastore, identity: Identity, rows: Sequence[ReplicaRow]) -> None:
+    def __init__(
+        self, disk: Disk, metastore: Metastore, marks: Marks, identity: Identity, rows: Sequence[ReplicaRow]
+    ) -> None:
         self.identity = identity
         self.rows = {row.partition: row for row in rows}
         self.failure: StorageError | None = None
         self._disk = disk
         self._metastore = metastore
+        self._marks = marks
         self._changes: list[Change] = []
         self._callbacks: list[Callable[[], None]] = []
         self._waiters: list[trio.Event] = []
@@ -75,17 +85,21 @@ class MetastoreWriter:
         callbacks = self._callbacks
         self._changes, self._callbacks = [], []
         self._disk.submit(
-            partial(self._metastore.save, identity, list(rows.values())),
+            partial(self._save, identity, list(rows.values())),
             partial(self._finish, identity, rows, callbacks),
         )
 
-    def _merge(self, changes: list[Change]) -> tuple[Identity | None, dict[PartitionId, ReplicaRow]]:
+    def _save(self, identity: Identity, rows: list[ReplicaRow]) -> None:
+        self._metastore.save(identity, rows)
+        self._marks.note_commits(identity.commits)
+
+    def _merge(self, changes: list[Change]) -> tuple[Identity, dict[PartitionId, ReplicaRow]]:
         """Changes meet their rows only now, so that none can undo another that was saved while it waited."""
-        identity = None
+        identity = replace(self.identity, commits=self.identity.commits + 1)
         rows: dict[PartitionId, ReplicaRow] = {}
         for change in changes:
-            if isinstance(change, Identity):
-                identity = change
+            if isinstance(change, Amendment):
+                identity = change.amend(identity)
             elif isinstance(change, ReplicaRow):
                 rows[change.partition] = change
             else:
@@ -98,7 +112,7 @@ class MetastoreWriter:
 
     def _finish(
         self,
-        identity: Identity | None,
+        identity: Identity,
         rows: dict[PartitionId, ReplicaRow],
         callbacks: list[Callable[[], None]],
         result: Outcome[None],
@@ -108,7 +122,7 @@ class MetastoreWriter:
             self.fail(error if isinstance(error, StorageError) else disk_failure("write the metastore", error))
         if self.failure is not None:
             return
-        self.identity = identity or self.identity
+        self.identity = identity
         self.rows.update(rows)
         for done in callbacks:
             done()

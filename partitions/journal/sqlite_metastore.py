@@ -4,6 +4,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +43,16 @@ class SqliteMetastore:
             if identity is not None:
                 database.table("identity").insert(_stored("broker", identity), replace=True)
             database.table("replicas").insert_all((_stored(str(row.partition), row) for row in rows), replace=True)
+
+    def set_aside(self) -> None:
+        with self._lock:
+            if self._database is not None:
+                self._database.close()
+                self._database = None
+            aside = next(name for n in count(1) if not Path(name := f"{self._path}.{n}.aside").exists())
+            for suffix in ("", "-wal", "-shm"):  # SQLite discards a log that it finds beside a new database
+                if (path := Path(f"{self._path}{suffix}")).exists():
+                    path.rename(aside + suffix)
 
     def close(self) -> None:
         with self._lock:

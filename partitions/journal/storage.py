@@ -1,6 +1,5 @@
 """One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
 
-import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -19,16 +18,17 @@ from ..raft.entries import Entry, Member, Snapshot
 from .directory import ReplicaDirectory
 from .errors import Damaged, StorageError, disk_failure
 from .file_cache import FileCache
+from .incarnations import version_on
 from .journal import Journal, Recovered
 from .marks import Mark, Marks
-from .metastore import Founding, Identity, Metastore, ReplicaRow
-from .metastore_writer import MetastoreWriter, Retirement, Vote
+from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
+from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
 from .recovery import Recovery
+from .shelf import Aside, Shelf, name_of, parse_name
 from .sidecars import Sidecars
 
 _MARKS = "marks"
 _REPLICAS = "replicas"
-_REPLICA_NAME = re.compile(r"[0-9a-f]{32}-[0-9]+-[0-9a-f]{16}")
 _MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
 _CREATION_JOBS = 8  # a file system commits syncs that overlap together
 
@@ -41,49 +41,52 @@ class NewReplica(Struct, frozen=True):
 
 
 class Storage:
-    """Made by `open`. A replica exists from the commit of its row until the commit of its retirement."""
+    """Made by `open`. A replica exists from the commit of its row until the commit of its retirement.
+
+    A metastore that is missing, damaged or behind may have lost any vote. The directory then takes a new disk id, which
+    makes every replica that it held a stranger, and their files are set aside. `amnesia` says why, until a restart.
+    """
 
     def __init__(self, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> None:
+        self.amnesia: str | None = None
         self._disk = disk
         self._metastore = metastore
-        self._replicas_path = root / _REPLICAS
         self._files = FileCache(disk)
         self._sidecars = Sidecars(disk)
+        self._shelf = shelf = Shelf(disk, self._files, root / _REPLICAS)
+        self._reserved_slots: set[int] = set()  # of replicas that are being made
         with ExitStack() as cleanup, _explaining(f"open the data directory {root}"):
             cleanup.callback(metastore.close)
-            identity, rows = metastore.load()
-            if identity is not None and identity.broker != broker:
-                raise StorageError(
-                    f"{root} belongs to broker {identity.broker}, and this is broker {broker}:"
-                    f" start it with id {identity.broker}, or give it a data directory of its own"
-                )
-            if identity is None:
-                disk.make_directory(root)
-                # Whoever made it may have been killed before syncing it. A parent that is closed to us is not our work.
-                with suppress(PermissionError):
-                    disk.sync_directory(root.parent)
-            disk.make_directory(self._replicas_path)
-            names = disk.names(self._replicas_path)
-            if identity is None and (names or rows):
-                raise Damaged(f"{root} holds replicas, and its metastore is missing or has lost the broker's identity")
+            identity, rows = self._load(root, broker)
+            names = shelf.open()
             self._marks = Marks.open(disk, root / _MARKS, [row for row in rows if not row.retired])
             cleanup.enter_context(closing(self._marks))
             disk.sync_directory(root)
-            if identity is None:
-                identity = Identity(broker, disk_id)
+            known = {name_of(row): row for row in rows}
+            unfinished = [name for name in names if name not in known and shelf.is_unfinished(name)]
+            shelf.destroy([*unfinished, *(name for name in names if name in known and known[name].retired)])
+            strays = [name for name in names if name not in known and name not in unfinished]
+            self._orphans = [name for name in strays if shelf.has_entries(name)]
+            self.strays = [shelf.path / name for name in strays if name not in self._orphans]
+            if identity is not None and self._is_behind(identity, rows):
+                self.amnesia = f"the metastore in {root} has lost its newest changes"
+                shelf.set_aside([name for name, row in known.items() if not row.retired])
+                rows = [replace(row, retired=True) for row in rows]
+                identity = replace(identity, disk_id=disk_id, commits=max(identity.commits, self._marks.commits))
+                metastore.save(identity, rows)
+            elif identity is None:
+                identity = Identity(broker, disk_id, commits=self._marks.commits)
                 metastore.save(identity, [])
-            known = {_directory_name(row): row for row in rows}
-            unfinished = [name for name in names if name not in known and self._is_unfinished(name)]
-            self._destroy([*unfinished, *(name for name in names if name in known and known[name].retired)])
-            self.strays = [self._replicas_path / name for name in names if name not in known and name not in unfinished]
-            # A metastore that has lost its newest rows leaves these. They may be the only copy of their records.
-            self._orphans = {path.name for path in self.strays if self._has_entries(path)}
+            if identity.founding is not None:
+                self._set_orphans_aside()
+            elif self._orphans or shelf.aside:  # they stay as they are for now, in case the metastore is put back
+                self.amnesia = self.amnesia or f"{root} holds replicas, and its metastore is missing"
             cleanup.pop_all()
-        self._writer = MetastoreWriter(disk, metastore, identity, rows)
+        self._writer = MetastoreWriter(disk, metastore, self._marks, identity, rows)
 
     @classmethod
     async def open(cls, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> "Storage":
-        """`disk_id` is used only if the directory is new. If this fails, it closes the metastore."""
+        """`disk_id` is used only if the directory needs a new one. If this fails, it closes the metastore."""
         return await run_job(disk, partial(cls, disk, metastore, root, broker, disk_id))
 
     @property
@@ -95,46 +98,78 @@ class Storage:
         """The rows as they are on disk, retired ones included. A vote shows here just before its `done` is called."""
         return self._writer.rows
 
-    async def save_founding(self, founding: Founding) -> None:
-        await self._writer.commit([replace(self.identity, founding=founding)])
+    @property
+    def aside(self) -> list[Aside]:
+        """Copies that no replica owns any more. Any may be the last of its records, so none is ever deleted."""
+        return self._shelf.aside
+
+    async def save_founding(self, founding: Founding, peers: tuple[Peer, ...] = ()) -> None:
+        if self._orphans:
+            with _explaining(f"set replicas aside in {self._shelf.path}"):
+                await run_job(self._disk, self._set_orphans_aside)
+        await self._writer.commit([Amendment(partial(replace, founding=founding, peers=peers))])
+
+    def save_roster(self, peers: tuple[Peer, ...], fenced: tuple[str, ...], done: Callable[[], None]) -> None:
+        self._writer.submit([Amendment(partial(replace, peers=peers, fenced=fenced))], done)
 
     def save_vote(self, partition: PartitionId, term: int, vote: Member | None, done: Callable[[], None]) -> None:
         """`done` runs once it is durable, or once it is moot because the replica has been retired."""
         self._writer.submit([Vote(partition, self.replicas[partition].incarnation, term, vote)], done)
 
-    def is_orphaned(self, new: NewReplica) -> bool:
-        """Whether this replica has lived here before, and the metastore has forgotten it. It cannot be made again."""
-        return _directory_name(new) in self._orphans
+    def has_lost(self, partition: PartitionId, incarnation: int) -> bool:
+        """Whether that member of this broker's is gone for good. If not, it is here or may yet be made."""
+        disk_id, row = self.identity.disk_id, self.replicas.get(partition)
+        if version_on(disk_id, incarnation) is None:
+            return True
+        if row is None or version_on(disk_id, row.incarnation) is None:
+            return False
+        return row.retired if incarnation == row.incarnation else incarnation < row.incarnation
 
     async def create_replicas(self, wanted: Sequence[NewReplica]) -> list[ReplicaRow]:
         """All or none. Their files are durable before their rows commit, so a row's missing file is always damage."""
         if not wanted:
             return []
         self._check_new(wanted)
-        taken = {row.slot for row in self.replicas.values() if not row.retired}
+        taken = {row.slot for row in self.replicas.values() if not row.retired} | self._reserved_slots
         free_slots = (slot for slot in count() if slot not in taken)
         rows = [ReplicaRow(new.partition, new.incarnation, new.version, next(free_slots)) for new in wanted]
-        starts = [(row, new.start) for row, new in zip(rows, wanted, strict=True)]
-        shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
-        with _explaining(f"create replicas in {self._replicas_path}"):
-            # A new row replaces a retired one, which is all that says that its files, if any are left, may be deleted.
-            if replaced := [_directory_name(old) for row in rows if (old := self.replicas.get(row.partition))]:
-                await run_job(self._disk, partial(self._destroy, replaced))
-            await _run_jobs(self._disk, [partial(self._create_directories, share) for share in shares])
-            await run_job(self._disk, partial(self._finish_creating, starts))
-        await self._writer.commit(rows)
-        if self.strays:
-            names = {_directory_name(row) for row in rows}
-            self.strays = [path for path in self.strays if path.name not in names]
+        self._reserved_slots.update(row.slot for row in rows)
+        try:
+            await self._create_files([(row, new.start) for row, new in zip(rows, wanted, strict=True)])
+            await self._writer.commit(rows)
+        finally:
+            self._reserved_slots.difference_update(row.slot for row in rows)
+        names = {name_of(row) for row in rows}
+        self.strays = [path for path in self.strays if path.name not in names]
         return rows
 
-    async def retire_replicas(self, partitions: Sequence[PartitionId]) -> None:
+    async def retire_replicas(self, partitions: Sequence[PartitionId], *, keep_files: bool = False) -> None:
         """Their journals must be closed. If deleting their files fails or is cut short, `open` finishes it."""
         rows = [row for partition in dict.fromkeys(partitions) if not (row := self.replicas[partition]).retired]
-        if rows:
-            await self._writer.commit([Retirement(row.partition) for row in rows])
-            with _explaining(f"delete replicas in {self._replicas_path}"):
-                await run_job(self._disk, partial(self._destroy, [_directory_name(row) for row in rows]))
+        if not rows:
+            return
+        names = [name_of(row) for row in rows]
+        if keep_files:  # first, since a retired row says that its files may go
+            with _explaining(f"set replicas aside in {self._shelf.path}"):
+                await run_job(self._disk, partial(self._shelf.set_aside, names))
+        await self._writer.commit([Retirement(row.partition) for row in rows])
+        if not keep_files:
+            with _explaining(f"delete replicas in {self._shelf.path}"):
+                await run_job(self._disk, partial(self._shelf.destroy, names))
+
+    async def salvage(self, copy: Aside) -> None:
+        """Give the copy's files to the replica of its partition, which must be empty and closed.
+
+        Nothing says any longer how far they were durable, so the replica has whatever it can read of them.
+        """
+        row = self.replicas[copy.partition]
+
+        def job() -> None:
+            self._marks.assign(row, self._shelf.bring_back(copy, name_of(row)))
+            self._marks.sync()
+
+        with _explaining(f"bring back {copy.path}"):
+            await run_job(self._disk, job)
 
     def open_journal(
         self,
@@ -144,11 +179,12 @@ class Storage:
         lost: Container[int] = (),
     ) -> tuple[Journal, Recovered]:
         """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
-        return Recovery(self._directory(row), self._sidecars, self._marks.slot(row), lost).run(restore, replay)
+        directory = self._shelf.directory(name_of(row))
+        return Recovery(directory, self._sidecars, self._marks.slot(row), lost).run(restore, replay)
 
     def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Mark]:
         """To read from, whether or not its journal is open."""
-        return self._directory(row), self._marks.slot(row).mark
+        return self._shelf.directory(name_of(row)), self._marks.slot(row).mark
 
     async def run(self, clock: Clock) -> None:
         """Sync the marks as they change. Raises StorageError once the broker can no longer keep its promises."""
@@ -174,51 +210,65 @@ class Storage:
         if len({new.partition for new in wanted}) < len(wanted):
             raise ValueError("a broker holds one replica of a partition, and two were asked for")
         for new in wanted:
-            if self.is_orphaned(new):
-                raise Damaged(f"{self._replicas_path / _directory_name(new)} has entries, and no row in the metastore")
             old = self.replicas.get(new.partition)
             if old is not None and not old.retired:
                 raise ValueError(f"there is a replica of {new.partition} already: retire it first")
             if old is not None and old.incarnation == new.incarnation:
                 raise ValueError(f"incarnation {new.incarnation} of {new.partition} was retired, and cannot return")
 
-    def _is_unfinished(self, name: str) -> bool:
-        """Whether a directory without a row is what a crash left of a creation, which may never be asked for again."""
-        directory = ReplicaDirectory(self._disk, self._files, self._replicas_path / name)
+    def _load(self, root: PurePath, broker: int) -> tuple[Identity | None, list[ReplicaRow]]:
         try:
-            return bool(_REPLICA_NAME.fullmatch(name)) and directory.is_as_created()
-        except (NotADirectoryError, PermissionError):
-            return False
+            identity, rows = self._metastore.load()
+            if identity is None and rows:
+                raise Damaged(f"the metastore in {root} has lost the broker's identity")
+        except Damaged as damage:
+            self.amnesia = damage.args[0]
+            self._metastore.set_aside()
+            identity, rows = None, []
+        if identity is None:
+            self._disk.make_directory(root)
+            # Whoever made it may have been killed before syncing it. A parent that is closed to us is not our work.
+            with suppress(PermissionError):
+                self._disk.sync_directory(root.parent)
+        elif identity.broker != broker:
+            raise StorageError(
+                f"{root} belongs to broker {identity.broker}, and this is broker {broker}:"
+                f" start it with id {identity.broker}, or give it a data directory of its own"
+            )
+        return identity, rows
 
-    def _has_entries(self, path: PurePath) -> bool:
-        try:
-            return ReplicaDirectory(self._disk, self._files, path).has_entries()
-        except (NotADirectoryError, PermissionError):  # not ours, such as lost+found
-            return False
+    def _is_behind(self, identity: Identity, rows: list[ReplicaRow]) -> bool:
+        """The marks have seen a later commit, or a replica has lived here that the metastore never heard of."""
+        newest = {row.partition: version_on(identity.disk_id, row.incarnation) for row in rows}
+        for partition, incarnation in filter(None, map(parse_name, self._orphans)):
+            version, recorded = version_on(identity.disk_id, incarnation), newest.get(partition)
+            if version is not None and (recorded is None or version > recorded):
+                return True
+        return identity.commits < self._marks.commits
+
+    def _set_orphans_aside(self) -> None:
+        if self._orphans:
+            self._shelf.set_aside(self._orphans)
+            self._orphans = []
+
+    async def _create_files(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
+        shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
+        with _explaining(f"create replicas in {self._shelf.path}"):
+            # A new row replaces a retired one, which is all that says that its files, if any are left, may be deleted.
+            if replaced := [name_of(old) for row, _ in starts if (old := self.replicas.get(row.partition))]:
+                await run_job(self._disk, partial(self._shelf.destroy, replaced))
+            await _run_jobs(self._disk, [partial(self._create_directories, share) for share in shares])
+            await run_job(self._disk, partial(self._finish_creating, starts))
 
     def _create_directories(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
         for row, start in starts:
-            self._directory(row).create(start)
+            self._shelf.directory(name_of(row)).create(start)
 
     def _finish_creating(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
-        self._disk.sync_directory(self._replicas_path)
+        self._disk.sync_directory(self._shelf.path)
         for row, start in starts:
             self._marks.assign(row, start.index)
         self._marks.sync()
-
-    def _destroy(self, names: list[str]) -> None:
-        present = set(self._disk.names(self._replicas_path))
-        for name in names:
-            if name in present:
-                ReplicaDirectory(self._disk, self._files, self._replicas_path / name).destroy()
-        self._disk.sync_directory(self._replicas_path)
-
-    def _directory(self, row: ReplicaRow) -> ReplicaDirectory:
-        return ReplicaDirectory(self._disk, self._files, self._replicas_path / _directory_name(row))
-
-
-def _directory_name(row: ReplicaRow | NewReplica) -> str:
-    return f"{row.partition}-{row.incarnation:016x}"
 
 
 @contextmanager

@@ -2,10 +2,14 @@
 
 It pipelines while the logs are believed to match. After a refusal it probes, with one empty append at a time, until
 they are known to. If the follower needs entries that have been compacted away, it sends a snapshot first.
+
+What it reads back from the disk comes out of the broker's allowance, with two exceptions. A follower that commits are
+waiting for pays nothing. And any follower gets as much free as the log has grown, so it always gains on the leader.
 """
 
 import math
 from collections import deque
+from collections.abc import Callable
 from enum import Enum, auto
 
 from .effects import LoadEntries, LoadSnapshot
@@ -22,7 +26,7 @@ class Mode(Enum):
 
 
 class LeaderAppender:
-    def __init__(self, state: ReplicaState, follower: Member, next_index: int) -> None:
+    def __init__(self, state: ReplicaState, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
         self.follower = follower
         self.mode = Mode.PIPELINE
         self.match_index = 0  # never falls
@@ -36,6 +40,9 @@ class LeaderAppender:
         self._chunk_patience_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
         self._pinned_index = -1  # of the latest snapshot that the follower needed
         self._pinned_until_s = -math.inf
+        self._may_wait = may_wait
+        self._resume_at_s = -math.inf
+        self._settled_bytes: int | None = None  # how much of the log's growth has been used up as free bytes
 
     def replicate(self) -> None:
         """Send whatever the window has room for."""
@@ -49,7 +56,11 @@ class LeaderAppender:
             if self.next_index <= log.start_index:
                 self.probe()
             elif entries := log.cached_from(self.next_index, settings.max_append_bytes):
+                self._settled_bytes = None
                 self._send(entries)
+            elif self._state.now_s < self._resume_at_s and self._may_wait():
+                self._state.catch_up_at_s = min(self._state.catch_up_at_s, self._resume_at_s)
+                return
             else:
                 self._loading = True
                 last_index = log.first_cached_index - 1
@@ -59,7 +70,7 @@ class LeaderAppender:
         """Take all that is in flight for lost, and ask whether the follower has the entry before `next_index`."""
         self._in_flight.clear()
         self._in_flight_bytes = 0
-        self._snapshot = None
+        self._snapshot = self._settled_bytes = None
         self._waiting_since_s = self._state.now_s
         start_index = self._state.log.start_index
         if self.next_index > start_index:
@@ -120,12 +131,21 @@ class LeaderAppender:
         self._loading = False
         wanted = self.mode is Mode.PIPELINE and self.next_index > self._state.log.start_index
         if wanted and entries and entries[0].index == self.next_index:
+            self._pay(sum(map(entry_bytes, entries)))
             self._send(entries)
 
     def on_snapshot_loaded(self, snapshot: Snapshot) -> None:
         if self.mode is Mode.SNAPSHOT and self._snapshot is None and snapshot.index == self._pinned_index:
             self._snapshot = OutgoingSnapshot(snapshot)
             self._send_chunk(self._snapshot)
+
+    def _pay(self, size_bytes: int) -> None:
+        state, appended_bytes = self._state, self._state.log.appended_bytes
+        settled_bytes = appended_bytes if self._settled_bytes is None else self._settled_bytes
+        free_bytes = min(size_bytes, appended_bytes - settled_bytes)
+        self._settled_bytes = settled_bytes + free_bytes
+        if size_bytes > free_bytes and self._may_wait():
+            self._resume_at_s = state.allowance.spend(size_bytes - free_bytes, state.now_s)
 
     def _send(self, entries: list[Entry]) -> None:
         state = self._state
@@ -145,4 +165,6 @@ class LeaderAppender:
     def _send_chunk(self, snapshot: OutgoingSnapshot) -> None:
         state = self._state
         self._waiting_since_s = state.now_s
-        state.send(self.follower, snapshot.chunk(state.term, state.settings.snapshot_chunk_bytes))
+        chunk = snapshot.chunk(state.term, state.settings.snapshot_chunk_bytes)
+        self._pay(len(chunk.data))
+        state.send(self.follower, chunk)

@@ -13,6 +13,7 @@ class Contact:
         self.vouched = False  # the follower has accepted a vouch that still stands
         self.willing = False  # to take over, as of its latest reply
         self.disk_stalled = False
+        self.in_doubt = False  # it has not answered since its vouch ended, and may have lost its disk meanwhile
         self.answered_round = 0
         self.loyal_from_s = -math.inf  # when we sent the newest heartbeat that it has answered
         self.announced_commit_index = 0
@@ -44,10 +45,11 @@ class Contact:
         self.disk_stalled = reply.disk_stalled
         if reply.round > self._last_void_round:
             self.vouched = self._state.settings.vouching
-            self.willing = reply.willing
+            self.willing, self.in_doubt = reply.willing, False
 
     def end_vouch(self, last_round: int, heard_at_s: float) -> None:
         if self.vouched:
             self._heard_at_s = max(self._heard_at_s, heard_at_s)
         self.vouched = self.willing = False
+        self.in_doubt = True
         self._last_void_round = last_round

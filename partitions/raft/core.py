@@ -9,7 +9,7 @@ from random import Random
 
 from .effects import Effect
 from .election import deserves_vote, may_stand
-from .entries import Entry, Member, Snapshot
+from .entries import Configuration, ConfigurationEntry, Entry, Member, Snapshot
 from .log import RaftLog
 from .messages import FROM_LEADER, REPLIES, Message, RequestVote, StaleTerm, VoteReply, VouchEnded
 from .roles.candidate import CandidateRole
@@ -119,6 +119,16 @@ class Raft:
         """While it is, hand leadership to a voter that is not, and take it only by an election."""
         self.state.impaired = impaired
 
+    def seize(self, version: int) -> None:
+        """Become the only voter without anyone's consent. This is not Raft: what only the others hold is lost.
+
+        It is for a group whose majority is gone for good, once those members have been shut out.
+        """
+        state, log = self.state, self.log
+        self._follow_term(state.term + 1, vote=state.me)
+        log.append([ConfigurationEntry(log.last_index + 1, state.term, Configuration((state.me,), version=version))])
+        self._become(Become.PRE_CANDIDATE)
+
     # What the disk reports.
 
     def vote_saved(self, term: int, vote: Member | None) -> None:
@@ -143,6 +153,7 @@ class Raft:
     def peer_lost(self, broker: int, heard_at_s: float) -> None:
         """Messages to and from the broker may have been lost, and none gets through until `peer_returned`."""
         self.state.unreachable.add(broker)
+        self.state.lost = {member for member in self.state.lost if member.broker != broker}  # it will say so again
         self.role.on_peer_lost(broker, heard_at_s)
 
     def peer_dead(self, broker: int) -> None:
@@ -152,6 +163,14 @@ class Raft:
     def peer_returned(self, broker: int) -> None:
         self.state.unreachable.discard(broker)
         self.role.on_peer_returned(broker)
+
+    def member_lost(self, member: Member) -> None:
+        """The member's own broker says that it has lost what it promised, and will never speak again."""
+        state = self.state
+        if member not in state.lost and self.log.configuration.is_voter(member):
+            state.lost.add(member)
+            if isinstance(self.role, CandidateRole) and state.electorate.has_quorum(state.me.__eq__):
+                self._become(Become.PRE_CANDIDATE)  # the round under way still waits for that vote
 
     def _on_request_vote(self, candidate: Member, request: RequestVote) -> None:
         state = self.state

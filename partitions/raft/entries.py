@@ -1,6 +1,6 @@
 """What a Raft log holds. Entries and snapshots are the same on every replica, in memory, on the wire and on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from msgspec import Struct
@@ -42,6 +42,19 @@ class Configuration(Struct, frozen=True, array_like=True):
     def has_quorum(self, agrees: Callable[[Member], bool]) -> bool:
         """A replica that is joining knows of no voters yet, and so of no quorum."""
         return bool(self.voters and self.quorum_value(agrees))
+
+    def excusing(self, lost: Container[Member]) -> "Configuration":
+        """Who decides, given members that are gone for good. Of two voters, the one that is left decides alone.
+
+        Every majority of two includes it, so it holds every commit, and no rival has won without its vote.
+        Of three or more, the others must still make a majority: the lost one may have been part of any.
+        """
+
+        def deciding(half: tuple[Member, ...]) -> tuple[Member, ...]:
+            intact = tuple(voter for voter in half if voter not in lost)
+            return intact if len(half) == 2 and intact else half
+
+        return Configuration(deciding(self.voters), deciding(self.outgoing))
 
 
 def _majority_value(voters: tuple[Member, ...], value_of: Callable[[Member], Number]) -> Number:

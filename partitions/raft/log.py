@@ -30,6 +30,7 @@ class RaftLog:
         self.cached: list[Entry] = []  # ends at last_index
         self.cached_bytes = 0
         self.backlog_bytes = 0
+        self.appended_bytes = 0  # since it was opened
         self._terms = [run for run in terms if run.index <= commit_index]
         self._configurations = [(commit_index, configuration)]  # the committed one, then any that follow it
         self._extend(tail)
@@ -154,6 +155,7 @@ class RaftLog:
             size_bytes = entry_bytes(entry)
             self.cached_bytes += size_bytes
             self.backlog_bytes += size_bytes
+            self.appended_bytes += size_bytes
         self.cached += entries
 
     def _write(self, change: LogChange) -> None:

@@ -9,13 +9,14 @@ from .entries import Configuration, Member
 
 
 class MembershipGoal(Struct, frozen=True, array_like=True):
-    """The wanted voters. A goal never overrides one of a higher version."""
+    """The wanted voters, and those that follow without a vote. A goal never overrides one of a higher version."""
 
     voters: tuple[Member, ...]
     version: int
+    learners: tuple[Member, ...] = ()
 
     def is_met_by(self, configuration: Configuration) -> bool:
-        settled = not configuration.joint and not configuration.learners
+        settled = not configuration.joint and set(configuration.learners) == set(self.learners)
         return settled and configuration.version == self.version and set(configuration.voters) == set(self.voters)
 
 
@@ -42,10 +43,11 @@ def next_step(
     if goal is None or goal.version < current.version:
         return None
     newcomers = tuple(member for member in goal.voters if member not in current.voters)
-    if newcomers != current.learners or goal.version > current.version:
-        return Configuration(current.voters, learners=newcomers, version=goal.version)
+    onlookers = tuple(member for member in goal.learners if member not in current.voters)
+    if newcomers + onlookers != current.learners or goal.version > current.version:
+        return Configuration(current.voters, learners=newcomers + onlookers, version=goal.version)
     if goal.is_met_by(current) or not all(map(caught_up, newcomers)):
         return None
-    promoted = Configuration(goal.voters, outgoing=current.voters, version=goal.version)
+    promoted = Configuration(goal.voters, outgoing=current.voters, learners=onlookers, version=goal.version)
     # A joint configuration cannot be taken back, so it is entered only when its new half is able to commit.
     return promoted if Configuration(goal.voters).has_quorum(caught_up) else None

@@ -1,13 +1,17 @@
 """What a replica keeps from role to role, and the rule that no message leaves before its term and vote are on disk."""
 
 import math
+from collections import deque
 from random import Random
 
+from .allowance import Allowance
 from .effects import Effect, SaveVote, Send
-from .entries import Member
+from .entries import Configuration, Member
 from .log import RaftLog
 from .messages import Message, VouchEnded
 from .settings import RaftSettings
+
+_MAX_HELD = 256  # messages that wait for a vote to be saved. The oldest are dropped, as a network might drop them.
 
 
 class ReplicaState:
@@ -32,11 +36,19 @@ class ReplicaState:
 
         self.priorities: tuple[int, ...] = ()  # brokers, with the preferred leader first
         self.unreachable: set[int] = set()  # brokers
+        self.lost: set[Member] = set()  # their own brokers have said that these will never speak again
+        self.allowance = Allowance()
+        self.catch_up_at_s = math.inf  # when the first follower that waits for the allowance may go on
         self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
         self.retiring = False  # the broker is about to stop
         self.impaired = False  # it cannot serve every request, so it leads only for want of another
         self.disk_busy_since_s = math.inf  # with no write finishing
-        self._held: list[Send] = []
+        self._held: deque[Send] = deque(maxlen=_MAX_HELD)
+
+    @property
+    def electorate(self) -> Configuration:
+        """Whose majorities elect, commit and confirm reads."""
+        return self.log.configuration.excusing(self.lost) if self.lost else self.log.configuration
 
     @property
     def disk_stalled(self) -> bool:
@@ -61,7 +73,7 @@ class ReplicaState:
 
     def end_vouch(self, peer: Member) -> None:
         """This promises nothing, so it need not wait for the disk. A held acceptance must not follow it out."""
-        self._held = [send for send in self._held if send.to != peer]
+        self._held = deque((send for send in self._held if send.to != peer), _MAX_HELD)
         self.emit(Send(peer, VouchEnded(self.term)))
 
     def set_term_and_vote(self, term: int, vote: Member | None) -> None:

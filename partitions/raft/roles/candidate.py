@@ -17,7 +17,7 @@ class CandidateRole(Role):
             state.set_term_and_vote(state.term + 1, state.me)
         term = state.term + 1 if pre_vote else state.term
         self._request = RequestVote(term, state.log.last_index, state.log.last_term, pre_vote, invited)
-        self._votes = VoteQuorum(state.log.configuration)
+        self._votes = VoteQuorum(state.electorate)
         self._votes.grant(state.me)
         self._give_up_at_s = state.now_s + election_timeout_s(state)
         self._ask_at_s = state.now_s

@@ -42,7 +42,7 @@ class LeaderRole(Role):
 
     @property
     def deadline_s(self) -> float:
-        return min(self._beat_at_s, self.handover.deadline_s)
+        return min(self._beat_at_s, self.handover.deadline_s, self.state.catch_up_at_s)
 
     @property
     def loyal(self) -> bool:
@@ -167,7 +167,7 @@ class LeaderRole(Role):
         # Copies are counted only for entries of this term. An older one can be on a majority and still be replaced.
         log = self.state.log
         if log.commit_index < log.last_index:
-            index = log.configuration.quorum_value(self._match_index)
+            index = self.state.electorate.quorum_value(self._match_index)
             if index >= self._initial_index and index > log.commit_index:
                 log.commit(index)
 
@@ -177,7 +177,7 @@ class LeaderRole(Role):
 
     def _replicate(self) -> None:
         state, log = self.state, self.state.log
-        needed_past = log.last_index
+        needed_past, state.catch_up_at_s = log.last_index, math.inf
         for follower, appender in self.appenders.items():
             if follower.broker not in state.unreachable:
                 appender.replicate()
@@ -195,7 +195,7 @@ class LeaderRole(Role):
             self._send_heartbeats(list(self._contacts))
             self._read_round = self._round
         if self.established:
-            self._reads.confirm(self.state.log.configuration.quorum_value(self._answered_round))
+            self._reads.confirm(self.state.electorate.quorum_value(self._answered_round))
 
     def _answered_round(self, member: Member) -> int:
         contact = self._contacts.get(member)
@@ -205,17 +205,23 @@ class LeaderRole(Role):
         state = self.state
         if not state.settings.leases or not self.established or self.handover.ever_ordered:
             return False
-        loyal_from_s = state.log.configuration.quorum_value(
+        loyal_from_s = state.electorate.quorum_value(
             lambda member: state.now_s if member == state.me else self._contacts[member].loyal_from_s
         )
         return state.now_s < loyal_from_s + state.settings.lease_s
 
     def _step_membership(self) -> None:
-        if step := next_step(self.state.log.configuration, self.goal, self.keeps_up):
+        if step := next_step(self.state.log.configuration, self.goal, self._is_fit_to_vote):
             refusal = self.propose_configuration(step)
             assert refusal is None, refusal
         elif self.goal and self.goal.is_met_by(self.state.log.configuration):
             self.goal = None
+
+    def _is_fit_to_vote(self, member: Member) -> bool:
+        return self.keeps_up(member) and (member == self.state.me or not self._contacts[member].in_doubt)
+
+    def _commits_without_stragglers(self) -> bool:
+        return self.state.electorate.has_quorum(self.keeps_up)
 
     def _track_members(self) -> None:
         state = self.state
@@ -227,7 +233,7 @@ class LeaderRole(Role):
         for follower in followers:
             if follower not in self.appenders:
                 self.appenders[follower] = LeaderAppender(
-                    state, follower, max(self._initial_index, state.log.last_index)
+                    state, follower, max(self._initial_index, state.log.last_index), self._commits_without_stragglers
                 )
                 self._contacts[follower] = Contact(state, follower, self._round)
 
@@ -254,7 +260,7 @@ class LeaderRole(Role):
             handover.advance(appender is not None and appender.match_index == log.commit_index == log.last_index)
 
     def _must_resign(self) -> bool:
-        state, configuration = self.state, self.state.log.configuration
+        state, configuration = self.state, self.state.electorate
         if state.disk_stalled and not configuration.has_quorum(state.me.__eq__):
             return True
         present = {state.me, *(follower for follower, contact in self._contacts.items() if contact.present)}
@@ -308,6 +314,6 @@ class LeaderRole(Role):
             and not self._reads
             and self.handover.target is None
             and all(map(self._is_settled, self._contacts))
-            and log.configuration.has_quorum(lambda member: member == state.me or self._contacts[member].vouched)
+            and state.electorate.has_quorum(lambda member: member == state.me or self._contacts[member].vouched)
             and self.successor() is None
         )

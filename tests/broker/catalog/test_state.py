@@ -9,13 +9,15 @@ from quorumlog.broker.catalog.model import (
     BeginMove,
     BrokerEntry,
     ChangeSettings,
+    NoteFounders,
     NoteMoved,
     NoteSealed,
     PreferLeader,
     RegisterBroker,
 )
-from quorumlog.broker.catalog.placement import leader_order, member_for
+from quorumlog.broker.catalog.placement import leader_order
 from quorumlog.broker.catalog.state import CatalogState
+from quorumlog.partitions.journal.metastore import Peer
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.ids import CATALOG, PartitionId
 
@@ -25,8 +27,7 @@ FIRST = PartitionId(ID, 0)
 
 def catalog(brokers=3):
     state = CatalogState()
-    for n in range(1, brokers + 1):
-        state.execute(RegisterBroker(BrokerEntry(n, f"disk-{n}", f"127.0.0.1:{n}", 0)))
+    state.execute(NoteFounders(tuple(Peer(n, f"disk-{n}", f"127.0.0.1:{n}", 0) for n in range(1, brokers + 1))))
     return state
 
 
@@ -71,12 +72,15 @@ def test_transfer_outranks_priority_which_outranks_placement():
 
 def test_hearsay_never_replaces_what_a_broker_said_of_itself():
     state = catalog()
-    state.execute(RegisterBroker(BrokerEntry(1, "disk-1", "old:1", 0), only_if_new=True))
+    state.execute(NoteFounders((Peer(1, "disk-1", "old:1", 0),)))
     assert state.brokers[1].address == "127.0.0.1:1"
 
 
 def test_another_disk_is_another_member():
-    assert member_for(1, "disk", FIRST, 0) != member_for(1, "new disk", FIRST, 0)
+    state = catalog()
+    old = add(state).placements[0].member_on(1)
+    state.execute(RegisterBroker(BrokerEntry(1, "new disk", "127.0.0.1:1", 0)))
+    assert old not in state.placement(FIRST).voters and state.placement(FIRST).brokers == [1, 2, 3]
 
 
 def test_repeated_creation_is_recognised_by_its_id():

@@ -8,13 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from quorumlog.partitions.journal.errors import Damaged, StorageError
-from quorumlog.partitions.journal.metastore import Founder, Founding, Identity, ReplicaRow
+from quorumlog.partitions.journal.metastore import Founding, Identity, Peer, ReplicaRow
 from quorumlog.partitions.journal.sqlite_metastore import SqliteMetastore
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.protocol.ids import PartitionId
 from tests.simulation.disk import SimulatedDisk, SimulatedMetastore
 
-IDENTITY = Identity(1, "d" * 32, Founding("c" * 32, (Founder(1, "d" * 32, "bücher.example:7460", 2),)))
+IDENTITY = Identity(1, "d" * 32, Founding("c" * 32, (Peer(1, "d" * 32, "bücher.example:7460", 2),)))
 ROWS = [ReplicaRow(PartitionId("a" * 32, number), 2**63 - 1, 4, number, 7, Member(2, 2**62)) for number in range(300)]
 
 

@@ -11,7 +11,7 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 from quorumlog.partitions.clock import Clock
 from quorumlog.partitions.disk import run_job
 from quorumlog.partitions.journal.errors import Damaged, StorageError
-from quorumlog.partitions.journal.metastore import Founder, Founding, Identity
+from quorumlog.partitions.journal.metastore import Founding, Identity, Peer
 from quorumlog.partitions.journal.sqlite_metastore import SqliteMetastore
 from quorumlog.partitions.journal.storage import Storage
 from quorumlog.partitions.local_disk import LocalDisk
@@ -21,7 +21,7 @@ from tests.simulation.disk import SimulatedMetastore
 
 from .harness import EVERYTHING, PARTITION, ROOT, Machine, append, entry, new_replica, snapshot
 
-FOUNDING = Founding("c" * 32, (Founder(1, "d" * 32, "127.0.0.1:7460", 0),))
+FOUNDING = Founding("c" * 32, (Peer(1, "d" * 32, "127.0.0.1:7460", 0),))
 
 
 @pytest.fixture

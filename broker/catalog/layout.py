@@ -1,0 +1,193 @@
+"""The half of the catalog's rules that says where replicas are: brokers that come and go, and the moves that follow."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...partitions.raft.entries import Member
+from ...partitions.raft.membership import MembershipGoal
+from ...protocol.errors import Rejected
+from ...protocol.ids import SYSTEM, PartitionId
+from .model import BrokerEntry, Placement, Reset, Target, TopicEntry
+from .moves import member_for, moved_to, renewed, system_placement
+
+MAX_MOVES = 16  # under way at once
+
+
+class Saved(Struct, array_like=True):
+    brokers: list[BrokerEntry] = []
+    topics: list[TopicEntry] = []
+    deleted: list[str] = []
+    turn: int = 0
+    revision: int = 0
+    system: list[Placement] = []
+    departing: list[int] = []
+    removed: dict[str, int] = {}
+
+
+class Layout:
+    def __init__(self, saved: Saved) -> None:
+        self.brokers = {broker.id: broker for broker in saved.brokers}
+        self.topics = {topic.id: topic for topic in saved.topics}
+        self.named = {topic.name: topic for topic in saved.topics}
+        self.system = saved.system  # the catalog's and the groups', once the founders have been noted
+        self.departing = saved.departing  # brokers whose replicas are being moved away
+        self.removed = saved.removed  # broker ids by disk id. The id may be used again, and the disk may not.
+        self.revision = saved.revision  # counts changes
+
+    @property
+    def staying(self) -> list[int]:
+        return [n for n in sorted(self.brokers) if n not in self.departing]
+
+    def placement(self, partition: PartitionId) -> Placement | None:
+        topic = self.topics.get(partition.topic_id)
+        placements = topic.placements if topic else self.system if partition in SYSTEM else ()
+        return placements[partition.number] if 0 <= partition.number < len(placements) else None
+
+    def placements(self) -> Iterator[tuple[PartitionId, Placement]]:
+        """The system partitions' first."""
+        yield from zip(SYSTEM, self.system, strict=False)
+        yield from self._of_topics()
+
+    def name_of(self, partition: PartitionId) -> str:
+        return "" if partition in SYSTEM else self.topics[partition.topic_id].name
+
+    # Brokers.
+
+    def _note_founders(self, founders: Sequence[BrokerEntry]) -> None:
+        if not self.system:
+            self.brokers = {founder.id: founder for founder in founders}
+            voters = tuple(member_for(founder, 0) for founder in founders)
+            self.system = [Placement(voters, voters, len(voters)) for _ in SYSTEM]
+            self.revision += 1
+
+    def _register(self, broker: BrokerEntry) -> None:
+        """A known id on another disk has lost every replica, and gets a new one in the place of each."""
+        known = self.brokers.get(broker.id)
+        if self.system and known != broker and broker.disk_id not in self.removed:
+            self.brokers[broker.id] = broker
+            self.revision += 1
+            self._place(
+                {
+                    partition: renewed(
+                        old, old.member_in(broker.id, broker.disk_id) or member_for(broker, old.version + 1)
+                    )
+                    for partition, old in self._of_topics()
+                }
+            )
+
+    def _note_lost(self, partition: PartitionId, member: Member) -> None:
+        old, broker = self.placement(partition), self.brokers.get(member.broker)
+        if old and broker and member in old.voters and partition not in SYSTEM:
+            self._place({partition: renewed(old, member_for(broker, old.version + 1))})
+
+    def _begin_removal(self, broker: int, alive: bool) -> None:
+        if broker in self.departing or (broker not in self.brokers and broker in self.removed.values()):
+            return
+        if broker not in self.brokers:
+            raise Rejected(f"there is no broker {broker}: the cluster has {sorted(self.brokers)}")
+        left = len(self.staying) - 1
+        if not left:
+            raise Rejected(f"broker {broker} is the last one: add another first, with `quorumlog serve --join`")
+        # A dead broker's copies are gone already. They are made again when another broker joins.
+        crowded = [it for it, placement in self._of_topics() if min(placement.replicas, left + 1) > left]
+        if alive and crowded:
+            name = self.name_of(crowded[0])
+            raise Rejected(
+                f"topic {name} has more replicas than the {left} that the other brokers can hold:"
+                f" add a broker first, or run `quorumlog topic alter {name} --replicas {left}`"
+            )
+        self.departing = [*self.departing, broker]
+        self.revision += 1
+
+    def _write_off(self, brokers: Sequence[int], resets: Sequence[Reset]) -> None:
+        for reset in resets:
+            if old := self.placement(reset.partition):
+                leaving = tuple(member for member in reset.copies if member not in reset.voters)
+                seizure = MembershipGoal(reset.voters, reset.version) if reset.seize else old.seizure
+                founders = reset.voters if reset.empty else old.founders
+                new = Placement(founders, reset.voters, old.replicas, leaving, reset.version, moving=True)
+                self._place({reset.partition: replace(new, sealed=old.sealed, seizure=seizure)})
+        for broker in brokers:
+            self._drop(broker)
+
+    def _drop(self, broker: int) -> None:
+        if entry := self.brokers.pop(broker, None):
+            self.removed[entry.disk_id] = broker
+            self.departing = [n for n in self.departing if n != broker]
+            self.revision += 1
+
+    # Moves.
+
+    def _queue(self, targets: Sequence[Target]) -> None:
+        """One that is moving already has its turn, and a new order of the same brokers needs none."""
+        changes = {}
+        for target in targets:
+            old = self.placement(target.partition)
+            if old and target.partition not in SYSTEM and set(target.brokers) <= set(self.staying):
+                at_once = old.origin or set(target.brokers) == set(old.brokers)
+                new = self._moved(old, target.brokers) if at_once else replace(old, queued=tuple(target.brokers))
+                changes[target.partition] = new
+        self._place(changes)
+
+    def _forget_preferences(self) -> None:
+        self._place({it: replace(old, preferred=None) for it, old in self._of_topics() if old.preferred is not None})
+
+    def _undo_moves(self) -> None:
+        changes = {}
+        for partition, old in self._of_topics():
+            back = [n for n in old.origin or old.brokers if n in self.brokers]
+            if back and (old.queued or old.origin):
+                replicas = old.replicas if len(back) == len(old.target) else len(back)
+                changes[partition] = replace(self._moved(old, back), origin=(), replicas=replicas)
+        self._place(changes)
+        if self.departing:
+            self.departing = []
+            self.revision += 1
+
+    def _note_moved(self, partition: PartitionId, version: int) -> None:
+        if (old := self.placement(partition)) and old.version == version:
+            self._place({partition: replace(old, leaving=(), moving=False, origin=())})
+
+    def _follow_through(self) -> None:
+        """What any change may have made due: queued moves, the system partitions' members, and the end of a removal."""
+        room = MAX_MOVES - sum(bool(placement.origin) for _, placement in self._of_topics())
+        due = [(it, old) for it, old in self._of_topics() if old.queued and self.brokers.keys() >= set(old.queued)]
+        self._place({partition: self._moved(old, old.queued) for partition, old in due[: max(0, room)]})
+        # Until both have moved, a departing broker may still be needed for a majority.
+        self._place_system()
+        for broker in self.departing:
+            if not any(it.member_on(broker) or broker in it.queued for _, it in self.placements()):
+                self._drop(broker)
+                self._place_system()
+
+    def _place_system(self) -> None:
+        brokers, pairs = [entry for _, entry in sorted(self.brokers.items())], zip(SYSTEM, self.system, strict=False)
+        self._place({it: system_placement(old, it.number, brokers, self.staying) for it, old in pairs})
+
+    def _moved(self, old: Placement, brokers: Sequence[int]) -> Placement:
+        return moved_to(old, [self.brokers[n] for n in brokers])
+
+    def _of_topics(self) -> Iterator[tuple[PartitionId, Placement]]:
+        for topic in self.topics.values():
+            yield from topic.partitions()
+
+    def _place(self, changes: Mapping[PartitionId, Placement]) -> None:
+        by_topic: dict[str, dict[int, Placement]] = defaultdict(dict)
+        for partition, placement in changes.items():
+            if partition not in SYSTEM:
+                by_topic[partition.topic_id][partition.number] = placement
+            elif self.system[partition.number] != placement:
+                self.system[partition.number] = placement
+                self.revision += 1
+        for topic_id, changed in by_topic.items():
+            topic = self.topics[topic_id]
+            self._put(replace(topic, placements=tuple(changed.get(n, it) for n, it in enumerate(topic.placements))))
+
+    def _put(self, topic: TopicEntry) -> TopicEntry:
+        if self.topics.get(topic.id) != topic:
+            self.topics[topic.id] = self.named[topic.name] = topic
+            self.revision += 1
+        return topic

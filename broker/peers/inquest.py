@@ -1,0 +1,58 @@
+"""What brokers say to each other during `cluster force-recover`."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from ...partitions.raft.entries import Configuration, Member
+from ...protocol.ids import PartitionId
+
+
+class Copy(Struct, frozen=True, array_like=True):
+    """A running replica, and what its broker has set aside of the same partition."""
+
+    partition: PartitionId
+    member: Member
+    version: int  # of the placement that it was made for
+    configuration: Configuration
+    last_term: int
+    last_index: int  # 0 if it has been sent nothing yet
+    end: int  # the position after its last record, committed or not
+    aside: str = ""
+    aside_reach: int = 0
+    salvage_failed: bool = False
+
+    @property
+    def freshness(self) -> tuple[int, int]:
+        return self.last_term, self.last_index
+
+
+class Act(IntEnum):
+    SEIZE = 1
+    FORGET = 2
+    SALVAGE = 3
+
+
+class Order(Struct, frozen=True, array_like=True):
+    """It is void unless the replica is still as the copy shows it, so one that arrives late does no harm."""
+
+    act: Act
+    copy: Copy
+
+
+class Inquest(Struct, array_like=True, tag=9):
+    """Fence these disk ids, carry out the orders, and answer with an Inventory."""
+
+    id: int
+    fence: list[str] = []
+    orders: list[Order] = []
+
+
+class Inventory(Struct, array_like=True, tag=10):
+    id: int
+    in_touch: list[int]
+    fenced: list[str]  # as its disk has them
+    revision: int  # of its catalog
+    opening: str  # why a replica that it holds is missing from `copies`
+    renewing: bool  # it has lost a replica, and the catalog has yet to give it another
+    copies: list[Copy]

@@ -1,0 +1,200 @@
+"""`cluster force-recover`: going on without brokers that are lost for good, where they held a majority.
+
+Nothing is remembered between attempts. Each takes stock of the surviving brokers, does the first of these steps that is
+not yet done, and tells the client to ask again.
+
+1. Every survivor fences the lost brokers, on its disk. Only then is it safe to decide anything without them.
+2. A stranded system partition's freshest copy seizes it. Other copies are set aside, since they may disagree with it.
+3. The catalog, which now has a leader, drops the lost brokers and names an heir for each other stranded partition.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ..partitions.clock import Clock
+from ..partitions.proposals import no_leader
+from ..partitions.raft.entries import Member
+from ..protocol.ids import SYSTEM, PartitionId
+from ..protocol.membership import Loss, label_of
+from ..protocol.replies import Code, Done, Failure, Losses, Reply, Respond
+from ..protocol.requests import ForceRecover
+from .catalog.catalog import Catalog
+from .catalog.model import Reset, WriteOff
+from .catalog.moves import member_for
+from .directory import Directory
+from .peers.inquest import Act, Copy, Inquest, Inventory, Order
+from .peers.mesh import Mesh
+
+_Stock = dict[int, Inventory]
+
+
+class Rescue:
+    """`attend` carries out an inquest on this broker."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        directory: Directory,
+        mesh: Mesh,
+        attend: Callable[[Inquest], Inventory],
+        clock: Clock,
+        patience_s: float,
+    ) -> None:
+        self._catalog = catalog
+        self._directory = directory
+        self._mesh = mesh
+        self._attend = attend
+        self._clock = clock
+        self._patience_s = patience_s
+        self._open: dict[int, tuple[_Stock, ForceRecover, Respond]] = {}
+        self._last_id = 0
+        mesh.handlers[Inquest] = lambda peer, inquest: mesh.tell(peer, attend(inquest))
+        mesh.handlers[Inventory] = self._on_inventory
+
+    def handle(self, request: ForceRecover, respond: Respond) -> None:
+        self._last_id += 1
+        self._open[self._last_id] = {}, request, respond
+        self._clock.call_at(self._clock.now() + self._patience_s, partial(self._give_up, self._last_id))
+        self._tell_all(Inquest(self._last_id))
+
+    def _tell_all(self, inquest: Inquest) -> None:
+        for broker in self._directory.alive():
+            self._mesh.tell(broker, inquest)
+        self._on_inventory(self._directory.me, self._attend(inquest))
+
+    def _on_inventory(self, broker: int, inventory: Inventory) -> None:
+        if inventory.id in self._open:
+            stock, request, respond = self._open[inventory.id]
+            stock[broker] = inventory
+            if stock.keys() >= set(self._directory.alive()):
+                del self._open[inventory.id]
+                respond(self._step(dict(sorted(stock.items())), request))
+
+    def _give_up(self, inquest_id: int) -> None:
+        if unanswered := self._open.pop(inquest_id, None):
+            unanswered[2](_wait("a broker that is in touch has not said what it holds"))
+
+    def _step(self, stock: _Stock, request: ForceRecover) -> Reply:
+        state = self._catalog.state
+        if doubt := _doubt(stock):
+            return doubt
+        copies: dict[PartitionId, list[Copy]] = defaultdict(list)
+        for copy in (copy for inventory in stock.values() for copy in inventory.copies):
+            copies[copy.partition].append(copy)
+        system = [it for it in SYSTEM if _is_stranded(copies[it], stock)]
+        if not system:
+            if not self._catalog.established:
+                return no_leader(self._catalog.label)
+            if behind := [n for n, it in stock.items() if it.renewing or it.revision < state.revision]:
+                return _wait(f"broker {behind[0]} is catching up with the catalog")
+        topics = [it for it, _ in state.placements() if it not in SYSTEM and _is_stranded(copies[it], stock)]
+
+        peers = [*self._directory.known.values(), *(entry.peer for entry in state.brokers.values())]
+        lost = sorted({peer.broker for peer in peers if peer.broker not in stock})
+        disk_ids = list(dict.fromkeys(peer.disk_id for peer in peers if peer.broker in lost))
+        if not system and not topics and self._directory.fenced.keys().isdisjoint(disk_ids):
+            return Done()
+        losses = [_loss(state.name_of(it), it, copies[it]) for it in system + topics]
+        labels = {label_of(loss.topic, loss.partition) for loss in losses}
+        if not (set(lost) <= set(request.brokers) and labels <= set(request.partitions)):
+            return Losses(lost, losses)
+
+        if not all(set(disk_ids) <= set(inventory.fenced) for inventory in stock.values()):
+            self._tell_all(Inquest(0, fence=disk_ids))
+            return _wait("the surviving brokers are fencing the lost ones")
+        salvages = [heir for it in system or topics if (heir := _heir(copies[it])) and not heir.last_index]
+        if unreadable := [copy for copy in salvages if copy.salvage_failed]:
+            cure = "move it out of the data directory, restart that broker, and run this again to go on without it"
+            return Failure(
+                Code.REJECTED, f"broker {unreadable[0].member.broker} cannot read {unreadable[0].aside}: {cure}"
+            )
+        if salvages:
+            self._tell_all(Inquest(0, orders=[Order(Act.SALVAGE, copy) for copy in salvages]))
+            return _wait("copies that had been set aside are being read")
+        return self._seize(system, copies) if system else self._write_off(lost, topics, copies, stock)
+
+    def _seize(self, partitions: list[PartitionId], copies: dict[PartitionId, list[Copy]]) -> Reply:
+        orders = []
+        for partition in partitions:
+            heir = _heir(copies[partition])
+            if heir is None and partition == SYSTEM[0]:
+                return Failure(
+                    Code.REJECTED, "no surviving broker has the catalog: restore a backup into a new cluster"
+                )
+            heir = heir or copies[partition][0]
+            orders += [
+                Order(Act.SEIZE if it is heir else Act.FORGET, it)
+                for it in copies[partition]
+                if it is heir or it.last_index
+            ]
+        self._tell_all(Inquest(0, orders=orders))
+        return _wait("the catalog and the groups are being recovered")
+
+    def _write_off(
+        self, lost: list[int], stranded: list[PartitionId], copies: dict[PartitionId, list[Copy]], stock: _Stock
+    ) -> Reply:
+        state = self._catalog.state
+        resets: list[Reset] = []
+        survivors = [state.brokers[n] for n in state.staying if n in stock]
+        if not survivors:
+            return Failure(
+                Code.REJECTED, "every surviving broker is being removed: run `quorumlog cluster cancel` first"
+            )
+        for partition, placement in state.placements():
+            here, seizure = copies[partition], placement.seizure
+            seen = max((max(copy.version, copy.configuration.version) for copy in here), default=0)
+            version, heir = max(seen, placement.version) + 1, _heir(here)
+            if partition in stranded:
+                if seizure and any(
+                    it.member in seizure.voters and it.configuration.version < seizure.version for it in here
+                ):
+                    continue  # its heir has been named, and is about to seize it
+                new = member_for(survivors[len(resets) % len(survivors)], version)
+                resets.append(Reset(partition, version, (heir.member if heir else new,), seize=True, empty=not heir))
+            elif heir and seen > placement.version:  # the catalog has lost a move, and would undo it by deleting
+                resets.append(Reset(partition, version, heir.configuration.voters, tuple(it.member for it in here)))
+        self._catalog.take_report(WriteOff(lost, resets, state.revision))
+        return _wait("the partitions are being recovered")
+
+
+def _wait(reason: str) -> Failure:
+    return Failure(Code.UNAVAILABLE, reason)
+
+
+def _doubt(stock: _Stock) -> Failure | None:
+    """A copy that is missed could be the freshest, and a broker that another can reach is not lost."""
+    for broker, inventory in stock.items():
+        if inventory.opening:
+            return _wait(inventory.opening)
+        if unasked := [n for n in inventory.in_touch if n not in stock]:
+            return _wait(f"broker {unasked[0]} is in touch with broker {broker}, but not with all: mend the network")
+    return None
+
+
+def _is_stranded(copies: Sequence[Copy], stock: _Stock) -> bool:
+    """Whether none of the copies could win an election among them."""
+    held = {copy.member: copy for copy in copies}
+
+    def could_win(candidate: Copy) -> bool:
+        def grants(voter: Member) -> bool:
+            return voter in held and held[voter].freshness <= candidate.freshness
+
+        configuration = candidate.configuration
+        forgotten = [it for it in configuration.members if it.broker in stock and it not in held]
+        return configuration.is_voter(candidate.member) and configuration.excusing(forgotten).has_quorum(grants)
+
+    return not any(map(could_win, copies))
+
+
+def _heir(copies: Sequence[Copy]) -> Copy | None:
+    """The freshest log, or failing any, the replica whose broker has set aside the longest."""
+    best = max(copies, key=lambda copy: (copy.freshness, copy.aside_reach), default=None)
+    return best if best and (best.last_index or best.aside_reach) else None
+
+
+def _loss(topic: str, partition: PartitionId, copies: Sequence[Copy]) -> Loss:
+    heir = _heir(copies)
+    return Loss(
+        topic, partition.number, heir.member.broker if heir else None, heir.end if heir and heir.last_index else None
+    )

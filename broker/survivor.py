@@ -1,0 +1,103 @@
+"""One broker's part in `cluster force-recover`: it says what it holds, and does as it is ordered. See rescue.py."""
+
+from functools import partial
+from typing import Any
+
+from ..partitions.journal.shelf import Aside
+from ..partitions.journal.storage import Storage
+from ..partitions.partition import Partition
+from ..partitions.problems import NOTICE
+from ..partitions.raft.entries import ApplicationEntry
+from ..partitions.supervisor import Supervisor
+from ..protocol.cluster import Problem
+from ..protocol.ids import PartitionId
+from ..protocol.membership import label_of
+from .catalog.catalog import Catalog
+from .catalog.state import CatalogState
+from .directory import Directory
+from .peers.inquest import Act, Copy, Inquest, Inventory, Order
+from .replicas import Replicas
+from .roster import Roster
+from .system import SystemPartition
+
+
+class Survivor:
+    def __init__(
+        self,
+        catalog: Catalog,
+        system: list[SystemPartition[Any]],
+        replicas: Replicas,
+        roster: Roster,
+        directory: Directory,
+        storage: Storage,
+    ) -> None:
+        self._catalog = catalog
+        self._system = {each.id: each for each in system}
+        self._replicas = replicas
+        self._roster = roster
+        self._directory = directory
+        self._storage = storage
+        self._salvaged: set[PartitionId] = set()  # a copy that is aside again after this could not be read
+
+    def attend(self, inquest: Inquest) -> Inventory:
+        if inquest.fence:
+            self._roster.fence(inquest.fence)
+        supervisors: list[Supervisor[Any, Any]] = [
+            *(each.supervisor for each in self._system.values()),
+            *self._replicas.hosted.values(),
+        ]
+        running = {it.id: it.running for it in supervisors if it.running and not it.running.stopped}
+        for order in inquest.orders:
+            if (replica := running.get(order.copy.partition)) and self._describe(replica) == order.copy:
+                self._obey(order, replica)
+        opening = next((it.problem for it in supervisors if it.id not in running), "")
+        if not opening and not self._replicas.settled:
+            opening = f"broker {self._directory.me} is making or closing replicas"
+        fenced, revision = list(self._storage.identity.fenced), self._catalog.state.revision
+        copies = list(map(self._describe, running.values()))
+        return Inventory(
+            inquest.id, self._directory.alive(), fenced, revision, opening, bool(self._replicas.lost()), copies
+        )
+
+    def _obey(self, order: Order, replica: Partition[Any]) -> None:
+        if order.act is Act.SEIZE:
+            replica.post(partial(replica.raft.seize, 0))  # no version is lower, so the catalog's next word counts
+        elif order.act is Act.FORGET:
+            self._system[replica.id].forget()
+        elif aside := self._longest_aside(replica.id):
+            self._salvaged.add(replica.id)
+            (self._system.get(replica.id) or self._replicas).salvage(aside)
+
+    def _longest_aside(self, partition: PartitionId) -> Aside | None:
+        copies = [copy for copy in self._storage.aside if copy.partition == partition]
+        return max(copies, key=lambda copy: (copy.reach, copy.path), default=None)
+
+    def _describe(self, replica: Partition[Any]) -> Copy:
+        log, aside = replica.raft.log, self._longest_aside(replica.id)
+        ends = [entry.highest_position + 1 for entry in log.cached if isinstance(entry, ApplicationEntry)]
+        return Copy(
+            replica.id,
+            replica.me,
+            self._storage.replicas[replica.id].version,
+            log.configuration,
+            log.last_term,
+            log.last_index,
+            max([replica.machine.end_position, *ends]),
+            str(aside.path) if aside else "",
+            aside.reach if aside else 0,
+            replica.id in self._salvaged,
+        )
+
+
+def set_aside(storage: Storage, state: CatalogState) -> list[Problem]:
+    """Each copy that this broker has set aside, for `status`."""
+    problems = []
+    for copy in storage.aside:
+        known = state.placement(copy.partition) is not None
+        label = label_of(state.name_of(copy.partition), copy.partition.number) if known else "an unknown partition"
+        message = f"broker {storage.identity.broker} has set aside a copy of {label} in {copy.path}"
+        cure = (
+            "delete it once the partition is in sync again; `quorumlog cluster force-recover` uses it if it is the last"
+        )
+        problems.append(Problem("set_aside", NOTICE, message, cure))
+    return problems

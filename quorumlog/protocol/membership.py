@@ -1,0 +1,27 @@
+"""How a cluster describes changes to where replicas are. The catalog and the groups' partition have no topic name."""
+
+from msgspec import Struct
+
+
+class Move(Struct, frozen=True, array_like=True):
+    """Brokers come with the preferred leader first. The same ones mean a new leader, or a copy that is made again."""
+
+    topic: str
+    partition: int
+    source: list[int]
+    target: list[int]
+    waiting: bool  # for its turn
+    obstacle: str  # what it is likely to be held up by, if anything
+
+
+class Loss(Struct, frozen=True, array_like=True):
+    """A partition that has lost its majority. It would go on from `heir`'s copy, or without one begin again empty."""
+
+    topic: str
+    partition: int
+    heir: int | None
+    end: int | None  # the position that follows the copy's last record, unless it has been set aside and is unread
+
+
+def label_of(topic: str, partition: int) -> str:
+    return f"{topic}/{partition}" if topic else ("the catalog", "the groups")[partition]
