@@ -8,6 +8,7 @@ from ..partitions.journal.storage import Storage
 from ..partitions.partition import Partition
 from ..partitions.problems import NOTICE
 from ..partitions.raft.entries import ApplicationEntry
+from ..partitions.records.partition import RecordPartition
 from ..partitions.supervisor import Supervisor
 from ..protocol.cluster import Problem
 from ..protocol.ids import PartitionId
@@ -82,7 +83,7 @@ class Survivor:
             log.configuration,
             log.last_term,
             log.last_index,
-            max([replica.machine.end_position, *ends]),
+            max([replica.machine.state.end_position if isinstance(replica, RecordPartition) else 0, *ends]),
             str(aside.path) if aside else "",
             aside.reach if aside else 0,
             replica.id in self._salvaged,

@@ -10,7 +10,8 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 
 from quorumlog.partitions.clock import Clock
 from quorumlog.partitions.disk import run_job
-from quorumlog.partitions.journal.errors import Damaged, StorageError
+from quorumlog.partitions.journal.errors import Damaged, Forgotten, StorageError
+from quorumlog.partitions.journal.incarnations import incarnation_of
 from quorumlog.partitions.journal.metastore import Founding, Identity, Peer
 from quorumlog.partitions.journal.sqlite_metastore import SqliteMetastore
 from quorumlog.partitions.journal.storage import Storage
@@ -43,7 +44,7 @@ class TestOnSimulatedDisk:
         await (await machine.open_storage()).save_founding(FOUNDING)
         machine.disk.power_cut()
         storage = await Storage.open(machine.disk, machine.metastore, ROOT, 1, "e" * 32)
-        assert storage.identity == Identity(1, "d" * 32, FOUNDING)
+        assert storage.identity == Identity(1, "d" * 32, FOUNDING, commits=1)
 
     async def test_another_brokers_directory_is_refused(self):
         machine = await Machine.with_replica()
@@ -51,20 +52,25 @@ class TestOnSimulatedDisk:
         with pytest.raises(StorageError, match="/data belongs to broker 1, and this is broker 2"):
             await machine.open_storage(broker=2)
 
-    async def test_replicas_without_a_metastore_are_refused(self):
+    async def test_replicas_without_a_metastore_are_set_aside_only_once_the_cluster_is_found(self):
         machine = await Machine.with_replica()
+        machine.journal.write([append(1, 5)], 5)
         machine.stop()
         machine.metastore = SimulatedMetastore(machine.disk)
-        with pytest.raises(Damaged, match="metastore is missing"):
-            await machine.open_storage()
-        assert machine.metastore.load() == (None, [])
+        before = machine.disk.files(ROOT / "replicas")
+        storage = await Storage.open(machine.disk, machine.metastore, ROOT, 1, "e" * 32)
+        assert "metastore is missing" in storage.amnesia
+        assert machine.disk.files(ROOT / "replicas") == before
+        await storage.save_founding(FOUNDING)
+        [copy] = storage.aside
+        assert list(machine.disk.files(copy.path).values()) == list(before.values())
 
-    async def test_replicas_without_marks_are_refused(self):
+    async def test_replica_without_a_mark_has_forgotten(self):
         machine = await Machine.with_replica()
         machine.stop()
         machine.disk.remove(ROOT / "marks")
-        with pytest.raises(Damaged, match="/data/marks is missing"):
-            await machine.open_storage()
+        with pytest.raises(Forgotten, match="/data/marks has no intact mark"):
+            await machine.start()
 
     async def test_missing_replica_directory_is_damage(self):
         machine = await Machine.with_replica()
@@ -85,17 +91,23 @@ class TestOnSimulatedDisk:
         assert (await machine.open_storage()).strays == [stray]
         assert machine.disk.files(stray) == {stray / "notes": b"mine"}
 
-    async def test_replica_that_the_metastore_has_forgotten_is_not_made_again_over_its_entries(self):
-        machine = await Machine.with_replica()
-        machine.journal.write([append(1, 5)], 5)
-        machine.stop()
-        machine.metastore._rows.clear()
-        before = machine.disk.files(ROOT / "replicas")
-        storage = await machine.open_storage()
-        assert storage.is_orphaned(new_replica())
-        with pytest.raises(Damaged, match="no row in the metastore"):
-            await storage.create_replicas([new_replica()])
-        assert machine.disk.files(ROOT / "replicas") == before
+    @pytest.mark.parametrize("witness", ["the marks", "a directory"])
+    async def test_metastore_that_is_behind_makes_every_replica_a_stranger(self, witness):
+        machine = Machine()
+        storage, member = await machine.open_storage(), incarnation_of("d" * 32)
+        await storage.save_founding(FOUNDING)
+        earlier = storage.identity
+        [row] = await storage.create_replicas([new_replica(incarnation=member)])
+        storage.open_journal(row, lambda _: None, lambda _: None)[0].write([append(1, 5)], 5)
+        assert not storage.has_lost(PARTITION, member)
+        machine.disk.kill()
+        if witness == "the marks":
+            machine.metastore._identity = earlier
+        else:
+            machine.metastore._rows.clear()
+        storage = await Storage.open(machine.disk, machine.metastore, ROOT, 1, "e" * 32)
+        assert storage.identity.disk_id == "e" * 32 and storage.has_lost(PARTITION, member)
+        assert [copy.partition for copy in storage.aside] == [PARTITION]
 
     async def test_retired_replica_leaves_a_tombstone_and_frees_its_files_and_slot(self):
         machine = await Machine.with_replica()
