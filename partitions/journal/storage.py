@@ -77,6 +77,7 @@ class Storage:
             elif identity is None:
                 identity = Identity(broker, disk_id, commits=self._marks.commits)
                 metastore.save(identity, [])
+            self._marks.note_commits(identity.commits)
             if identity.founding is not None:
                 self._set_orphans_aside()
             elif self._orphans or shelf.aside:  # they stay as they are for now, in case the metastore is put back

@@ -13,7 +13,7 @@ class Contact:
         self.vouched = False  # the follower has accepted a vouch that still stands
         self.willing = False  # to take over, as of its latest reply
         self.disk_stalled = False
-        self.in_doubt = False  # it has not answered since its vouch ended, and may have lost its disk meanwhile
+        self.doubted_round = last_round  # it may have lost its disk, unless it has answered a later one
         self.answered_round = 0
         self.loyal_from_s = -math.inf  # when we sent the newest heartbeat that it has answered
         self.announced_commit_index = 0
@@ -30,6 +30,10 @@ class Contact:
         """Heard from within an election timeout, if only through its broker."""
         return self.vouched or self._state.now_s - self._heard_at_s < self._state.settings.election_timeout_s
 
+    @property
+    def in_doubt(self) -> bool:
+        return self.answered_round <= self.doubted_round
+
     def heard(self) -> None:
         self._heard_at_s = self._state.now_s
 
@@ -45,11 +49,10 @@ class Contact:
         self.disk_stalled = reply.disk_stalled
         if reply.round > self._last_void_round:
             self.vouched = self._state.settings.vouching
-            self.willing, self.in_doubt = reply.willing, False
+            self.willing = reply.willing
 
     def end_vouch(self, last_round: int, heard_at_s: float) -> None:
         if self.vouched:
             self._heard_at_s = max(self._heard_at_s, heard_at_s)
         self.vouched = self.willing = False
-        self.in_doubt = True
-        self._last_void_round = last_round
+        self._last_void_round = self.doubted_round = last_round

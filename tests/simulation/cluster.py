@@ -38,6 +38,7 @@ class Shape(Struct, frozen=True):
     disk_latency_s: float = 0.001
     grain_s: float = 0.0
     limit_s: float = 600.0
+    refereed: bool = True
 
 
 class SimulatedCluster:
@@ -49,8 +50,7 @@ class SimulatedCluster:
         self.timeline = Timeline(shape.grain_s)
         self.trace = Trace(self.timeline, verbose)
         self.network = Network(self.timeline, self.random_for("network"), shape.weather)
-        self.brokers = list(range(1, shape.brokers + 1))
-        self.machines = [Machine(self, self._settings(n), self.random_for(f"machine {n}")) for n in self.brokers]
+        self.machines = [self._new_machine(n) for n in range(1, shape.brokers + 1)]
         self.clients = []  # their hosts
         self.referee = Referee(self)
         self.tasks = None
@@ -65,7 +65,9 @@ class SimulatedCluster:
                 self.tasks.cancel_scope.cancel()
             return result
 
-        with self.trace.taking_logs(), self.referee.watching(), ExitStack() as patches:
+        with self.trace.taking_logs(), ExitStack() as patches:
+            if self.shape.refereed:
+                patches.enter_context(self.referee.watching())
             for name, value in self.shape.constants:
                 patches.enter_context(patch(f"quorumlog.{name}", value))
             return self.timeline.run(with_tasks, self.shape.seed, self.shape.limit_s)
@@ -78,17 +80,39 @@ class SimulatedCluster:
         return self.timeline.now_s
 
     @property
+    def members(self):
+        """The machines, without those that have learnt that they were removed."""
+        return [machine for machine in self.machines if not machine.removed]
+
+    @property
+    def brokers(self):
+        return [machine.id for machine in self.members]
+
+    @property
     def hosts(self):
         return self.brokers + self.clients
 
     def random_for(self, purpose):
         return Random(f"{self.shape.seed} {purpose}")
 
+    def add(self):
+        """A machine that joins once it is started. As the manual advises, the others' flags are brought up to date."""
+        self.machines.append(self._new_machine(len(self.machines) + 1))
+        for machine in self.machines:
+            self.point_at_others(machine)
+        return self.machines[-1]
+
+    def point_at_others(self, machine):
+        others = [address_of(other.id) for other in self.machines if other is not machine]
+        machine.settings = machine.settings.model_copy(
+            update={"peers": {}, "join": others, "advertise": address_of(machine.id)}
+        )
+
     async def start(self):
         """Start every broker that is down, and wait until the catalog has a leader and lists them all."""
-        for machine in self.machines:
+        for machine in self.members:
             machine.start()
-        await self.until(lambda: self.leader(CATALOG) and all(map(self._is_registered, self.machines)))
+        await self.until(lambda: self.leader(CATALOG) and all(map(self._is_registered, self.members)))
 
     @asynccontextmanager
     async def client(self, *, only=None, timeout=30, name=None):
@@ -135,13 +159,17 @@ class SimulatedCluster:
     def _is_registered(self, machine):
         return machine.node and len(machine.node.catalog.state.brokers) == len(self.brokers)
 
+    def _new_machine(self, broker):
+        return Machine(self, self._settings(broker), self.random_for(f"machine {broker}"))
+
     def _settings(self, broker):
-        raft = self.shape.raft
+        raft, joins = self.shape.raft, broker > self.shape.brokers
         return Settings(
             id=broker,
             data=Path("/data"),
-            peers={peer: address_of(peer) for peer in self.brokers},
-            priority=self.shape.priorities[broker - 1] if self.shape.priorities else 0,
+            advertise=address_of(broker) if joins else None,
+            peers={} if joins else {peer: address_of(peer) for peer in range(1, self.shape.brokers + 1)},
+            priority=self.shape.priorities[broker - 1] if self.shape.priorities and not joins else 0,
             election_timeout_ms=round(raft.election_timeout_s * 1000),
             heartbeat_interval_ms=round(raft.heartbeat_interval_s * 1000),
             leases=raft.leases,

@@ -8,6 +8,7 @@ import trio
 
 from quorumlog.broker.broker import Broker
 from quorumlog.broker.node import Seams
+from quorumlog.broker.roster import Removed
 from quorumlog.partitions.journal.errors import StorageError
 
 from .disk import SimulatedDisk, SimulatedMetastore
@@ -34,6 +35,7 @@ class Machine:
         self.process.die()
         self.broker = None
         self.stopping = False
+        self.wiped = False  # it has, at some time, lost what was durable
         self.exited = trio.Event()
         self.exited.set()
         self._cluster = cluster
@@ -51,6 +53,14 @@ class Machine:
     @property
     def node(self):
         return self.broker.node if self.up else None
+
+    @property
+    def disk_id(self):
+        return self.metastore._identity and self.metastore._identity.disk_id
+
+    @property
+    def removed(self):
+        return self.disk_id is not None and self.disk_id in self.metastore._identity.fenced
 
     @property
     def disk_has_failed(self):
@@ -119,11 +129,14 @@ class Machine:
             with scope:
                 self.disk.scheduler = partial(self._submit, process, self._jobs)
                 await broker.run()
+                if self.removed:
+                    self._cluster.trace.count("broker left")
         except (StorageError, ExceptionGroup) as error:
-            excused = self.disk_has_failed or not process.alive
+            refused = self.removed and all(isinstance(cause, Removed) for cause in causes(error))
+            excused = refused or self.disk_has_failed or not process.alive
             if not excused or not all(isinstance(cause, StorageError) for cause in causes(error)):
                 raise
-            self._cluster.trace.count("exit on a disk error")
+            self._cluster.trace.count("removed broker refused" if refused else "exit on a disk error")
         finally:
             exited.set()
         if process.alive:

@@ -35,12 +35,17 @@ async def require_progress_of_a_majority(world):
         for broker in healed:
             cluster[broker].start()
         # One that is half cut off may lead, out of reach of any one broker that the client might be tied to.
-        only = world.random.choice(healed) if world.chance(0.5) and "half cut off" not in fates else None
+        # And a broker that is joining or leaving may have no way into the cluster at all.
+        changed = world.changes_members or cluster.referee.lost
+        only = (
+            world.random.choice(healed) if world.chance(0.5) and "half cut off" not in fates and not changed else None
+        )
         async with cluster.client(only=only, timeout=patience_s(cluster)) as log, trio.open_nursery() as tasks:
-            tasks.start_soon(_require_catalog, log)
+            tasks.start_soon(_unless_excused, world, [CATALOG], healed, _require_catalog, log)
             for topic in world.topics:
                 for number in range(topic.partitions):
-                    tasks.start_soon(_require_append, world, log, topic, number, healed)
+                    needed = [PartitionId(topic.id, number), *([CATALOG] if changed else [])]
+                    tasks.start_soon(_unless_excused, world, needed, healed, _require_append, world, log, topic, number)
     world.abandoned = []
 
 
@@ -48,11 +53,11 @@ async def require_convergence(world):
     cluster = world.cluster
     world.note("healing all")
     deadline_s = cluster.now_s + patience_s(cluster)
-    for machine in cluster.machines:
+    for machine in cluster.members:
         machine.start()
-    while unrest := next(_unrest(cluster), None):
+    while reason := next(unrest(cluster), None):
         if cluster.now_s > deadline_s:
-            raise Violation("a healed cluster comes to rest", unrest)
+            raise Violation("a healed cluster comes to rest", reason)
         await trio.sleep(cluster.timeout_s / 2)
     for broker in cluster.brokers:
         await _require_own_copies(world, broker)
@@ -93,35 +98,54 @@ async def _require_catalog(log):
         raise Violation("a majority makes progress", f"the catalog: {error}") from None
 
 
-async def _require_append(world, log, topic, number, healed):
-    """A partition is excused once a configuration that it has, or may have, needs a broker that is not healed."""
-    ledger, values = world.ledger(topic, number), [world.new_value()]
+async def _unless_excused(world, partitions, healed, require, *arguments):
+    """A partition is excused once a configuration that it has, or may have, needs a member that is not healed."""
+    referee = world.cluster.referee
+
+    def has_majority(partition):
+        def healthy(member):
+            return member.broker in healed and not referee.is_lost(partition, member)
+
+        return all(has_majorities(each, healthy) for each in referee.ledgers[partition].configurations_in_play())
 
     async def excuse():
-        while all(has_majorities(each, lambda m: m.broker in healed) for each in ledger.configurations_in_play()):
+        while all(map(has_majority, partitions)):
             await trio.sleep(world.cluster.timeout_s)
         tasks.cancel_scope.cancel()
 
     async with trio.open_nursery() as tasks:
         tasks.start_soon(excuse)
-        try:
-            world.history.check_ack(values, await log.append_batch(topic.name, values, partition=number))
-            await checked_read(world, log, topic, number, consistency="linearizable")
-        except (Unavailable, OutcomeUnknown) as error:
-            raise Violation("a majority makes progress", f"{ledger.label}: {error}") from None
-        world.cluster.trace.count("progress of a majority")
+        await require(*arguments)
         tasks.cancel_scope.cancel()
 
 
-def _unrest(cluster):
+async def _require_append(world, log, topic, number):
+    values = [world.new_value()]
+    try:
+        world.history.check_ack(values, await log.append_batch(topic.name, values, partition=number))
+        await checked_read(world, log, topic, number, consistency="linearizable")
+    except (Unavailable, OutcomeUnknown) as error:
+        raise Violation("a majority makes progress", f"{world.ledger(topic, number).label}: {error}") from None
+    world.cluster.trace.count("progress of a majority")
+
+
+def unrest(cluster):
     """Each way in which the cluster is not yet as the catalog wants it."""
     ledgers = cluster.referee.ledgers
+    state, disks = ledgers[CATALOG].machine.state, {machine.id: machine.disk_id for machine in cluster.members}
+    if state.departing or {n: entry.disk_id for n, entry in state.brokers.items()} != disks:
+        yield f"the catalog has {state.brokers}, of which {state.departing} depart, and the disks are {disks}"
     wanted = {CATALOG: cluster.brokers, GROUPS: cluster.brokers}
-    for topic in ledgers[CATALOG].machine.state.topics.values():
+    for partition, placement in state.placements():
+        if partition not in ledgers or set(placement.voters) != set(ledgers[partition].configuration.voters):
+            yield f"{partition} does not have the voters {placement.voters}"
+        if placement.moving or placement.queued:
+            yield f"{partition} is being moved"
+    for topic in state.topics.values():
         for partition, placement in topic.partitions():
             wanted[partition] = sorted(placement.brokers)
-            if topic.deleting or placement.moving:
-                yield f"{topic.name}/{partition.number} is being {'deleted' if topic.deleting else 'moved'}"
+            if topic.deleting or len(placement.voters) != min(placement.replicas, len(disks)):
+                yield f"{topic.name}/{partition.number} is being deleted, or has the wrong number of replicas"
     for partition, brokers in wanted.items():
         replicas = cluster.replicas(partition)
         if list(replicas) != brokers or not cluster.leader(partition):
@@ -130,7 +154,7 @@ def _unrest(cluster):
             log = replica.raft.log
             if not log.commit_index == log.last_index == log.durable_index == ledgers[partition].commit_index:
                 yield f"{replica.label} on broker {broker} is not level with the commit"
-    for machine in cluster.machines:
+    for machine in cluster.members:
         if (node := machine.node) and (
             node.limits.budget.requests.held_bytes or node.limits.budget.replication.held_bytes
         ):
@@ -145,6 +169,8 @@ def _partitions_with_files(machine):
     """A creation that was cut short leaves a directory with no row and no entries, which is reported and left."""
     directories = set()
     for path, contents in machine.disk.files(PurePath(machine.settings.data, "replicas")).items():
+        if path.parent.suffix == ".aside":
+            continue
         name, _, incarnation = path.parent.name.rpartition("-")
         topic_id, number = name.split("-")
         row = machine.metastore.row(PartitionId(topic_id, int(number)))

@@ -6,7 +6,7 @@ import trio
 
 from . import recovery
 from .faults import FAULTS, draw_faults
-from .workloads import GROUP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
+from .workloads import GROUP_WORKLOADS, MEMBERSHIP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
 from .workloads.admin import some_retention
 from .world import World
 
@@ -19,9 +19,10 @@ async def play(cluster):
     slowest, fastest = (0.9, 1.12) if cluster.shape.raft.leases else (0.6, 1.6)
     for machine in cluster.machines:
         machine.clock_rate = world.random.choice([1, slowest, fastest, world.random.uniform(slowest, fastest)])
-        cluster.tasks.start_soon(_keep_running, world, machine)
+        world.keep_running(machine)
     faults = draw_faults(world)
     world.has_group = world.chance(0.3)
+    world.changes_members = world.chance(0.25)
 
     async with trio.open_nursery() as tasks:
         if world.chance(0.15):
@@ -46,19 +47,12 @@ async def play(cluster):
 
 
 def _workloads(world):
-    """Those of streams and groups take the place of some others, so that such a run costs little more."""
+    """Those of streams, groups and membership take the place of some others, so that such a run costs little more."""
     has_streams = any(topic.index_keys for topic in world.topics)
     special = (STREAM_WORKLOADS if has_streams else []) + (GROUP_WORKLOADS if world.has_group else [])
-    thinning = 0.6 ** (has_streams + world.has_group)
+    special += MEMBERSHIP_WORKLOADS if world.changes_members else []
+    thinning = 0.6 ** (has_streams + world.has_group + world.changes_members)
     return special + [(step, chance if chance == 1 else chance * thinning, pause) for step, chance, pause in WORKLOADS]
-
-
-async def _keep_running(world, machine):
-    while True:
-        if machine.id not in world.abandoned:
-            machine.start()
-            await machine.exited.wait()
-        await world.sleep(*world.random.choice([(0, 0.1), (0.1, 2), (2, 6)]))
 
 
 async def _create_topics(world):

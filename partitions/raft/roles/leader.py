@@ -212,6 +212,11 @@ class LeaderRole(Role):
 
     def _step_membership(self) -> None:
         if step := next_step(self.state.log.configuration, self.goal, self._is_fit_to_vote):
+            if step.version > self.state.log.configuration.version:
+                # A vouch can outlast its follower by a timeout, and a joint configuration cannot be taken back.
+                for contact in self._contacts.values():
+                    contact.doubted_round = self._round
+                self._send_heartbeats(list(self._contacts))
             refusal = self.propose_configuration(step)
             assert refusal is None, refusal
         elif self.goal and self.goal.is_met_by(self.state.log.configuration):
@@ -303,7 +308,7 @@ class LeaderRole(Role):
         """Whether the follower needs nothing. One that cannot be reached is woken for when its broker returns."""
         contact = self._contacts[follower]
         level = self.appenders[follower].match_index == contact.announced_commit_index == self.state.log.last_index
-        return not contact.reachable or (contact.vouched and level)
+        return not contact.reachable or (contact.vouched and level and not contact.in_doubt)
 
     def _may_rest(self) -> bool:
         """With nothing to do and a majority vouched for, a leader needs no timer at all."""

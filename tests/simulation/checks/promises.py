@@ -10,7 +10,7 @@ class Promises:
         self._member = member
         self._ledger = ledger
         self._term = 0
-        self._acknowledged_index = 0
+        self.acknowledged_index = 0
         self._votes = {}  # by term
 
     def note_sent(self, to, message):
@@ -19,7 +19,7 @@ class Promises:
             return
         self._term = max(self._term, message.term)
         if kind is AppendAccepted:
-            self._acknowledged_index = max(self._acknowledged_index, message.match_index)
+            self.acknowledged_index = max(self.acknowledged_index, message.match_index)
         elif kind is RequestVote:
             self._note_vote(message.term, self._member)
         elif kind is VoteReply and message.granted:
@@ -27,7 +27,7 @@ class Promises:
 
     def release_past(self, index):
         """A leader has told it to drop what follows."""
-        self._acknowledged_index = min(self._acknowledged_index, index)
+        self.acknowledged_index = min(self.acknowledged_index, index)
 
     def check_remembered(self, state):
         """At a restart."""
@@ -36,8 +36,8 @@ class Promises:
             raise Violation("terms never fall", f"{who} spoke in term {self._term}, and restarts in {state.term}")
         if state.vote != (vote := self._votes.get(state.term, state.vote)):
             raise Violation("one vote a term", f"{who} has forgotten its vote for {vote} in term {state.term}")
-        if state.log.last_index < self._acknowledged_index:
-            raise Violation("acknowledged entries stay", f"{who} restarts without entry {self._acknowledged_index}")
+        if state.log.last_index < self.acknowledged_index:
+            raise Violation("acknowledged entries stay", f"{who} restarts without entry {self.acknowledged_index}")
 
     def _note_vote(self, term, candidate):
         if (first := self._votes.setdefault(term, candidate)) != candidate:

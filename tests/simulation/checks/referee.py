@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from quorumlog.broker.catalog.machine import CatalogMachine
 from quorumlog.partitions.journal.errors import Damaged, StorageError
+from quorumlog.partitions.journal.incarnations import version_on
 from quorumlog.partitions.partition import Partition
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.producers import Producers
@@ -27,6 +28,7 @@ class Referee:
         self.history = History()
         self.ledgers = {}  # by partition
         self.groups = WatchedGroups(self.ledgers, cluster.trace)
+        self.lost = set()  # (partition, member) of each replica whose files a fault has taken
         self._system_machines = {CATALOG: CatalogMachine(), GROUPS: self.groups}
         self._cluster = cluster
         self._promises = {}  # by (partition, member)
@@ -50,10 +52,18 @@ class Referee:
                 if watch.running:
                     watch.check_state()
 
+    def is_lost(self, partition, member):
+        disk_id = self._cluster[member.broker].disk_id
+        return (partition, member) in self.lost or disk_id is None or version_on(disk_id, member.incarnation) is None
+
+    def has_acknowledged(self, partition, member, index):
+        promises = self._promises.get((partition, member))
+        return promises is not None and promises.acknowledged_index >= index
+
     def check_job_error(self, machine, error):
         if not isinstance(error, OSError | StorageError | sqlite3.OperationalError):
             raise error
-        if isinstance(error, StorageError) and machine.disk.rotted:
+        if isinstance(error, StorageError) and (machine.disk.rotted or machine.wiped):
             return
         # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
         if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping):

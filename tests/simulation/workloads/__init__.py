@@ -3,7 +3,7 @@
 The scenario repeats the step, and cancels it when the faults end.
 """
 
-from . import admin, conditions, groups, reads, streams, writes
+from . import admin, conditions, groups, membership, reads, streams, writes
 
 # With the chance that a run has it, and the mean pause between its steps in election timeouts.
 WORKLOADS = [
@@ -35,3 +35,6 @@ GROUP_WORKLOADS = [
     (groups.unlucky_member, 0.9, 1.0),
     (groups.describe, 0.4, 3.0),
 ]
+
+# For a run in which brokers join and leave.
+MEMBERSHIP_WORKLOADS = [(membership.change_members, 1.0, 0.9)]
