@@ -134,12 +134,12 @@ async def test_running_clients_pick_up_added_partitions(cluster):
         assert await values(admin, partition=3) == [b"at once"]
 
 
-@simulated(brokers=2, raft=replace(CALM, max_append_bytes=5000, max_cache_bytes=0, recent_cache_bytes=0))
+@simulated(
+    brokers=2,
+    raft=replace(CALM, max_append_bytes=5000, max_cache_bytes=0, recent_cache_bytes=0),
+    constants=(("broker.node.MIB", 10_000 / 32),),  # the default is then 10,000 bytes a second
+)
 async def test_new_replica_catches_up_at_the_allowed_rate_and_finishes_under_a_load_above_it(cluster):
-    for machine in cluster.machines:
-        machine.kill()
-        machine.settings = machine.settings.model_copy(update={"catch_up_bytes_per_s": 10_000})
-    await cluster.start()
     async with writing(cluster, replicas=1) as writer:
         for _ in range(10):
             await writer.write(5000)
