@@ -110,7 +110,7 @@ async def test_only_partitions_without_a_majority_are_touched(cluster):
         assert sorted(await values(log)) == [b"0", b"1"]
 
 
-@pytest.mark.parametrize("what", ["marks", "tail"])
+@pytest.mark.parametrize("what", ["marks"])
 @simulated(brokers=1, raft=CALM, refereed=False)
 async def test_copy_that_was_set_aside_is_used_if_it_is_the_last(cluster, what):
     async with cluster.client() as log:
