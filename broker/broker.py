@@ -71,7 +71,7 @@ class Broker:
                 await node.start()
                 self.node = node
                 logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)
-                await trio.sleep_forever()
+                await node.roster.wait_until_removed()
             if self.node:
                 logger.info("stopping")
                 await self.node.stop()
@@ -99,16 +99,19 @@ class Broker:
             return False
         stream, frames, clock = visitor.stream, visitor.frames, self._seams.clock
         if isinstance(hello, Introduction):
-            await say_farewell(stream, clock, foundation.answer(hello))
+            await say_farewell(stream, clock, foundation.answer(hello, self.node.directory if self.node else None))
         elif (node := self.node) is None:
+            if isinstance(hello, PeerHello):
+                foundation.note_call(hello)
             reason = foundation.problem() if foundation.awaited else "the broker is starting"
             await say_farewell(stream, clock, Unwelcome(reason, passing=True))
         elif isinstance(hello, ClientHello):
+            await node.mesh.wait_until_vetted()
             if refusal := await node.gateway.serve(stream, frames, hello):
                 # A gateway has no token, and yet dials to learn whether it is ready.
                 await self._greeter.refuse(visitor, refusal, quietly=refusal.denied == "token" and not hello.token)
         elif objection := node.mesh.objection_to(hello):
-            await say_farewell(stream, clock, Unwelcome(objection))
+            await say_farewell(stream, clock, objection)
         else:
             await stream.send(encode_frame(node.welcome))
             node.mesh.accept(hello, stream, frames)

@@ -11,17 +11,22 @@ from ..protocol.replies import Abandon, Code, Failure, Respond
 from ..protocol.requests import (
     AlterTopic,
     Append,
+    CancelMoves,
     Consistency,
     CreateTopic,
     DeleteTopic,
     Fetch,
+    ForceRecover,
     GetDigests,
     GetStatus,
     GroupRequest,
+    ListMoves,
     ListTopics,
     Locate,
     MoveReplicas,
     Positions,
+    Rebalance,
+    RemoveBroker,
     Request,
     Restore,
     Summarize,
@@ -30,10 +35,12 @@ from ..protocol.requests import (
 from .backup.service import serve_backup
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
+from .catalog.operations import Operations
 from .digests import Digester
 from .directory import Directory
 from .groups.coordinator import Coordinator
 from .replicas import Replicas
+from .rescue import Rescue
 from .status import Surveyor
 
 _ForPartition = Append | Fetch | Positions | Summarize | Restore
@@ -49,6 +56,7 @@ class Dispatcher:
         surveyor: Surveyor,
         directory: Directory,
         digester: Digester,
+        rescue: Rescue,
     ) -> None:
         self._catalog = catalog
         self._controller = controller
@@ -57,6 +65,8 @@ class Dispatcher:
         self._surveyor = surveyor
         self._directory = directory
         self._digester = digester
+        self._operations = Operations(catalog, directory)
+        self._rescue = rescue
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
         match request:
@@ -84,6 +94,10 @@ class Dispatcher:
                 return self._controller.move_replicas(request, respond)
             case GetDigests():
                 self._digester.handle(request, respond)
+            case Rebalance() | RemoveBroker() | ListMoves() | CancelMoves():
+                self._operations.handle(request, respond)
+            case ForceRecover():
+                self._rescue.handle(request, respond)
             case GetStatus():
                 self._surveyor.survey(respond)
             case _ if isinstance(request, GroupRequest):
@@ -127,8 +141,8 @@ class Dispatcher:
             return self._why_unknown(partition.topic_id)
         if topic.deleting:
             return deleted(topic.name)
-        if (placement := state.placement(partition)) is None:
-            return Failure(Code.REJECTED, f"topic {topic.name} has no partition {partition.number}")
+        if (placement := state.placement(partition)) is None:  # it may have been added only just now
+            return Failure(Code.NOT_LEADER, f"broker {me} has not heard of {topic.name}/{partition.number}")
         if supervisor := self._replicas.hosted.get(partition):
             return Failure(Code.NOT_LEADER, supervisor.problem)
         label = f"{topic.name}/{partition.number}"

@@ -54,7 +54,8 @@ class LocalCluster:
         spare = free_ports(2 * brokers)  # drawn together, so that no two are the same
         self._ports = dict(zip(self.ids, ports or spare[:brokers], strict=True))
         self._http_ports = dict(zip(self.ids, spare[brokers:] if http is True else http, strict=True)) if http else {}
-        self._settings = {n: settings(n) if callable(settings) else settings or {} for n in self.ids}
+        self._settings_of = settings if callable(settings) else lambda _: settings or {}
+        self._founders = list(self.ids)
         self._data = data
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._paused: set[int] = set()
@@ -117,6 +118,23 @@ class LocalCluster:
             self._spawn(broker_id)
         self._wait("start", broker_ids, lambda: all(map(self._status, broker_ids)))
 
+    def add(self) -> int:
+        """Join one more broker, and give its id once the cluster lists it. It has no replicas of topics yet."""
+        broker_id = max(self.ids) + 1
+        taken = {*self._ports.values(), *self._http_ports.values()}  # a broker that is down will want its own again
+        self._ports[broker_id], http_port, *_ = (port for port in free_ports(len(taken) + 2) if port not in taken)
+        if self._http_ports:
+            self._http_ports[broker_id] = http_port
+        self.ids.append(broker_id)
+        self.start(broker_id)
+
+        def enrolled() -> bool:
+            statuses = filter(None, (self._status(n) for n in self.running() if n not in {broker_id, *self._paused}))
+            return any(it.id == broker_id and it.alive for status in statuses for it in status.brokers)
+
+        self._wait("take in a new one", [broker_id], enrolled)
+        return broker_id
+
     def kill(self, *broker_ids: int) -> None:
         """End brokers at once, with SIGKILL."""
         for broker_id in broker_ids:
@@ -178,10 +196,13 @@ class LocalCluster:
         # -P keeps the working directory off the import path, where an application's modules could shadow ours.
         command = [sys.executable, "-P", "-m", "quorumlog", "serve", f"--id={broker_id}"]
         command += [f"--listen={self.address_of(broker_id)}", f"--data={self.directory(broker_id)}"]
-        command += ["--peers=" + ",".join(f"{n}={self.address_of(n)}" for n in self.ids)]
+        if broker_id in self._founders:
+            command += ["--peers=" + ",".join(f"{n}={self.address_of(n)}" for n in self._founders)]
+        else:
+            command += ["--join=" + ",".join(self.address_of(n) for n in self.ids if n != broker_id)]
         command += [f"--http={_HOST}:{self._http_ports[broker_id]}"] if self._http_ports else []
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("QUORUMLOG_")}
-        environment |= {f"QUORUMLOG_{name.upper()}": str(value) for name, value in self._settings[broker_id].items()}
+        environment |= {f"QUORUMLOG_{name.upper()}": str(value) for name, value in self._settings_of(broker_id).items()}
         with self.log_file(broker_id).open("ab") as log:
             self._processes[broker_id] = subprocess.Popen(
                 command,

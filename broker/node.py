@@ -19,8 +19,10 @@ from ..partitions.journal.key_index import KeyIndex
 from ..partitions.journal.metastore import Founding, Metastore
 from ..partitions.journal.storage import Storage
 from ..partitions.partition import Partition
+from ..partitions.raft.allowance import Allowance
 from ..partitions.raft.settings import RaftSettings
 from ..protocol.handshake import Welcome
+from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
@@ -35,8 +37,11 @@ from .peers.calls import PeerCalls
 from .peers.mesh import Mesh
 from .readiness import Readiness
 from .replicas import Replicas
+from .rescue import Rescue
+from .roster import Roster
 from .status import Surveyor
 from .steward import Steward
+from .survivor import Survivor, set_aside
 from .system import SystemPartition
 
 _HANDOVER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
@@ -72,8 +77,8 @@ class Node:
         self._clock = clock
         self._tasks = tasks
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
-        self.directory: Directory = Directory(settings, lambda: self.catalog.brokers)
-        self.mesh = Mesh(settings, raft, founding, self.directory, connect, clock, random, limits.budget)
+        self.directory: Directory = Directory(settings, storage.identity, lambda: self.catalog.brokers)
+        self.mesh = Mesh(settings, raft, storage, self.directory, connect, clock, random, limits.budget)
         calls = PeerCalls(self.mesh, self.directory, clock, random.getrandbits(62), raft.stall_s)
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
         host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, care.upkeep, limits.budget)
@@ -86,23 +91,31 @@ class Node:
         self._storage = storage
         self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
         self.mesh.replicas.update({system.supervisor.id: system.supervisor for system in self._system})
-        self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas)
+        allowance = Allowance(settings.catch_up_mib_per_s * MIB)
+        self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas, allowance)
+        self.roster = Roster(self.catalog, self.directory, self.mesh, storage)
+        self.problems.sources.append(lambda: set_aside(storage, self.catalog.state))
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
         me = BrokerEntry(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
-        self._steward = Steward(me, *parts)
+        self._steward = Steward(me, self._system, *parts)
+        survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage)
+        rescue = Rescue(self.catalog, self.directory, self.mesh, survivor.attend, clock, raft.election_timeout_s)
         self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
         surveyor = Surveyor(founding.cluster_id, self.catalog, self.directory, self.mesh, host, raft.election_timeout_s)
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, self.mesh, calls)
         dispatcher = Dispatcher(
-            self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory, digester
+            self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory, digester, rescue
         )
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
         await self._storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
-        for run in (self.mesh.run, *(it.supervisor.run for it in self._system), self.replicas.run, self.gateway.run):
+        self._steward.describe_broker()
+        for system in self._system:
+            self._tasks.start_soon(system.run, self.mesh.replicas)
+        for run in (self.mesh.run, self.replicas.run, self.gateway.run):
             self._tasks.start_soon(run)
         self._tasks.start_soon(self._steward.run, self._raft)
 

@@ -133,6 +133,7 @@ class Settings(ListenerSettings):
     advertise: _Address | None = None
     data: Path = Path("quorumlog-data")
     peers: dict[_BrokerId, _Address] = {}  # every founding broker, this one too; empty for a one-broker cluster
+    join: list[_Address] = []  # brokers of a running cluster, to ask while the data directory is empty
     priority: Annotated[_Integer, Field(ge=-_MAX_INT32, le=_MAX_INT32)] = 0  # higher is preferred as leader
     validator: str | None = None  # MODULE:NAME
     token_file: Path | None = None
@@ -142,6 +143,7 @@ class Settings(ListenerSettings):
     leases: bool = False
     disk_reserve_mib: Annotated[_Integer, Field(ge=0, le=_MAX_INT32)] | None = None
     scrub_mib_per_s: Annotated[_Integer, Field(ge=0, le=_MAX_INT32)] = 2
+    catch_up_mib_per_s: Annotated[_Integer, Field(ge=1, le=_MAX_INT32)] = 32
 
     @property
     def address(self) -> Address:
@@ -175,6 +177,11 @@ class Settings(ListenerSettings):
             peers[broker_id] = address
         return peers
 
+    @field_validator("join", mode="before")
+    @classmethod
+    def _split_join(cls, value: object) -> object:
+        return (value.split(",") if value.strip() else []) if isinstance(value, str) else value
+
     @field_validator("data", mode="before")
     @classmethod
     def _check_data(cls, value: object) -> object:
@@ -199,6 +206,8 @@ class Settings(ListenerSettings):
             raise SettingsConflict(
                 "a broker uses it only with --tls-cert and --tls-key: add them, or drop it", "tls_ca"
             )
+        if self.peers and self.join:
+            raise SettingsConflict("peers founds a cluster, and join enters one that runs: give one", "peers", "join")
         if self.peers and self.id not in self.peers:
             raise SettingsConflict(
                 f"peers does not list this broker: add {self.id}=HOST:PORT, or set id to one of {sorted(self.peers)}",

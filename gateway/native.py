@@ -20,18 +20,23 @@ from ..protocol.requests import (
     Append,
     Call,
     Cancel,
+    CancelMoves,
     CommitPositions,
     DeleteTopic,
     DescribeGroup,
     Fetch,
+    ForceRecover,
     GetDigests,
     GetStatus,
     GroupHeartbeat,
     JoinGroup,
     ListGroups,
+    ListMoves,
     ListTopics,
     Locate,
     MoveReplicas,
+    Rebalance,
+    RemoveBroker,
     Request,
     Restore,
     Summarize,
@@ -321,6 +326,8 @@ def _cost_bytes(request: Request) -> int:
             return MIB
         case Restore():  # its reply is small, and its sender waits for that
             return MIB // 2
+        case Rebalance() | RemoveBroker() | ListMoves() | CancelMoves() | ForceRecover():
+            return MIB
         case CommitPositions():
             return _CALL_OVERHEAD_BYTES + sum(100 + len(saved.note) for saved in request.positions)
         case Locate():

@@ -126,4 +126,9 @@ RULES: dict[type, Rule] = {
     requests.GetDigests: cluster_admin,
     requests.TransferLeader: cluster_admin,
     requests.MoveReplicas: cluster_admin,
+    requests.Rebalance: cluster_admin,
+    requests.RemoveBroker: cluster_admin,
+    requests.ListMoves: cluster_admin,
+    requests.CancelMoves: cluster_admin,
+    requests.ForceRecover: cluster_admin,
 }

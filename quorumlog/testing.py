@@ -36,6 +36,10 @@ class LocalCluster:
         """Every broker's address, as `Client` and `--server` take them."""
         return self._cluster.address
 
+    def add(self) -> int:
+        """Join one more broker, and give its id. Topics that exist stay where they are until a rebalance."""
+        return self._cluster.add()
+
     def kill(self, id: int) -> None:
         """End a broker at once, with SIGKILL. Its data stays."""
         self._cluster.kill(self._checked(id))

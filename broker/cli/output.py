@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import typer
 
+from ...protocol.errors import QuorumlogError
+
 
 def emit(data: bytes) -> None:
     """Write to stdout with no buffer, so that a pipe's reader sees it now and nothing is left to fail at exit."""
@@ -42,6 +44,13 @@ def emit_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def tell(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def ask_first(question: str, otherwise: str) -> None:
+    """For a command without --yes. `otherwise` says what has not happened if nobody can be asked."""
+    if not sys.stdin.isatty():
+        raise QuorumlogError(f"{otherwise}: there is no terminal to ask on, so pass --yes")
+    typer.confirm(question, abort=True, err=True)
 
 
 def counted(count: int, noun: str) -> str:

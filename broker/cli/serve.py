@@ -43,6 +43,9 @@ def serve(
     peers: Annotated[
         str | None, Option(metavar="ID=HOST:PORT,...", help="Every broker of the cluster, this one too.")
     ] = None,
+    join: Annotated[
+        str | None, Option(metavar="HOST:PORT,...", help="Join the running cluster that these brokers are in.")
+    ] = None,
     priority: Annotated[
         int | None, Option(metavar="N", help="A broker with a higher one is preferred as leader.  [default: 0]")
     ] = None,
@@ -71,6 +74,7 @@ def serve(
         "advertise": advertise,
         "data": data,
         "peers": peers,
+        "join": join,
         "priority": priority,
         "http": http,
         "validator": validator,

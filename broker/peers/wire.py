@@ -5,27 +5,30 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from ...partitions.journal.metastore import Founder, Founding
+from ...partitions.journal.metastore import Founding, Peer
 from ...partitions.journal.patches import Offer, Wanted
 from ...partitions.raft.messages import Message
 from ...protocol.cluster import Problem
-from ...protocol.handshake import Unwelcome
+from ...protocol.handshake import Unwelcome, Welcome
 from ...protocol.ids import PartitionId
 from ...protocol.replies import Digests
 from ...protocol.requests import GetDigests
-from ..catalog.model import Report
+from ..catalog.model import BrokerEntry, Report
+from .inquest import Inquest, Inventory
 
 
 class Introduction(Struct, tag="founder"):
     """The hello of a broker that is in no cluster yet. It is answered by Acquaintance, and the connection closes."""
 
-    receiver: int
+    sender: Peer
+    receiver: int | None  # None from one that joins, and takes any broker's word
     founders: list[int]
 
 
 class Acquaintance(Struct, tag="acquaintance"):
-    founder: Founder
+    peer: Peer
     founding: Founding | None
+    peers: tuple[Peer, ...]
 
 
 ACQUAINTANCES: Decoder[Acquaintance | Unwelcome] = Decoder(Acquaintance | Unwelcome)
@@ -48,6 +51,13 @@ class PeerHello(Struct, tag="peer"):
     lease_timeout_ms: int | None  # the election timeout that leases rest on, if they are on
     channel: Channel = Channel.KNOCK
     session: int = 0
+
+
+class Dismissal(Struct, tag="dismissal"):
+    """The answer to the hello of a broker that has been removed."""
+
+
+PEER_GREETINGS: Decoder[Welcome | Dismissal | Unwelcome] = Decoder(Welcome | Dismissal | Unwelcome)
 
 
 class ReplicaStatus(Struct, array_like=True):
@@ -125,7 +135,21 @@ class ShortOfSpace(_Frame, tag=18):
     short: bool
 
 
+class Presence(_Frame, tag=7):
+    """The sender as it is now. It opens each session, and the controller keeps the catalog in step with it."""
+
+    broker: BrokerEntry
+
+
+class Lost(_Frame, tag=8):
+    """The answer to a message for a member of the sender's that will never speak again."""
+
+    partition: PartitionId
+    incarnation: int
+
+
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
-Frame = _DiskFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
+_MemberFrame = Presence | Lost | Inquest | Inventory
+Frame = _DiskFrame | _MemberFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

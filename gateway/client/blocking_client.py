@@ -88,9 +88,16 @@ class Client:
         retention_ms: int | None = None,
         retention_bytes: int | None = None,
         segment_bytes: int | None = None,
+        partitions: int | None = None,
+        replicas: int | None = None,
     ) -> Topic:
-        """None leaves a setting as it is, and 0 turns a retention off."""
-        return self._thread.run(self._thread.core.alter_topic, name, retention_ms, retention_bytes, segment_bytes)
+        """None leaves a setting as it is, and 0 turns a retention off.
+
+        With more `partitions`, most keys go to another than before. Replicas are added or dropped in the background.
+        """
+        return self._thread.run(
+            self._thread.core.alter_topic, name, retention_ms, retention_bytes, segment_bytes, partitions, replicas
+        )
 
     def delete_topic(self, name: str) -> None:
         self._thread.run(self._thread.core.delete_topic, name)

@@ -86,16 +86,26 @@ class Core:
         raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 
     async def alter_topic(
-        self, name: str, retention_ms: int | None, retention_bytes: int | None, segment_bytes: int | None
+        self,
+        name: str,
+        retention_ms: int | None,
+        retention_bytes: int | None,
+        segment_bytes: int | None,
+        partitions: int | None,
+        replicas: int | None,
     ) -> Topic:
         changes = (
             optional_number("retention_ms", retention_ms),
             optional_number("retention_bytes", retention_bytes),
             optional_number("segment_bytes", segment_bytes, 1),
+            optional_number("partitions", partitions, 1),
+            optional_number("replicas", replicas, 1),
         )
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(name, deadline)
-        return (await ask(self.router, AlterTopic(route.topic.id, *changes), Topics, deadline)).topics[0]
+        [altered] = (await ask(self.router, AlterTopic(route.topic.id, *changes), Topics, deadline)).topics
+        route.update(altered)
+        return altered
 
     async def delete_topic(self, name: str) -> None:
         deadline = self.scheduler.new_deadline()

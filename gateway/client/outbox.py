@@ -83,6 +83,7 @@ class Outbox:
         self._error: Exception | None = None
         self._waiters = Waiters()
         self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
+        self._unwatch = appender.router.watch(route, self._add_queues)
 
     def add(
         self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
@@ -106,7 +107,9 @@ class Outbox:
             fields = _, key, _, _, size_bytes = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
         if partition is not None:
             number = arguments.number("partition", partition)
-            queue = self._queues[self._route.checked(number, () if key is None else (key,))]
+            if self._route.checked(number, () if key is None else (key,)) >= len(self._queues):
+                self._extend_queues()  # the loop has just heard of it, and is waiting for the lock
+            queue = self._queues[number]
         elif key is None:
             queue = self._keyless
         else:
@@ -148,6 +151,15 @@ class Outbox:
     def close(self) -> None:
         """Drop whatever is not acknowledged."""
         self._fail(RuntimeError("the producer is closed"))
+
+    def _add_queues(self) -> None:
+        with self.lock:
+            self._extend_queues()
+
+    def _extend_queues(self) -> None:
+        self._queues = self._queues + [_Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
+        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
+        self._by_key.clear()
 
     def _queue_for(self, key: bytes) -> _Queue:
         if len(self._queues) == 1:
@@ -246,6 +258,7 @@ class Outbox:
         if self._error is None:
             self._error = error
             self._scheduler.cancel(self._watch)
+            self._unwatch()
             with self.lock:
                 self.limit_bytes = 0
                 for queue in self._queues:

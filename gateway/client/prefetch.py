@@ -218,6 +218,7 @@ class Prefetch(Fetcher[Cursor]):
         self.pieces: deque[Piece | None] = deque()
         self.sorts_backlog = False
         self._unfinished = 0
+        self._unwatch: Callback = nothing
         self._opening = anyio.CancelScope()
         router.scheduler.tasks.start_soon(self._open, open_read)
 
@@ -235,6 +236,7 @@ class Prefetch(Fetcher[Cursor]):
     def stop(self, error: Exception | None = None) -> None:
         if not self.over:
             self._opening.cancel()
+            self._unwatch()
         super().stop(error)
 
     async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
@@ -258,6 +260,17 @@ class Prefetch(Fetcher[Cursor]):
         self._following = following
         self._unfinished = len(self._cursors)
         self._ready.extend(self._cursors.values())
+        if following and self._route and self.selection.partition is None and self.selection.key is None:
+            self._unwatch = self._router.watch(self._route, self._add_cursors)
+            self._add_cursors()
+
+    def _add_cursors(self) -> None:
+        """A partition that is added during the read is followed from its first record."""
+        assert self._route
+        for number in range(len(self._cursors), self._route.topic.partitions):
+            self._cursors[number] = Cursor(number, end=0, position=0, floating=True)
+            self._ready.append(self._cursors[number])
+        self._pump()
 
     def _deliver(self, cursor: Cursor, piece: Piece) -> None:
         self.pieces.append(piece)

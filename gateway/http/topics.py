@@ -37,6 +37,8 @@ class TopicChanges(Input):
     retention_ms: Positive | UnsetType | None = UNSET
     retention_bytes: Positive | UnsetType | None = UNSET
     segment_bytes: SegmentBytes | UnsetType = UNSET
+    partitions: Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)] | UnsetType = UNSET
+    replicas: Positive | UnsetType = UNSET
 
 
 class TopicList(Struct):
@@ -68,7 +70,7 @@ async def describe_topic(service: Service, at: InTopic) -> TopicDescription:
 
 
 async def alter_topic(service: Service, at: InTopic, body: TopicChanges) -> Topic:
-    """Change a topic's retention or segment size."""
+    """Change a topic's retention, segment size, partitions or replicas."""
     changes = {name: value or 0 for name, value in asdict(body).items() if value is not UNSET}
     return await service.client.alter_topic(at.topic, **changes)
 

@@ -21,6 +21,7 @@ class PartitionId(Struct, frozen=True, order=True, array_like=True, cache_hash=T
 # The system partitions share a topic id that no topic can have.
 CATALOG = PartitionId("0" * 32, 0)
 GROUPS = PartitionId("0" * 32, 1)
+SYSTEM = (CATALOG, GROUPS)
 
 
 def new_id(random: Random) -> str:

@@ -15,6 +15,7 @@ MAX_BATCH_HEADERS = 262_144
 MAX_FETCH_BYTES = 4 * MIB  # a reply may pass it by one entry
 MAX_FRAME_BYTES = 16 * MIB
 MAX_HANDSHAKE_BYTES = 64 * KIB
+DEFAULT_REPLICAS = 3
 MAX_TOPIC_PARTITIONS = 4096
 MAX_BROKER_PARTITIONS = 10_000  # replicas on one broker
 MAX_STREAM_KEY_BYTES = 64 * KIB  # of a key that is read alone, or whose version is expected

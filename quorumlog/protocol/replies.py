@@ -8,6 +8,7 @@ from msgspec.msgpack import Decoder
 
 from .cluster import ClusterStatus, Topic
 from .groups import GroupView, MemberView, SavedPosition, Share
+from .membership import Loss, Move
 
 HASH_BYTES = 8
 
@@ -130,6 +131,16 @@ class Digests(_Reply, tag=23):
     absent: bool = False  # the problem is that the broker has no such replica
 
 
+class Moves(_Reply, tag=13):
+    moves: list[Move]
+    departing: list[int]
+
+
+class Losses(_Reply, tag=14):
+    brokers: list[int]
+    partitions: list[Loss]
+
+
 class Summary(_Reply, tag=20):
     """A partition's range, and its sources' last sequences from the one that was asked for, as of one moment."""
 
@@ -156,6 +167,8 @@ Reply = (
     | Groups
     | Summary
     | Digests
+    | Moves
+    | Losses
 )
 Respond = Callable[[Reply], None]
 Abandon = Callable[[], object]  # withdraws a request that is waiting, which then gets no reply

@@ -227,6 +227,34 @@ class GetDigests(_Request, tag=37):
     last_index: Count
 
 
+class Rebalance(_Request, tag=21):
+    """Answered by Moves, once they are in the catalog. It evens out replicas and leaders among the live brokers."""
+
+    dry_run: bool = False
+
+
+class RemoveBroker(_Request, tag=22):
+    """Answered by Moves, once the removal has begun. The broker is out when `ListMoves` no longer names it."""
+
+    broker: int
+    dry_run: bool = False
+
+
+class ListMoves(_Request, tag=23):
+    """Answered by Moves."""
+
+
+class CancelMoves(_Request, tag=24):
+    """Answered by Moves, with those that now go back. It ends every removal too."""
+
+
+class ForceRecover(_Request, tag=25):
+    """Answered by Losses if more would be given up than it names, and by Done once nothing is left to recover."""
+
+    brokers: list[int] = []
+    partitions: list[str] = []  # as `label_of` names them
+
+
 GroupRequest = (
     JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
 )
@@ -246,6 +274,11 @@ Request = (
     | Summarize
     | Restore
     | GetDigests
+    | Rebalance
+    | RemoveBroker
+    | ListMoves
+    | CancelMoves
+    | ForceRecover
     | Cancel
     | GroupRequest
 )

@@ -142,7 +142,9 @@ def test_status_follows_a_cluster_from_healthy_to_no_quorum(cluster, client, top
     survivor, first, second = settled.replicas
     address = cluster.address_of(survivor)
     healthy = run_json("status", "--check", by=call, server=address)
-    assert healthy["brokers"] == [{"id": n, "address": cluster.address_of(n), "alive": True} for n in cluster.ids]
+    assert healthy["brokers"] == [
+        {"id": n, "address": cluster.address_of(n), "alive": True, "listeners": {}} for n in cluster.ids
+    ]
     [partition] = healthy["partitions"]
     assert sorted(partition.pop("in_sync")) == [1, 2, 3]
     assert partition.pop("term") >= 1

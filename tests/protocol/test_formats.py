@@ -14,6 +14,7 @@ from quorumlog.protocol.framing import FrameReader, encode_frame
 from quorumlog.protocol.groups import GroupView, MemberView, Offer, Phase, SavedPosition, Share
 from quorumlog.protocol.handshake import ClientHello, Unwelcome, Welcome, encode_hello
 from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.protocol.membership import Loss, Move
 from quorumlog.protocol.replies import ANSWERS, Answer, Code
 from quorumlog.protocol.requests import CALLS, Call, Consistency
 
@@ -107,6 +108,11 @@ REQUESTS = [
     (requests.DescribeGroup("g"), [18, "g"]),
     (requests.ListGroups(), [19]),
     (requests.DeleteGroup("g"), [20, "g"]),
+    (requests.Rebalance(dry_run=True), [21, True]),
+    (requests.RemoveBroker(2), [22, 2, False]),
+    (requests.ListMoves(), [23]),
+    (requests.CancelMoves(), [24]),
+    (requests.ForceRecover([2], ["t/0"]), [25, [2], ["t/0"]]),
 ]
 REPLIES = [
     (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
@@ -123,6 +129,8 @@ REPLIES = [
     (replies.Summary(1, 9, "o", True, 4, {"s": 3}), [20, 1, 9, "o", True, 4, {"s": 3}]),
     (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True]),
     (replies.Pulse(), [9]),
+    (replies.Moves([Move("t", 3, [1], [2], True, "why")], [1]), [13, [["t", 3, [1], [2], True, "why"]], [1]]),
+    (replies.Losses([2], [Loss("t", 3, heir=1, end=9)]), [14, [2], [["t", 3, 1, 9]]]),
     (replies.Joined(2, protocol="p", leader="m", members=[MEMBER]), [10, 2, "p", "m", [MEMBER_FIELDS]]),
     (replies.Assigned(SHARE, [SAVED]), [11, SHARE_FIELDS, [SAVED_FIELDS]]),
     (

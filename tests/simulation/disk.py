@@ -280,7 +280,7 @@ class SimulatedDisk:
     def rename(self, source, target):
         self.begin("rename", source)
         assert source.parent == target.parent, "only a rename within one directory is simulated"
-        self._find(source.parent, _Directory).change({source.name: None, target.name: self._find(source, _Inode)})
+        self._find(source.parent, _Directory).change({source.name: None, target.name: self._find(source, object)})
 
     def remove(self, path):
         self.begin("remove", path)
@@ -380,6 +380,9 @@ class SimulatedMetastore:
         self._identity = identity or self._identity
         self._rows.update({row.partition: row for row in rows})
         self._disk.begin("saved", self.PATH)
+
+    def set_aside(self):
+        self._identity, self._rows = None, {}
 
     def close(self):
         pass

@@ -41,7 +41,7 @@ BUGS = {
     "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
     "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),
     "read-without-a-quorum-round": Bug(
-        LeaderRole._serve_reads, "self.state.log.configuration.quorum_value(self._answered_round)", "self._round"
+        LeaderRole._serve_reads, "self.state.electorate.quorum_value(self._answered_round)", "self._round"
     ),
     "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
     "directory-not-synced": Bug(ReplicaDirectory.create_segment, "self.sync()", "pass"),

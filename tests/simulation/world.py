@@ -20,6 +20,7 @@ class World:
         self.expiring = set()  # names of those for which a retention has ever been asked
         self.deleted_topic_ids = []
         self.has_group = False
+        self.changes_members = False
         self.relayed = Counter()  # by (ledger, source): how many rows are known to be written
         self.clients = []
         self.abandoned = []  # brokers that are not to be restarted
@@ -38,6 +39,20 @@ class World:
     async def while_it_lasts(self):
         """Some faults end before they are noticed, and most after an election."""
         await self.sleep(*self.random.choice([(0.05, 1), (1, 3), (2, 6)]))
+
+    def keep_running(self, machine):
+        """Start it again whenever it ends. One that has been removed is tried once more."""
+
+        async def restart():
+            removed = False
+            while not removed:
+                if machine.id not in self.abandoned:
+                    removed = machine.removed
+                    machine.start()
+                    await machine.exited.wait()
+                await self.sleep(*self.random.choice([(0, 0.1), (0.1, 2), (2, 6)]))
+
+        self.cluster.tasks.start_soon(restart)
 
     def victim(self):
         """A machine, and more often than not a leader's."""

@@ -23,7 +23,7 @@ class Holdings:
     """One commit is in flight at a time. `on_release` is called when partitions have been given up."""
 
     def __init__(self, router: Router, route: Route, terms: Terms, feed: Feed, on_release: Callback) -> None:
-        self.owes_join = False  # its share has partitions that it has given up
+        self.owes_join = False  # its share has partitions that it has given up, or the topic has gained some
         self._router = router
         self._scheduler = router.scheduler
         self._route = route
@@ -36,11 +36,14 @@ class Holdings:
         self._failure: Exception | None = None
         self._waiters = Waiters()
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
+        self._claimed_partitions = 0
+        self._unwatch = router.watch(route, self._notice_growth)
         feed.on_start = self.tend
 
     def claim(self) -> Claim:
         kept = sorted((it for it in self._tenures.values() if it.active), key=lambda it: it.handed <= it.done)
         leaving = [it.number for it in self._tenures.values() if not it.active]
+        self._claimed_partitions = self._route.topic.partitions
         return Claim(self._route.topic.id, self._route.topic.partitions, [it.number for it in kept], leaving)
 
     def assign(self, member: str, generation: int, assigned: Assigned) -> None:
@@ -58,7 +61,7 @@ class Holdings:
             elif number not in leaving:
                 self._tenures[number] = Tenure(number, saved.get(number, NOWHERE))
                 self._feed.add(self._tenures[number])
-        self.owes_join = len(self._tenures) < len(numbers)
+        self.owes_join = len(self._tenures) < len(numbers) or self._claimed_partitions < self._route.topic.partitions
         self._feed.settle(not grant.awaits)
         self.tend()
 
@@ -71,6 +74,7 @@ class Holdings:
         if self._failure is None:
             self._failure = error
             self._scheduler.cancel(self._timer)
+            self._unwatch()
             if self._in_flight:
                 self._in_flight.cancel()
             self._feed.settle(False)
@@ -126,6 +130,10 @@ class Holdings:
             request = CommitPositions(self._terms.group, self._member, self._generation, positions)
             answered = partial(self._answered, request, targets)
             self._in_flight = Exchange(self._router, request, self._scheduler.new_deadline(), answered)
+
+    def _notice_growth(self) -> None:
+        self.owes_join = True
+        self._on_release()
 
     def _tick(self) -> None:
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)

@@ -3,7 +3,7 @@
 Faults overlap. One that ends a process need not start it again, since the scenario does that.
 """
 
-from . import ambushes, disks, links, memory, processes
+from . import ambushes, disks, links, memory, processes, wipes
 
 # With how often each is drawn, in a run that has it at all.
 FAULTS = {
@@ -25,6 +25,7 @@ FAULTS = {
     disks.fail_operation: 2,
     disks.fill_disk: 1,
     memory.fill_pool: 2,
+    wipes.wipe: 4,
     ambushes.ambush: 5,
     ambushes.depose_each_leader: 2,
     ambushes.wake_deposed_leader: 2,
@@ -35,6 +36,7 @@ _THEMES = [
     [ambushes.depose_each_leader],
     [ambushes.depose_each_leader],
     [ambushes.ambush],
+    [wipes.wipe, ambushes.ambush],
     [ambushes.wake_deposed_leader],
     [disks.crash_in_job, disks.fail_operation, processes.crash_all],
 ]
