@@ -52,7 +52,7 @@ def svg(run: Run) -> str:
 
 def _panel(run: Run, figure: Figure) -> Iterator[str]:
     workload = WORKLOAD_OF[figure.name]
-    systems = [SYSTEMS[name] for name in workload.systems if name != "floor"]
+    systems = [SYSTEMS[name] for name in workload.systems if name not in ("floor", "quorumlog-kafka")]
     most = max((value for system in systems for value in run.values(system.name, figure.name)), default=1)
     yield _text(0, 12, figure.label, "title")
     yield _text(0, 29, f"{figure.unit}; {'more' if figure.unit == RATE else 'less'} is better", "note")

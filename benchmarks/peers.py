@@ -27,7 +27,7 @@ class Peers:
         return None if find_spec("nats") else f"no nats-py; {_INSTALL}"
 
     def kafka_missing(self) -> str | None:
-        if not self.kafka_jars.exists():
+        if not any(self.kafka_jars.glob("kafka-tools-[0-9]*.jar")):
             return f"no Kafka jars; {_FETCH}"
         if not shutil.which("java"):
             return "no java on PATH; install Java 17 or later"
@@ -44,6 +44,18 @@ class Peers:
         _call(["mvn", "--batch-mode", "--quiet", "--file", str(_KAFKA_POM), *goal])
         shutil.rmtree(self.kafka_jars, ignore_errors=True)
         partial.rename(self.kafka_jars)
+
+
+def java_command(jars: Path, main_class: str) -> list[str]:
+    """For one of Kafka's tools."""
+    return [
+        "java",
+        "-XX:-UsePerfData",
+        "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
+        "-cp",
+        f"{jars}/*",
+        main_class,
+    ]
 
 
 def _call(command: Sequence[str], **variables: str) -> None:

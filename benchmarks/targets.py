@@ -20,10 +20,11 @@ class Target:
     bound: float
     of: str  # what the bound is a multiple of, in words; empty when it is in the figure's own unit
     base: tuple[str, str] | float = 1  # a system and a figure, or a constant
+    system: str = "quorumlog"
 
     def judge(self, run: Run) -> tuple[float | None, str]:
         """The ratio, and "met" or "missed"; or else why there is none."""
-        ours = _look_up(run, "quorumlog", self.figure)
+        ours = _look_up(run, self.system, self.figure)
         base = _look_up(run, *self.base) if isinstance(self.base, tuple) else self.base
         if isinstance(ours, str):
             return None, ours
@@ -43,6 +44,12 @@ def _look_up(run: Run, system: str, figure: str) -> float | str:
 
 def _beside(figure: str, sense: str, bound: float, system: str, label: str) -> Target:
     return Target(figure, sense, bound, label, (system, figure))
+
+
+def _same_client(figure: str) -> Target:
+    return Target(
+        figure, AT_LEAST, 1, "Kafka with fsync, by the same client", ("kafka-fsync", figure), "quorumlog-kafka"
+    )
 
 
 def _in_timeouts(figure: str, bound: float) -> Target:
@@ -68,6 +75,7 @@ TARGETS = [
     _beside("paced_p99", AT_MOST, 1, "kafka-fsync", "Kafka with fsync"),
     _beside("kill_gap", AT_MOST, 0.25, "nats", "NATS"),
     _beside("kill_gap", AT_MOST, 0.25, "kafka", "Kafka"),
+    *map(_same_client, ("append_256", "tasks", "perf_test", "perf_test_tuned")),
     _in_timeouts("pause_gap", 2.5),
     _in_timeouts("terminate_gap", 0.25),
     Target("keyed", AT_LEAST, 0.5, "one partition", ("quorumlog", "append_256")),

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -129,6 +130,7 @@ class KafkaReader:
 class KafkaTopic:
     servers: str
     name: str
+    jars: Path  # of Kafka's tools
 
     @asynccontextmanager
     async def writer(self, use: Use) -> AsyncIterator[KafkaWriter]:

@@ -1,10 +1,10 @@
-"""Three Kafka brokers, each also a KRaft controller."""
+"""Kafka brokers, each also a KRaft controller."""
 
 import base64
 import json
 import subprocess
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -46,18 +46,23 @@ _SETTINGS = {
 
 
 class KafkaCluster(Servers):
-    def __init__(self, children: Children, directory: Path, jars: Path) -> None:
+    def __init__(
+        self, children: Children, directory: Path, jars: Path, ids: Sequence[int], overrides: Mapping[str, object]
+    ) -> None:
         super().__init__(children, directory)
         self._jars = jars
-        ports = free_ports(6)
-        listen = {n: f"{HOST}:{ports.pop()}" for n in BROKER_IDS}
-        control = {n: f"{HOST}:{ports.pop()}" for n in BROKER_IDS}
-        self._servers = ",".join(listen.values())
+        self._ids = ids
+        ports = free_ports(2 * len(ids))
+        listen = {n: f"{HOST}:{ports.pop()}" for n in ids}
+        control = {n: f"{HOST}:{ports.pop()}" for n in ids}
+        self.servers = ",".join(listen.values())
         java = ["java", *_JVM, "-cp", f"{jars}/*"]
         # Hex first, because an id that began with a dash would be taken for a flag.
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().hex[:16].encode()).decode().rstrip("=")
-        for n in BROKER_IDS:
-            settings = _SETTINGS | {
+        for n in ids:
+            settings = {
+                **_SETTINGS,
+                **overrides,
                 "node.id": n,
                 "log.dirs": f"broker-{n}",
                 "listeners": f"PLAINTEXT://{listen[n]},CONTROLLER://{control[n]}",
@@ -69,7 +74,7 @@ class KafkaCluster(Servers):
                 n, [*java, "kafka.tools.StorageTool", "format", "-t", cluster_id, "-c", f"broker-{n}.properties"]
             )
         self.wait_for_success()
-        for n in BROKER_IDS:
+        for n in ids:
             self.spawn(n, [*java, "kafka.Kafka", f"broker-{n}.properties"])
 
     def versions(self) -> dict[str, str]:
@@ -85,21 +90,21 @@ class KafkaCluster(Servers):
         async def all_joined() -> bool:
             self.check_running()
             try:
-                return len(admin.list_topics(timeout=1).brokers) == len(BROKER_IDS)
+                return len(admin.list_topics(timeout=1).brokers) == len(self._ids)
             except KafkaException:
                 return False
 
-        admin = AdminClient(client_settings(self._servers))
-        await wait_until("three Kafka brokers", all_joined)
+        admin = AdminClient(client_settings(self.servers))
+        await wait_until("the Kafka brokers", all_joined)
 
     async def create_topic(self, name: str, *, fsync: bool) -> KafkaTopic:
         # The active controller does not lead, which is Kafka's best case when the leader is killed.
         state = json.loads((self._directory / "broker-1" / "__cluster_metadata-0" / "quorum-state").read_text())
-        replicas = sorted(BROKER_IDS, key=lambda n: n == state["leaderId"])
+        replicas = sorted(self._ids, key=lambda n: n == state["leaderId"])
         wanted = NewTopic(name, 1, replica_assignment=[replicas], config={"flush.messages": "1"} if fsync else {})
-        admin = AdminClient(client_settings(self._servers))
+        admin = AdminClient(client_settings(self.servers))
         admin.create_topics([wanted])[name].result(PATIENCE_S)
-        topic = KafkaTopic(self._servers, name)
+        topic = KafkaTopic(self.servers, name, self._jars)
 
         async def served() -> bool:
             try:
@@ -112,8 +117,10 @@ class KafkaCluster(Servers):
 
 
 @asynccontextmanager
-async def start(directory: Path, jars: Path) -> AsyncIterator[KafkaCluster]:
+async def start(
+    directory: Path, jars: Path, ids: Sequence[int] = BROKER_IDS, overrides: Mapping[str, object] | None = None
+) -> AsyncIterator[KafkaCluster]:
     with Children() as children:
-        cluster = KafkaCluster(children, directory, jars)
+        cluster = KafkaCluster(children, directory, jars, ids, overrides or {})
         await cluster.wait_for_brokers()
         yield cluster

@@ -112,8 +112,8 @@ class QuorumlogCluster:
 
 
 @asynccontextmanager
-async def start(directory: Path) -> AsyncIterator[QuorumlogCluster]:
-    with LocalCluster(3, data=directory) as brokers:
+async def start(directory: Path, *, kafka: bool = False) -> AsyncIterator[QuorumlogCluster]:
+    with LocalCluster(3, data=directory, kafka=kafka) as brokers:
         try:
             yield QuorumlogCluster(brokers)
         finally:

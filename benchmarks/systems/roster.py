@@ -25,7 +25,7 @@ class System:
         match self.product:
             case "nats":
                 return peers.nats_missing()
-            case "kafka":
+            case "kafka" | "quorumlog-kafka":
                 return peers.kafka_missing()
         return None
 
@@ -40,6 +40,10 @@ class System:
                 from . import kafka_cluster
 
                 return kafka_cluster.start(directory, peers.kafka_jars)
+            case "quorumlog-kafka":
+                from . import quorumlog_kafka
+
+                return quorumlog_kafka.start(directory, peers.kafka_jars)
             case "floor":
                 return floor.start(directory)
         return quorumlog.start(directory)
@@ -49,6 +53,7 @@ SYSTEMS = {
     system.name: system
     for system in (
         System("quorumlog", "Quorumlog", "quorumlog", fsync=True),
+        System("quorumlog-kafka", "Quorumlog, Kafka's client", "quorumlog-kafka", fsync=True),
         System("nats", "NATS", "nats", fsync=False),
         System("nats-fsync", "NATS, fsync", "nats", fsync=True),
         System("kafka", "Kafka", "kafka", fsync=False),

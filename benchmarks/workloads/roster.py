@@ -7,7 +7,7 @@ from functools import partial
 from ..meter import Measurement
 from ..records import KIB, MIB, RECORD_BYTES
 from ..systems.roster import SYSTEMS
-from . import capacity, failover, latency, streams, throughput
+from . import capacity, failover, latency, perf_test, streams, throughput
 from .trial import Trial
 
 RATE = "records/s"
@@ -15,6 +15,7 @@ RATE = "records/s"
 _ALL = tuple(SYSTEMS)
 _BROKERS = tuple(name for name in SYSTEMS if name != "floor")
 _OURS = ("quorumlog",)
+_SPEAK_KAFKA = ("quorumlog-kafka", "kafka", "kafka-fsync")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ def _bulk(name: str, size_bytes: int, size: str) -> Workload:
         Figure(f"read_{size_bytes}", f"Read from the start, {size}", RATE),
     ]
     return Workload(name, partial(throughput.bulk, size_bytes=size_bytes), _ALL, figures)
+
+
+def _perf_test(name: str, label: str, settings: tuple[str, ...], share: float) -> Workload:
+    figure = Figure(name.replace("-", "_"), f"producer-perf-test, {label}", RATE)
+    run = partial(perf_test.perf_test, figure=figure.name, settings=settings, share=share)
+    return Workload(name, run, _SPEAK_KAFKA, [figure])
 
 
 def _percentiles(name: str, label: str) -> list[Figure]:
@@ -73,6 +80,8 @@ WORKLOADS = {
         _bulk("bulk-100b", 100, "100 B"),
         _bulk("bulk-4kib", 4 * KIB, "4 KiB"),
         _bulk("bulk-1mib", MIB, "1 MiB"),
+        _perf_test("perf-test", "defaults", (), 0.25),
+        _perf_test("perf-test-tuned", "1 MiB batches with lz4", perf_test.TUNED, 1),
         Workload("keyed", throughput.keyed, _OURS, [Figure("keyed", "Keyed bulk append, many partitions", RATE)]),
         Workload("streams", streams.streams, _OURS, _STREAMS),
         Workload("pause", failover.pause, _OURS, [Figure("pause_gap", "Gap after SIGSTOP", "ms")]),

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from .ids import PartitionId
 
+MAX_NOTE_CHARACTERS = 4096
+
 Name = Annotated[str, Meta(max_length=255)]
 
 
@@ -41,7 +43,7 @@ class SavedPosition(_Part, frozen=True):
 
     partition: PartitionId
     position: Annotated[int, Meta(ge=0, le=2**63 - 1)]
-    note: Annotated[str, Meta(max_length=4096)] = ""
+    note: Annotated[str, Meta(max_length=MAX_NOTE_CHARACTERS)] = ""
 
 
 class MemberView(_Part, frozen=True):

@@ -4,6 +4,7 @@ This needs no library. Whatever looks at single records is in `kafka_records`, w
 """
 
 import struct
+from importlib.util import find_spec
 from typing import Self
 
 from fastcrc import crc32
@@ -12,6 +13,8 @@ from msgspec import Struct
 from .batch import KAFKA_FORMAT, NO_PRODUCER, Envelope
 from .errors import Rejected
 from .limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS
+
+INSTALL_KAFKA_EXTRA = "run `pip install 'quorumlog[kafka]'`"
 
 MAGIC = 2
 CODEC_MASK = 0x07
@@ -58,6 +61,10 @@ class KafkaHeader(Struct, gc=False):
     @classmethod
     def of(cls, data: bytes | memoryview) -> Self:
         return cls(*_HEADER.unpack_from(data))
+
+
+def has_kafka_extra() -> bool:
+    return all(map(find_spec, ("aiokafka", "cramjam", "kafka")))
 
 
 def check_header(data: bytes | memoryview) -> KafkaHeader:

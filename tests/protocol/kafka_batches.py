@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import cramjam
+import lz4.frame
 from fastcrc import crc32
 
 TIME_MS = 1_700_000_000_000
@@ -19,7 +20,7 @@ CODECS = {
     "gzip": (1, lambda data: gzip.compress(data, 1)),
     "snappy": (2, cramjam.snappy.compress_raw),
     "java-snappy": (2, _java_snappy),
-    "lz4": (3, cramjam.lz4.compress),
+    "lz4": (3, lambda data: lz4.frame.compress(data, block_linked=False)),
     "zstd": (4, cramjam.zstd.compress),
 }
 

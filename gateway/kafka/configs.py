@@ -1,0 +1,134 @@
+"""A topic's settings under Kafka's names. One that Quorumlog would not honour is refused, never ignored."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from ...protocol.cluster import Topic, TopicSettings
+from ...protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
+from ...protocol.replies import Topics
+from ...protocol.requests import AlterTopic
+from .errors import Error, Refusal
+from .session import Session, for_each
+from .wire import Message, Response
+
+_TOPIC, _BROKER = 2, 4  # kinds of resource
+_SET, _DELETE = 0, 1
+_FROM_TOPIC, _FROM_DEFAULT = 1, 5
+_OFF = -1
+_MAX_WHOLE = 2**63 - 1
+
+_SETTABLE = {"retention.ms": "retention_ms", "retention.bytes": "retention_bytes", "segment.bytes": "segment_bytes"}
+# These hold of every topic.
+_FIXED = {
+    "cleanup.policy": "delete",
+    "compression.type": "producer",
+    "flush.messages": "1",
+    "max.message.bytes": str(MAX_BATCH_BYTES),
+    "message.timestamp.type": "CreateTime",
+    "unclean.leader.election.enable": "false",
+}
+_MIN_IN_SYNC = "min.insync.replicas"
+_DEFAULTS = TopicSettings()
+
+
+def configured(settings: TopicSettings, changes: Mapping[str, str | None], replicas: int) -> TopicSettings:
+    """None sets one back to its default. Raises Refusal."""
+    for name, value in changes.items():
+        if field := _SETTABLE.get(name):
+            settings = replace(settings, **{field: getattr(_DEFAULTS, field) if value is None else _limit(name, value)})
+        elif name not in _FIXED and name != _MIN_IN_SYNC:
+            raise _invalid(f"Quorumlog has no setting {name}: a topic takes {', '.join(_SETTABLE)}")
+        elif value is None:
+            continue
+        elif name == _MIN_IN_SYNC:
+            _whole(name, value, 1, _majority(replicas))
+        elif value.strip() != _FIXED[name]:
+            why = "Quorumlog does not compact by key: " if "compact" in value else ""
+            raise _invalid(f"{why}{name} is always {_FIXED[name]}")
+    return settings
+
+
+async def describe_configs(session: Session, request: Message, version: int) -> Response:
+    async def describe(resource: Message) -> Response:
+        result: Response = _result(resource) | {"configs": []}
+        if resource.resource_type == _BROKER:
+            return result
+        try:
+            entries = _entries(await _topic(session, resource))
+        except Refusal as refusal:
+            return result | refusal.fields()
+        keys = resource.configuration_keys
+        return result | {"configs": [entry for entry in entries if not keys or entry["name"] in keys]}
+
+    return {"results": await for_each(request.resources, describe)}
+
+
+async def alter_configs(session: Session, request: Message, version: int, *, incremental: bool) -> Response:
+    return {"responses": await for_each(request.resources, partial(_alter, session, request, incremental))}
+
+
+async def _alter(session: Session, request: Message, incremental: bool, resource: Message) -> Response:
+    changes: dict[str, str | None] = {} if incremental else dict.fromkeys(_SETTABLE)
+    try:
+        topic = await _topic(session, resource)
+        for it in resource.configs:
+            operation = it.config_operation if incremental else _SET
+            if operation not in (_SET, _DELETE):
+                raise _invalid(f"{it.name} can be set or deleted, and is not a list")
+            changes[it.name] = it.value if operation == _SET else None
+        settings = configured(_DEFAULTS, changes, topic.replicas)
+        changed = {field: getattr(settings, field) or 0 for name, field in _SETTABLE.items() if name in changes}
+        if not request.validate_only:
+            await session.ask(AlterTopic(topic.id, **changed), Topics)
+    except Refusal as refusal:
+        return _result(resource) | refusal.fields()
+    return _result(resource)
+
+
+async def _topic(session: Session, resource: Message) -> Topic:
+    if resource.resource_type != _TOPIC:
+        raise Refusal(Error.INVALID_REQUEST, "only a topic has settings that a client can change")
+    return (await session.locate(resource.resource_name, fresh=True)).topic
+
+
+def _result(resource: Message) -> Response:
+    return {"resource_type": resource.resource_type, "resource_name": resource.resource_name, "error_message": None}
+
+
+def _entries(topic: Topic) -> list[Response]:
+    entries = [
+        {
+            "name": name,
+            "value": str(getattr(topic, field) or _OFF),
+            "config_source": _FROM_DEFAULT if getattr(topic, field) == getattr(_DEFAULTS, field) else _FROM_TOPIC,
+        }
+        for name, field in _SETTABLE.items()
+    ]
+    fixed = _FIXED | {_MIN_IN_SYNC: str(_majority(topic.replicas))}
+    return entries + [
+        {"name": name, "value": value, "read_only": True, "config_source": _FROM_DEFAULT}
+        for name, value in fixed.items()
+    ]
+
+
+def _limit(name: str, value: str) -> int | None:
+    if name == "segment.bytes":
+        return _whole(name, value, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES)
+    return None if value.strip() == str(_OFF) else _whole(name, value, 1, _MAX_WHOLE)
+
+
+def _whole(name: str, value: str, least: int, most: int) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,19}\s*", value) or not least <= int(value) <= most:
+        raise _invalid(f"{name} takes a whole number from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def _majority(replicas: int) -> int:
+    return replicas // 2 + 1
+
+
+def _invalid(message: str) -> Refusal:
+    return Refusal(Error.INVALID_CONFIG, message)

@@ -1,0 +1,135 @@
+"""Serves one Kafka client's connection. Responses leave in the order of their requests.
+
+Requests are carried out one at a time, as Kafka does, except that produce requests are proposed without waiting.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import trio
+from msgspec import Struct
+
+from ...partitions.doorbell import Doorbell
+from ...protocol.errors import ProtocolError
+from ...protocol.limits import MAX_FRAME_BYTES, MIB
+from ..client.connection import ByteStream
+from .apis import API_VERSIONS, APIS, BEFORE_ADMISSION, PRODUCE, Api, handlers
+from .errors import Refusal
+from .fetch import Fetcher
+from .frames import SMALL_BYTES, Frames
+from .produce import Producer
+from .session import Session
+from .wire import RequestReader, Response, encode_response
+
+WINDOW_BYTES = 16 * MIB  # of requests that have yet to be answered
+_MAX_OPEN_REQUESTS = 1024
+_REQUESTS_AT_ONCE = 32  # before other tasks get a turn
+_MAX_INLINE_ITEMS = 500  # a response with more is encoded off the event loop
+_LINGER_S = 1.0
+
+
+class _Open(Struct, frozen=True):
+    api: Api
+    version: int
+    correlation_id: int
+    size_bytes: int
+    respond: Callable[[], Awaitable[Response | None]]
+
+
+class KafkaConnection:
+    def __init__(self, stream: ByteStream, session: Session) -> None:
+        self._session = session
+        self._pool = session.service.limits.budget.requests
+        self._frames = Frames(stream, self._pool, session.clock)
+        self._producer = Producer(session)
+        self._fetcher = Fetcher(session)
+        self._handlers = handlers(session, self._producer, self._fetcher)
+        self._open: deque[_Open] = deque()
+        self._arrived = Doorbell()
+        self._answered = Doorbell()
+
+    async def run(self) -> None:
+        """Raises a group with OSError once the client has gone, or with ProtocolError if it is to be closed."""
+        try:
+            async with trio.open_nursery() as tasks:
+                tasks.start_soon(self._answer)
+                try:
+                    await self._receive()
+                except (OSError, ProtocolError):
+                    # A client may send its last commit and close without waiting.
+                    with self._session.clock.move_on_after(_LINGER_S):
+                        while self._open:
+                            await self._answered.wait()
+                    raise
+        finally:
+            self._fetcher.close()
+            self._frames.release(self._frames.held_bytes)
+
+    async def _receive(self) -> None:
+        frames, count = self._frames, 0
+        while True:
+            while frames.held_bytes >= WINDOW_BYTES or len(self._open) >= _MAX_OPEN_REQUESTS:
+                await self._answered.wait()
+            length = await frames.next_length()
+            while self._open and self._open[-1].api is not PRODUCE:
+                await self._answered.wait()
+            limit_bytes = MAX_FRAME_BYTES if self._session.admitted.is_set() else SMALL_BYTES
+            if length > limit_bytes:
+                raise ProtocolError(f"a request of {length:,} bytes is over the limit of {limit_bytes:,}")
+            self._open.append(await self._begin(await frames.read(length)))
+            self._arrived.ring()
+            if (count := count + 1) % _REQUESTS_AT_ONCE == 0:
+                await trio.lowlevel.checkpoint()
+
+    async def _begin(self, frame: bytes) -> _Open:
+        session, reader = self._session, RequestReader(frame)
+        header = reader.header()
+        api, version, session.client_id = APIS.get(header.api_key), header.version, header.client_id
+        served = api is not None and api.first_version <= version <= api.last_version
+        if api is API_VERSIONS:  # one that is too new is told what to use instead, in the oldest form
+            respond = partial(self._handlers[api.name], None, version)
+            return _Open(api, version if served else 0, header.correlation_id, len(frame), respond)
+        if api is None or not served:
+            raise ProtocolError(f"it sent version {version} of request {header.api_key}, which is not served")
+        if api not in BEFORE_ADMISSION and (not session.admitted.is_set() or session.caller.outdated):
+            raise ProtocolError(
+                "the cluster wants a token that it knows: use SASL PLAIN, with the token as the password"
+            )
+        request = reader.body(api.name, version)
+        if api is not PRODUCE:
+            respond = partial(self._handlers[api.name], request, version)
+            return _Open(api, version, header.correlation_id, len(frame), respond)
+        await self._pool.acquire(0)
+        production = await self._producer.begin(request, version)
+        return _Open(api, version, header.correlation_id, len(frame), production.response)
+
+    async def _answer(self) -> None:
+        session = self._session
+        while True:
+            while not self._open:
+                await self._arrived.wait()
+            await self._answer_one(self._open[0])
+            session.answer.set(0)
+            if session.farewell is not None:
+                raise ProtocolError(session.farewell)
+            self._frames.release(self._open.popleft().size_bytes)
+            self._answered.ring()
+
+    async def _answer_one(self, request: _Open) -> None:
+        try:
+            response = await request.respond()
+        except Refusal as refusal:  # the response has no place for it
+            raise ProtocolError(str(refusal)) from None
+        if response is not None:
+            encode = partial(encode_response, request.api.name, request.version, request.correlation_id, response)
+            frame = encode() if _items(response) <= _MAX_INLINE_ITEMS else await trio.to_thread.run_sync(encode)
+            del response, encode
+            self._session.answer.set(len(frame))
+            await self._frames.send(frame)
+
+
+def _items(response: Response) -> int:
+    """Its topics and their partitions, or the like."""
+    outer = [item for value in response.values() if type(value) is list for item in value if type(item) is dict]
+    return len(outer) + sum(len(value) for item in outer for value in item.values() if type(value) is list)

@@ -1,0 +1,238 @@
+"""Fetch. A connection follows each partition that it has read to the end, so an idle one costs its leader nothing."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import trio
+
+from ...partitions.doorbell import Doorbell
+from ...partitions.records.transcoding import MAX_INLINE_BYTES
+from ...protocol.batch import KAFKA_FORMAT, Envelope, body_of, read_columns
+from ...protocol.ids import PartitionId
+from ...protocol.kafka_batch import placed
+from ...protocol.kafka_records import build_batch
+from ...protocol.limits import MAX_FETCH_BYTES, MIB
+from ...protocol.replies import Abandon, Failure, Fetched, Reply, Span
+from ...protocol.requests import Fetch, Positions
+from .errors import Error, Refusal, refusal_for
+from .session import Session, for_each, partition_of
+from .wire import Message, Response
+
+MAX_RESPONSE_BYTES = 8 * MIB  # the first batch is sent whatever its size
+_READS_AT_ONCE = 4
+_MAX_WAIT_S = 300.0
+
+_Piece = bytes | memoryview
+
+
+class _Tail:
+    """What is known of a partition's range. While `current`, a request stands at its leader to hear of more."""
+
+    def __init__(self, partition: PartitionId, session: Session, news: Doorbell) -> None:
+        self.partition = partition
+        self.start = 0
+        self.end = -1  # until the leader has been asked
+        self.current = False
+        self.refusal: Refusal | None = None  # of the request that stood
+        self._session = session
+        self._news = news
+        self._abandon: Abandon | None = None
+
+    def note(self, span: Span | Fetched) -> None:
+        """A follower may have answered, and its range lags."""
+        self.start, self.end = max(self.start, span.start), max(self.end, span.end)
+
+    def follow(self) -> None:
+        if not self.current:
+            self.current = True
+            request = Fetch(self.partition, self.end, 0, wait=True, as_stored=True)
+            routed = self._session.caller.route(request, partial(self._heard, request))
+            self._abandon = lambda: routed.cancel and routed.cancel()
+
+    def drop(self) -> None:
+        if self.current and self._abandon:
+            self._abandon()
+
+    def _heard(self, request: Fetch, reply: Reply) -> None:
+        self.current = False
+        if isinstance(reply, Fetched):
+            self.note(reply)
+        elif isinstance(reply, Failure):
+            self.refusal = refusal_for(request, reply)
+        self._news.ring()
+
+
+class _Part:
+    """One partition of one request."""
+
+    def __init__(self, topic: str, wanted: Message) -> None:
+        self.topic = topic
+        self.number: int = wanted.partition
+        self.position: int = wanted.fetch_offset
+        self.room_bytes: int = wanted.partition_max_bytes
+        self.tail: _Tail | None = None
+        self.error = Error.NONE
+        self.pieces: list[_Piece] = []
+        self.full = False
+
+    def response(self) -> Response:
+        tail, error = self.tail, Error.NONE if self.pieces else self.error
+        start, end = (tail.start, max(tail.end, self.position)) if tail and not error else (-1, -1)
+        return {
+            "partition_index": self.number,
+            "error_code": error,
+            "high_watermark": end,
+            "last_stable_offset": end,
+            "log_start_offset": start,
+            "aborted_transactions": [],
+            "records": b"".join(self.pieces),
+        }
+
+
+class Fetcher:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._news = Doorbell()
+        self._tails: dict[PartitionId, _Tail] = {}
+        self._room_bytes = 0  # in the response that is being made
+        self._taken_bytes = 0
+
+    def close(self) -> None:
+        for tail in self._tails.values():
+            tail.drop()
+
+    async def fetch(self, request: Message, version: int) -> Response:
+        if request.session_epoch > 0:
+            return {"error_code": Error.FETCH_SESSION_ID_NOT_FOUND, "responses": []}
+        clock = self._session.clock
+        deadline_s = clock.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_S)
+        self._room_bytes, self._taken_bytes = min(request.max_bytes, MAX_RESPONSE_BYTES), 0
+        topics = [(it.topic, [_Part(it.topic, wanted) for wanted in it.partitions]) for it in request.topics]
+        parts = await self._resolve(topics)
+        patient = request.max_wait_ms > 0 and request.min_bytes > 0
+        # One that will not wait must not miss a record whose news is on its way.
+        await for_each([part for part in parts if self._is_unsure(part, not patient)], self._measure)
+        while True:
+            self._follow(parts)
+            await self._read_all(parts)
+            if not patient or self._taken_bytes >= request.min_bytes or any(it.error or it.full for it in parts):
+                break
+            if self._follow(parts):
+                break
+            with clock.move_on_after(deadline_s - clock.now()):
+                await self._news.wait()
+            patient = clock.now() < deadline_s
+        return {"responses": [{"topic": name, "partitions": [it.response() for it in own]} for name, own in topics]}
+
+    async def _resolve(self, topics: list[tuple[str, list[_Part]]]) -> list[_Part]:
+        tails: dict[PartitionId, _Tail] = {}
+        for name, parts in topics:
+            topic = await self._session.topic(name, (part.number for part in parts))
+            for part in parts:
+                try:
+                    partition = partition_of(topic, part.number)
+                except Refusal as refusal:
+                    part.error = refusal.code
+                else:
+                    known = tails.get(partition) or self._tails.get(partition)
+                    part.tail = tails[partition] = known or _Tail(partition, self._session, self._news)
+        for partition in self._tails.keys() - tails.keys():
+            self._tails[partition].drop()
+        self._tails = tails
+        return [part for _, parts in topics for part in parts]
+
+    def _follow(self, parts: list[_Part]) -> bool:
+        """Those that have been read to the end. True if one of them cannot be followed here."""
+        for part in parts:
+            if (tail := part.tail) and not part.error and part.position == tail.end:
+                if tail.refusal is None:
+                    tail.follow()
+                if refusal := tail.refusal:
+                    self._fail(part, refusal.code)
+                    tail.refusal, tail.end = None, -1
+        return any(part.error for part in parts)
+
+    def _is_unsure(self, part: _Part, strict: bool) -> bool:
+        if part.tail is None or part.error:
+            return False
+        return not part.tail.start <= part.position <= part.tail.end - strict
+
+    async def _measure(self, part: _Part) -> None:
+        assert part.tail
+        try:
+            part.tail.note(span := await self._session.ask(Positions(part.tail.partition), Span, 0))
+        except Refusal as refusal:
+            self._fail(part, refusal.code)
+        else:
+            if not span.start <= part.position <= span.end:
+                part.error = Error.OFFSET_OUT_OF_RANGE
+
+    async def _read_all(self, parts: list[_Part]) -> None:
+        """In the request's order, which clients vary so that each partition gets its turn."""
+        ready = [it for it in parts if it.tail and not it.error and it.position < it.tail.end]
+        for first in range(0, len(ready), _READS_AT_ONCE):
+            if self._taken_bytes and self._taken_bytes >= self._room_bytes:
+                ready[first].full = True
+                return
+            wave = ready[first : first + _READS_AT_ONCE]
+            pool, room_bytes = self._session.service.limits.budget.answers, sum(map(self._room_for, wave))
+            if self._taken_bytes and pool.full:  # or responses that are half made could wait for each other
+                ready[first].full = True
+                return
+            await pool.acquire(room_bytes)
+            try:
+                for part, batches in zip(wave, await for_each(wave, self._read), strict=True):
+                    await self._take(part, batches)
+            finally:
+                pool.give(room_bytes)
+
+    def _room_for(self, part: _Part) -> int:
+        return max(1, min(part.room_bytes, self._room_bytes - self._taken_bytes, MAX_FETCH_BYTES))
+
+    async def _read(self, part: _Part) -> list[bytes]:
+        assert part.tail
+        request = Fetch(part.tail.partition, part.position, self._room_for(part), as_stored=True)
+        try:
+            part.tail.note(fetched := await self._session.ask(request, Fetched, 0))
+        except Refusal as refusal:
+            self._fail(part, refusal.code)
+            return []
+        if not fetched.batches:
+            part.error = Error.OFFSET_OUT_OF_RANGE if part.position < fetched.start else Error.NOT_LEADER_OR_FOLLOWER
+        return fetched.batches
+
+    async def _take(self, part: _Part, batches: Sequence[bytes]) -> None:
+        chosen: list[tuple[Envelope, bytes]] = []
+        native_bytes = 0
+        for batch in batches:
+            envelope = Envelope.of(batch)
+            native = envelope.payload_format != KAFKA_FORMAT
+            size_bytes = _size_as_kafka(envelope) if native else len(body_of(batch))
+            if self._taken_bytes and size_bytes > min(part.room_bytes, self._room_bytes - self._taken_bytes):
+                break
+            chosen.append((envelope, batch))
+            native_bytes += size_bytes * native
+            part.position, part.room_bytes = envelope.end_position, part.room_bytes - size_bytes
+            self._taken_bytes += size_bytes
+        part.full = part.tail is not None and part.position < part.tail.end
+        self._session.answer.set(self._taken_bytes)
+        inline = native_bytes <= MAX_INLINE_BYTES
+        part.pieces += _as_kafka(chosen) if inline else await trio.to_thread.run_sync(_as_kafka, chosen)
+
+    def _fail(self, part: _Part, code: Error) -> None:
+        part.error = code
+        self._session.doubt(part.topic)
+
+
+def _size_as_kafka(envelope: Envelope) -> int:
+    """About: a batch's header takes 61 bytes, and each record some 8 more than in a column."""
+    return 61 + envelope.uncompressed_bytes + 8 * envelope.count
+
+
+def _as_kafka(batches: list[tuple[Envelope, bytes]]) -> list[_Piece]:
+    pieces: list[_Piece] = []
+    for envelope, batch in batches:
+        stored = envelope.payload_format == KAFKA_FORMAT
+        data = body_of(batch) if stored else build_batch(read_columns(envelope, batch))
+        pieces += placed(data, envelope.first_position)
+    return pieces

@@ -1,0 +1,84 @@
+"""Listing, describing and deleting groups."""
+
+from functools import partial
+
+from ...protocol.groups import GroupView, Phase
+from ...protocol.replies import Done, Groups, Layout
+from ...protocol.requests import DeleteGroup, DescribeGroup, GetLayout, ListGroups
+from .errors import Error, Refusal
+from .membership import group_name
+from .metadata import listeners_of
+from .session import Session, for_each
+from .wire import Message, Response
+
+_STATES = {
+    Phase.EMPTY: "Empty",
+    Phase.JOINING: "PreparingRebalance",
+    Phase.SYNCING: "CompletingRebalance",
+    Phase.STABLE: "Stable",
+}
+_NATIVE_KIND = "quorumlog"
+
+
+async def list_groups(session: Session, request: Message, version: int) -> Response:
+    """A client asks every broker and joins their lists, so only the first that it has been told of has any."""
+    try:
+        if min(listeners_of(session.service, await session.ask(GetLayout([]), Layout))) != session.service.broker:
+            return {"groups": []}
+        views = (await session.ask(ListGroups(), Groups)).groups
+    except Refusal as refusal:
+        return {"error_code": refusal.code, "groups": []}
+    return {"groups": [{"group_id": view.name, "protocol_type": _kind(view)} for view in views]}
+
+
+async def describe_groups(session: Session, request: Message, version: int) -> Response:
+    return {"groups": await for_each(dict.fromkeys(request.groups), partial(_describe, session))}
+
+
+async def delete_groups(session: Session, request: Message, version: int) -> Response:
+    return {"results": await for_each(dict.fromkeys(request.groups_names), partial(_delete, session))}
+
+
+async def _describe(session: Session, name: str) -> Response:
+    try:
+        view = await _find(session, name)
+    except Refusal as refusal:
+        return {"group_id": name, "error_code": refusal.code, "members": []}
+    if view is None:
+        return {"group_id": name, "group_state": "Dead", "members": []}
+    readable = view.kind != _NATIVE_KIND
+    members = [
+        {
+            "member_id": it.id,
+            "client_id": it.client,
+            "member_metadata": it.data if readable else b"",
+            "member_assignment": it.share.data if readable and it.share else b"",
+        }
+        for it in view.members
+    ]
+    return {
+        "group_id": name,
+        "group_state": _STATES[view.phase],
+        "protocol_type": _kind(view),
+        "protocol_data": view.protocol if view.phase is Phase.STABLE else "",
+        "members": members,
+    }
+
+
+async def _delete(session: Session, name: str) -> Response:
+    try:
+        if await _find(session, name) is None:
+            raise Refusal(Error.GROUP_ID_NOT_FOUND)
+        await session.ask(DeleteGroup(name), Done)
+    except Refusal as refusal:
+        return {"group_id": name, "error_code": refusal.code}
+    return {"group_id": name}
+
+
+async def _find(session: Session, name: str) -> GroupView | None:
+    return next(iter((await session.ask(DescribeGroup(group_name(name)), Groups)).groups), None)
+
+
+def _kind(view: GroupView) -> str:
+    """Kafka's tools hide a group of any kind but their own, and the positions of a native one are the same thing."""
+    return "consumer" if view.kind == _NATIVE_KIND else view.kind

@@ -1,0 +1,102 @@
+"""Joining a classic consumer group, staying in it, and leaving it."""
+
+from ...protocol.errors import Rejected
+from ...protocol.groups import Offer, Share
+from ...protocol.ids import new_id
+from ...protocol.limits import check_group_name
+from ...protocol.replies import Assigned, Done, Joined
+from ...protocol.requests import GroupHeartbeat, GroupRequest, JoinGroup, LeaveGroup, SyncGroup
+from .errors import Error, Refusal
+from .session import Session
+from .wire import Message, Response
+
+_MAX_TIMEOUT_MS = 24 * 3600 * 1000
+_MIN_SESSION_MS = 100
+_ID_FIRST_VERSION = 4  # from here on a member is given its id before it joins, so that a retry is recognised
+_MAX_CLIENT_CHARACTERS = 200
+_MAX_NEWCOMERS = 100
+
+
+def group_name(name: str) -> str:
+    try:
+        check_group_name(name)
+    except Rejected as error:
+        raise Refusal(Error.INVALID_GROUP_ID, str(error)) from None
+    return name
+
+
+class Membership:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        # Ids that were given out here and have yet to join. Any other that the group does not know has been dropped.
+        self._newcomers: dict[str, None] = {}
+
+    async def join(self, request: Message, version: int) -> Response:
+        member = request.member_id
+        try:
+            group_name(request.group_id)
+            if request.group_instance_id is not None:
+                raise Refusal(Error.UNSUPPORTED_VERSION)  # as a Kafka without static membership says
+            if not _MIN_SESSION_MS <= request.session_timeout_ms <= _MAX_TIMEOUT_MS:
+                raise Refusal(Error.INVALID_SESSION_TIMEOUT)
+            if not request.protocol_type or not request.protocols:
+                raise Refusal(Error.INCONSISTENT_GROUP_PROTOCOL)
+            if not member:
+                member = self._new_member()
+                if version >= _ID_FIRST_VERSION:
+                    raise Refusal(Error.MEMBER_ID_REQUIRED)
+            joined = await self._session.ask(self._join_request(request, member), Joined)
+        except Refusal as refusal:
+            given = member if refusal.code is Error.MEMBER_ID_REQUIRED else request.member_id
+            return {"error_code": refusal.code, "member_id": given, "members": []}
+        self._newcomers.pop(member, None)
+        return {
+            "generation_id": joined.generation,
+            "protocol_name": joined.protocol,
+            "leader": joined.leader,
+            "member_id": member,
+            "members": [{"member_id": it.id, "metadata": it.data} for it in joined.members],
+        }
+
+    async def sync(self, request: Message, version: int) -> Response:
+        shares = [Share(it.member_id, None, bytes(it.assignment)) for it in request.assignments]
+        try:
+            group = group_name(request.group_id)
+            assigned = await self._session.ask(
+                SyncGroup(group, request.member_id, request.generation_id, shares), Assigned
+            )
+        except Refusal as refusal:
+            return {"error_code": refusal.code}
+        return {"assignment": assigned.share.data}
+
+    async def heartbeat(self, request: Message, version: int) -> Response:
+        return await self._tell(request, GroupHeartbeat(request.group_id, request.member_id, request.generation_id))
+
+    async def leave(self, request: Message, version: int) -> Response:
+        return await self._tell(request, LeaveGroup(request.group_id, request.member_id))
+
+    async def _tell(self, request: Message, native: GroupRequest) -> Response:
+        try:
+            group_name(request.group_id)
+            await self._session.ask(native, Done)
+        except Refusal as refusal:
+            return {"error_code": refusal.code}
+        return {}
+
+    def _new_member(self) -> str:
+        member = f"{self._client}-{new_id(self._session.service.random)}"
+        self._newcomers[member] = None
+        if len(self._newcomers) > _MAX_NEWCOMERS:
+            del self._newcomers[next(iter(self._newcomers))]
+        return member
+
+    def _join_request(self, request: Message, member: str) -> JoinGroup:
+        offers = [Offer(it.name, bytes(it.metadata)) for it in request.protocols]
+        session_ms, rebalance_ms = request.session_timeout_ms, min(request.rebalance_timeout_ms, _MAX_TIMEOUT_MS)
+        timeouts = session_ms, rebalance_ms if rebalance_ms > 0 else session_ms
+        generation = 0 if member in self._newcomers else None
+        return JoinGroup(request.group_id, member, generation, request.protocol_type, offers, *timeouts, self._client)
+
+    @property
+    def _client(self) -> str:
+        return self._session.client_id[:_MAX_CLIENT_CHARACTERS]

@@ -1,0 +1,96 @@
+"""Where a client is told to go. Every listener serves everything, so naming the leader only saves it a hop."""
+
+from contextlib import suppress
+
+from ...protocol.addresses import Address
+from ...protocol.replies import Layout, TopicLayout, Topics
+from ...protocol.requests import GetLayout, ListTopics
+from .errors import NO_TRANSACTIONS, Error, Refusal
+from .session import PATIENCE_S, Service, Session, for_each
+from .wire import Message, Response
+
+LISTENER = "kafka"  # its name among a broker's listeners
+
+_GROUP_KEY, _TRANSACTION_KEY = 0, 1
+_FRESH_S = 0.5
+_POLL_S = 0.02
+
+
+async def metadata(session: Session, request: Message, version: int) -> Response:
+    everything = request.topics is None or (version == 0 and not request.topics)
+    names = None if everything else list(dict.fromkeys(topic.name for topic in request.topics))
+    if everything:  # this brings the broker's catalog up to date, if there is a quorum
+        with session.clock.move_on_after(_FRESH_S), suppress(Refusal):
+            await session.ask(ListTopics(), Topics, 0)
+
+    async def look_for(name: str) -> Error:
+        try:
+            await session.locate(name, create=request.allow_auto_topic_creation)
+        except Refusal as refusal:
+            if refusal.code is not Error.REQUEST_TIMED_OUT:
+                return refusal.code
+        else:
+            await await_leaders(session, name)
+        return Error.LEADER_NOT_AVAILABLE
+
+    layout = await _layout(session, names)
+    found = {topic.name for topic in layout.topics}
+    missing = [name for name in names or () if name not in found]
+    errors = dict(zip(missing, await for_each(missing, look_for), strict=True))
+    if Error.LEADER_NOT_AVAILABLE in errors.values():
+        layout = await _layout(session, names)
+    me, listeners = session.service.broker, listeners_of(session.service, layout)
+    alive = {broker.id for broker in layout.brokers if broker.alive}
+    topics = {name: {"name": name, "error_code": code, "partitions": []} for name, code in errors.items()}
+    topics |= {topic.name: _describe(topic, me, listeners, alive) for topic in layout.topics}
+    return {
+        "brokers": [{"node_id": n, "host": address.host, "port": address.port} for n, address in listeners.items()],
+        "cluster_id": layout.cluster_id,
+        "controller_id": me,
+        "topics": [topics[name] for name in names or topics],
+    }
+
+
+async def find_coordinator(session: Session, request: Message, version: int) -> Response:
+    service = session.service
+    if request.key_type == _GROUP_KEY:
+        address = service.advertised
+        return {"error_message": None, "node_id": service.broker, "host": address.host, "port": address.port}
+    refusal = Refusal(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else Refusal(Error.INVALID_REQUEST)
+    return refusal.fields() | {"node_id": -1, "port": -1}
+
+
+def listeners_of(service: Service, layout: Layout) -> dict[int, Address]:
+    """Of the live brokers. Those behind this one's address are left out, and a gateway names only itself."""
+    listeners = {service.broker: service.advertised}
+    for broker in layout.brokers if service.broker else ():
+        if broker.alive and (address := broker.listeners.get(LISTENER)) not in (None, str(service.advertised)):
+            listeners.setdefault(broker.id, Address.parse(str(address)))
+    return dict(sorted(listeners.items()))
+
+
+async def await_leaders(session: Session, name: str) -> None:
+    """A client that finds a new partition without a leader waits far longer than its first election takes."""
+    with session.clock.move_on_after(PATIENCE_S), suppress(Refusal):
+        while None in (await session.locate(name)).leaders:
+            await session.clock.sleep(_POLL_S)
+
+
+async def _layout(session: Session, names: list[str] | None) -> Layout:
+    """Metadata has no field for an error, so a Refusal from here closes the connection."""
+    return await session.ask(GetLayout(names), Layout)
+
+
+def _describe(topic: TopicLayout, me: int, listeners: dict[int, Address], alive: set[int]) -> Response:
+    partitions = [
+        {
+            "error_code": Error.LEADER_NOT_AVAILABLE if leader is None else Error.NONE,
+            "partition_index": number,
+            "leader_id": -1 if leader is None else leader if leader in listeners else me,
+            "replica_nodes": replicas,
+            "isr_nodes": [broker for broker in replicas if broker in alive],
+            "offline_replicas": [broker for broker in replicas if broker not in alive],
+        }
+        for number, (leader, replicas) in enumerate(zip(topic.leaders, topic.replicas, strict=True))
+    ]
+    return {"name": topic.name, "partitions": partitions}

@@ -1,0 +1,161 @@
+"""One Kafka connection's way to the cluster, for the handlers of its requests."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from random import Random
+from typing import TypeVar
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from ...partitions.budget import Holding
+from ...partitions.clock import Clock
+from ...protocol.addresses import Address
+from ...protocol.cluster import Topic
+from ...protocol.errors import Rejected
+from ...protocol.ids import PartitionId
+from ...protocol.limits import MAX_BATCH_BYTES, check_topic_name
+from ...protocol.replies import Failure, Reply, Routes
+from ...protocol.requests import CALLS, Call, Locate, Request
+from ..admission import Limits
+from ..caller import Caller
+from .errors import PASSING, Error, Refusal, refusal_for
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PATIENCE_S = 3.0  # for a passing failure, such as an election, before the client is told to try again
+_RETRY_S = 0.05
+_AT_ONCE = 32
+_MAX_KNOWN_TOPICS = 1000
+
+
+class Service(Struct, frozen=True):
+    """What a listener's connections share. `broker` is 0 in a gateway that runs alone."""
+
+    broker: int
+    advertised: Address
+    admit: Callable[[str | None], Awaitable[Caller]]
+    limits: Limits
+    clock: Clock
+    random: Random
+
+
+class Session:
+    """`caller` is there once the client is admitted. A handler sets `farewell` to have the connection closed."""
+
+    caller: Caller
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.clock = service.clock
+        self.admitted = trio.Event()
+        self.farewell: str | None = None
+        self.client_id = ""
+        self.answer = Holding(service.limits.budget.answers)  # of the response that is being made or sent
+        self._topics: dict[str, Topic] = {}
+
+    def admit(self, caller: Caller) -> None:
+        """Raises Unavailable if there are too many connections."""
+        if not self.admitted.is_set():
+            self.service.limits.admission.enter()
+        self.caller = caller
+        self.admitted.set()
+
+    def close(self) -> None:
+        self.answer.set(0)
+        if self.admitted.is_set():
+            self.service.limits.admission.leave()
+
+    async def ask(self, request: Request, expected: type[R], patience_s: float = PATIENCE_S) -> R:
+        """For a request that is safe to repeat. Raises Refusal."""
+        _check_fields(request)
+        deadline_s = self.clock.now() + patience_s
+        while isinstance(reply := await self._call(request), Failure):
+            if reply.code not in PASSING or self.clock.now() >= deadline_s:
+                raise refusal_for(request, reply)
+            await self.clock.sleep(_RETRY_S)
+        assert isinstance(reply, expected)
+        return reply
+
+    async def locate(self, name: str, *, fresh: bool = False, create: bool = False) -> Routes:
+        try:
+            check_topic_name(name)
+        except Rejected as error:
+            raise Refusal(Error.INVALID_TOPIC_EXCEPTION, str(error)) from None
+        return await self.ask(Locate(name, fresh, create), Routes)
+
+    async def topic(self, name: str, wanted: Iterable[int]) -> Topic | Refusal:
+        """It is remembered until `doubt`, or until a partition is wanted that it did not have."""
+        known = self._topics.get(name)
+        if known and max(wanted, default=0) < known.partitions:
+            return known
+        try:
+            topic = (await self.locate(name, fresh=known is not None)).topic
+        except Refusal as refusal:
+            if refusal.code is Error.INVALID_TOPIC_EXCEPTION:
+                return Refusal(Error.UNKNOWN_TOPIC_OR_PARTITION, str(refusal))
+            if refusal.code is Error.REQUEST_TIMED_OUT:
+                return Refusal(Error.NOT_LEADER_OR_FOLLOWER, str(refusal))
+            return refusal
+        if len(self._topics) >= _MAX_KNOWN_TOPICS:
+            self._topics.clear()
+        self._topics[name] = topic
+        return topic
+
+    def doubt(self, name: str) -> None:
+        self._topics.pop(name, None)
+
+    async def _call(self, request: Request) -> Reply:
+        replies: list[Reply] = []
+        answered = trio.Event()
+
+        def respond(reply: Reply) -> None:
+            replies.append(reply)
+            answered.set()
+
+        routed = self.caller.route(request, respond)
+        try:
+            await answered.wait()
+        finally:
+            if not replies and routed.cancel:
+                routed.cancel()
+        return replies[0]
+
+
+def partition_of(topic: Topic | Refusal, number: int) -> PartitionId:
+    """Raises Refusal."""
+    if isinstance(topic, Refusal):
+        raise Refusal(topic.code, str(topic))
+    if not 0 <= number < topic.partitions:
+        raise Refusal(Error.UNKNOWN_TOPIC_OR_PARTITION, f"topic {topic.name} has no partition {number}")
+    return PartitionId(topic.id, number)
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int = _AT_ONCE) -> list[R]:
+    """The results, in order."""
+    wanted = list(items)
+    if len(wanted) == 1:
+        return [await work(wanted[0])]
+    waiting, results = enumerate(wanted), dict[int, R]()
+
+    async def take_turns() -> None:
+        for number, item in waiting:
+            results[number] = await work(item)
+            await trio.lowlevel.checkpoint()
+
+    async with trio.open_nursery() as tasks:
+        for _ in wanted[:at_once]:
+            tasks.start_soon(take_turns)
+    return [results[number] for number in range(len(wanted))]
+
+
+def _check_fields(request: Request) -> None:
+    """A broker that could not decode it would close the connection, on which others' requests are forwarded too."""
+    encoded = msgspec.msgpack.encode(Call(1, request))
+    if len(encoded) > MAX_BATCH_BYTES:
+        raise Refusal(Error.INVALID_REQUEST, "the request is over the limit of 8 MiB")
+    try:
+        CALLS.decode(encoded)
+    except msgspec.ValidationError as error:
+        raise Refusal(Error.INVALID_REQUEST, f"a field of the request is out of range: {error}") from None
