@@ -33,15 +33,14 @@ class _Open(Struct, frozen=True):
     api: Api
     version: int
     correlation_id: int
-    size_bytes: int
+    held_bytes: int
     respond: Callable[[], Awaitable[Response | None]]
 
 
 class KafkaConnection:
     def __init__(self, stream: ByteStream, session: Session) -> None:
         self._session = session
-        self._pool = session.service.limits.budget.requests
-        self._frames = Frames(stream, self._pool, session.clock)
+        self._frames = Frames(stream, session.service.limits.budget.requests, session.clock)
         self._producer = Producer(session)
         self._fetcher = Fetcher(session)
         self._handlers = handlers(session, self._producer, self._fetcher)
@@ -84,12 +83,12 @@ class KafkaConnection:
 
     async def _begin(self, frame: bytes) -> _Open:
         session, reader = self._session, RequestReader(frame)
-        header = reader.header()
+        header, held_bytes = reader.header(), len(frame) if len(frame) > SMALL_BYTES else 0
         api, version, session.client_id = APIS.get(header.api_key), header.version, header.client_id
         served = api is not None and api.first_version <= version <= api.last_version
         if api is API_VERSIONS:  # one that is too new is told what to use instead, in the oldest form
             respond = partial(self._handlers[api.name], None, version)
-            return _Open(api, version if served else 0, header.correlation_id, len(frame), respond)
+            return _Open(api, version if served else 0, header.correlation_id, held_bytes, respond)
         if api is None or not served:
             raise ProtocolError(f"it sent version {version} of request {header.api_key}, which is not served")
         if api not in BEFORE_ADMISSION and (not session.admitted.is_set() or session.caller.outdated):
@@ -99,8 +98,9 @@ class KafkaConnection:
         request = reader.body(api.name, version)
         if api is not PRODUCE:
             respond = partial(self._handlers[api.name], request, version)
-            return _Open(api, version, header.correlation_id, len(frame), respond)
-        await self._pool.acquire(0)
+            return _Open(api, version, header.correlation_id, held_bytes, respond)
+        if not held_bytes:
+            await self._frames.hold(len(frame))
         production = await self._producer.begin(request, version)
         return _Open(api, version, header.correlation_id, len(frame), production.response)
 
@@ -113,7 +113,7 @@ class KafkaConnection:
             session.answer.set(0)
             if session.farewell is not None:
                 raise ProtocolError(session.farewell)
-            self._frames.release(self._open.popleft().size_bytes)
+            self._frames.release(self._open.popleft().held_bytes)
             self._answered.ring()
 
     async def _answer_one(self, request: _Open) -> None:

@@ -185,6 +185,8 @@ class Fetcher:
                     await self._take(part, batches)
             finally:
                 pool.give(room_bytes)
+            if any(part.full and not part.pieces for part in wave):  # the rest would be read in vain too
+                return
 
     def _room_for(self, part: _Part) -> int:
         return max(1, min(part.room_bytes, self._room_bytes - self._taken_bytes, MAX_FETCH_BYTES))

@@ -4,21 +4,22 @@ from ...partitions.budget import Pool
 from ...partitions.clock import Clock
 from ...protocol.errors import ProtocolError
 from ...protocol.handshake import opens_tls
-from ...protocol.limits import KIB, MIB
-from ..client.connection import ByteStream
+from ...protocol.limits import KIB
+from ..client.connection import ByteStream, EagerStream
 
 SMALL_BYTES = 64 * KIB  # a frame up to this is read whatever the budget says, so that heartbeats get through
 _LENGTH_BYTES = 4
-_STALL_S = 15.0
 _PIECE_BYTES = 256 * KIB
+_STALL_S = 10.0  # for each piece, since it may be sitting on memory that others wait for
 
 
 class Frames:
-    """`held_bytes` are in the pool: of the frames that have been read and not released, and of one that has begun."""
+    """`held_bytes` are in the pool: of frames that have not been released."""
 
     def __init__(self, stream: ByteStream, pool: Pool, clock: Clock) -> None:
         self.held_bytes = 0
         self._stream = stream
+        self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
         self._pool = pool
         self._clock = clock
         self._rest = memoryview(b"")
@@ -33,36 +34,42 @@ class Frames:
         return int.from_bytes(head)
 
     async def read(self, length: int) -> bytes:
-        """Room is taken as bytes come, so a length that is merely claimed keeps nobody waiting."""
-        pieces: list[bytes | memoryview] = [self._rest[:length]]
-        missing_bytes, self._rest = length - len(pieces[0]), self._rest[length:]
-        self._hold(len(pieces[0]))
-        while missing_bytes:
-            with self._clock.move_on_after(_STALL_S) as patience:
-                if length > SMALL_BYTES:
-                    await self._pool.acquire(0)
-                pieces.append(data := await self._receive(min(missing_bytes, MIB)))
-            if patience.cancelled_caught:
-                cause = self._pool.describe() if self._pool.full else "it has stalled"
-                raise ProtocolError(f"its request has got no further for {_STALL_S:g} s: {cause}")
-            missing_bytes -= len(data)
-            self._hold(len(data))
+        """A large frame waits for room once its first part has come, and is held until it is released."""
+        pieces: list[bytes | memoryview] = []
+        await self._gather(pieces, min(length, SMALL_BYTES))
+        if length > SMALL_BYTES:
+            await self.hold(length)
+            for start in range(SMALL_BYTES, length, _PIECE_BYTES):
+                await self._gather(pieces, min(length - start, _PIECE_BYTES))
         return b"".join(pieces)
+
+    async def hold(self, size_bytes: int) -> None:
+        await self._pool.acquire(size_bytes)
+        self.held_bytes += size_bytes
 
     def release(self, size_bytes: int) -> None:
         self.held_bytes -= size_bytes
         self._pool.give(size_bytes)
 
     async def send(self, frame: bytes) -> None:
-        for start in range(0, len(frame), _PIECE_BYTES):
+        sent_bytes = self._try_send(frame) if self._try_send else 0
+        for start in range(sent_bytes, len(frame), _PIECE_BYTES):
             with self._clock.move_on_after(_STALL_S) as patience:
                 await self._stream.send(frame[start : start + _PIECE_BYTES])
             if patience.cancelled_caught:
                 raise ProtocolError(f"it has read nothing of a response for {_STALL_S:g} s")
 
-    def _hold(self, size_bytes: int) -> None:
-        self.held_bytes += size_bytes
-        self._pool.take(size_bytes)
+    async def _gather(self, pieces: list[bytes | memoryview], size_bytes: int) -> None:
+        if len(self._rest) < size_bytes:
+            with self._clock.move_on_after(_STALL_S) as patience:
+                while len(self._rest) < size_bytes:
+                    pieces.append(self._rest)
+                    size_bytes -= len(self._rest)
+                    self._rest = memoryview(await self._receive(max(size_bytes, SMALL_BYTES)))
+            if patience.cancelled_caught:
+                raise ProtocolError(f"it has stalled for {_STALL_S:g} s in the middle of a request")
+        pieces.append(self._rest[:size_bytes])
+        self._rest = self._rest[size_bytes:]
 
     async def _receive(self, max_bytes: int) -> bytes:
         if data := await self._stream.receive(max_bytes):

@@ -54,8 +54,11 @@ async def metadata(session: Session, request: Message, version: int) -> Response
 async def find_coordinator(session: Session, request: Message, version: int) -> Response:
     service = session.service
     if request.key_type == _GROUP_KEY:
-        address = service.advertised
-        return {"error_message": None, "node_id": service.broker, "host": address.host, "port": address.port}
+        layout = await _layout(session, [])
+        listeners = listeners_of(service, layout)
+        broker = service.random.choice(list(listeners)) if _is_cut_off(layout) else service.broker
+        address = listeners[broker]
+        return {"error_message": None, "node_id": broker, "host": address.host, "port": address.port}
     refusal = Refusal(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else Refusal(Error.INVALID_REQUEST)
     return refusal.fields() | {"node_id": -1, "port": -1}
 
@@ -63,10 +66,17 @@ async def find_coordinator(session: Session, request: Message, version: int) -> 
 def listeners_of(service: Service, layout: Layout) -> dict[int, Address]:
     """Of the live brokers. Those behind this one's address are left out, and a gateway names only itself."""
     listeners = {service.broker: service.advertised}
+    cut_off = _is_cut_off(layout)
     for broker in layout.brokers if service.broker else ():
-        if broker.alive and (address := broker.listeners.get(LISTENER)) not in (None, str(service.advertised)):
-            listeners.setdefault(broker.id, Address.parse(str(address)))
+        address = broker.listeners.get(LISTENER)
+        if address and address != str(service.advertised) and (broker.alive or cut_off):
+            listeners.setdefault(broker.id, Address.parse(address))
     return dict(sorted(listeners.items()))
+
+
+def _is_cut_off(layout: Layout) -> bool:
+    """Then the others may be well, and a client that was told only of this broker would never find them."""
+    return 2 * sum(broker.alive for broker in layout.brokers) <= len(layout.brokers)
 
 
 async def await_leaders(session: Session, name: str) -> None:

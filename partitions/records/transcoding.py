@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from outcome import Outcome
 
 from ...protocol.batch import KAFKA_FORMAT, Envelope, MissingExtra, as_native, format_of
+from ...protocol.errors import Rejected
 from ...protocol.limits import KIB, MAX_FETCH_BYTES
 from ...protocol.replies import Code, Failure, Fetched, Reply, Respond
 from ...protocol.requests import Fetch
@@ -38,7 +39,7 @@ def _transcode(reply: Fetched, max_bytes: int) -> Reply:
             return replace(reply, batches=batches, searched_to=min(reply.searched_to, envelope.first_position))
         try:
             batches.append(as_native(envelope, batch))
-        except MissingExtra as error:
-            return Failure(Code.NOT_LEADER, str(error))  # another replica may have it
+        except (MissingExtra, Rejected) as error:
+            return Failure(Code.NOT_LEADER, str(error))  # another replica may be able to
         room_bytes -= envelope.uncompressed_bytes
     return replace(reply, batches=batches)

@@ -9,6 +9,7 @@ from typing import Self
 
 from fastcrc import crc32
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from .batch import KAFKA_FORMAT, NO_PRODUCER, Envelope
 from .errors import Rejected
@@ -112,5 +113,4 @@ def placed(data: bytes | bytearray | memoryview, position: int) -> tuple[bytes, 
 def plain_header(header: KafkaHeader, records_bytes: int) -> bytes:
     """What would stand before the records if they had not been compressed, but for the checksum."""
     length = KAFKA_HEADER_BYTES - _UNCOUNTED_BYTES + records_bytes
-    times = header.first_ms, header.newest_ms
-    return _HEADER.pack(0, length, 0, MAGIC, 0, 0, header.last_offset_delta, *times, -1, -1, -1, header.count)
+    return _HEADER.pack(*astuple(replace(header, length=length, attributes=0)))

@@ -1,14 +1,15 @@
-"""The records inside a Kafka batch. Importing this needs the extra `kafka`. Every loop over records runs in C."""
+"""The records inside a Kafka batch. Importing this needs the extra `kafka`. The loops over records run in C."""
 
 import mmap
 import struct
 import zlib
 from collections import deque
-from itertools import count, repeat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, count, islice, repeat
 from operator import attrgetter
 
 import cramjam
-from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecord, DefaultRecordBatch, DefaultRecordBatchBuilder
 
 from .columns import Columns, check_record_size, pack_columns, record_size
@@ -33,6 +34,11 @@ _SNAPPY_HEADER_BYTES = 16
 _SNAPPY_BLOCK = struct.Struct(">I")
 _MAX_SNAPPY_BLOCKS = 8192
 _LARGEST_BUILT_BYTES = 2**31 - 1
+_RECORDS_AT_ONCE = 256  # few enough to stay in the processor's cache, and out of the garbage collector's way
+_SLACK_BYTES = 16  # the parser reads a number to its end before it looks at the bounds
+
+# To decompress into, from any thread. Fresh memory would cost five times what the decompression does.
+_spaces: deque[memoryview] = deque(maxlen=2)
 
 _KEY, _VALUE, _HEADERS, _OFFSET, _TIMESTAMP = map(attrgetter, ("key", "value", "headers", "offset", "timestamp"))
 _TOO_LARGE = "the batch is over the limit of 8 MiB before compression: lower batch.size"
@@ -43,22 +49,29 @@ def check_records(data: memoryview, record_count: int) -> tuple[int, int]:
     header = check_header(data)
     if header.count != record_count:
         raise Rejected(f"the batch does not decode to its stated count of {record_count}")
-    records, size_bytes = _parse(header, data)
-    if list(map(_OFFSET, records)) != list(range(record_count)):
-        raise Rejected("the offsets within the batch do not count up from 0")
-    timestamps = list(map(_TIMESTAMP, records))
-    if min(timestamps) < 0:
-        raise BadTimestamp("a record has no timestamp, or one before 1970")
-    if (headers := sum(map(len, map(_HEADERS, records)))) > MAX_BATCH_HEADERS:
-        raise TooLarge(f"a batch with {headers:,} headers is over the limit of {MAX_BATCH_HEADERS:,}")
+    offset, newest_ms, headers = header.base_offset, 0, 0
+    with _parsing(header, data) as (parser, size_bytes):
+        while records := list(islice(parser, _RECORDS_AT_ONCE)):
+            if list(map(_OFFSET, records)) != list(range(offset, offset := offset + len(records))):
+                raise Rejected("the offsets within the batch do not count up from 0")
+            timestamps = set(map(_TIMESTAMP, records))
+            if min(timestamps) < 0:
+                raise BadTimestamp("a record has no timestamp, or one before 1970")
+            newest_ms = max(newest_ms, *timestamps)
+            if (headers := headers + sum(map(len, map(_HEADERS, records)))) > MAX_BATCH_HEADERS:
+                raise TooLarge(f"the batch is over the limit of {MAX_BATCH_HEADERS:,} headers")
     if size_bytes > MAX_RECORD_BYTES:
-        _check_large(_columns(records))
-    return size_bytes, max(timestamps)
+        _check_large(read_records(data))
+    return size_bytes, newest_ms
 
 
 def read_records(data: memoryview) -> Columns:
     """Of a batch that `check_records` has passed."""
-    return _columns(_parse(KafkaHeader.of(data), data)[0])
+    with _parsing(KafkaHeader.of(data), data) as (parser, _):
+        records = list(parser)
+    headers = list(map(tuple, map(_HEADERS, records)))
+    keys, values, timestamps = (list(map(field, records)) for field in (_KEY, _VALUE, _TIMESTAMP))
+    return Columns(keys, values, timestamps, headers if any(headers) else ())
 
 
 def build_batch(columns: Columns) -> bytearray:
@@ -81,50 +94,60 @@ def _check_large(columns: Columns) -> None:
         raise TooLarge(_TOO_LARGE)
 
 
-def _columns(records: list[DefaultRecord]) -> Columns:
-    headers = list(map(tuple, map(_HEADERS, records)))
-    keys, values, timestamps = (list(map(field, records)) for field in (_KEY, _VALUE, _TIMESTAMP))
-    return Columns(keys, values, timestamps, headers if any(headers) else ())
-
-
-def _parse(header: KafkaHeader, data: memoryview) -> tuple[list[DefaultRecord], int]:
-    """The parser would decompress without a limit, so it is given the records plain."""
-    records = _decompress(header.attributes & CODEC_MASK, data[KAFKA_HEADER_BYTES:])
-    if len(records) > MAX_BATCH_BYTES:
-        raise TooLarge(_TOO_LARGE)
+@contextmanager
+def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[DefaultRecord], int]]:
+    """The records and their plain size. The parser would decompress without a limit, so it is given them plain."""
+    space = None
     try:
-        return list(DefaultRecordBatch(plain_header(header, len(records)) + records)), len(records)
-    except (CorruptRecordException, ValueError, OverflowError, MemoryError):  # the last two for an absurd length
+        if codec := header.attributes & CODEC_MASK:
+            space = _take_space()
+            size_bytes = _decompress(codec, data[KAFKA_HEADER_BYTES:], space[KAFKA_HEADER_BYTES:-_SLACK_BYTES])
+            space[:KAFKA_HEADER_BYTES] = plain_header(header, size_bytes)
+            data = space[: KAFKA_HEADER_BYTES + size_bytes]
+        # The parser may be asked for an iterator only once, and `islice` would ask each time.
+        yield chain(DefaultRecordBatch(data)), len(data) - KAFKA_HEADER_BYTES
+    except Rejected:
+        raise
+    except Exception:  # wrong bytes make the parser raise many kinds, down to MemoryError for an absurd length
         raise Rejected(f"the batch does not decode to its stated count of {header.count}") from None
+    finally:
+        if space is not None:
+            _spaces.append(space)
 
 
-def _decompress(codec: int, stored: memoryview) -> bytes | memoryview:
-    """No further than one byte past the limit."""
-    if codec == _NONE:
-        return stored
+def _take_space() -> memoryview:
+    try:
+        return _spaces.pop()
+    except IndexError:  # a page costs nothing until it is used
+        return memoryview(mmap.mmap(-1, KAFKA_HEADER_BYTES + MAX_BATCH_BYTES + _SLACK_BYTES, mmap.MAP_PRIVATE))
+
+
+def _decompress(codec: int, stored: memoryview, space: memoryview) -> int:
+    """Gives how much of `space` it has filled."""
     if codec > _ZSTD:
         raise Rejected(f"the batch has codec {codec}, which Kafka does not have")
     try:
         if codec == _GZIP:
-            return _gunzip(stored)
-        space = memoryview(
-            mmap.mmap(-1, MAX_BATCH_BYTES + 1, mmap.MAP_PRIVATE)
-        )  # a page costs nothing until it is used
+            return _gunzip(stored, space)
         if codec == _SNAPPY:
-            return space[: _unsnappy(stored, space)]
-        return space[: (cramjam.lz4 if codec == _LZ4 else cramjam.zstd).decompress_into(stored, space)]
+            return _unsnappy(stored, space)
+        return int((cramjam.lz4 if codec == _LZ4 else cramjam.zstd).decompress_into(stored, space))
     except (cramjam.DecompressionError, zlib.error, struct.error) as error:
         if "failed to write whole buffer" in str(error):
             raise TooLarge(_TOO_LARGE) from None
         raise Rejected(f"the batch does not decompress: {error}") from None
 
 
-def _gunzip(stored: memoryview) -> bytes:
+def _gunzip(stored: memoryview, space: memoryview) -> int:
+    """cramjam would take any number of streams, and half a million empty ones take it a second."""
     stream = zlib.decompressobj(_GZIP_WINDOW)
-    records = stream.decompress(stored, MAX_BATCH_BYTES + 1)
-    if len(records) <= MAX_BATCH_BYTES and (not stream.eof or stream.unused_data):
+    records = stream.decompress(stored, len(space) + 1)
+    if len(records) > len(space):
+        raise TooLarge(_TOO_LARGE)
+    if not stream.eof or stream.unused_data:
         raise Rejected("the batch does not decompress: it is not one whole gzip stream")
-    return records
+    space[: len(records)] = records
+    return len(records)
 
 
 def _unsnappy(stored: memoryview, space: memoryview) -> int:

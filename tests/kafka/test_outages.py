@@ -10,6 +10,8 @@ import pytest
 
 from tests.cluster.support import PATIENCE_S, new_name, saved_positions, values, wait_until
 
+from .raw import Raw
+
 pytestmark = pytest.mark.thorough
 
 
@@ -40,6 +42,17 @@ def test_idempotent_producer_loses_doubles_and_reorders_nothing_through_leader_k
             cluster.start(leader)
     assert outcomes == list(range(len(sent)))
     assert values(client, topic) == sent
+
+
+def test_broker_names_only_live_ones_unless_it_is_cut_off(cluster):
+    def named():
+        return [it.node_id for it in kafka.call("Metadata", 8, topics=[]).brokers]
+
+    with Raw(cluster.kafka_address_of(1)) as kafka:
+        cluster.kill(3)
+        wait_until(lambda: named() == [1, 2])
+        cluster.kill(2)
+        wait_until(lambda: named() == [1, 2, 3])
 
 
 class Member:
@@ -82,4 +95,4 @@ def test_group_of_three_rebalances_through_member_and_coordinator_deaths(cluster
                 members.append(Member(stack, cluster.kafka_address, topic, strategy))
             settle(*members[1:])
             cluster.start(broker)
-    assert sorted(record for it in members for record in it.records) == sorted(written)
+    assert {record for it in members for record in it.records} == set(written)

@@ -85,6 +85,15 @@ def test_bomb_is_too_large(codec):
         stored(bomb(codec))
 
 
+@pytest.mark.parametrize("codec", ["none", "lz4"])
+def test_fault_is_found_however_far_into_the_batch(codec):
+    records = b"".join(record(n, b"a") for n in range(999))
+    assert stored(raw_batch(records + record(999, b"a", delta_ms=9), 1000, codec=codec))[0].newest_ms == TIME_MS + 9
+    for wrong, count in ((record(5, b"a"), 1000), (record(999, b"a") + b"\0", 1000), (b"", 1000), (b"", 256)):
+        with pytest.raises(Rejected):
+            stored(raw_batch(records + wrong, count, codec=codec))
+
+
 def test_limits_are_those_of_a_native_batch():
     stored(batch(bytes(4 << 20)))
     with pytest.raises(TooLarge, match="4 MiB"):
