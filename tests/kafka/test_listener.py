@@ -32,7 +32,7 @@ def test_missing_extra_is_named(tmp_path):
 
 
 def test_advertised_address_connection_limit_and_memory_budget():
-    settings = {"kafka_advertise": "front.example:9092", "max_connections": 12, "memory_budget_mib": 256}
+    settings = {"kafka_advertise": "front.example:9092", "max_connections": 12, "memory_budget_mib": 512}
     with LocalCluster(1, kafka=True, settings=settings) as cluster:
         with Raw(cluster.kafka_address) as kafka:
             [broker] = kafka.call("Metadata", 8, topics=[]).brokers
@@ -43,11 +43,11 @@ def test_advertised_address_connection_limit_and_memory_budget():
         def write(_):
             """Together these are several times what the budget has for appends, so they must take turns."""
             with Raw(cluster.kafka_address) as own:
-                waits = [own.send("Produce", 8, **produce_fields("t", large)) for _ in range(2)]
+                waits = [own.send("Produce", 8, **produce_fields("t", large)) for _ in range(4)]
                 return [wait().responses[0].partition_responses[0].base_offset for wait in waits]
 
         with ThreadPoolExecutor(8) as threads:
-            assert sorted(n for offsets in threads.map(write, range(8)) for n in offsets) == list(range(16))
+            assert sorted(n for offsets in threads.map(write, range(8)) for n in offsets) == list(range(32))
         crowd = [Raw(cluster.kafka_address) for _ in range(13)]
         wait_until(lambda: "limit of 12 connections" in cluster.log_file(1).read_text())
         for kafka in crowd:
