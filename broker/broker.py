@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from ..config.settings import Settings
 from ..gateway.admission import Limits
+from ..gateway.caller import Caller
 from ..gateway.client.connection import ByteStream
 from ..gateway.greeting import Greeter, Visitor
 from ..gateway.native import say_farewell
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings
+from ..protocol.errors import Unavailable
 from ..protocol.framing import encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome
 from ..protocol.ids import new_id
@@ -47,12 +49,18 @@ class Broker:
         self._network = PeerNetwork(seams.network, seams.credentials)
         self._seams = replace(seams, network=self._network)
         self._validator = validator
-        self._limits = Limits(settings)
-        self._greeter = Greeter(seams.credentials, seams.clock, self._limits.admission)
+        self.limits = Limits(settings)
+        self._greeter = Greeter(seams.credentials, seams.clock, self.limits.admission)
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
         self._until_stopped.cancel()
+
+    async def admit(self, token: str | None) -> Caller:
+        """For another listener on this event loop. Raises Unauthenticated or Unavailable."""
+        if self.node is None:
+            raise Unavailable("the broker is starting")
+        return await self.node.gateway.admit(token)
 
     async def run(self) -> None:
         """Until `stop`. If the broker cannot go on, this raises a group that holds a QuorumlogError."""
@@ -67,7 +75,7 @@ class Broker:
             tasks.start_soon(self._listen, foundation, tasks)
             with self._until_stopped:
                 founding = await foundation.found()
-                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks, self._limits)
+                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits)
                 await node.start()
                 self.node = node
                 logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)

@@ -18,6 +18,7 @@ from ..protocol.requests import (
     Fetch,
     ForceRecover,
     GetDigests,
+    GetLayout,
     GetStatus,
     GroupRequest,
     ListMoves,
@@ -98,6 +99,8 @@ class Dispatcher:
                 self._operations.handle(request, respond)
             case ForceRecover():
                 self._rescue.handle(request, respond)
+            case GetLayout():
+                respond(self._surveyor.layout(request.topics))
             case GetStatus():
                 self._surveyor.survey(respond)
             case _ if isinstance(request, GroupRequest):

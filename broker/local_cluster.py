@@ -36,7 +36,7 @@ class LocalCluster:
 
     Without `data`, everything is kept in a temporary directory. `settings` go by the names of the settings file, and
     are either one mapping for all brokers or a function from a broker's id to its own. With `http`, each broker serves
-    HTTP too: on a free port, or on its own of the ports given.
+    HTTP too: on a free port, or on its own of the ports given. `kafka` does the same for Kafka's clients.
     """
 
     def __init__(
@@ -47,13 +47,15 @@ class LocalCluster:
         ports: Sequence[int] | None = None,
         settings: BrokerSettings | Callable[[int], BrokerSettings] | None = None,
         http: bool | Sequence[int] = False,
+        kafka: bool | Sequence[int] = False,
     ) -> None:
         if brokers < 1 or (ports is not None and len(ports) != brokers):
             raise ValueError("a cluster needs at least one broker, and a port for each")
         self.ids = list(range(1, brokers + 1))
-        spare = free_ports(2 * brokers)  # drawn together, so that no two are the same
-        self._ports = dict(zip(self.ids, ports or spare[:brokers], strict=True))
-        self._http_ports = dict(zip(self.ids, spare[brokers:] if http is True else http, strict=True)) if http else {}
+        spare = free_ports(3 * brokers)  # drawn together, so that no two are the same
+        self._ports = dict(zip(self.ids, ports or spare[::3], strict=True))
+        self._http_ports = dict(zip(self.ids, spare[1::3] if http is True else http, strict=True)) if http else {}
+        self._kafka_ports = dict(zip(self.ids, spare[2::3] if kafka is True else kafka, strict=True)) if kafka else {}
         self._settings_of = settings if callable(settings) else lambda _: settings or {}
         self._founders = list(self.ids)
         self._data = data
@@ -91,6 +93,14 @@ class LocalCluster:
             raise ValueError("this cluster serves no HTTP: make it with http=True")
         return f"http://{_HOST}:{self._http_ports[broker_id]}"
 
+    @property
+    def kafka_address(self) -> str:
+        """Every broker's, as `bootstrap.servers` takes them."""
+        return ",".join(map(self.kafka_address_of, self.ids))
+
+    def kafka_address_of(self, broker_id: int) -> str:
+        return f"{_HOST}:{self._kafka_ports[broker_id]}"
+
     def directory(self, broker_id: int) -> Path:
         return self._root / f"broker-{broker_id}"
 
@@ -108,7 +118,7 @@ class LocalCluster:
         """Start brokers on their old ports and data, and wait until each answers. They need no quorum for that."""
         for broker_id in broker_ids:
             # Checked here, or a stranger's answer on that port would pass for this broker's.
-            for port in filter(None, (self._ports[broker_id], self._http_ports.get(broker_id))):
+            for port in (it[broker_id] for it in (self._ports, self._http_ports, self._kafka_ports) if it):
                 if not _is_free(port):
                     raise QuorumlogError(
                         f"broker {broker_id} cannot listen on {_HOST}:{port}: the port is in use or not allowed; "
@@ -121,10 +131,11 @@ class LocalCluster:
     def add(self) -> int:
         """Join one more broker, and give its id once the cluster lists it. It has no replicas of topics yet."""
         broker_id = max(self.ids) + 1
-        taken = {*self._ports.values(), *self._http_ports.values()}  # a broker that is down will want its own again
-        self._ports[broker_id], http_port, *_ = (port for port in free_ports(len(taken) + 2) if port not in taken)
-        if self._http_ports:
-            self._http_ports[broker_id] = http_port
+        in_use = [it for it in (self._ports, self._http_ports, self._kafka_ports) if it]
+        taken = {port for it in in_use for port in it.values()}  # a broker that is down will want its own again
+        spare = (port for port in free_ports(len(taken) + len(in_use)) if port not in taken)
+        for ports in in_use:
+            ports[broker_id] = next(spare)
         self.ids.append(broker_id)
         self.start(broker_id)
 
@@ -201,6 +212,7 @@ class LocalCluster:
         else:
             command += ["--join=" + ",".join(self.address_of(n) for n in self.ids if n != broker_id)]
         command += [f"--http={_HOST}:{self._http_ports[broker_id]}"] if self._http_ports else []
+        command += [f"--kafka={self.kafka_address_of(broker_id)}"] if self._kafka_ports else []
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("QUORUMLOG_")}
         environment |= {f"QUORUMLOG_{name.upper()}": str(value) for name, value in self._settings_of(broker_id).items()}
         with self.log_file(broker_id).open("ab") as log:

@@ -41,8 +41,8 @@ def listen_on(address: Address, flag: str) -> socket.socket:
 
 
 class TcpNetwork:
-    def __init__(self, listen: Address) -> None:
-        self._listener = listen_on(listen, "--listen")
+    def __init__(self, listen: Address, flag: str = "--listen") -> None:
+        self._listener = listen_on(listen, flag)
         self._listener.setblocking(False)
 
     async def connect(self, address: Address, /) -> ByteStream:

@@ -97,7 +97,9 @@ class Node:
         self.problems.sources.append(lambda: set_aside(storage, self.catalog.state))
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
-        me = BrokerEntry(settings.id, storage.identity.disk_id, str(settings.address), settings.priority)
+        me = BrokerEntry(
+            settings.id, storage.identity.disk_id, str(settings.address), settings.priority, settings.listeners
+        )
         self._steward = Steward(me, self._system, *parts)
         survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage)
         rescue = Rescue(self.catalog, self.directory, self.mesh, survivor.attend, clock, raft.election_timeout_s)

@@ -26,6 +26,7 @@ from ..protocol.errors import QuorumlogError
 from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
+from .kafka import Listen, kafka_listener
 from .monitoring import broker_monitor
 from .network import TcpNetwork, listen_on
 from .node import Seams
@@ -59,7 +60,13 @@ def serve(settings: Settings) -> None:
         )
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = broker_monitor(broker, settings.data)
-        _run(broker, monitor, _http_listener(http_socket, settings, [settings.local_address], monitor, credentials))
+        with kafka_listener(settings, broker, seams.clock, credentials) as kafka:
+            _run(
+                broker,
+                monitor,
+                kafka,
+                _http_listener(http_socket, settings, [settings.local_address], monitor, credentials),
+            )
 
 
 def serve_gateway(settings: GatewaySettings) -> None:
@@ -72,12 +79,11 @@ def serve_gateway(settings: GatewaySettings) -> None:
         _http_socket(settings) as http_socket,
     ):
         logger.info("the gateway listens on %s", settings.listen)
-        surroundings = as_client(settings, credentials)
-        gateway = StandaloneGateway(
-            settings.server, network.accept, surroundings, Clock(), Limits(settings), credentials
-        )
+        surroundings, clock = as_client(settings, credentials), Clock()
+        gateway = StandaloneGateway(settings.server, network.accept, surroundings, clock, Limits(settings), credentials)
         monitor = Monitor(gateway.objection, gateway.samples)
-        _run(gateway, monitor, _http_listener(http_socket, settings, settings.server, monitor, credentials))
+        with kafka_listener(settings, gateway, clock, credentials) as kafka:
+            _run(gateway, monitor, kafka, _http_listener(http_socket, settings, settings.server, monitor, credentials))
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
@@ -110,9 +116,11 @@ def _http_listener(
     )
 
 
-def _run(server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListener | None") -> None:
+def _run(
+    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
+) -> None:
     try:
-        trio.run(_run_until_signalled, server, monitor, http)
+        trio.run(_run_until_signalled, server, monitor, kafka, http)
     except ExceptionGroup as group:
         cause: BaseException = group
         while isinstance(cause, ExceptionGroup):
@@ -123,7 +131,7 @@ def _run(server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListen
 
 
 async def _run_until_signalled(
-    server: Broker | StandaloneGateway, monitor: Monitor, http: "HttpListener | None"
+    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
 ) -> None:
     async def watch() -> None:
         async for _ in signals:
@@ -135,6 +143,8 @@ async def _run_until_signalled(
         async with trio.open_nursery() as tasks:
             tasks.start_soon(watch)
             tasks.start_soon(monitor.run)
+            if kafka:
+                tasks.start_soon(kafka)
             await server.run()
             tasks.cancel_scope.cancel()
 

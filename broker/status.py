@@ -11,7 +11,7 @@ from ..partitions.partition import Partition
 from ..partitions.records.partition import RecordPartition
 from ..protocol.cluster import ClusterStatus, PartitionStatus
 from ..protocol.ids import CATALOG, GROUPS, PartitionId
-from ..protocol.replies import Respond, Status
+from ..protocol.replies import Layout, Respond, Status, TopicLayout
 from .catalog.catalog import Catalog
 from .catalog.placement import leader_order
 from .diagnosis import diagnose
@@ -48,6 +48,16 @@ class Surveyor:
 
         alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
         self._catalog.confirm(ask)
+
+    def layout(self, names: list[str] | None) -> Layout:
+        """Unlike a survey it asks no other broker, so Kafka's clients can have it as often as they like."""
+        named, leader_of = self._catalog.state.named, self._directory.leader_of
+        topics = [
+            TopicLayout(name, [leader_of(id) for id, _ in topic.partitions()], [it.brokers for it in topic.placements])
+            for name in (sorted(named) if names is None else dict.fromkeys(names))
+            if (topic := named.get(name)) and not topic.deleting
+        ]
+        return Layout(self._cluster_id, self._directory.describe(self._directory.alive()), topics)
 
     def _ask(self, respond: Respond) -> None:
         self._last_id = survey_id = self._last_id + 1

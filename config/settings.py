@@ -62,6 +62,8 @@ class ListenerSettings(BaseModel):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_ca: Path | None = None
+    kafka: _Address | None = None
+    kafka_advertise: _Address | None = None
     insecure: bool = False
     memory_budget_mib: Annotated[_Integer, Field(ge=512, le=_MAX_INT32)] = 2048
     max_connections: Annotated[_Integer, Field(ge=1, le=_MAX_INT32)] | None = None  # by default, two for each MiB
@@ -75,9 +77,18 @@ class ListenerSettings(BaseModel):
             return Address("::1" if ":" in self.listen.host else "127.0.0.1", self.listen.port)
         return self.listen
 
+    @property
+    def kafka_address(self) -> Address | None:
+        """Where Kafka's clients are told to connect."""
+        return self.kafka_advertise or self.kafka
+
+    @property
+    def listeners(self) -> dict[str, str]:
+        return {"kafka": str(self.kafka_address)} if self.kafka else {}
+
     def beyond_loopback(self) -> dict[str, Address]:
         """The listeners that other machines may reach."""
-        listeners = (("listen", self.listen), ("http", self.http))
+        listeners = (("listen", self.listen), ("http", self.http), ("kafka", self.kafka))
         return {name: address for name, address in listeners if address and not _is_loopback(address)}
 
     def guards(self) -> dict[str, object]:
@@ -91,6 +102,14 @@ class ListenerSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_listeners(self) -> Self:
+        if self.kafka_advertise and not self.kafka:
+            raise SettingsConflict("there is no listener to advertise: add --kafka", "kafka_advertise")
+        if self.kafka_address and _is_wildcard(self.kafka_address):
+            raise SettingsConflict(
+                f"{self.kafka_address} is a wildcard, which nobody can connect to: "
+                "pass --kafka-advertise with an address that Kafka's clients can reach",
+                "kafka_advertise" if self.kafka_advertise else "kafka",
+            )
         if bool(self.tls_cert) != bool(self.tls_key):
             raise SettingsConflict("TLS takes both --tls-cert and --tls-key", "tls_cert", "tls_key")
         missing = ", ".join(flag for flag, given in self.guards().items() if not given)

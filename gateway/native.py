@@ -27,6 +27,7 @@ from ..protocol.requests import (
     Fetch,
     ForceRecover,
     GetDigests,
+    GetLayout,
     GetStatus,
     GroupHeartbeat,
     JoinGroup,
@@ -322,7 +323,7 @@ def _cost_bytes(request: Request) -> int:
             return 0
         case Fetch():
             return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | ListTopics() | ListGroups() | DescribeGroup() | Summarize() | GetDigests():
+        case GetStatus() | GetLayout() | ListTopics() | ListGroups() | DescribeGroup() | Summarize() | GetDigests():
             return MIB
         case Restore():  # its reply is small, and its sender waits for that
             return MIB // 2

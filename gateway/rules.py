@@ -124,6 +124,7 @@ RULES: dict[type, Rule] = {
     requests.Restore: cluster_admin,
     requests.GetStatus: any_token,
     requests.GetDigests: cluster_admin,
+    requests.GetLayout: any_token,
     requests.TransferLeader: cluster_admin,
     requests.MoveReplicas: cluster_admin,
     requests.Rebalance: cluster_admin,

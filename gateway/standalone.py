@@ -64,7 +64,7 @@ class StandaloneGateway:
         self._connect = surroundings.connect
         self._hello = surroundings.hello
         self._clock = clock
-        self._limits = limits
+        self.limits = limits
         self._greeter = Greeter(credentials, clock, limits.admission)
         self._anonymous: Upstream | None = None
         self._until_stopped = trio.CancelScope()
@@ -79,11 +79,13 @@ class StandaloneGateway:
         return None if self._anonymous.is_answered() else self._anonymous.problem()
 
     async def admit(self, token: str | None) -> Caller:
-        """As a broker's gateway does, once `run` has begun. It must ask a broker, so it may also raise Unavailable."""
+        """As a broker's gateway does. It must ask a broker, so it may also raise Unavailable."""
+        if self._anonymous is None:
+            raise Unreachable("the gateway is starting", passing=True)
         return await (await self._gateway_for(token)).admit(None)
 
     def samples(self) -> Iterator[Sample]:
-        return process_samples(self._limits, self._limits.problems(NO_BROKER))
+        return process_samples(self.limits, self.limits.problems(NO_BROKER))
 
     async def run(self) -> None:
         with self._until_stopped:
@@ -113,7 +115,7 @@ class StandaloneGateway:
     async def _open_relay(self, token: str | None) -> AsyncIterator[tuple[_Relay, Pool]]:
         async with anyio.create_task_group() as dials:
             pool = Pool(Scheduler(dials, math.inf), self._connect, self._servers, replace(self._hello, token=token))
-            yield _Relay(Upstream(pool, self._limits.budget.unsent_bytes)), pool
+            yield _Relay(Upstream(pool, self.limits.budget.unsent_bytes)), pool
 
     async def _gateway_for(self, token: str | None) -> Gateway:
         try:
@@ -125,7 +127,7 @@ class StandaloneGateway:
         if relay.gateway is None:
             self._pin(me)
             relay.gateway = Gateway(
-                relay.upstream, me, self._connect, self._clock, self._tasks, self._limits, Credentials()
+                relay.upstream, me, self._connect, self._clock, self._tasks, self.limits, Credentials()
             )
             self._tasks.start_soon(relay.gateway.run)
         return relay.gateway

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ..config.grants import Grant
-from ..protocol.replies import Groups, Reply, Status, Topics
+from ..protocol.replies import Groups, Layout, Reply, Status, Topics
 
 _WITHHELD = "a token with monitor = true sees more"
 
@@ -14,6 +14,8 @@ def view_for(grant: Grant, reply: Reply) -> Reply:
             return Topics([topic for topic in topics if grant.sees(topic.name)])
         case Groups(groups):
             return Groups([group for group in groups if grant.may_use(group.name)])
+        case Layout():
+            return replace(reply, topics=[topic for topic in reply.topics if grant.sees(topic.name)])
         case Status(status):
             partitions = [it for it in status.partitions if grant.sees(it.topic)]
             # Their words name topics and paths.

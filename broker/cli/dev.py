@@ -11,12 +11,14 @@ from typer import BadParameter, Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS, Address
 from ...protocol.errors import QuorumlogError
+from ...protocol.kafka_batch import INSTALL_KAFKA_EXTRA, has_kafka_extra
 from ..local_cluster import LocalCluster
 from .output import counted, emit_line, emit_table, tell
 from .signals import interrupt_on_termination
 
 _DEFAULT_PORT = Address.parse(DEFAULT_ADDRESS).port
 _HTTP_OFFSET = 20
+_KAFKA_OFFSET = 30
 _WATCH_INTERVAL_S = 0.2
 
 
@@ -31,34 +33,45 @@ def dev(
     http_port: Annotated[
         int | None, Option(min=1, metavar="PORT", help=f"Likewise for HTTP.  [default: --port plus {_HTTP_OFFSET}]")
     ] = None,
+    kafka_port: Annotated[
+        int | None, Option(min=1, metavar="PORT", help=f"Likewise for Kafka.  [default: --port plus {_KAFKA_OFFSET}]")
+    ] = None,
 ) -> None:
     """Run a local cluster until Ctrl-C.
 
     Each broker is a process of its own, and topics are made on first use.
     """
-    ports, http_ports = (range(first, first + brokers) for first in (port, http_port or port + _HTTP_OFFSET))
-    for flag, each in (("--port", ports), ("--http-port", http_ports)):
+    firsts = port, http_port or port + _HTTP_OFFSET, kafka_port or port + _KAFKA_OFFSET
+    ports, http_ports, kafka_ports = ranges = [range(first, first + brokers) for first in firsts]
+    for number, (flag, each) in enumerate(zip(("--port", "--http-port", "--kafka-port"), ranges, strict=True)):
         if each[-1] > 65535:
             raise BadParameter("ports end at 65535", param_hint=flag)
-    if set(ports) & set(http_ports):
-        raise BadParameter(f"the brokers take the ports {port} to {ports[-1]}: choose others", param_hint="--http-port")
+        for taken in ranges[:number]:
+            if set(each) & set(taken):
+                raise BadParameter(
+                    f"the brokers take the ports {taken[0]} to {taken[-1]}: choose others", param_hint=flag
+                )
+    kafka = kafka_ports if kafka_port or has_kafka_extra() else ()
     interrupt_on_termination()
     settings = {"auto_create_topics": True}
     try:
-        with LocalCluster(brokers, data=data, ports=ports, settings=settings, http=http_ports) as cluster:
-            _introduce(cluster, kept=data is not None)
+        with LocalCluster(brokers, data=data, ports=ports, settings=settings, http=http_ports, kafka=kafka) as cluster:
+            _introduce(cluster, kept=data is not None, kafka=bool(kafka))
             _watch(cluster)
     except KeyboardInterrupt:
         return  # the usual way to end
 
 
-def _introduce(cluster: LocalCluster, *, kept: bool) -> None:
+def _introduce(cluster: LocalCluster, *, kept: bool, kafka: bool) -> None:
     fate = "is kept" if kept else "is deleted at exit; pass --data DIR to keep it"
     emit_line(f"A cluster of {counted(len(cluster.ids), 'broker')} is ready. Its data {fate}.\n")
     emit_table(
         ["broker", "address", "http", "pid", "log"],
         [(n, cluster.address_of(n), cluster.url_of(n), cluster.pid(n), cluster.log_file(n)) for n in cluster.ids],
     )
+    for_kafka = f"For Kafka's clients, {INSTALL_KAFKA_EXTRA} and start again."
+    if kafka:
+        for_kafka = f"Kafka's clients can use bootstrap.servers={cluster.kafka_address}"
     # A virtual environment that was never activated leaves the command off the PATH.
     command = "quorumlog" if shutil.which("quorumlog") else f"{shlex.quote(sys.executable)} -m quorumlog"
     emit_line(
@@ -69,6 +82,7 @@ def _introduce(cluster: LocalCluster, *, kept: bool) -> None:
         f"  {command} read greetings\n"
         f"  {command} status\n"
         f"  curl {cluster.url_of(1)}/v1/topics/greetings/partitions/0/records\n\n"
+        f"{for_kafka}\n"
         "Ctrl-C stops the cluster."
     )
 

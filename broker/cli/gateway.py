@@ -6,13 +6,15 @@ from typer import Option
 
 from ...protocol.addresses import DEFAULT_ADDRESS
 from ..logs import start_logging
-from .serve import ConfigFile, Http, Insecure, LogFormat, TlsCa, TlsCert, TlsKey
+from .serve import ConfigFile, Http, Insecure, Kafka, KafkaAdvertise, LogFormat, TlsCa, TlsCert, TlsKey
 
 
 def gateway(
     config: ConfigFile = None,
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Where to take clients.  [required]")] = None,
     http: Http = None,
+    kafka: Kafka = None,
+    kafka_advertise: KafkaAdvertise = None,
     server: Annotated[
         str | None,
         Option(metavar="HOST:PORT,...", help=f"One or more brokers of the cluster.  [default: {DEFAULT_ADDRESS}]"),
@@ -29,7 +31,15 @@ def gateway(
     """
     from ...config.loader import load_gateway_settings
 
-    flags = {"listen": listen, "http": http, "server": server, "log_format": log_format, "insecure": insecure or None}
+    flags = {
+        "listen": listen,
+        "http": http,
+        "kafka": kafka,
+        "kafka_advertise": kafka_advertise,
+        "server": server,
+        "log_format": log_format,
+        "insecure": insecure or None,
+    }
     settings = load_gateway_settings(config, flags | {"tls_cert": tls_cert, "tls_key": tls_key, "tls_ca": tls_ca})
     start_logging(settings.log_level, settings.log_format)
 

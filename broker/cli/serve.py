@@ -15,6 +15,12 @@ Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Serve t
 LogFormat = Annotated[
     str | None, Option("--log-format", metavar="text|json", help="How the log on stderr is written.  [default: text]")
 ]
+Kafka = Annotated[
+    str | None, Option("--kafka", metavar="HOST:PORT", help="Take Kafka's clients there.  [default: off]")
+]
+KafkaAdvertise = Annotated[
+    str | None, Option("--kafka-advertise", metavar="HOST:PORT", help="Where they find it, if not where it listens.")
+]
 TlsCert = Annotated[
     Path | None, Option("--tls-cert", metavar="FILE", help="Speak only TLS, on every listener, with this certificate.")
 ]
@@ -50,6 +56,8 @@ def serve(
         int | None, Option(metavar="N", help="A broker with a higher one is preferred as leader.  [default: 0]")
     ] = None,
     http: Http = None,
+    kafka: Kafka = None,
+    kafka_advertise: KafkaAdvertise = None,
     validator: Annotated[
         str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
     ] = None,
@@ -77,6 +85,8 @@ def serve(
         "join": join,
         "priority": priority,
         "http": http,
+        "kafka": kafka,
+        "kafka_advertise": kafka_advertise,
         "validator": validator,
         "log_format": log_format,
         "tls_cert": tls_cert,

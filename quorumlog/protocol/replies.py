@@ -6,7 +6,7 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from .cluster import ClusterStatus, Topic
+from .cluster import BrokerStatus, ClusterStatus, Topic
 from .groups import GroupView, MemberView, SavedPosition, Share
 from .membership import Loss, Move
 
@@ -152,6 +152,20 @@ class Summary(_Reply, tag=20):
     sources: dict[str, int]
 
 
+class TopicLayout(Struct, array_like=True):
+    name: str
+    leaders: list[int | None]
+    replicas: list[list[int]]
+
+
+class Layout(_Reply, tag=26):
+    """A topic that the broker does not know is left out."""
+
+    cluster_id: str
+    brokers: list[BrokerStatus]
+    topics: list[TopicLayout]
+
+
 Reply = (
     Failure
     | Appended
@@ -160,6 +174,7 @@ Reply = (
     | Routes
     | Topics
     | Status
+    | Layout
     | Done
     | Pulse
     | Joined

@@ -255,6 +255,12 @@ class ForceRecover(_Request, tag=25):
     partitions: list[str] = []  # as `label_of` names them
 
 
+class GetLayout(_Request, tag=41):
+    """Answered by Layout, as far as this broker knows and with no quorum. None asks for every topic."""
+
+    topics: list[str] | None
+
+
 GroupRequest = (
     JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
 )
@@ -268,6 +274,7 @@ Request = (
     | DeleteTopic
     | ListTopics
     | GetStatus
+    | GetLayout
     | AlterTopic
     | TransferLeader
     | MoveReplicas

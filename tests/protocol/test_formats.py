@@ -84,6 +84,7 @@ REQUESTS = [
     (requests.DeleteTopic(ID), [6, ID]),
     (requests.ListTopics(), [7]),
     (requests.GetStatus(), [8]),
+    (requests.GetLayout(["t"]), [41, ["t"]]),
     (
         requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3, partitions=4),
         [9, ID, 1, 2, 3, 4, None],
@@ -115,6 +116,7 @@ REQUESTS = [
     (requests.ForceRecover([2], ["t/0"]), [25, [2], ["t/0"]]),
 ]
 REPLIES = [
+    (replies.Layout(ID, [], [replies.TopicLayout("t", [None], [[1]])]), [26, ID, [], [["t", [None], [[1]]]]]),
     (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
     (replies.Span(start=1, end=9, found=4), [3, 1, 9, 4]),
