@@ -75,6 +75,12 @@ def test_settings_load_and_are_secure(settings_of):
         assert settings.data == Path("/var/lib/quorumlog")
 
 
+def test_later_pod_joins():
+    settings = under_kubernetes(4)
+    assert (settings.id, settings.peers, settings.address.host.split(".")[0]) == (4, {}, "quorumlog-4")
+    assert [str(address) for address in settings.join] == ["quorumlog.default.svc:7460"]
+
+
 def test_pods_can_meet_before_any_is_ready():
     spec = STATEFUL_SET["spec"]
     assert spec["podManagementPolicy"] == "Parallel" and BROKERS["spec"]["publishNotReadyAddresses"]

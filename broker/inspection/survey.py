@@ -1,7 +1,6 @@
 """A whole data directory: whose it is, which replicas it holds, and what is wrong with them."""
 
 import fcntl
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from ...partitions.journal.errors import StorageError
 from ...partitions.journal.file_cache import FileCache
 from ...partitions.journal.marks import Marks
 from ...partitions.journal.metastore import Identity, ReplicaRow
+from ...partitions.journal.shelf import name_of, parse_name
 from ...partitions.journal.sqlite_metastore import SqliteMetastore
 from ...partitions.records.machine import RecordMachine
 from ...partitions.state_machine import StateMachine
@@ -27,7 +27,6 @@ from .copy import Copy, SegmentReport
 from .dry_disk import DryDisk
 
 _METASTORE = "metastore.db"
-_NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9a-f]{16})(\.aside)?")
 _SYSTEM = {CATALOG: "(catalog)", GROUPS: "(groups)"}
 
 
@@ -146,13 +145,11 @@ class DataDirectory:
         return identity, [row for row in rows if not row.retired]
 
     def _find(self, rows: list[ReplicaRow]) -> list[Found]:
-        unseen, found = {(row.partition, row.incarnation): row for row in rows}, []
+        unseen, found = {name_of(row): row for row in rows}, []
         for path in sorted(self._root.glob("replicas/*/")):
-            if match := _NAME.fullmatch(path.name):
-                partition = PartitionId(match[1], int(match[2]))
-                row = None if match[4] else unseen.pop((partition, int(match[3], 16)), None)
-                found.append(Found(path.name, partition, row))
-        self.damage += (f"the directory of {partition} is missing from {self._root}" for partition, _ in unseen)
+            if parsed := parse_name(path.stem):  # a copy that was set aside has a suffix
+                found.append(Found(path.name, parsed[0], unseen.pop(path.name, None)))
+        self.damage += (f"{self._root / 'replicas' / name} is missing" for name in unseen)
         return found
 
 

@@ -113,6 +113,19 @@ def test_missing_snapshot_is_damage(inspect, segments):
     assert f"{snapshot} is missing" in inspect(status=1).err
 
 
+def test_copy_that_was_set_aside_is_a_stray_whose_records_can_be_had(inspect, segments):
+    replica = segments[0].parent
+    aside = replica.rename(f"{replica}.aside")
+    printed = inspect(status=1)
+    assert f"{replica} is missing" in printed.err and f"stray: {aside.name}" in printed.out
+    assert inspect("--topic", aside.name, "--records").out.encode().splitlines() == VALUES
+
+
+def test_missing_marks_are_damage(inspect, data):
+    (data / "marks").unlink()
+    assert str(data / "marks") in inspect(status=1).err
+
+
 def test_torn_write_is_not_damage(inspect, segments):
     with segments[-1].open("ab") as file:
         file.write(b"half a frame")
