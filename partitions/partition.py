@@ -5,7 +5,7 @@ The task never waits for the disk or a peer. Whatever they report comes back thr
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -25,7 +25,18 @@ from .journal.metastore import ReplicaRow
 from .meters import CommitMeter
 from .proposals import Proposals, no_leader
 from .raft.core import Raft
-from .raft.effects import Apply, LoadEntries, LoadSnapshot, ReadFailed, ReadReady, Restore, SaveVote, Send, Write
+from .raft.effects import (
+    Apply,
+    Effect,
+    LoadEntries,
+    LoadSnapshot,
+    ReadFailed,
+    ReadReady,
+    Restore,
+    SaveVote,
+    Send,
+    Write,
+)
 from .raft.entries import Entry, Member, Snapshot
 from .raft.log import RaftLog
 from .raft.messages import Message
@@ -70,6 +81,7 @@ class Partition(Generic[M]):
         self.commit_meter = CommitMeter()
         self._on_change = on_change
         self._inbox: list[Callable[[], object]] = []
+        self._effects: Iterator[Effect] = iter(())  # after an error, what is left may hold the end of a vouch
         self._doorbell = Doorbell()
         self._writer = JournalWriter(
             host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._doorbell.ring
@@ -175,7 +187,7 @@ class Partition(Generic[M]):
 
     def _leave(self) -> None:
         self.raft.stop()
-        for effect in self.raft.take_effects():
+        for effect in (*self._effects, *self.raft.take_effects()):
             if isinstance(effect, Send):
                 self.host.links.send(self.id, self.me, effect.to, effect.message)
         self._follow_leadership()
@@ -215,7 +227,8 @@ class Partition(Generic[M]):
 
     def _carry_out_effects(self) -> None:
         self._queue_snapshots()
-        for effect in self.raft.take_effects():
+        self._effects = iter(self.raft.take_effects())
+        for effect in self._effects:
             match effect:
                 case Send():
                     self.host.links.send(self.id, self.me, effect.to, effect.message)

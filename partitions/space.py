@@ -1,6 +1,7 @@
 """Keeps some of the disk free, so that a broker that has no room for records can still vote, read and delete."""
 
 import math
+from contextlib import suppress
 from pathlib import PurePath
 
 from ..protocol.limits import MIB
@@ -86,6 +87,7 @@ class Space:
             self.close()
             free_bytes = self._disk.space(self._path)[0]
         elif not short and self._ballast is None and ballast_bytes:
-            self._ballast = self._disk.hold(self._path, ballast_bytes)
-            free_bytes -= ballast_bytes
+            with suppress(OSError):  # the reserve works without it
+                self._ballast = self._disk.hold(self._path, ballast_bytes)
+                free_bytes -= ballast_bytes
         return free_bytes, short

@@ -58,7 +58,8 @@ class Supervisor(Generic[M, P]):
         self._new_machine = new_machine
         self._build = build
         self._first_pause_s = pause_s
-        self._lost: set[int] = set()  # indexes of entries of which no replica has a good copy
+        self._lost: dict[int, Rot] = {}  # by index: entries of which no replica has a good copy
+        self._last_damage = ""
         self._stopping = trio.Event()
         self._stopped = trio.Event()
 
@@ -102,13 +103,16 @@ class Supervisor(Generic[M, P]):
             await self._live()
         except NeedsCopy as need:
             rot, repair = need.rot, ClosedRepair(self._host, self.id, self._label, need)
-            self._host.upkeep.counters.damage_found += rot.args[0] not in self.problem
+            is_new, self._last_damage = str(rot) != self._last_damage, str(rot)
+            self._host.upkeep.counters.damage_found += is_new
             report = partial(self._report_damage, rot)
             if lack := await repair.run(self._first_pause_s, self._stopping, report):
                 report(lack)
                 if lack is not Lack.NO_COPY or rot.index in self._lost:
                     return False
-                self._lost.add(rot.index)
+                self._lost[rot.index] = rot
+            elif not is_new:  # a disk that drops what is written would keep this loop busy
+                return False
         return True
 
     async def _live(self) -> None:
@@ -133,8 +137,9 @@ class Supervisor(Generic[M, P]):
     async def _serve(self, partition: P, damage: list[Rot], failures: list[Exception]) -> None:
         self.running = partition
         self._host.problems.note(self, None)
-        for rot in damage:
+        for rot in (*damage, *self._lost.values()):
             partition.mender.mend(rot)
+        self._lost, self._last_damage = {}, ""
         try:
             await partition.run()
         except Exception as error:

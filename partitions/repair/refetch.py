@@ -34,6 +34,6 @@ async def refetch(
             lack = Lack.UNANSWERED
         elif await use(offer):
             return None
-        elif offer.snapshot:  # its log begins past the damage, as this one soon will
+        elif offer.snapshot or offer.frames:  # it has compacted that, or has yet to learn what has committed
             lack = Lack.UNANSWERED
     return lack
