@@ -244,6 +244,7 @@ async def test_leader_that_cannot_write_the_good_copy_gives_way_to_its_holder(cl
         await cluster.until(lambda: are_alike(cluster, cluster.partition_id("t")))
 
 
+@pytest.mark.thorough
 @simulated(raft=QUICK)
 async def test_scrub_keeps_to_its_rate(cluster):
     async with cluster.client() as log:
