@@ -113,7 +113,9 @@ class TestLocalDisk:
 
         assert trio.run(main) == "overtook"
 
-    def test_jobs_past_the_limit_wait_their_turn_and_finish_on_the_loop(self):
+    def test_jobs_past_the_limit_wait_their_turn_and_finish_on_the_loop(self, monkeypatch):
+        monkeypatch.setattr("quorumlog.partitions.local_disk.HUNG_AFTER_S", 600)
+
         async def main():
             disk, release, all_running = LocalDisk(), threading.Event(), threading.Barrier(MAX_RUNNING_JOBS + 1)
             send, receive = trio.open_memory_channel(MAX_RUNNING_JOBS + 10)
@@ -132,6 +134,18 @@ class TestLocalDisk:
             return {await receive.receive() for _ in range(MAX_RUNNING_JOBS + 10)}
 
         assert trio.run(main) == {(True, threading.get_ident())}
+
+    def test_jobs_that_hang_leave_room_for_others(self, monkeypatch):
+        monkeypatch.setattr("quorumlog.partitions.local_disk.HUNG_AFTER_S", 0.02)
+        disk, release, ran = LocalDisk(), threading.Event(), threading.Event()
+
+        async def main():
+            for job in [release.wait] * (MAX_RUNNING_JOBS + 5) + [ran.set]:
+                disk.submit(job, lambda _: None)
+
+        trio.run(main)
+        assert ran.wait(60)
+        release.set()
 
     def test_job_that_outlives_the_loop_ends_quietly_and_the_next_still_runs(self, capfd):
         disk, release, ran = LocalDisk(), threading.Event(), threading.Event()

@@ -15,6 +15,7 @@ from quorumlog.broker.groups import state as groups_state
 from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.gateway.client.groups.holdings import Holdings
 from quorumlog.partitions.journal.directory import ReplicaDirectory
+from quorumlog.partitions.journal.frames import FrameReader
 from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
 from quorumlog.partitions.journal.segment import Segment
 from quorumlog.partitions.raft import election
@@ -44,6 +45,7 @@ BUGS = {
         LeaderRole._serve_reads, "self.state.electorate.quorum_value(self._answered_round)", "self._round"
     ),
     "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
+    "bad-bytes-used": Bug(FrameReader.take, "crc32.iscsi(body) != checksum", "False"),
     "directory-not-synced": Bug(ReplicaDirectory.create_segment, "self.sync()", "pass"),
     "position-ignores-the-tail": Bug(
         RecordSequencer._check, "(None, state.end_position)", "(None, self._machine.state.end_position)"

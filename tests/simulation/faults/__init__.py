@@ -3,7 +3,7 @@
 Faults overlap. One that ends a process need not start it again, since the scenario does that.
 """
 
-from . import ambushes, disks, links, memory, processes, wipes
+from . import ambushes, disks, links, memory, processes, rot, wipes
 
 # With how often each is drawn, in a run that has it at all.
 FAULTS = {
@@ -24,6 +24,7 @@ FAULTS = {
     disks.hang_job: 2,
     disks.fail_operation: 2,
     disks.fill_disk: 1,
+    rot.rot: 4,
     memory.fill_pool: 2,
     wipes.wipe: 4,
     ambushes.ambush: 5,
@@ -39,6 +40,7 @@ _THEMES = [
     [wipes.wipe, ambushes.ambush],
     [ambushes.wake_deposed_leader],
     [disks.crash_in_job, disks.fail_operation, processes.crash_all],
+    [rot.rot, processes.crash],
 ]
 
 
