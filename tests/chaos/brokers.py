@@ -16,13 +16,13 @@ class Broker:
         self.address, self._prefix = network.add(broker_id)
         self.directory = root / f"broker-{broker_id}"
         self.log_file = root / f"broker-{broker_id}.log"
-        self.flags = []
+        self.flag = None  # by which it finds the others
         self.process = None  # while it is meant to be running
         self._group = group
 
     def start(self):
         command = [*self._prefix, *COMMAND, "serve", f"--id={self.id}", f"--listen={self.address}", "--insecure"]
-        command += [f"--data={self.directory}", *self.flags]
+        command += [f"--data={self.directory}", self.flag]
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=self._group
@@ -68,10 +68,26 @@ class Brokers:
         return ",".join(broker.address for broker in self.members)
 
     def found(self, count):
-        self.members = [self._make() for _ in range(count)]
+        self._founders = [self._make() for _ in range(count)]
+        self.members += self._founders
+        self.update_flags()
         for broker in self.members:
-            broker.flags = ["--peers=" + ",".join(f"{each.id}={each.address}" for each in self.members)]
             broker.start()
+
+    def join(self):
+        broker = self._make()
+        broker.flag = f"--join={self.address}"
+        broker.start()
+        self.members.append(broker)
+        return broker
+
+    def update_flags(self):
+        """Name only today's members, so that a broker that is wiped can find them."""
+        for broker in self.members:
+            if broker in self._founders:
+                broker.flag = "--peers=" + ",".join(f"{each.id}={each.address}" for each in self.members)
+            else:
+                broker.flag = "--join=" + ",".join(each.address for each in self.members if each is not broker)
 
     def _make(self):
         self.made.append(Broker(len(self.made) + 1, self._network, self._root, self._keeper.pid))

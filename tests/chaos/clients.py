@@ -8,7 +8,7 @@ import trio
 from msgspec import json
 from msgspec.structs import replace
 
-from quorumlog import AsyncClient, OutcomeUnknown, PositionConflict, QuorumlogError, Unavailable
+from quorumlog import AsyncClient, OutcomeUnknown, PositionConflict, QuorumlogError, Rejected, Unavailable
 from quorumlog.gateway.client.surroundings import REAL_SURROUNDINGS
 from quorumlog.protocol.limits import KIB
 from quorumlog.protocol.partitioner import partition_for_key
@@ -121,7 +121,12 @@ class Clients:
         await _read(log, op, start=self._random.randint(0, self._lengths.get(op.place, 0)), limit=20)
 
     async def _read_local(self, log, op):
-        await _read(log, op, last=8, consistency="local")
+        try:
+            await _read(log, op, last=8, consistency="local")
+        except Rejected as error:
+            if "has no copy" not in str(error):
+                raise
+            raise Unavailable(error) from None  # there are more brokers than replicas
 
     async def _follow(self, log, op):
         with trio.move_on_after(0.5):

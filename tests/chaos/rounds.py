@@ -1,11 +1,12 @@
 """The rounds of a run. Each begins with a whole cluster, and has undone its outages when it ends."""
 
+import shutil
 from contextlib import ExitStack
 from functools import partial
 
 import trio
 
-from . import outages
+from . import damage, outages
 from .network import Namespaces
 
 
@@ -35,9 +36,58 @@ async def storm(world):
         await trio.sleep(random.uniform(0, 1.5))
 
 
+async def destroy(harm, world):
+    """No more is destroyed until this has healed, so two good copies always remain."""
+    victim = world.random.choice(world.brokers.members)
+    with outages.kill(world, [victim]):
+        harm(world, victim)
+    await _sometimes_storm(world)
+    await world.wait_until_healed()
+    damage.clear_aside(victim)
+
+
+async def rot(world):
+    damage.flip_segments(world, world.random.choice(world.brokers.members))
+    await _sometimes_storm(world)
+    await world.wait_until_healed()
+
+
+async def replace(world):
+    """A new broker joins and takes its share. Then any broker is removed, alive or dead."""
+    brokers = world.brokers
+    world.note("join", brokers.join().id)
+    await world.wait_until_whole()
+    await _while_storming(world, "cluster", "rebalance")
+    await world.wait_until_whole()
+    leaver = world.random.choice(brokers.members)
+    brokers.members.remove(leaver)
+    if dead := world.random.random() < 0.5:
+        leaver.kill()
+    world.note("removal", f"{leaver.id}, {'dead' if dead else 'alive'}")
+    await _while_storming(world, "cluster", "remove", leaver.id, "--yes")
+    await world.wait_until_healed()
+    if not dead:
+        await world.wait_for_exit(leaver)
+    brokers.update_flags()
+    shutil.rmtree(leaver.directory)
+
+
+async def _while_storming(world, *command):
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(_sometimes_storm, world)
+        await world.wait_for_command(*command)
+
+
+async def _sometimes_storm(world):
+    if world.random.random() < world.storm_chance:
+        await trio.sleep(world.random.uniform(0, 2))
+        await storm(world)
+
+
+_HARMS = [damage.flip, damage.flip_promises, damage.truncate, damage.lose, damage.wipe]
 ANYWHERE = {
     **{outage.__name__: partial(minority, outage) for outage in outages.OF_PROCESSES},
-    "blackout": blackout,
-    "storm": storm,
+    **{harm.__name__: partial(destroy, harm) for harm in _HARMS},
+    **{play.__name__: play for play in (blackout, storm, rot, replace)},
 }
 ROUNDS = ANYWHERE | {outage.__name__: partial(minority, outage) for outage in outages.OF_LINKS}

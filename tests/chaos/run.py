@@ -8,6 +8,7 @@ from random import Random
 import trio
 from msgspec import json
 
+from quorumlog import QuorumlogError
 from quorumlog.protocol.limits import MIB
 
 from .brokers import Brokers
@@ -29,11 +30,12 @@ class Run:
     def play(self, broker_count, rounds, seconds):
         """Play `rounds` in shuffled order: once, or with `seconds`, again and again for that long."""
         with Brokers(self._network, self._root) as brokers, (self._root / "history.jsonl").open("wb") as file:
-            self.world = World(brokers, self._network, Clients(brokers, file, self._seed), Random())
+            clients = Clients(brokers, file, self._seed)
+            self.world = World(brokers, self._network, clients, 0.3 if "storm" in rounds else 0)
             brokers.found(broker_count)
             try:
                 trio.run(self._play, rounds, seconds)
-            except* Failure as failures:
+            except* (Failure, QuorumlogError) as failures:
                 self.faults += _messages(failures)
         (self._root / "contents.json").write_bytes(json.encode(self.contents))
         self.faults += [
@@ -58,6 +60,7 @@ class Run:
                     await ROUNDS[name](world)
                     await world.wait_until_whole()
                     await world.wait_for_progress()
+                await world.wait_until_healed()
                 world.clients.stopping = True
                 tasks.cancel_scope.relative_deadline = PATIENCE_S
             if tasks.cancel_scope.cancelled_caught:

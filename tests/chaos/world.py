@@ -4,11 +4,14 @@ import subprocess
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from random import Random
 
 import trio
 
 from quorumlog import AsyncClient, OutcomeUnknown, Unavailable
 
+from . import damage
 from .brokers import COMMAND
 from .clients import PARTITIONS
 
@@ -21,11 +24,12 @@ class Failure(Exception):
 
 
 class World:
-    def __init__(self, brokers, network, clients, random):
+    def __init__(self, brokers, network, clients, storm_chance):
         self.brokers = brokers
         self.network = network
         self.clients = clients
-        self.random = random
+        self.storm_chance = storm_chance  # while a broker heals or replicas move
+        self.random = Random()
         self.counts = Counter()
 
     def note(self, fault, detail):
@@ -36,7 +40,7 @@ class World:
     def connect(self, timeout_s=PATIENCE_S):
         return AsyncClient(self.brokers.address, timeout=timeout_s)
 
-    async def command(self, *arguments):
+    async def _command(self, *arguments):
         """What the command says if it fails, and otherwise None."""
         command = [*COMMAND, *map(str, arguments), f"--server={self.brokers.address}"]
         done = await trio.run_process(command, capture_stdout=True, stderr=subprocess.STDOUT, check=False)
@@ -56,6 +60,23 @@ class World:
                 await trio.sleep(0.2)
         raise Failure(f"{goal} did not come about in {PATIENCE_S} s: {last}")
 
+    async def wait_for_command(self, *arguments):
+        """Run it again until it succeeds, as an operator would."""
+        await self.wait(f"`{' '.join(map(str, arguments))}`", partial(self._command, *arguments))
+
+    async def wait_until_healed(self):
+        """`cluster verify` is not taken at its word alone: the files are compared too."""
+        await self.wait_until_whole()
+        await self.wait_for_command("cluster", "verify")
+        await self.wait("equal files", partial(trio.to_thread.run_sync, damage.differences, self.brokers.members))
+        await self.wait_until_whole()
+
+    async def wait_for_exit(self, broker):
+        async def status():
+            return broker.process.poll() != 0 and f"its status is {broker.process.returncode}"
+
+        await self.wait(f"a clean exit of broker {broker.id}", status)
+
     async def wait_for_progress(self):
         """Until every partition has acknowledged an append that began after this call."""
         since_ns = time.monotonic_ns()
@@ -69,7 +90,7 @@ class World:
         """Until every member says that all are alive, and that each partition has all its replicas in sync."""
         for broker in self.brokers.members:
             async with AsyncClient(broker.address, timeout=5) as log:
-                await self.wait(f"a whole cluster, as broker {broker.id} sees it,", lambda log=log: self._lacks(log))
+                await self.wait(f"a whole cluster, as broker {broker.id} sees it,", partial(self._lacks, log))
 
     async def _lacks(self, log):
         status = await log.status()
