@@ -9,7 +9,7 @@ import trio
 
 from ..partitions.doorbell import Doorbell
 from ..partitions.host import Host
-from ..partitions.journal.errors import StorageError
+from ..partitions.journal.errors import Forgotten, StorageError
 from ..partitions.journal.metastore import ReplicaRow
 from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import NewReplica
@@ -82,6 +82,11 @@ class Replicas:
             for partition, placement, member in own
             if member and member in placement.voters and storage.has_lost(partition, member.incarnation)
         ]
+
+    def forget(self, partition: PartitionId) -> None:
+        """Set a replica that cannot start aside, as if it had lost what it promised."""
+        self.hosted[partition].forgotten = Forgotten("it has been given up")
+        self._doorbell.ring()
 
     def salvage(self, copy: Aside) -> None:
         self._to_salvage.append(copy)

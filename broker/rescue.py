@@ -103,16 +103,22 @@ class Rescue:
         if not all(set(disk_ids) <= set(inventory.fenced) for inventory in stock.values()):
             self._tell_all(Inquest(0, fence=disk_ids))
             return _wait("the surviving brokers are fencing the lost ones")
-        salvages = [heir for it in system or topics if (heir := _heir(copies[it])) and not heir.last_index]
-        if unreadable := [copy for copy in salvages if copy.salvage_failed]:
-            cure = "move it out of the data directory, restart that broker, and run this again to go on without it"
-            return Failure(
-                Code.REJECTED, f"broker {unreadable[0].member.broker} cannot read {unreadable[0].aside}: {cure}"
-            )
-        if salvages:
-            self._tell_all(Inquest(0, orders=[Order(Act.SALVAGE, copy) for copy in salvages]))
-            return _wait("copies that had been set aside are being read")
+        unread = [heir for it in system or topics if (heir := _heir(copies[it])) and not heir.last_index]
+        if unread:
+            return self._read(unread)
         return self._seize(system, copies) if system else self._write_off(lost, topics, copies, stock)
+
+    def _read(self, heirs: list[Copy]) -> Reply:
+        """These have files and no log to show: they have been set aside, or are damaged and must be first."""
+        orders = []
+        for heir in heirs:
+            if heir.salvage_failed and not heir.damaged:
+                cure = "move it out of the data directory, restart that broker, and run this again to go on without it"
+                return Failure(Code.REJECTED, f"broker {heir.member.broker} cannot read {heir.aside}: {cure}")
+            if not heir.damaged or heir.beyond_repair:  # with nobody left to ask, it may yet start without the damage
+                orders.append(Order(Act.FORGET if heir.damaged else Act.SALVAGE, heir))
+        self._tell_all(Inquest(0, orders=orders))
+        return _wait("copies that are damaged or had been set aside are being read")
 
     def _seize(self, partitions: list[PartitionId], copies: dict[PartitionId, list[Copy]]) -> Reply:
         orders = []
@@ -126,7 +132,7 @@ class Rescue:
             orders += [
                 Order(Act.SEIZE if it is heir else Act.FORGET, it)
                 for it in copies[partition]
-                if it is heir or it.last_index
+                if it is heir or it.last_index or it.damaged
             ]
         self._tell_all(Inquest(0, orders=orders))
         return _wait("the catalog and the groups are being recovered")
@@ -174,7 +180,7 @@ def _doubt(stock: _Stock) -> Failure | None:
 
 def _is_stranded(copies: Sequence[Copy], stock: _Stock) -> bool:
     """Whether none of the copies could win an election among them."""
-    held = {copy.member: copy for copy in copies}
+    held = {copy.member: copy for copy in copies if not copy.damaged}
 
     def could_win(candidate: Copy) -> bool:
         def grants(voter: Member) -> bool:
@@ -188,9 +194,9 @@ def _is_stranded(copies: Sequence[Copy], stock: _Stock) -> bool:
 
 
 def _heir(copies: Sequence[Copy]) -> Copy | None:
-    """The freshest log, or failing any, the replica whose broker has set aside the longest."""
-    best = max(copies, key=lambda copy: (copy.freshness, copy.aside_reach), default=None)
-    return best if best and (best.last_index or best.aside_reach) else None
+    """The freshest log, or failing any a damaged one, or else the replica whose broker has set aside the longest."""
+    best = max(copies, key=lambda copy: (copy.freshness, copy.damaged, copy.aside_reach), default=None)
+    return best if best and (best.last_index or best.damaged or best.aside_reach) else None
 
 
 def _loss(topic: str, partition: PartitionId, copies: Sequence[Copy]) -> Loss:

@@ -4,12 +4,14 @@ The catalog is reached through links, so links cannot wait for the catalog: this
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import trio
 
 from ..partitions.journal.errors import StorageError
 from ..partitions.journal.storage import Storage
+from ..partitions.problems import CRITICAL
+from ..protocol.cluster import Problem
 from .catalog.catalog import Catalog
 from .directory import Directory
 from .peers.mesh import Mesh
@@ -44,6 +46,14 @@ class Roster:
         if not self._was_in_touch:
             raise Removed(self._directory.me)
         logger.warning("broker %d has left the cluster, and its data directory may be deleted", self._directory.me)
+
+    def problems(self) -> Iterator[Problem]:
+        """A lone founder that lost its disk founds anew if the cluster that it grew into does not call in time."""
+        me, call = self._directory.me, self._mesh.foreign_call
+        if call and len(self._directory.known) == 1:
+            message = f"broker {me} is a cluster by itself, and cluster {call.cluster_id} counts it as one of its own"
+            cure = f"if it is, start it on an empty data directory with --join {call.address}"
+            yield Problem("second_cluster", CRITICAL, message, cure, me)
 
     def fence(self, disk_ids: Iterable[str]) -> None:
         """Refuse the brokers that have these data directories, from now on and after any restart."""

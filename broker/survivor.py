@@ -5,9 +5,8 @@ from typing import Any
 
 from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import Storage
-from ..partitions.partition import Partition
 from ..partitions.problems import NOTICE
-from ..partitions.raft.entries import ApplicationEntry
+from ..partitions.raft.entries import ApplicationEntry, Configuration, Member
 from ..partitions.records.partition import RecordPartition
 from ..partitions.supervisor import Supervisor
 from ..protocol.cluster import Problem
@@ -47,47 +46,55 @@ class Survivor:
             *(each.supervisor for each in self._system.values()),
             *self._replicas.hosted.values(),
         ]
-        running = {it.id: it.running for it in supervisors if it.running and not it.running.stopped}
+        copies = {it.id: copy for it in supervisors if (copy := self._describe(it))}
         for order in inquest.orders:
-            if (replica := running.get(order.copy.partition)) and self._describe(replica) == order.copy:
-                self._obey(order, replica)
-        opening = next((it.problem for it in supervisors if it.id not in running), "")
+            if copies.get(order.copy.partition) == order.copy:
+                self._obey(order)
+        opening = next((it.problem for it in supervisors if it.id not in copies), "")
         if not opening and not self._replicas.settled:
             opening = f"broker {self._directory.me} is making or closing replicas"
         fenced, revision = list(self._storage.identity.fenced), self._catalog.state.revision
-        copies = list(map(self._describe, running.values()))
-        return Inventory(
-            inquest.id, self._directory.alive(), fenced, revision, opening, bool(self._replicas.lost()), copies
-        )
+        in_touch, renewing = self._directory.alive(), bool(self._replicas.lost())
+        return Inventory(inquest.id, in_touch, fenced, revision, opening, renewing, list(copies.values()))
 
-    def _obey(self, order: Order, replica: Partition[Any]) -> None:
-        if order.act is Act.SEIZE:
+    def _obey(self, order: Order) -> None:
+        partition = order.copy.partition
+        system = self._system.get(partition)
+        if order.act is Act.SEIZE and system and (replica := system.supervisor.running):
             replica.post(partial(replica.raft.seize, 0))  # no version is lower, so the catalog's next word counts
+        elif order.act is Act.FORGET and system:
+            system.forget()
         elif order.act is Act.FORGET:
-            self._system[replica.id].forget()
-        elif aside := self._longest_aside(replica.id):
-            self._salvaged.add(replica.id)
-            (self._system.get(replica.id) or self._replicas).salvage(aside)
+            self._replicas.forget(partition)
+        elif order.act is Act.SALVAGE and (aside := self._longest_aside(partition)):
+            self._salvaged.add(partition)
+            (system or self._replicas).salvage(aside)
 
     def _longest_aside(self, partition: PartitionId) -> Aside | None:
         copies = [copy for copy in self._storage.aside if copy.partition == partition]
         return max(copies, key=lambda copy: (copy.reach, copy.path), default=None)
 
-    def _describe(self, replica: Partition[Any]) -> Copy:
-        log, aside = replica.raft.log, self._longest_aside(replica.id)
-        ends = [entry.highest_position + 1 for entry in log.cached if isinstance(entry, ApplicationEntry)]
-        return Copy(
-            replica.id,
-            replica.me,
-            self._storage.replicas[replica.id].version,
-            log.configuration,
-            log.last_term,
-            log.last_index,
-            max([replica.machine.state.end_position if isinstance(replica, RecordPartition) else 0, *ends]),
-            str(aside.path) if aside else "",
-            aside.reach if aside else 0,
-            replica.id in self._salvaged,
+    def _describe(self, supervisor: Supervisor[Any, Any]) -> Copy | None:
+        """None while it is being opened or closed."""
+        partition, replica = supervisor.id, supervisor.running
+        row, aside = self._storage.replicas[partition], self._longest_aside(partition)
+        copy = partial(
+            Copy,
+            partition,
+            Member(self._directory.me, row.incarnation),
+            row.version,
+            aside=str(aside.path) if aside else "",
+            aside_reach=aside.reach if aside else 0,
+            salvage_failed=partition in self._salvaged,
         )
+        if supervisor.damaged:
+            return copy(Configuration(()), 0, 0, 0, damaged=True, beyond_repair=supervisor.beyond_repair)
+        if replica is None or replica.stopped:
+            return None
+        log = replica.raft.log
+        ends = [entry.highest_position + 1 for entry in log.cached if isinstance(entry, ApplicationEntry)]
+        ends.append(replica.machine.state.end_position if isinstance(replica, RecordPartition) else 0)
+        return copy(log.configuration, log.last_term, log.last_index, max(ends))
 
 
 def set_aside(storage: Storage, state: CatalogState) -> list[Problem]:

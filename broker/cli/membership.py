@@ -125,7 +125,7 @@ def _stake(loss: Loss) -> tuple[str, str]:
     """What the partition goes on from, and what may be lost."""
     if loss.heir is None:
         return "nothing", "all records; positions begin again at 0" if loss.topic else "everything"
-    source = f"broker {loss.heir}" if loss.end is not None else f"a copy that broker {loss.heir} set aside"
+    source = f"broker {loss.heir}" if loss.end is not None else f"what can be read on broker {loss.heir}"
     if not loss.topic:
         return source, ("the latest changes to topics", "the latest commits of positions")[loss.partition]
     return source, "the newest records" if loss.end is None else f"records from position {loss.end} on"

@@ -9,7 +9,7 @@ from ...protocol.ids import PartitionId
 
 
 class Copy(Struct, frozen=True, array_like=True):
-    """A running replica, and what its broker has set aside of the same partition."""
+    """A replica, and what its broker has set aside of the same partition. A `damaged` one shows no log."""
 
     partition: PartitionId
     member: Member
@@ -21,6 +21,8 @@ class Copy(Struct, frozen=True, array_like=True):
     aside: str = ""
     aside_reach: int = 0
     salvage_failed: bool = False
+    damaged: bool = False
+    beyond_repair: bool = False
 
     @property
     def freshness(self) -> tuple[int, int]:

@@ -52,6 +52,9 @@ class Mesh:
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
         self.on_presence: Callable[[], None] = lambda: None
         self.on_dismissed: Callable[[], None] = lambda: None
+        self.foreign_call: PeerHello | None = (
+            None  # the latest from another cluster that has a broker with this id here
+        )
         identity = storage.identity
         assert identity.founding is not None
         self._me = settings.id
@@ -106,6 +109,8 @@ class Mesh:
 
     def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
         """Why the broker that sent this may not link up."""
+        if hello.cluster_id != self._cluster_id and hello.receiver == self._me:
+            self.foreign_call = hello
         if reason := self._mismatch(hello):
             return Unwelcome(reason)
         if hello.disk_id in self._directory.fenced:

@@ -20,7 +20,7 @@ class Loss(Struct, frozen=True, array_like=True):
     topic: str
     partition: int
     heir: int | None
-    end: int | None  # the position that follows the copy's last record, unless it has been set aside and is unread
+    end: int | None  # the position that follows the copy's last record, unless it is damaged or set aside
 
 
 def label_of(topic: str, partition: int) -> str:

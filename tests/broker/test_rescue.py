@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from quorumlog import Unavailable
-from quorumlog.protocol.ids import CATALOG
+from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.membership import Loss, label_of
 from quorumlog.protocol.replies import Done, Losses
 from quorumlog.protocol.requests import ForceRecover, MoveReplicas
@@ -68,11 +68,9 @@ async def test_survivor_goes_on_from_what_it_has_and_the_lost_cannot_return(clus
 
 @pytest.mark.thorough
 @simulated(brokers=5, raft=CALM, refereed=False)
-async def test_freshest_copy_wins_and_a_catalog_that_is_behind_deletes_nothing(cluster):
+async def test_freshest_copy_wins_and_the_catalog_goes_back_to_what_the_survivors_have(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", replicas=5)
-        await log.create_topic("moved", replicas=1)
-        await log.append("moved", b"safe")
         await trio.sleep(1)
         with cluster.isolating(4):
             await log.append("t", b"not on 4")
@@ -85,7 +83,7 @@ async def test_freshest_copy_wins_and_a_catalog_that_is_behind_deletes_nothing(c
         await trio.sleep(3)
     async with cluster.client(only=4) as log:
         assert Loss("t", 0, 5, end=1) in await recover(log)
-        assert [topic.name for topic in await log.topics()] == ["moved", "t"]
+        assert [topic.name for topic in await log.topics()] == ["t"]
         await cluster.until(lambda: list(cluster.replicas(cluster.partition_id("t"))) == [4, 5])
         await trio.sleep(2)
         assert await values(log, consistency="local") == [b"not on 4"]
@@ -110,7 +108,7 @@ async def test_only_partitions_without_a_majority_are_touched(cluster):
         assert sorted(await values(log)) == [b"0", b"1"]
 
 
-@pytest.mark.parametrize("what", ["marks"])
+@pytest.mark.parametrize("what", ["marks", "tail"])
 @simulated(brokers=1, raft=CALM, refereed=False)
 async def test_copy_that_was_set_aside_is_used_if_it_is_the_last(cluster, what):
     async with cluster.client() as log:
@@ -123,6 +121,7 @@ async def test_copy_that_was_set_aside_is_used_if_it_is_the_last(cluster, what):
         wipes.lose_marks(cluster, cluster[1])
     else:
         wipes.lose_tail(cluster, cluster[1], cluster.partition_id("t"))
+        wipes.lose_directory(cluster, cluster[1], GROUPS)
     cluster[1].start()
     await trio.sleep(3)
     async with cluster.client() as log:
@@ -130,3 +129,4 @@ async def test_copy_that_was_set_aside_is_used_if_it_is_the_last(cluster, what):
         left = await values(log, key="k")
         assert left == written if what == "marks" else 0 < len(left) < 10 and left == written[: len(left)]
         await log.append("t", b"next", key="k", expected_version=len(left))
+        await log.reset_group("g", "t", to="latest")

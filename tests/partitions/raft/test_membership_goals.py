@@ -2,10 +2,12 @@
 
 import math
 
-from quorumlog.partitions.raft.effects import Restore
+import pytest
+
+from quorumlog.partitions.raft.effects import Restore, Send
 from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.membership import MembershipGoal
-from quorumlog.partitions.raft.messages import AppendEntries
+from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries
 
 from .harness import Group, members
 from .test_membership import configurations
@@ -93,3 +95,44 @@ def test_group_moves_to_wholly_new_replicas(vouching):
     group.run(5)
     assert group.leader in (d, e, f)
     assert [replica.applied[1].batches for replica in (d, e, f)] == [[b"kept"]] * 3
+
+
+def test_learner_that_the_goal_names_follows_and_never_votes(vouching):
+    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+    group.elect(a)
+    a.aim_for(MembershipGoal(members(a, b), version=1, learners=members(c, d)))
+    group.run(2)
+    assert c.configuration == d.configuration == Configuration(members(a, b), learners=members(c, d), version=1)
+
+
+def test_voter_that_has_just_gone_silent_is_not_made_the_only_one():
+    a, b, _ = group = Group("ABC", vouching=True)
+    group.elect(a)
+    with group.intercept(to=b):
+        a.aim_for(MembershipGoal(members(b), version=1))
+        group.run(0.5)
+        assert not a.configuration.joint
+    group.run(2)
+    assert b.configuration == Configuration(members(b), version=1)
+
+
+@pytest.mark.parametrize(("voters", "leads"), [("AB", True), ("ABC", False)])
+def test_word_that_the_others_are_lost_lets_only_one_of_two_lead(voters, leads):
+    a, *others = group = Group(voters, only="A")
+    group.run(3)
+    assert not a.leading
+    for other in others:
+        a.do(a.raft.member_lost, other.member)
+    group.run(3)
+    assert bool(a.leading and a.leading.established) == leads
+
+
+def test_messages_that_wait_for_a_vote_to_be_saved_are_bounded():
+    a, b = Group("AB", only="A")
+    state = a.raft.state
+    state.set_term_and_vote(5, None)
+    for index in range(10_000):
+        state.send(b.member, AppendAccepted(5, index))
+    state.vote_saved(5, None)
+    sent = [effect.message.match_index for effect in state.log.effects if isinstance(effect, Send)]
+    assert len(sent) < 1000 and sent[-1] == 9999

@@ -66,7 +66,7 @@ class Referee:
         if isinstance(error, StorageError) and (machine.disk.rotted or machine.wiped):
             return
         # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
-        if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping):
+        if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping or machine.removed):
             raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
 
     def _opened(self, partition):
