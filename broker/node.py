@@ -94,7 +94,7 @@ class Node:
         allowance = Allowance(settings.catch_up_mib_per_s * MIB)
         self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas, allowance)
         self.roster = Roster(self.catalog, self.directory, self.mesh, storage)
-        self.problems.sources.append(lambda: set_aside(storage, self.catalog.state))
+        self.problems.sources += [self.roster.problems, lambda: set_aside(storage, self.catalog.state)]
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
         me = BrokerEntry(

@@ -52,6 +52,8 @@ class Supervisor(Generic[M, P]):
         self.running: P | None = None
         self.problem = f"{label} is being opened"
         self.forgotten: Forgotten | None = None
+        self.damaged = False  # it cannot start without a copy of something
+        self.beyond_repair = False  # and every other broker has said that it has none
         self._on_forgotten = on_forgotten
         self._host = host
         self._label = label
@@ -105,10 +107,11 @@ class Supervisor(Generic[M, P]):
             rot, repair = need.rot, ClosedRepair(self._host, self.id, self._label, need)
             is_new, self._last_damage = str(rot) != self._last_damage, str(rot)
             self._host.upkeep.counters.damage_found += is_new
-            report = partial(self._report_damage, rot)
+            report, self.damaged = partial(self._report_damage, rot), True
             if lack := await repair.run(self._first_pause_s, self._stopping, report):
                 report(lack)
-                if lack is not Lack.NO_COPY or rot.index in self._lost:
+                self.beyond_repair = lack is Lack.NO_COPY and rot.index in self._lost
+                if lack is not Lack.NO_COPY or self.beyond_repair:
                     return False
                 self._lost[rot.index] = rot
             elif not is_new:  # a disk that drops what is written would keep this loop busy
@@ -135,7 +138,7 @@ class Supervisor(Generic[M, P]):
             raise failures[0]
 
     async def _serve(self, partition: P, damage: list[Rot], failures: list[Exception]) -> None:
-        self.running = partition
+        self.running, self.damaged, self.beyond_repair = partition, False, False
         self._host.problems.note(self, None)
         for rot in (*damage, *self._lost.values()):
             partition.mender.mend(rot)

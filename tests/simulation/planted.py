@@ -13,12 +13,14 @@ from msgspec import Struct
 
 from quorumlog.broker.groups import state as groups_state
 from quorumlog.broker.groups.coordinator import Coordinator
+from quorumlog.broker.system import SystemPartition
 from quorumlog.gateway.client.groups.holdings import Holdings
 from quorumlog.partitions.journal.directory import ReplicaDirectory
 from quorumlog.partitions.journal.frames import FrameReader
 from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
 from quorumlog.partitions.journal.segment import Segment
 from quorumlog.partitions.raft import election
+from quorumlog.partitions.raft.core import Raft
 from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.machine import RecordSequencer
@@ -53,6 +55,16 @@ BUGS = {
     "version-ignores-the-tail": Bug(Versions.of, " + self._totals[short_key(key)]", ""),
     "sources-missing-from-snapshot": Bug(RecordState.encode, "self.sources", "{}"),
     "record-in-hand-committed": Bug(Holdings.uncommitted, "it.done", "it.handed"),
+    "wiped-broker-passes-for-its-old-self": Bug(
+        SystemPartition.missing_replicas,
+        "    start = ",
+        "    me = next((it for it in self._members if it.broker == me.broker and not row), me)\n    start = ",
+    ),
+    "one-of-two-decides-unasked": Bug(
+        Raft.peer_dead,
+        "self.role.on_peer_dead(broker)",
+        "[self.member_lost(it) for it in self.log.configuration.voters if it.broker == broker]",
+    ),
     "dropped-member-commits": Bug(
         groups_state._refuse_commit,
         "unknown_member(commit.group)",
