@@ -24,6 +24,7 @@ from ..partitions.raft.settings import RaftSettings
 from ..protocol.handshake import Welcome
 from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
+from .backup.service import unfinished_restores
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .catalog.model import BrokerEntry
@@ -95,6 +96,7 @@ class Node:
         self.replicas = Replicas(host, self.catalog, raft, validator, self.mesh.replicas, allowance)
         self.roster = Roster(self.catalog, self.directory, self.mesh, storage)
         self.problems.sources += [self.roster.problems, lambda: set_aside(storage, self.catalog.state)]
+        self.problems.sources.append(lambda: unfinished_restores(self.replicas))
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
         me = BrokerEntry(

@@ -1,11 +1,14 @@
 """The broker's part in backup and restore: a partition's replica answers the two requests."""
 
+from ...partitions.problems import CRITICAL
 from ...partitions.proposals import no_leader
 from ...partitions.records.machine import deleted
 from ...partitions.records.partition import RecordPartition
-from ...partitions.records.restoring import proposals_for, summary_of
+from ...partitions.records.restoring import RESTORING_CURE, proposals_for, summary_of
+from ...protocol.cluster import Problem
 from ...protocol.replies import Respond
 from ...protocol.requests import Restore, Summarize
+from ..replicas import Replicas
 
 
 def serve_backup(partition: RecordPartition, request: Summarize | Restore, respond: Respond) -> None:
@@ -22,3 +25,9 @@ def serve_backup(partition: RecordPartition, request: Summarize | Restore, respo
             respond(deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip))
 
     partition.confirm(confirmed)
+
+
+def unfinished_restores(replicas: Replicas) -> list[Problem]:
+    led = (it for supervisor in replicas.hosted.values() if (it := supervisor.running) and it.raft.leading)
+    topics = sorted({it.machine.topic for it in led if it.machine.state.restoring})
+    return [Problem("restoring", CRITICAL, f"topic {topic} is being restored", RESTORING_CURE) for topic in topics]

@@ -26,6 +26,8 @@ _HIGHEST_START = 2**62  # which leaves any log room to grow within 63 bits
 _REPEAT = Admission(None, Done())
 _GAP = Admission(None, Failure(Code.SEQUENCE_GAP, "the batch does not follow the last one that was restored"))
 
+RESTORING_CURE = "wait for `quorumlog restore` to end, or run it again if it was interrupted"
+
 
 class RestoreProposal(Proposal, gc=False):
     """One batch of records, or else a `note`."""
@@ -41,8 +43,7 @@ def summary_of(state: RecordState, skip: int) -> Summary:
 
 
 def being_restored(topic: str, code: Code) -> Failure:
-    cure = "wait for `quorumlog restore` to end, or run it again if it was interrupted"
-    return Failure(code, f"topic {topic} is being restored: {cure}")
+    return Failure(code, f"topic {topic} is being restored: {RESTORING_CURE}")
 
 
 def proposals_for(request: Restore, respond: Respond) -> list[RestoreProposal]:

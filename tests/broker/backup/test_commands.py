@@ -359,6 +359,7 @@ def test_interrupted_restore_is_finished_by_running_it_again(log, do, broker, di
 def test_topic_takes_nothing_and_serves_nothing_until_it_is_whole(log, refused, broker):
     Remote(log).ask(Restore(PartitionId(log.create_topic("t").id, 0), "by hand", Begin(0)), Done)
     assert "is being restored" in refused("backup")
+    assert [(it.kind, it.message) for it in log.status().problems] == [("restoring", "topic t is being restored")]
     with Client(broker.address, timeout=0.2) as hasty:
 
         def told(attempt):
