@@ -136,3 +136,16 @@ async def test_leader_that_wakes_after_its_successor_has_written_gives_no_stale_
 @simulated(raft=replace(CALM, leases=True))
 async def test_leader_that_wakes_after_its_successor_has_written_gives_no_stale_lease_read(cluster):
     await read_from_a_leader_as_it_wakes(cluster, Consistency.LEASE)
+
+
+@simulated(raft=CALM)
+async def test_restarted_follower_links_up_and_forwards_over_round_trips_of_most_of_a_timeout(cluster):
+    async with writing(cluster) as writer:
+        follower = cluster[others(cluster, await writer.settled())[0]]
+        follower.kill()
+        slow_down(cluster, follower.id, 0.3 * cluster.timeout_s)
+        follower.start()
+        await cluster.until(lambda: follower.node and not follower.node.mesh.unreachable())
+        async with cluster.client(only=follower.id) as log:
+            await writer.write(log=log)
+        cluster.network.extra_delay_s.clear()
