@@ -46,7 +46,8 @@ class Broker:
         self.node: Node | None = None
         self._settings = settings
         self._raft = raft
-        self._network = PeerNetwork(seams.network, seams.credentials)
+        patience = partial(seams.clock.fail_after, raft.election_timeout_s)
+        self._network = PeerNetwork(seams.network, seams.credentials, patience)
         self._seams = replace(seams, network=self._network)
         self._validator = validator
         self.limits = Limits(settings)

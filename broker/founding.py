@@ -7,6 +7,7 @@ later and one that has lost its disk are the same case: a new disk, which the co
 import hashlib
 import logging
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -126,19 +127,17 @@ class Foundation:
         return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], founders), founders
 
     async def _introduce(self, address: Address, met: dict[int, Acquaintance]) -> None:
-        settings, problem = self._settings, "no answer"
+        settings = self._settings
         refused_since_s = self._refused_since_s.pop(address, self._clock.now())
-        with self._clock.move_on_after(settings.election_timeout_ms / 1000):
-            hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers))
-            try:
-                stream, _, acquaintance = await greet(self._connect, address, hello, ACQUAINTANCES)
-            except (OSError, ProtocolError, Refused) as error:
-                problem = str(error)
-                if isinstance(error, Refused) and not error.passing:
-                    self._refused_since_s[address] = refused_since_s
-            else:
-                stream.close()
-                met[acquaintance.peer.broker] = acquaintance
-                self.awaited.pop(address, None)
-                return
-        self.awaited[address] = problem
+        hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers))
+        patience = partial(self._clock.fail_after, settings.election_timeout_ms / 1000)
+        try:
+            stream, _, acquaintance = await greet(self._connect, address, hello, ACQUAINTANCES, patience)
+        except (OSError, ProtocolError, Refused) as error:
+            self.awaited[address] = str(error)
+            if isinstance(error, Refused) and not error.passing:
+                self._refused_since_s[address] = refused_since_s
+        else:
+            stream.close()
+            met[acquaintance.peer.broker] = acquaintance
+            self.awaited.pop(address, None)

@@ -72,14 +72,14 @@ class Forwarder:
 
     async def _dial(self, broker: int) -> Connection | None:
         hello = ClientHello(self._me.cluster_id, forwarding=True)
+        patience = partial(self._clock.fail_after, self._me.silence_ms / 1000)
         for address in self._backend.addresses_of(broker):
-            with self._clock.move_on_after(self._me.silence_ms / 1000):
-                try:
-                    connection = await Connection.open(self._connect, address, hello)
-                except (OSError, ProtocolError, Refused):
-                    continue
-                if connection.welcome.broker == broker:
-                    return connection
-                connection.close()
-                await connection.run()  # which now only releases the socket
+            try:
+                connection = await Connection.open(self._connect, address, hello, patience)
+            except (OSError, ProtocolError, Refused):
+                continue
+            if connection.welcome.broker == broker:
+                return connection
+            connection.close()
+            await connection.run()  # which now only releases the socket
         return None

@@ -57,6 +57,13 @@ class Clock:
             finally:
                 alarm.cancel()
 
+    @contextmanager
+    def fail_after(self, seconds: float) -> Iterator[None]:
+        with self.move_on_after(seconds) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise TimeoutError("no answer")
+
     async def run(self) -> None:
         alarms = self._alarms
         while True:

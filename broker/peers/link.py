@@ -137,20 +137,19 @@ class Link:
 
     async def _is_refused_at(self, address: Address) -> bool:
         """Try for a session there. True if nothing listens."""
-        with self._clock.move_on_after(self._settings.election_timeout_s):
-            try:
-                if self._hello.sender < self.peer:
-                    self._next = await self._dial(address)
-                else:
-                    (await self._open(address, self._hello)).stream.close()
-            except ConnectionRefusedError:
-                return True
-            except OSError:
-                pass
-            except (Refused, ProtocolError) as error:
-                if str(error) != self._complaint and not (isinstance(error, Refused) and error.passing):
-                    self._complaint = str(error)
-                    logger.error("cannot link up with broker %d at %s: %s", self.peer, address, error)
+        try:
+            if self._hello.sender < self.peer:
+                self._next = await self._dial(address)
+            else:
+                (await self._open(address, self._hello)).stream.close()
+        except ConnectionRefusedError:
+            return True
+        except OSError:
+            pass
+        except (Refused, ProtocolError) as error:
+            if str(error) != self._complaint and not (isinstance(error, Refused) and error.passing):
+                self._complaint = str(error)
+                logger.error("cannot link up with broker %d at %s: %s", self.peer, address, error)
         return False
 
     async def _dial(self, address: Address) -> Session:
@@ -164,7 +163,8 @@ class Link:
         return Session(control, data, self._settings, self._budget)
 
     async def _open(self, address: Address, hello: PeerHello) -> Connection:
-        stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS)
+        patience = partial(self._clock.fail_after, self._settings.election_timeout_s)
+        stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS, patience)
         if isinstance(greeting, Dismissal):
             stream.close()
             self._observer.dismissed()

@@ -5,6 +5,7 @@ stranger gets nothing to guess against. The MAC covers the listener's certificat
 """
 
 import hmac
+from contextlib import nullcontext
 from secrets import token_bytes
 from typing import Annotated, TypeVar
 
@@ -13,8 +14,8 @@ from msgspec.msgpack import Decoder, encode
 
 from ...config.certificates import Identity
 from ...config.credentials import Credentials
-from ...gateway.client.connection import ByteStream, Refused, hear, hear_greeting
-from ...gateway.client.tls import TlsStream, connect_tls
+from ...gateway.client.connection import ByteStream, Patience, Refused, hear, hear_greeting
+from ...gateway.client.tls import TlsStream, secure
 from ...gateway.greeting import Visitor
 from ...protocol.addresses import Address
 from ...protocol.errors import ProtocolError
@@ -59,18 +60,22 @@ class _Transcript(Struct, frozen=True):
 
 
 class PeerNetwork:
-    """A Network whose every dial is as a broker, and ends at one."""
+    """A Network whose every dial is as a broker, and ends at one. It has `patience` for each round trip."""
 
-    def __init__(self, network: Network, credentials: Credentials) -> None:
+    def __init__(self, network: Network, credentials: Credentials, patience: Patience = nullcontext) -> None:
         self.accept = network.accept
         self._network = network
         self._credentials = credentials
+        self._patience = patience
 
     async def connect(self, address: Address, /) -> ByteStream:
         """It may also raise TlsError, ProtocolError or Refused."""
         identity, keyring = self._credentials.identity, self._credentials.keyring
-        connect = self._network.connect
-        stream = await (connect_tls(connect, identity.peer, address) if identity else connect(address))
+        with self._patience():
+            stream = await self._network.connect(address)
+        if identity:
+            with self._patience():
+                stream = await secure(stream, identity.peer, address)
         try:
             if keyring:
                 await self._prove(stream, keyring.peer_secrets)
@@ -97,10 +102,13 @@ class PeerNetwork:
 
     async def _prove(self, stream: ByteStream, secrets: list[bytes]) -> None:
         frames, mine = FrameReader(), Challenge(token_bytes(_NONCE_BYTES))
-        await stream.send(encode_hello(mine))
-        transcript = _Transcript(mine, await hear_greeting(stream, frames, _CHALLENGES), _certificate_of(stream))
-        await stream.send(encode_frame(transcript.prove("dialler", secrets)))
-        if not transcript.accepts(await hear_greeting(stream, frames, _PROOFS), "listener", secrets):
+        with self._patience():
+            await stream.send(encode_hello(mine))
+            transcript = _Transcript(mine, await hear_greeting(stream, frames, _CHALLENGES), _certificate_of(stream))
+        with self._patience():
+            await stream.send(encode_frame(transcript.prove("dialler", secrets)))
+            proof = await hear_greeting(stream, frames, _PROOFS)
+        if not transcript.accepts(proof, "listener", secrets):
             raise Refused(Unwelcome(f"what answers there has not proved to be a broker of this cluster: {_CURE}"))
 
     async def _check(self, visitor: Visitor, theirs: Challenge, shown: Identity | None) -> None:

@@ -1,6 +1,7 @@
 """One connection to one broker: calls go out in order, and each reply goes to its callback."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import anyio
@@ -39,6 +40,8 @@ class EagerStream(Protocol):
 
 
 Connect = Callable[[Address], Awaitable[ByteStream]]
+# Bounds one round trip, and raises TimeoutError. A bound on a whole dial would shut out a broker that is only far away.
+Patience = Callable[[], AbstractContextManager[None]]
 
 
 class Refused(Exception):
@@ -55,14 +58,19 @@ class TlsError(OSError):
 
 
 async def greet(
-    connect: Connect, address: Address, hello: object, greetings: Decoder[G | Unwelcome]
+    connect: Connect,
+    address: Address,
+    hello: object,
+    greetings: Decoder[G | Unwelcome],
+    patience: Patience = nullcontext,
 ) -> tuple[ByteStream, FrameReader, G]:
-    """Connect and shake hands. Raises OSError, ProtocolError or Refused."""
+    """Connect and shake hands. `patience` is for the hello alone. Raises OSError, ProtocolError or Refused."""
     try:
         stream, frames = await connect(address), FrameReader()
         try:
-            await stream.send(encode_hello(hello))
-            return stream, frames, await hear_greeting(stream, frames, greetings)
+            with patience():
+                await stream.send(encode_hello(hello))
+                return stream, frames, await hear_greeting(stream, frames, greetings)
         except BaseException:
             stream.close()
             raise
@@ -102,9 +110,11 @@ class Connection:
         self._scope = anyio.CancelScope()
 
     @classmethod
-    async def open(cls, connect: Connect, address: Address, hello: ClientHello) -> Self:
+    async def open(
+        cls, connect: Connect, address: Address, hello: ClientHello, patience: Patience = nullcontext
+    ) -> Self:
         """Raises OSError, ProtocolError or Refused. The caller sets the deadline."""
-        return cls(address, *await greet(connect, address, hello, GREETINGS))
+        return cls(address, *await greet(connect, address, hello, GREETINGS, patience))
 
     def call(self, request: Request, respond: Respond) -> int:
         """Queue a request on a connection that is not closed. `respond` is called once, later."""

@@ -82,7 +82,11 @@ class TlsStream:
 
 
 async def connect_tls(connect: Connect, context: ssl.SSLContext, address: Address) -> TlsStream:
-    plain = await connect(address)
+    return await secure(await connect(address), context, address)
+
+
+async def secure(plain: ByteStream, context: ssl.SSLContext, address: Address) -> TlsStream:
+    """It closes `plain` if it fails."""
     try:
         stream = TlsStream(plain, context, address.host)
         await stream.shake_hands()

@@ -32,13 +32,14 @@ def election_timeout_s(state: ReplicaState) -> float:
     return state.settings.election_timeout_s * (1 + (rank + state.random.random()) / slices)
 
 
-def stagger_s(state: ReplicaState, gone: Member) -> float:
-    """The wait when the leader is known to be gone: just enough to let each voter of higher priority go first.
+def goes_before(state: ReplicaState, rival: Member) -> bool:
+    """Ties go by member, since two that stood at the same moment would split the vote."""
+    return (state.rank(rival), rival) < (state.rank(state.me), state.me)
 
-    Ties go by member, since two that stood at the same moment would split the vote.
-    """
-    place = (state.rank(state.me), state.me)
-    ahead = (voter for voter in state.log.configuration.voters if (state.rank(voter), voter) < place)
+
+def stagger_s(state: ReplicaState, gone: Member) -> float:
+    """The wait when the leader is known to be gone: just enough to let each voter of higher priority go first."""
+    ahead = (voter for voter in state.log.configuration.voters if goes_before(state, voter))
     rivals = sum(voter != gone and voter.broker not in state.unreachable for voter in ahead)
     return rivals * state.settings.heartbeat_interval_s / 4
 

@@ -1,6 +1,6 @@
 """The candidate: asks first whether it would win, and raises its term only if it would."""
 
-from ..election import VoteQuorum, election_timeout_s
+from ..election import VoteQuorum, election_timeout_s, goes_before
 from ..entries import Member
 from ..messages import Message, RequestVote, VoteReply
 from ..state import ReplicaState
@@ -27,15 +27,22 @@ class CandidateRole(Role):
     def deadline_s(self) -> float:
         return min(self._ask_at_s, self._give_up_at_s) if self.state.vote_is_durable else self._give_up_at_s
 
-    def receive(self, sender: Member, message: Message) -> None:
-        if message == VoteReply(self._request.term, granted=True, pre_vote=self.pre_vote):
-            self._votes.grant(sender)
+    @property
+    def _won(self) -> bool:
+        return self._votes.won and self.state.vote_is_durable
+
+    def receive(self, sender: Member, message: Message) -> Become | None:
+        if message != VoteReply(self._request.term, granted=True, pre_vote=self.pre_vote):
+            return None
+        self._votes.grant(sender)
+        # Not left to `act`: a rival's pre-vote may be next in this run of events, and granting it would split the vote.
+        return Become.CANDIDATE if self.pre_vote and self._won and self.state.willing_to_lead else None
 
     def act(self) -> Become | None:
         state = self.state
         if not state.willing_to_lead:
             return Become.FOLLOWER
-        if self._votes.won and state.vote_is_durable:
+        if self._won:
             return Become.CANDIDATE if self.pre_vote else Become.LEADER
         if state.now_s >= self._give_up_at_s:
             return Become.PRE_CANDIDATE
@@ -45,7 +52,7 @@ class CandidateRole(Role):
 
     def on_granted(self, candidate: Member, pre_vote: bool) -> Become | None:
         # Two replicas that canvass at once would grant each other's pre-vote and then split the vote.
-        outranked = self.state.rank(candidate) < self.state.rank(self.state.me)
+        outranked = goes_before(self.state, candidate)
         return Become.FOLLOWER if self.pre_vote and (outranked or not pre_vote) else None
 
     def on_peer_returned(self, broker: int) -> None:

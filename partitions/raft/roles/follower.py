@@ -31,6 +31,7 @@ class FollowerRole(Role):
         super().__init__(state)
         self._timeout_s = election_timeout_s(state)
         self._stand_at_s = state.now_s + self._timeout_s
+        self._hurried = False  # the wait to stand has been cut short
         self._vouched = False
         self._declined = False  # to take over, in the latest reply to a heartbeat
         self._match_index = 0  # how far this log is known to agree with the leader's
@@ -94,8 +95,9 @@ class FollowerRole(Role):
             self._reads.ask(self.leader, read_id, lease)
 
     def on_granted(self, candidate: Member, pre_vote: bool) -> None:
-        if not pre_vote:
-            self._stand_at_s = self.state.now_s + self._timeout_s
+        # A pre-vote only ends the hurry. If each one renewed the wait, a replica that cannot hear would stall us all.
+        if not pre_vote or self._hurried:
+            self._stand_at_s, self._hurried = self.state.now_s + self._timeout_s, False
 
     def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
         if self.leader is not None and self.leader.broker == broker:
@@ -189,4 +191,4 @@ class FollowerRole(Role):
         self._reads.settle(giving_up=True)
         if not state.settings.leases:  # a lease rests on the wait, and a refused connection proves nothing
             state.loyal_until_s = -math.inf
-            self._stand_at_s = state.now_s + stagger_s(state, leader)
+            self._stand_at_s, self._hurried = state.now_s + stagger_s(state, leader), True

@@ -1,6 +1,6 @@
 """Who may vote for whom, when terms change, and how a group gets back to having one leader."""
 
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import pytest
 
@@ -103,10 +103,11 @@ def test_candidate_follows_the_winner_of_its_term_and_keeps_its_vote():
 
 def test_split_vote_is_settled_by_a_later_round():
     group = Group("ABCD")
-    with group.intercept(VoteReply) as grants:
+    with group.intercept(RequestVote):
         group.run_until(lambda: all(replica.role == "pre-candidate" for replica in group))
         group.settle()
-    group.replay(grants.caught)
+    for replica, voter in permutations(group, 2):
+        replica.receive(voter, VoteReply(1, granted=True, pre_vote=True))
     group.settle()
     assert {(replica.role, replica.term) for replica in group} == {("candidate", 1)}
     group.run_until(lambda: group.leader)
