@@ -46,8 +46,10 @@ def main():
         second = list(log.read("orders", partition=2))[1].value.decode()
         assert tool("console-consumer --topic orders --partition 2 --offset 1 --max-messages 1").split() == [second]
         tool("consumer-groups --delete --group billing")
-        tool("producer-perf-test --topic orders --num-records 20000 --record-size 256 --throughput -1")
-        assert sum(it.end for it in log.positions("orders")) == 20_011
+        for codec in ("gzip", "snappy", "lz4", "zstd"):
+            sizes = "--num-records 5000 --record-size 256 --throughput -1"
+            tool(f"producer-perf-test --topic orders {sizes} --command-property compression.type={codec}")
+        assert sum(len(it.value) == 256 for it in log.read("orders")) == 20_000
         tool("topics --delete --topic orders")
         assert log.topics() == log.groups() == []
         check_logs(cluster)

@@ -9,10 +9,10 @@ from contextlib import closing
 import pytest
 
 from quorumlog.broker.local_cluster import LocalCluster, free_ports
-from tests.cluster.support import call, check_logs, connect, failure, values, wait_until
+from tests.cluster.support import call, check_logs, connect, failure, new_name, values, wait_until
 from tests.protocol.kafka_batches import batch, raw_batch, record
 
-from .raw import Raw, frame, produce_fields
+from .raw import Raw, fetch_fields, frame, produce_fields
 
 pytestmark = pytest.mark.thorough
 
@@ -60,6 +60,28 @@ def test_advertised_address_connection_limit_and_memory_budget():
 
         wait_until(is_served)
         check_logs(cluster)
+
+
+def test_second_batch_of_a_new_producer_does_not_pass_a_first_that_failed(cluster, client, topic):
+    first, second = batch(b"a", producer=(7, 0, 0)), batch(b"b", producer=(7, 0, 1))
+    with Raw(cluster.kafka_address_of(cluster.leader(topic))) as kafka:
+        assert kafka.produce(topic, raw_batch(b"junk", 1, producer=(7, 0, 0))).error_code == 87
+        assert [kafka.produce(topic, it).error_code for it in (second, first, second)] == [45, 0, 0]
+    assert values(client, topic) == [b"a", b"b"]
+
+
+def test_busy_partition_does_not_hide_a_record_on_an_idle_one(cluster, client):
+    topic = client.create_topic(new_name(), partitions=2).name
+    client.append(topic, b"always there", partition=0)
+    fields = fetch_fields(topic, [(0, 0), (1, 0)], max_wait_ms=500, min_bytes=1)
+    with Raw(cluster.kafka_address_of(1)) as kafka:
+
+        def fetched():
+            return [bytes(it.records) for it in kafka.call("Fetch", 11, **fields).responses[0].partitions]
+
+        assert wait_until(lambda: (both := fetched())[0] and both)[1] == b""
+        client.append(topic, b"news", partition=1)
+        wait_until(lambda: b"news" in fetched()[1])
 
 
 def test_export_backup_and_restore_keep_kafkas_batches(cluster, client, topic, tmp_path):

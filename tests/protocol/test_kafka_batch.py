@@ -1,6 +1,7 @@
 """Kafka's batches: what is accepted reads back whole, in either format, and nothing else is accepted."""
 
 import random
+import sys
 
 import pytest
 from kafka.record.default_records import DefaultRecordBatch
@@ -92,6 +93,23 @@ def test_fault_is_found_however_far_into_the_batch(codec):
     for wrong, count in ((record(5, b"a"), 1000), (record(999, b"a") + b"\0", 1000), (b"", 1000), (b"", 256)):
         with pytest.raises(Rejected):
             stored(raw_batch(records + wrong, count, codec=codec))
+
+
+def test_check_runs_no_python_for_each_record():
+    data, steps = batch(*[b"value"] * 20_000, codec="lz4"), []
+
+    def trace(frame, event, argument):
+        steps.append(event)
+        return trace
+
+    stored(data)
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        stored(data)
+    finally:
+        sys.settrace(before)
+    assert 0 < len(steps) < 1000
 
 
 def test_limits_are_those_of_a_native_batch():
