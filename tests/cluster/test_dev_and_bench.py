@@ -23,8 +23,8 @@ def is_free(port):
 
 @pytest.fixture
 def port():
-    """The first of three free ports in a row, with three more for HTTP."""
-    return next(port for port in free_ports(20) if all(is_free(port + n) for n in (1, 2, 20, 21, 22)))
+    """The first of three free ports in a row, with three more for HTTP and three for Kafka."""
+    return next(port for port in free_ports(20) if all(is_free(port + n) for n in (1, 2, 20, 21, 22, 30, 31, 32)))
 
 
 @contextlib.contextmanager
