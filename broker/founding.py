@@ -73,8 +73,8 @@ class Foundation:
         if introduction.receiver not in (None, self._me.broker):
             return Unwelcome(f"it is broker {self._me.broker}")
         if identity.founding is not None:
-            if directory is None:
-                return Unwelcome("it is starting", passing=True)
+            if directory is None or not directory.known:  # one that has been removed knows no way in
+                return Unwelcome("it is starting or leaving", passing=True)
             sender, peers = introduction.sender, tuple(directory.known.values())
             return directory.refuse_namesake(sender.broker, sender.disk_id) or Acquaintance(
                 self._me, identity.founding, peers

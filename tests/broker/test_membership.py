@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from quorumlog import Rejected
+from quorumlog.broker.node import Node
 from quorumlog.partitions.journal.storage import Storage
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.partitioner import partition_for_key
@@ -108,6 +109,16 @@ async def test_dead_broker_is_removed_and_refused_and_its_replicas_go_to_the_nex
         assert cluster.trace.counts["removed broker refused"] == 1
         cluster.add().start()
         await cluster.until(lambda: list(cluster.replicas(writer.partition)) == [1, 2, 4])
+
+
+@simulated(brokers=2, raft=CALM)
+async def test_broker_that_is_on_its_way_out_is_no_guide_to_one_that_joins(cluster):
+    with patch.object(Node, "stop", lambda _: trio.sleep(5)):
+        async with cluster.client() as log:
+            await log._request(RemoveBroker(1))
+        await cluster.until(lambda: cluster[1].removed)
+        cluster.add().start()
+        await cluster.until(lambda: list(catalog_of(cluster).brokers) == [2, 3], within_s=4)
 
 
 @simulated(brokers=1, raft=CALM)
