@@ -15,6 +15,7 @@ from quorumlog.config.credentials import Credentials
 from quorumlog.config.tokens import parse_keyring
 from quorumlog.gateway.client.connection import Refused, greet, hear
 from quorumlog.gateway.greeting import Visitor
+from quorumlog.partitions.journal.metastore import Peer
 from quorumlog.protocol.framing import encode_frame
 from quorumlog.protocol.handshake import GREETINGS, ClientHello
 from quorumlog.protocol.limits import MIB
@@ -38,7 +39,11 @@ async def refusal_of(connect, hello, via=1):
 def hellos_of_brokers(cluster):
     cluster_id = cluster[1].node.welcome.cluster_id
     link = PeerHello(cluster_id, 2, "0" * 32, str(address_of(2)), 1, None)
-    return [link, Introduction(1, [1, 2, 3]), ClientHello(cluster_id, forwarding=True, token=TOKENS["root"])]
+    return [
+        link,
+        Introduction(Peer(4, "d" * 32, "broker4:7460", 0), 1, [1, 2, 3]),
+        ClientHello(cluster_id, forwarding=True, token=TOKENS["root"]),
+    ]
 
 
 @simulated()
