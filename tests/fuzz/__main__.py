@@ -9,7 +9,7 @@ from random import Random
 
 import atheris
 
-with atheris.instrument_imports(include=["quorumlog", "kafka"]):
+with atheris.instrument_imports(include=["quorumlog"]):
     import quorumlog.protocol.kafka_records  # noqa: F401  (or it would be imported on first use, and not instrumented)
 
     from .targets import TARGETS, attempt

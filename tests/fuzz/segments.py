@@ -31,7 +31,7 @@ ENTRIES = [
     ApplicationEntry(5, 2, 2, 2, 1002, 400, False, [b"third"]),
 ]
 
-_PATH = PurePath("/segment.log")
+_PATH = PurePath("/1.log")
 _RANDOM = Random(0)
 
 

@@ -6,9 +6,15 @@ Its `seeds()` yields valid inputs. Its `parse(data)` says whether the input was 
 
 import tracemalloc
 
-from . import batches, frames, kafka_batches, segments
+from . import batches, frames, kafka_batches, kafka_requests, segments
 
-TARGETS = {"frames": frames, "batches": batches, "segments": segments, "kafka-batches": kafka_batches}
+TARGETS = {
+    "frames": frames,
+    "batches": batches,
+    "segments": segments,
+    "kafka-batches": kafka_batches,
+    "kafka-requests": kafka_requests,
+}
 
 
 def attempt(target, data):
