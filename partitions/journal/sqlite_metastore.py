@@ -34,6 +34,11 @@ class SqliteMetastore:
 
     def load(self) -> tuple[Identity | None, list[ReplicaRow]]:
         with self._use("read") as database:
+            # Reading the rows would miss damage to an index or to free space, which spoils later writes.
+            if database.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
+                raise Damaged(f"{self._path} fails SQLite's check of its integrity")
+            if sorted(database.table_names()) != ["identity", "replicas"]:
+                raise Damaged(f"{self._path} does not have the tables of a metastore")
             identities = self._read(database, "identity", Identity)
             rows = self._read(database, "replicas", ReplicaRow)
         return identities[0] if identities else None, sorted(rows, key=lambda row: row.partition)
@@ -68,8 +73,12 @@ class SqliteMetastore:
             try:
                 self._database = self._database or self._connect()
                 yield self._database
+            except UnicodeDecodeError as error:  # SQLite's message quotes the damaged text
+                raise Damaged(f"{self._path} has a damaged schema") from error
             except sqlite3.Error as error:
-                if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                # The queries are fixed, so an error such as "no such column" means that the stored schema has changed.
+                if code in _DAMAGE_CODES or (code == sqlite3.SQLITE_ERROR and verb == "read"):
                     raise Damaged(f"{self._path} is damaged ({error})") from error
                 raise disk_failure(f"{verb} {self._path}", error) from error
 

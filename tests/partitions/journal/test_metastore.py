@@ -76,6 +76,25 @@ def test_changed_row_fails_its_checksum(path, statement):
         metastore.load()
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"checksum", b"checksul"),
+        (b"CREATE", b"CRE\xc1TE"),
+        (b"tablereplicas", b"tableReplicas"),
+        (str(ROWS[0].partition).encode(), b"b" + str(ROWS[0].partition).encode()[1:]),
+    ],
+    ids=["column", "not UTF-8", "table", "index"],
+)
+def test_flipped_bit_outside_the_rows_is_damage(path, old, new):
+    save_then_run(path, "SELECT 1")
+    before, _, after = path.read_bytes().rpartition(old)
+    path.write_bytes(before + new + after)
+    assert before
+    with closing(SqliteMetastore(path)) as metastore, pytest.raises(Damaged, match=str(path)):
+        metastore.load()
+
+
 def test_newer_format_is_refused_by_name(path):
     save_then_run(path, "PRAGMA user_version=2")
     with closing(SqliteMetastore(path)) as metastore, pytest.raises(StorageError, match=f"{path} has format version 2"):
