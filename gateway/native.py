@@ -1,7 +1,6 @@
 """The native listener: serves one client's connection, and holds back a client that is ahead of its answers."""
 
 import logging
-from collections import OrderedDict
 from functools import partial
 
 import trio
@@ -12,50 +11,33 @@ from ..partitions.budget import Budget, Holding, Pool
 from ..partitions.clock import Clock
 from ..partitions.doorbell import Doorbell
 from ..protocol.errors import ProtocolError
-from ..protocol.framing import FrameReader, encode_frame
-from ..protocol.limits import KIB, MAX_FETCH_BYTES, MAX_TOPIC_PARTITIONS, MIB
+from ..protocol.framing import FrameReader
+from ..protocol.limits import MIB
 from ..protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply
 from ..protocol.requests import (
     CALLS,
     Append,
     Call,
     Cancel,
-    CancelMoves,
-    CommitPositions,
-    DeleteTopic,
-    DescribeGroup,
     Fetch,
-    ForceRecover,
-    GetDigests,
-    GetLayout,
     GetStatus,
     GroupHeartbeat,
-    JoinGroup,
-    ListGroups,
-    ListMoves,
-    ListTopics,
-    Locate,
-    MoveReplicas,
-    Rebalance,
-    RemoveBroker,
     Request,
-    Restore,
-    Summarize,
-    SyncGroup,
 )
 from .caller import Caller
-from .client.connection import ByteStream, receive
-from .intake import PATIENCE_S, SMALL_FRAME_BYTES, Intake, StallWatch
+from .client.connection import ByteStream
+from .costs import CALL_OVERHEAD_BYTES, busy, cost_of
+from .farewell import say_farewell
+from .intake import SMALL_FRAME_BYTES, Intake, StallWatch
 from .outlet import Outlet
+from .read_queue import ReadQueue
 from .router import Routed
 
 WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
 # These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
 MAX_STANDING_CALLS = 100_000
-_CALL_OVERHEAD_BYTES = KIB
 _CALLS_AT_ONCE = 256  # before other tasks get a turn
 _STALLED_PULSES = 20  # five election timeouts
-_FAREWELL_S = 0.25
 
 _TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_STANDING_CALLS:,} partitions at once")
 
@@ -89,14 +71,14 @@ class NativeConnection:
         self._forwards = forwards
         self._window_bytes = min(WINDOW_BYTES, budget.answers.limit_bytes // 2)
         self._room = Doorbell()
-        self._read_due = Doorbell()
         self._intake = Intake(stream, frames, budget.requests, clock)
         self._outlet = Outlet(stream, clock, self._sent)
         self._unsent = Holding(budget.answers)
         self._calls: dict[int, _OpenCall] = {}
-        self._reads: OrderedDict[int, Request] = OrderedDict()
+        self._reads = ReadQueue(
+            budget, clock, self._outlet, self._window_bytes, forwards, self._start_read, self._respond
+        )
         self._request_bytes = 0
-        self._read_bytes = 0
         self._standing_calls = 0
         self._intake_watch, self._outlet_watch = StallWatch(), StallWatch()
         self._scope = trio.CancelScope()
@@ -109,7 +91,7 @@ class NativeConnection:
             with self._scope:
                 async with trio.open_nursery() as tasks:
                     tasks.start_soon(self._outlet.run)
-                    tasks.start_soon(self._start_reads)
+                    tasks.start_soon(self._reads.run)
                     await self._receive_calls()
         except* OSError:
             pass
@@ -160,7 +142,7 @@ class NativeConnection:
                 if (passed_over := await intake.receive(entitled=entitled)) is not None:
                     self._refuse(passed_over, pool)
                 continue
-            size_bytes = frames.last_frame_bytes + _CALL_OVERHEAD_BYTES
+            size_bytes = frames.last_frame_bytes + CALL_OVERHEAD_BYTES
             if isinstance(call.request, Append):
                 self._check_id(call.id)
                 if intake.try_take(size_bytes) or await intake.take(size_bytes, entitled=entitled):
@@ -196,7 +178,7 @@ class NativeConnection:
 
     def _begin(self, call: Call, pool: Pool, size_bytes: int) -> None:
         request = call.request
-        cost_bytes = _cost_bytes(request)
+        cost_bytes = cost_of(request)
         is_read = cost_bytes >= MIB and size_bytes < MIB and not isinstance(request, Append | GetStatus)
         self._calls[call.id] = opened = _OpenCall(pool, size_bytes, 0 if is_read else cost_bytes)
         self._request_bytes += opened.cost_bytes
@@ -205,11 +187,8 @@ class NativeConnection:
             self._respond(call.id, _TOO_MANY_STAND)
         elif not is_read:
             self._route(call.id, request)
-        elif not self._reads and self._may_read() and self._budget.answers.try_take(room := self._room_for(request)):
-            self._start_read(call.id, request, room)
         else:
-            self._reads[call.id] = request
-            self._read_due.ring()
+            self._reads.add(call.id, request)
 
     def _route(self, call_id: int, request: Request) -> None:
         routed = self._caller.route(request, partial(self._respond, call_id))
@@ -222,49 +201,19 @@ class NativeConnection:
 
     def _refuse(self, call_id: int, pool: Pool) -> None:
         self._check_id(call_id)
-        self._put(call_id, _busy(pool))
+        self._put(call_id, busy(pool))
 
     def _cancel(self, call_id: int) -> None:
-        if call_id in self._reads:
+        if self._reads.waiting.pop(call_id, None) is not None:
             self._finish(call_id)
         elif (opened := self._calls.get(call_id)) and opened.routed and opened.routed.cancel:
             opened.routed.cancel()
             self._finish(call_id)
 
-    # Reads take turns, with room set aside for each answer.
-
-    async def _start_reads(self) -> None:
-        pool = self._budget.answers
-        while True:
-            while not (self._reads and self._may_read()):
-                await self._read_due.wait()
-            call_id, request = next(iter(self._reads.items()))
-            room_bytes = self._room_for(request)
-            with self._clock.move_on_after(PATIENCE_S) as patience:
-                if self._forwards and not self._read_bytes:
-                    pool.take(room_bytes)
-                else:
-                    await pool.acquire(room_bytes)
-            if self._reads.get(call_id) is not request:  # cancelled meanwhile
-                pool.give(0 if patience.cancelled_caught else room_bytes)
-            elif patience.cancelled_caught:
-                self._respond(call_id, _busy(pool))
-            else:
-                del self._reads[call_id]
-                self._start_read(call_id, request, room_bytes)
-            await trio.lowlevel.checkpoint()
-
-    def _may_read(self) -> bool:
-        return self._read_bytes + self._outlet.unsent_bytes < self._window_bytes
-
-    def _room_for(self, request: Request) -> int:
-        return max(_cost_bytes(request), self._budget.large_answer_bytes)
-
     def _start_read(self, call_id: int, request: Request, room_bytes: int) -> None:
         opened = self._calls[call_id]
         opened.pool.give(opened.size_bytes)
         opened.pool, opened.size_bytes = self._budget.answers, room_bytes
-        self._read_bytes += room_bytes
         self._route(call_id, request)
 
     # Answers go out.
@@ -281,14 +230,15 @@ class NativeConnection:
             size_bytes = sum(map(len, reply.batches))
             budget.large_answer_bytes = max(size_bytes, budget.large_answer_bytes * 15 // 16)
             if size_bytes > opened.size_bytes and pool.held_bytes > 2 * pool.limit_bytes:
-                return _busy(pool)
+                return busy(pool)
         elif not opened.cost_bytes and (pool.full or self._outlet.unsent_bytes > self._window_bytes):
             return replace(reply, batches=[])  # a push has no room set aside, and the client can fetch them later
         return reply
 
     def _put(self, call_id: int, reply: Reply) -> None:
         self._outlet.put(Answer(call_id, reply))
-        self._unsent.set(self._outlet.unsent_bytes)
+        if unsent_bytes := self._outlet.unsent_bytes:
+            self._unsent.set(unsent_bytes)
 
     def _sent(self) -> None:
         self._unsent.set(self._outlet.unsent_bytes)
@@ -296,53 +246,14 @@ class NativeConnection:
 
     def _finish(self, call_id: int) -> None:
         opened = self._calls.pop(call_id)
-        self._reads.pop(call_id, None)
         self._request_bytes -= opened.cost_bytes
         self._standing_calls -= not opened.cost_bytes
         if opened.pool is self._budget.answers:
-            self._read_bytes -= opened.size_bytes
+            self._reads.started_bytes -= opened.size_bytes
         opened.pool.give(opened.size_bytes)
         self._made_room()
 
     def _made_room(self) -> None:
         self._room.ring()
-        if self._reads:
-            self._read_due.ring()
-
-
-def _busy(pool: Pool) -> Failure:
-    return Failure(Code.UNAVAILABLE, f"the broker is busy: {pool.refuse()}")
-
-
-def _cost_bytes(request: Request) -> int:
-    """About the larger of the request and its reply. From 1 MiB, room for the reply is set aside first."""
-    match request:
-        case Append():
-            return _CALL_OVERHEAD_BYTES + len(request.batch)
-        case Fetch(wait=True) | DeleteTopic() | MoveReplicas() | GroupHeartbeat() | JoinGroup() | SyncGroup():
-            return 0
-        case Fetch():
-            return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | GetLayout() | ListTopics() | ListGroups() | DescribeGroup() | Summarize() | GetDigests():
-            return MIB
-        case Restore():  # its reply is small, and its sender waits for that
-            return MIB // 2
-        case Rebalance() | RemoveBroker() | ListMoves() | CancelMoves() | ForceRecover():
-            return MIB
-        case CommitPositions():
-            return _CALL_OVERHEAD_BYTES + sum(100 + len(saved.note) for saved in request.positions)
-        case Locate():
-            return _CALL_OVERHEAD_BYTES + 5 * MAX_TOPIC_PARTITIONS
-    return _CALL_OVERHEAD_BYTES
-
-
-async def say_farewell(stream: ByteStream, clock: Clock, message: object) -> None:
-    """Closing a socket with unread bytes resets it, and the reason would be lost, so they are read for a moment."""
-    with clock.move_on_after(_FAREWELL_S):
-        try:
-            await stream.send(encode_frame(message))
-            while True:
-                await receive(stream)
-                await trio.lowlevel.checkpoint()
-        except OSError:
-            pass
+        if self._reads.waiting:
+            self._reads.due.ring()
