@@ -54,14 +54,17 @@ class Intake:
         loan_bytes = MIB if self._more_waits and 2 * pool.held_bytes < pool.limit_bytes else 0
         missing_bytes = frames.missing_bytes
         max_bytes = loan_bytes or min(MIB, SMALL_FRAME_BYTES + (missing_bytes if self.reserved_bytes else 0))
-        pool.take(loan_bytes)
+        if loan_bytes:
+            pool.take(loan_bytes)
         try:
             data = await self._read(max_bytes)
         finally:
-            pool.give(loan_bytes)
+            if loan_bytes:
+                pool.give(loan_bytes)
         frames.feed(data)
         self._more_waits, self._drained = len(data) == max_bytes, len(data) < max_bytes
-        self.steps += missing_bytes // _STEP_BYTES != frames.missing_bytes // _STEP_BYTES
+        if self.reserved_bytes:
+            self.steps += missing_bytes // _STEP_BYTES != frames.missing_bytes // _STEP_BYTES
         return None
 
     def try_take(self, size_bytes: int) -> bool:

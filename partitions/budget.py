@@ -161,11 +161,18 @@ class LogShare:
 
     def update(self, *, leading: bool) -> None:
         """A follower's written tail is left out: its leader has counted it, and only more entries may commit it."""
-        log = self._log
-        self._proposed.set(log.backlog_bytes if leading else 0)
-        self._unwritten.set(log.backlog_bytes if not leading and log.writing else 0)
-        self._cached.set(log.cached_bytes - log.backlog_bytes)
-        if self._cached.size_bytes and self._caches.full:
+        log, backlog_bytes = self._log, self._log.backlog_bytes
+        proposed_bytes = backlog_bytes if leading else 0
+        unwritten_bytes = backlog_bytes if backlog_bytes and not leading and log.writing else 0
+        cached_bytes = log.cached_bytes - backlog_bytes
+        # This follows every step, and few steps change more than one of them.
+        if proposed_bytes != self._proposed.size_bytes:
+            self._proposed.set(proposed_bytes)
+        if unwritten_bytes != self._unwritten.size_bytes:
+            self._unwritten.set(unwritten_bytes)
+        if cached_bytes != self._cached.size_bytes:
+            self._cached.set(cached_bytes)
+        if cached_bytes and self._caches.full:
             log.evict(keep_bytes=0)
             self._cached.set(0)
 

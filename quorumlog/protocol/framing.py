@@ -54,7 +54,8 @@ class FrameReader:
     def next(self, decoder: msgspec.msgpack.Decoder[T], max_bytes: int = MAX_FRAME_BYTES) -> T | None:
         """The next message, or None until more bytes have been fed."""
         if self._held_bytes < self._needed_bytes:
-            self._let_go()
+            if self._offset:
+                self._let_go()
             return None
         if self._later:
             rest = self._data[self._offset :]
@@ -100,8 +101,7 @@ class FrameReader:
 
     def _let_go(self) -> None:
         """Or one byte of the next frame would keep all of a large one in memory."""
-        if self._offset:
-            self._data, self._offset = self._data[self._offset :], 0
+        self._data, self._offset = self._data[self._offset :], 0
 
 
 class SkippedFrame:
