@@ -12,8 +12,8 @@ from ..config.settings import Settings
 from ..gateway.admission import Limits
 from ..gateway.caller import Caller
 from ..gateway.client.connection import ByteStream
+from ..gateway.farewell import say_farewell
 from ..gateway.greeting import Greeter, Visitor
-from ..gateway.native import say_farewell
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings

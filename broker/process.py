@@ -45,7 +45,7 @@ logger = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
     validator = load_validator(settings.validator) if settings.validator else None
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _tune_interpreter()
     files = allow_open_files()
     settings = with_room_for_clients(settings, files)
     with (
@@ -71,7 +71,7 @@ def serve(settings: Settings) -> None:
 
 def serve_gateway(settings: GatewaySettings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _tune_interpreter()
     settings = with_room_for_clients(settings, allow_open_files())
     with (
         following(settings) as credentials,
@@ -84,6 +84,12 @@ def serve_gateway(settings: GatewaySettings) -> None:
         monitor = Monitor(gateway.objection, gateway.samples)
         with kafka_listener(settings, gateway, clock, credentials) as kafka:
             _run(gateway, monitor, kafka, _http_listener(http_socket, settings, settings.server, monitor, credentials))
+
+
+def _tune_interpreter() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    # Until glibc has seen a block this large freed, it maps fresh pages for each read of a socket in bulk.
+    bytes(4 * MIB)
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:

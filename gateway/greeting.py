@@ -17,7 +17,7 @@ from .admission import Admission
 from .client.connection import ByteStream, Refused, TlsError, hear, receive
 from .client.sockets import SocketStream
 from .client.tls import TlsStream
-from .native import say_farewell
+from .farewell import say_farewell
 
 H = TypeVar("H")
 

@@ -1,5 +1,8 @@
 """`quorumlog serve`: one broker, in the foreground."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -74,8 +77,6 @@ def serve(
 
     With no settings it is a cluster of one. Flags override QUORUMLOG_* variables, which override the file.
     """
-    from ...config.loader import load_settings
-
     flags = {
         "id": broker_id,
         "listen": listen,
@@ -95,9 +96,23 @@ def serve(
         "token_file": token_file,
         "insecure": insecure or None,
     }
-    settings = load_settings(config, flags)
-    start_logging(settings.log_level, settings.log_format)
+    with _uncollected():
+        from ...config.loader import load_settings
 
-    from ..process import serve as run_broker
+        settings = load_settings(config, flags)
+        start_logging(settings.log_level, settings.log_format)
+
+        from ..process import serve as run_broker
 
     run_broker(settings)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What is imported stays for good. Looking for garbage in it would slow the start, and every full collection."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
