@@ -46,7 +46,8 @@ class FileCredentials(Credentials):
 
     def _load_tokens(self, file: Path, settings: Settings) -> None:
         keyring = load_keyring(file)
-        if not keyring.peer_secrets and (len(settings.peers) > 1 or (self.keyring and self.keyring.peer_secrets)):
+        needed = len(settings.peers) > 1 or settings.join or (self.keyring and self.keyring.peer_secrets)
+        if needed and not keyring.peer_secrets:
             raise SettingsError(
                 f"the token file {file} has no peer_secret, by which brokers know each other: "
                 'begin it with peer_secret = "...", the same on every broker'

@@ -82,8 +82,9 @@ def test_wrong_token_file_is_refused_without_quoting_a_secret(tmp_path, text, re
 def test_several_brokers_need_a_peer_secret(keys):
     keys.tokens.write_text(TABLE)
     FileCredentials(Settings(token_file=keys.tokens))
-    with pytest.raises(SettingsError, match="has no peer_secret"):
-        FileCredentials(Settings(token_file=keys.tokens, peers="1=a:1,2=b:1"))
+    for others in {"peers": "1=a:1,2=b:1"}, {"join": "b:1"}:
+        with pytest.raises(SettingsError, match="has no peer_secret"):
+            FileCredentials(Settings(token_file=keys.tokens, **others))
 
 
 def test_wrong_certificate_files_are_named(keys, tmp_path):
