@@ -1,0 +1,38 @@
+"""A forced recovery gives old positions to new records, and a backup that is under way must not mix the two."""
+
+import pytest
+
+from quorumlog import QuorumlogError
+from quorumlog.broker.backup.archive import writing
+from quorumlog.broker.backup.remote import Remote
+from quorumlog.broker.backup.take import Backup
+from quorumlog.broker.local_cluster import LocalCluster
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.replies import Done
+from quorumlog.protocol.requests import MoveReplicas
+from tests.cluster.support import call, connect, wait_until
+
+
+@pytest.mark.thorough
+def test_backup_is_not_finished_across_a_forced_recovery(tmp_path):
+    def recover_once(*_):
+        """While the topic before it is copied, b loses its only replica and is written anew."""
+        if not recovered:
+            recovered.append(True)
+            cluster.kill(3)
+            wait_until(lambda: not log.status().brokers[2].alive)
+            call("cluster", "force-recover", "--yes", server=cluster.address_of(1))
+            with connect(cluster.address_of(1)) as restarted:
+                restarted.append_batch("b", [b"new", b"newer"])
+
+    recovered = []
+    with LocalCluster(3) as cluster, connect(cluster.address_of(1)) as log, writing(tmp_path / "backup") as archive:
+        for name, broker in ("a", 1), ("b", 3):
+            topic = log.create_topic(name, replicas=1)
+            Remote(log).ask(MoveReplicas(PartitionId(topic.id, 0), [broker]), Done)
+            log.append(name, b"old", source="relay", sequence=7)
+        with pytest.raises(QuorumlogError, match="b/0 was recovered by force during the backup"):
+            Backup(Remote(log), archive, recover_once).take(prune=False)
+        assert archive.manifest_if_any() is None
+        [saved] = Backup(Remote(log), archive, recover_once).take(prune=False).manifest.topics[1].partitions
+        assert (saved.end, saved.files[-1].end, saved.sources) == (2, 2, {})
