@@ -124,7 +124,7 @@ class Dispatcher:
         elif isinstance(request, Append):
             running.append(request, respond)
         elif isinstance(request, (Summarize, Restore)):
-            serve_backup(running, request, respond)
+            serve_backup(running, self._catalog.state.placement(request.partition), request, respond)
         elif running.machine.state.restoring:  # the leader may know that it has ended
             respond(being_restored(running.machine.topic, Code.NOT_LEADER))
         elif isinstance(request, Positions):

@@ -32,6 +32,13 @@ def samples_of(node: Node) -> Iterator[Sample]:
     yield Metric.CONTROLLER, (), node.catalog.leading
     yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
     yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
+    disk = node.disk_care.counters
+    yield Metric.DAMAGE_FOUND_TOTAL, (), disk.damage_found
+    yield Metric.DAMAGE_REPAIRED_TOTAL, (), disk.damage_repaired
+    yield Metric.SCRUBBED_BYTES_TOTAL, (), disk.scrubbed_bytes
+    yield Metric.SCRUB_PASSES_TOTAL, (), disk.scrub_passes
+    yield Metric.REPLICA_FAILURES_TOTAL, (), disk.replica_failures
+    yield Metric.PUSHBACK_TOTAL, ("disk_space", "refused"), disk.appends_refused_for_space
 
     under_replicated = 0
     led: dict[str, list[RecordPartition]] = {}  # by topic id

@@ -56,7 +56,7 @@ class Readiness:
         for partition, voters in wanted.items():
             if partition in self._owed:
                 reasons[self._shortfall(partition, voters)] += 1
-            elif (running := self._running(partition)) and running.raft.log.configuration.is_voter(running.me):
+            elif (running := self._running(partition)) and _votes_in_full(running):
                 # A new topic must not make every broker unready at once. It is only watched from now on.
                 self._owed.add(partition)
                 self._proofs[running] = 0
@@ -98,7 +98,7 @@ class Readiness:
                 return None
         if log.durable_index < self._proofs.get(replica, math.inf):
             return "not caught up"
-        if self._directory.me in voters and not log.configuration.is_voter(replica.me):
+        if self._directory.me in voters and not _votes_in_full(replica):
             return "not yet voting"
         return None
 
@@ -125,3 +125,9 @@ class Readiness:
 
     def _running(self, partition: PartitionId) -> Partition[Any] | None:
         return supervisor.running if (supervisor := self._replicas.get(partition)) else None
+
+
+def _votes_in_full(replica: Partition[Any]) -> bool:
+    """Until a joint configuration ends, its old half needs a majority too, and a newcomer is no help to that."""
+    configuration = replica.raft.log.configuration
+    return replica.me in (configuration.outgoing or configuration.voters)

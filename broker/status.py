@@ -1,6 +1,6 @@
 """Answers `status` by asking every broker that is in touch. It needs no quorum."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from typing import Any
 
@@ -125,6 +125,10 @@ def _describe(partition: Partition[Any]) -> ReplicaStatus:
     raft, records = partition.raft, partition.machine.state if isinstance(partition, RecordPartition) else None
     configuration, leader = raft.log.configuration, raft.leading
     voters = [member for member in configuration.members if configuration.is_voter(member)]
+    # A broker that has lost its files is not in sync until the removal of its old member has committed.
+    members = {*configuration.members, *partition.applier.configuration.members}
+    renewing = {broker for broker, count in Counter(it.broker for it in members).items() if count > 1}
+    renewing.update(it.broker for it in voters if it in raft.state.lost)
     return ReplicaStatus(
         partition.id,
         raft.state.term,
@@ -132,7 +136,7 @@ def _describe(partition: Partition[Any]) -> ReplicaStatus:
         raft.log.commit_index,
         [voter.broker for voter in voters],
         [learner.broker for learner in configuration.learners],
-        [voter.broker for voter in voters if leader and leader.keeps_up(voter)],
+        [voter.broker for voter in voters if leader and leader.keeps_up(voter) and voter.broker not in renewing],
         records.start.position if records else 0,
         records.end_position if records else 0,
     )

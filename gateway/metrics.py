@@ -27,6 +27,11 @@ class Metric(Enum):
     ELECTIONS_WON_TOTAL = ("Times that a replica here became leader, hand-overs included.",)
     LEADERLESS_PARTITIONS = ("Partitions with no leader that this broker knows of, system partitions included.",)
     UNDER_REPLICATED_PARTITIONS = ("Partitions led here that have a voter out of sync, system partitions included.",)
+    DAMAGE_FOUND_TOTAL = ("Places on the disk whose bytes were found to be bad.",)
+    DAMAGE_REPAIRED_TOTAL = ("Those that have been repaired.",)
+    SCRUBBED_BYTES_TOTAL = ("Bytes that the scrub has read.",)
+    SCRUB_PASSES_TOTAL = ("Times that the scrub has been through every replica.",)
+    REPLICA_FAILURES_TOTAL = ("Times that a replica here stopped over an error.",)
 
     PARTITION_LEADER = "1 if the replica here leads.", *_PLACE
     PARTITION_RECORDS_TOTAL = "Records ever committed, as the replica here knows: its end position.", *_PLACE

@@ -8,21 +8,29 @@ from ...partitions.records.restoring import RESTORING_CURE, proposals_for, summa
 from ...protocol.cluster import Problem
 from ...protocol.replies import Respond
 from ...protocol.requests import Restore, Summarize
+from ..catalog.model import Placement
 from ..replicas import Replicas
 
 
-def serve_backup(partition: RecordPartition, request: Summarize | Restore, respond: Respond) -> None:
+def serve_backup(
+    partition: RecordPartition, placement: Placement | None, request: Summarize | Restore, respond: Respond
+) -> None:
     if isinstance(request, Restore):
         for proposal in proposals_for(request, respond):
             partition.propose(proposal)
         return
+
+    # A replica that runs after a forced recovery was named or made by a catalog that shows it.
+    history = placement.seizure.version if placement and placement.seizure else 0
 
     def confirmed(current: bool) -> None:
         machine = partition.machine
         if not current:
             respond(no_leader(partition.label))
         else:
-            respond(deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip))
+            respond(
+                deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip, history)
+            )
 
     partition.confirm(confirmed)
 

@@ -65,6 +65,8 @@ class Backup:
             with suppress(TopicNotFound):  # deleted meanwhile
                 summaries = self._remote.summaries(topic)
                 old = earlier[topic.id].partitions if topic.id in earlier else []
+                if len(old) > topic.partitions:
+                    raise self._rewound(f"{topic.name}/{topic.partitions}")
                 old = old + [SavedPartition()] * (topic.partitions - len(old))
                 surveyed.append((topic, summaries, old))
                 self._expected += sum(
@@ -91,20 +93,26 @@ class Backup:
         partition, label = PartitionId(topic.id, number), f"{topic.name}/{number}"
         if summary.restoring:
             raise QuorumlogError(f"topic {topic.name} is being restored: finish that first, or delete the topic")
+        history = summary.history
         for _ in range(_MAX_ATTEMPTS):
             with suppress(_Overtaken):
                 summary = self._with_all_sources(partition, summary)
                 if not self._continues(partition, summary, old):
-                    raise QuorumlogError(
-                        f"{label} no longer has the records that {self._archive.root} has of it, as after a forced"
-                        " recovery: keep that backup, and back up into a new directory"
-                    )
+                    raise self._rewound(label)
                 saved = self._copy(partition, summary, old)
+                if saved.end > old.end and self._remote.ask(Summarize(partition), Summary).history != history:
+                    raise QuorumlogError(f"{label} was recovered by force during the backup: run it again")
                 if old.end and saved.start > old.end:
                     self._missed.append(f"{old.end}-{saved.start - 1} of {label}")
                 return saved
             summary = self._remote.ask(Summarize(partition), Summary)
         raise QuorumlogError(f"retention drops records of {label} faster than they can be copied: raise its retention")
+
+    def _rewound(self, label: str) -> QuorumlogError:
+        return QuorumlogError(
+            f"{label} no longer has the records that {self._archive.root} has of it, as after a forced recovery:"
+            " keep that backup, and back up into a new directory"
+        )
 
     def _with_all_sources(self, partition: PartitionId, first: Summary) -> Summary:
         """No sequence may be ahead of the end, or a restored partition would refuse records that it does not have.

@@ -4,18 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from ...protocol.ids import PartitionId
+from .layout import Layout
 from .model import Target
-from .state import CatalogState
 
 
-def plan_repairs(state: CatalogState, alive: Collection[int]) -> list[Target]:
+def plan_repairs(state: Layout, alive: Collection[int]) -> list[Target]:
     """The moves that take replicas off departing brokers, and give each partition as many as it should have."""
     planner = _Planner(state, alive)
     planner.repair()
     return planner.changes()
 
 
-def plan_rebalance(state: CatalogState, alive: Collection[int]) -> list[Target]:
+def plan_rebalance(state: Layout, alive: Collection[int]) -> list[Target]:
     """Those, and the moves that even out replicas and preferred leaders among the live brokers."""
     planner = _Planner(state, alive)
     planner.repair()
@@ -29,7 +29,7 @@ def plan_rebalance(state: CatalogState, alive: Collection[int]) -> list[Target]:
 class _Planner:
     """It starts from where each partition is headed, so planning again during a move adds nothing."""
 
-    def __init__(self, state: CatalogState, alive: Collection[int]) -> None:
+    def __init__(self, state: Layout, alive: Collection[int]) -> None:
         self._staying = state.staying
         self._live = [n for n in self._staying if n in alive]
         self._placements = {

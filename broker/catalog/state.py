@@ -33,6 +33,7 @@ from .model import (
 )
 from .moves import member_for
 from .placement import eligible, spread
+from .planner import plan_repairs
 
 _SAVED = Decoder(Saved)
 
@@ -102,6 +103,7 @@ class CatalogState(Layout):
         self._check_shape(command.partitions, replicas)
         _check_settings(command.settings)
         placements = self._new_placements(command.partitions, replicas, command.alive)
+        self._turn += command.partitions
         return self._put(TopicEntry(command.name, command.id, command.settings, placements))
 
     def _check_shape(self, partitions: int | None, replicas: int | None) -> None:
@@ -115,8 +117,7 @@ class CatalogState(Layout):
         for turn in range(self._turn, self._turn + count):
             voters = tuple(member_for(self.brokers[broker], 0) for broker in spread(brokers, turn, replicas))
             placements.append(Placement(voters, voters, replicas))
-        check_room(self.topics.values(), placements)
-        self._turn += count
+        check_room(self.topics.values(), (broker for placement in placements for broker in placement.brokers))
         return tuple(placements)
 
     def _change_settings(self, command: ChangeSettings) -> TopicEntry:
@@ -139,7 +140,22 @@ class CatalogState(Layout):
         if command.replicas is not None:  # the controller plans the moves
             placements = tuple(replace(placement, replicas=command.replicas) for placement in placements)
         placements += self._new_placements(added, placements[0].replicas, command.alive)
-        return self._put(replace(topic, settings=settings, placements=placements))
+        altered = replace(topic, settings=settings, placements=placements)
+        if placements[0].replicas > topic.placements[0].replicas:
+            self._check_room_for_copies(altered, command.alive)
+        self._turn += added
+        return self._put(altered)
+
+    def _check_room_for_copies(self, topic: TopicEntry, alive: list[int]) -> None:
+        """By the moves that the controller would plan, which include those that it has yet to plan for other topics."""
+        trial = Layout(Saved(list(self.brokers.values()), [*self.topics.values(), topic], departing=self.departing))
+        gained = [
+            broker
+            for move in plan_repairs(trial, alive)
+            for broker in move.brokers
+            if (old := trial.placement(move.partition)) and broker not in old.target
+        ]
+        check_room(trial.topics.values(), gained)
 
     def _note_sealed(self, topic: TopicEntry, numbers: set[int]) -> None:
         placements = tuple(replace(p, sealed=True) if n in numbers else p for n, p in enumerate(topic.placements))

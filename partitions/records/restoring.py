@@ -36,10 +36,11 @@ class RestoreProposal(Proposal, gc=False):
     note: RestoreNote | None = None
 
 
-def summary_of(state: RecordState, skip: int) -> Summary:
+def summary_of(state: RecordState, skip: int, history: int) -> Summary:
     """Sources never expire and keep their order, so a page begins in the same place on any replica at any time."""
     page = dict(islice(islice(state.sources.items(), skip, None), MAX_STEP_SOURCES))
-    return Summary(state.start.position, state.end_position, state.origin, state.restoring, len(state.sources), page)
+    span = state.start.position, state.end_position
+    return Summary(*span, state.origin, state.restoring, len(state.sources), page, history)
 
 
 def being_restored(topic: str, code: Code) -> Failure:

@@ -150,6 +150,7 @@ class Summary(_Reply, tag=20):
     restoring: bool
     source_count: int
     sources: dict[str, int]
+    history: int = 0  # changes with each forced recovery, after which a position may hold another record
 
 
 class TopicLayout(Struct, array_like=True):

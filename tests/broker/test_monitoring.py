@@ -8,6 +8,8 @@ from quorumlog.partitions.meters import METERS
 from quorumlog.protocol.cluster import Problem
 from tests.simulation.cluster import simulated
 
+from .damage import QUICK, fill, flip_record, read
+
 
 def values(cluster, broker, metric):
     return {labels: value for each, labels, value in samples_of(cluster[broker].node) if each is metric}
@@ -58,3 +60,16 @@ async def test_elections_outages_and_problems_are_counted(cluster):
     assert values(cluster, 3, Metric.LEADERLESS_PARTITIONS) == {(): 3}
     cluster[3].node.problems.note("a", Problem("rot", "critical", "", ""))
     assert values(cluster, 3, Metric.PROBLEMS) == {("critical",): 1, ("warning",): 0, ("notice",): 0}
+
+
+@simulated(raft=QUICK)
+async def test_damage_is_counted_though_it_has_been_repaired(cluster):
+    async with cluster.client() as log:
+        await fill(cluster, log)
+        flip_record(cluster[1], cluster.partition_id("t"), 1)
+        await cluster.until(lambda: values(cluster, 1, Metric.SCRUB_PASSES_TOTAL)[()], within_s=600)
+        await read(log)
+    for metric in Metric.DAMAGE_FOUND_TOTAL, Metric.DAMAGE_REPAIRED_TOTAL:
+        assert [values(cluster, n, metric) for n in (1, 2)] == [{(): 1}, {(): 0}]
+    assert values(cluster, 1, Metric.SCRUBBED_BYTES_TOTAL)[()] > 0
+    assert values(cluster, 1, Metric.PROBLEMS)["critical",] == 0

@@ -1,8 +1,14 @@
 """When a broker says that the next one may be taken down, on the simulated cluster."""
 
+import pytest
 import trio
 
+from quorumlog.protocol.requests import Rebalance, RemoveBroker
+from tests.failures.support import CALM
 from tests.simulation.cluster import simulated
+from tests.simulation.faults import wipes
+
+from .changes import at_rest, catalog_of
 
 
 def objection(cluster, broker):
@@ -118,3 +124,51 @@ async def test_broker_whose_disk_hangs_stops_being_ready(cluster):
         await log.append("t", b"second")
         assert "hung on the disk" in await cluster.until(lambda: objection(cluster, 3))
         assert objection(cluster, 1) is objection(cluster, 2) is None
+
+
+@pytest.mark.parametrize("sign", ["probe", pytest.param("status", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("lost", ["disk", pytest.param("directory", marks=pytest.mark.thorough)])
+@simulated(raft=CALM)
+async def test_broker_that_lost_its_files_is_ready_only_once_another_can_go(cluster, lost, sign):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        await log.append("t", b"before")
+        cluster[3].kill()
+        if lost == "disk":
+            wipes.lose_disk(cluster, cluster[3])
+        else:
+            wipes.lose_directory(cluster, cluster[3], cluster.partition_id("t"))
+        cluster[3].start()
+        cluster[2].disk_latency_s = 1.0
+        if sign == "probe":
+            await ready(cluster, 3)
+        else:
+            while any(problem.severity != "notice" for problem in (await log.status()).problems):
+                await trio.sleep(0.05)
+        cluster[2].cut_power()
+        await log.append("t", b"after")
+        await log.create_topic("u", replicas=2)
+        await log.reset_group("g", "t", to="latest")
+
+
+@pytest.mark.thorough
+@simulated(raft=CALM)
+async def test_brokers_stay_ready_while_one_joins_takes_its_share_and_leaves(cluster):
+    async def watch(broker):
+        while cluster[broker].up and broker in catalog_of(cluster).brokers:
+            if objection(cluster, broker):
+                await cluster.until(lambda: not objection(cluster, broker), within_s=0.5)  # as a probe waits
+            await trio.sleep(0.02)
+
+    async with cluster.client() as log, trio.open_nursery() as tasks:
+        await log.create_topic("t", partitions=4)
+        await ready(cluster, 1, 2, 3)
+        for broker in (1, 2, 3):
+            tasks.start_soon(watch, broker)
+        cluster.add().start()
+        await ready(cluster, 4)
+        tasks.start_soon(watch, 4)
+        for change in Rebalance(), RemoveBroker(4):
+            await log._request(change)
+            await at_rest(cluster)
+        tasks.cancel_scope.cancel()

@@ -128,7 +128,7 @@ REPLIES = [
         [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE], "problems": []}],
     ),
     (replies.Done(), [8]),
-    (replies.Summary(1, 9, "o", True, 4, {"s": 3}), [20, 1, 9, "o", True, 4, {"s": 3}]),
+    (replies.Summary(1, 9, "o", True, 4, {"s": 3}, 2), [20, 1, 9, "o", True, 4, {"s": 3}, 2]),
     (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True]),
     (replies.Pulse(), [9]),
     (replies.Moves([Move("t", 3, [1], [2], True, "why")], [1]), [13, [["t", 3, [1], [2], True, "why"]], [1]]),

@@ -274,6 +274,7 @@ def test_another_cluster_or_another_history_is_never_mixed_in(log, do, refused, 
         (replace(manifest, topics=[replace(topic, partitions=[replace(partition, end=6)])]), "no longer has"),
         (replace(manifest, topics=[replace(topic, partitions=[replace(partition, end=4)])]), "no longer has"),
         (replace(manifest, topics=[replace(topic, partitions=[replace(partition, start=1)])]), "no longer has"),
+        (replace(manifest, topics=[replace(topic, partitions=[partition, partition])]), "t/1 no longer has"),
     ]:
         (directory / "manifest.json").write_bytes(encode_manifest(edited))
         before = files(directory)
