@@ -173,6 +173,11 @@ def test_examples_for_three_brokers_describe_one_cluster():
     assert len({broker.data for broker in brokers}) == 3
 
 
+def test_secure_example_has_all_that_listening_beyond_loopback_takes():
+    settings = load_settings(EXAMPLES / "secure.toml", {"listen": "0.0.0.0:7460", "http": "0.0.0.0:7480"})
+    assert list(settings.beyond_loopback()) == ["listen", "http"] and settings.tls_ca and not settings.insecure
+
+
 def test_empty_file_is_not_taken_for_the_defaults(toml):
     with pytest.raises(SettingsError, match="is empty"):
         load_settings(toml("\n"))
