@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from ...partitions.journal.metastore import Founding, Peer
-from ...partitions.journal.patches import Offer, Wanted
+from ...partitions.journal.patches import Wanted
 from ...partitions.raft.messages import Message
 from ...protocol.cluster import Problem
 from ...protocol.handshake import Unwelcome, Welcome
@@ -114,11 +114,20 @@ class CopyQuery(_Frame, tag=14):
     id: int
     partition: PartitionId
     wanted: Wanted
+    offset: int = 0  # in the encoded offer
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """Of an encoded Offer, since a snapshot may be larger than a frame. The size and the checksum are the whole's."""
+
+    data: bytes
+    size_bytes: int
+    checksum: int
 
 
 class CopyReply(_Frame, tag=15):
     id: int
-    answer: Offer | None
+    answer: Piece | None
 
 
 class DigestQuery(_Frame, tag=16):

@@ -1,16 +1,20 @@
 """The directory that holds every replica's own: their names, and how each is deleted, set aside or brought back."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import PurePath
 
 from msgspec import Struct
 
 from ...protocol.ids import PartitionId
 from ..disk import Disk
+from . import patches
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory
 from .errors import Damaged
 from .file_cache import FileCache
+from .frames import Rot
 from .key_index import FILE_NAME as KEY_INDEX
 from .metastore import ReplicaRow
 
@@ -88,6 +92,7 @@ class Shelf:
             if file.startswith(KEY_INDEX):  # it may know of records that the log has lost
                 self._disk.remove(copy.path / file)
         directory.sync()
+        self._keep_damaged_end(directory)
         self.destroy([name])
         self._disk.rename(copy.path, self.path / name)
         self._disk.sync_directory(self.path)
@@ -101,6 +106,21 @@ class Shelf:
                 reach = max(self.directory(name).indexes(SEGMENT_SUFFIX), default=0)
                 found.append(Aside(self.path / name, parsed[0], reach))
         self.aside = found
+
+    def _keep_damaged_end(self, directory: ReplicaDirectory) -> None:
+        """With no mark, recovery takes any damage in the last segment for a torn write, and cuts off all after it."""
+        first_index = max(directory.indexes(SEGMENT_SUFFIX))
+        found: patches.Place | Rot = patches.Place(first_index, first_index, 0)
+        while isinstance(found, patches.Place):
+            found = patches.check(directory, found, sys.maxsize)
+        with directory.open(found.path) as file:
+            if found.offset < (size := file.size()):
+                path = self.path / f"{directory.path.stem}-{found.path.name}{_ASIDE_SUFFIX}"
+                with closing(self._disk.open(path, create=True)) as kept:
+                    for offset in range(0, size, patches.COPY_BYTES):
+                        kept.write(offset, file.read(offset, patches.COPY_BYTES))
+                    kept.sync()
+                self._disk.sync_directory(self.path)
 
     def _present(self, names: Sequence[str]) -> list[str]:
         present = set(self._disk.names(self.path))
