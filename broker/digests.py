@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 from outcome import Outcome
 
+from ..partitions.journal import patches
 from ..partitions.journal.errors import StorageError
+from ..partitions.journal.frames import Rot
 from ..partitions.journal.journal import Journal
 from ..partitions.partition import Partition
 from ..partitions.raft.entries import ApplicationEntry
@@ -69,6 +71,11 @@ def _digest_running(partition: Partition[Any], request: GetDigests, done: Callab
 
 def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests) -> None:
     """It reads the files and never the memory. Damage that it meets is mended, and it runs again."""
+    if segment := journal.segment(first_index):
+        # A file that is open reads well even after it has been deleted or replaced.
+        if isinstance(found := patches.check(journal.directory, patches.Place(first_index, first_index, 0), 0), Rot):
+            raise found
+        segment.file.reopen()
     entries = journal.read_entries(first_index, last_index, _STEP_BYTES)
     digests.entries = b"".join(map(_hash_of, entries))
     if entries and isinstance(entries[0], ApplicationEntry):

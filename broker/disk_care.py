@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import msgspec
 import trio
+from fastcrc import crc32
 from outcome import Outcome
 
 from ..config.settings import Settings
@@ -26,9 +28,10 @@ from ..protocol.ids import PartitionId
 from ..protocol.limits import MIB
 from .peers.calls import PeerCalls
 from .peers.mesh import Mesh
-from .peers.wire import CopyQuery, CopyReply, ShortOfSpace
+from .peers.wire import CopyQuery, CopyReply, Piece, ShortOfSpace
 
 _SHORTAGE_TIMEOUTS = 4  # a peer says it once a timeout, and is believed for this many
+_PIECE_BYTES = 12 * MIB  # any offer of entries fits in one, since it may change from one query to the next
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +79,21 @@ class DiskCare:
     def ask(self, partition: PartitionId, wanted: Wanted, answered: Callable[[Offer | None], None]) -> int:
         peers = self._peers()
         for peer in peers:
-            self._calls.call(peer, lambda call_id: CopyQuery(call_id, partition, wanted), answered)
+            self._fetch(peer, partition, wanted, answered, b"")
         return len(peers)
+
+    def _fetch(
+        self, peer: int, partition: PartitionId, wanted: Wanted, answered: Callable[[Offer | None], None], so_far: bytes
+    ) -> None:
+        def arrived(piece: Piece | None) -> None:
+            if piece is None:
+                answered(None)
+            elif len(data := so_far + piece.data) < piece.size_bytes:
+                self._fetch(peer, partition, wanted, answered, data)
+            else:
+                answered(msgspec.msgpack.decode(data, type=Offer) if crc32.iscsi(data) == piece.checksum else None)
+
+        self._calls.call(peer, lambda call_id: CopyQuery(call_id, partition, wanted, len(so_far)), arrived)
 
     def _peers(self) -> list[int]:
         return sorted({*self._calls.in_touch(), *self._mesh.unreachable()})
@@ -85,18 +101,18 @@ class DiskCare:
     def _on_query(self, peer: int, query: CopyQuery) -> None:
         """It goes to the files, since this replica may be waiting for a copy of another place."""
 
-        def finished(result: Outcome[Offer]) -> None:
+        def finished(result: Outcome[Piece]) -> None:
             try:
-                offer = result.unwrap()
+                piece = result.unwrap()
             except (OSError, StorageError):
-                offer = None
-            self._mesh.tell_bulk(peer, CopyReply(query.id, offer))
+                piece = None
+            self._mesh.tell_bulk(peer, CopyReply(query.id, piece))
 
         row, storage = self._storage.replicas.get(query.partition), self._storage
         if row is None or row.retired:
-            self._mesh.tell_bulk(peer, CopyReply(query.id, Offer()))
+            self._mesh.tell_bulk(peer, CopyReply(query.id, _piece(Offer(), query)))
         else:
-            self._disk.submit(lambda: patches.offer(*storage.files_of(row), query.wanted), finished)
+            self._disk.submit(lambda: _piece(patches.offer(*storage.files_of(row), query.wanted), query), finished)
 
     async def _measure(self) -> None:
         space, was_short = self.space, self.space.short
@@ -133,3 +149,8 @@ class DiskCare:
             others = f" and {len(hung) - 1} more" if hung[1:] else ""
             message = f"a write of {hung[0]}{others} has hung on broker {me} for over {self._raft.stall_s:g} s"
             yield problem("disk_hung", message=message, cure="check the disk; other replicas lead meanwhile")
+
+
+def _piece(offer: Offer, query: CopyQuery) -> Piece:
+    data = msgspec.msgpack.encode(offer)
+    return Piece(data[query.offset : query.offset + _PIECE_BYTES], len(data), crc32.iscsi(data))

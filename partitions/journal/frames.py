@@ -1,5 +1,6 @@
 """Checksummed frames: header checksum, body length, index, body checksum, then a msgpack body."""
 
+import errno
 import struct
 from pathlib import PurePath
 from typing import Protocol, TypeVar
@@ -33,6 +34,13 @@ class Rot(BadBytes):
         return cls(f"{path} {fault}", path, int(path.stem), 0)
 
 
+class BadSector(Rot):
+    """The drive cannot read the place, and will replace the sector when it is written.
+
+    The fault may also pass. So a copy may be written there, but nothing is trimmed or given up because of it.
+    """
+
+
 class Readable(Protocol):
     def read(self, offset: int, size: int) -> bytes: ...
 
@@ -42,6 +50,10 @@ def check_header(file_format: FileFormat, file: Readable, path: PurePath) -> Non
         file_format.check(path, file.read(0, FILE_HEADER_BYTES))
     except BadBytes:
         raise Rot.of_file(path, "has a damaged header") from None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        raise BadSector.of_file(path, f"cannot be read ({error.strerror})") from error
 
 
 def is_remnant(old: bytes, frame: bytes) -> bool:
@@ -134,16 +146,27 @@ class FrameReader:
     def _bytes(self, index: int, offset: int, size: int) -> memoryview:
         start = offset - self._chunk_offset
         if start < 0 or start + size > len(self._chunk):
-            wanted = min(max(size, self._chunk_bytes), self._stop_offset - offset)
-            self._chunk = memoryview(self._file.read(offset, wanted) if wanted >= size else b"")
+            self._chunk = memoryview(self._read(index, offset, size))
             self._chunk_offset = offset
             start = 0
             if len(self._chunk) < size:
                 raise self._bad(index, "is cut short")
         return self._chunk[start : start + size]
 
-    def _bad(self, index: int, fault: str) -> Rot:
-        return Rot(f"index {index} at byte {self.offset} of {self._path} {fault}", self._path, index, self.offset)
+    def _read(self, index: int, offset: int, size: int) -> bytes:
+        wanted = min(max(size, self._chunk_bytes), self._stop_offset - offset)
+        try:
+            return self._file.read(offset, wanted) if wanted >= size else b""
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            if wanted == size:
+                raise self._bad(index, f"cannot be read ({error.strerror})", BadSector) from error
+        self._chunk_bytes = 0  # the bad sector may be in a later frame
+        return self._read(index, offset, size)
+
+    def _bad(self, index: int, fault: str, kind: type[Rot] = Rot) -> Rot:
+        return kind(f"index {index} at byte {self.offset} of {self._path} {fault}", self._path, index, self.offset)
 
 
 class InMemory:

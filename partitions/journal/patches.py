@@ -5,19 +5,19 @@ place, another reads just there whatever else is damaged, and the frames go back
 can only have changed bytes that were already bad.
 """
 
-import errno
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 from msgspec import Struct
 
 from ...protocol.limits import KIB, MIB
+from ..disk import File
 from ..raft.entries import ApplicationEntry, Entry, Snapshot
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory, StoredSnapshot
 from .errors import Forgotten
 from .formats import FILE_HEADER_BYTES, SEGMENT
-from .frames import FrameReader, Rot, check_header, decode_frame, is_remnant
+from .frames import BadSector, FrameReader, Rot, check_header, decode_frame, is_remnant
 from .marks import Mark, MarkSlot
 
 CHECK_BYTES = 256 * KIB  # in one job
@@ -61,11 +61,6 @@ def check(directory: ReplicaDirectory, place: Place, last_index: int) -> Place |
             index, offset = index + 1, offset + len(frame)
     except Rot as rot:
         return rot
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        path = directory.path_of(place.segment, SEGMENT_SUFFIX)  # a drive replaces a bad sector when it is written
-        return Rot(f"index {index} at byte {offset} of {path} cannot be read ({error.strerror})", path, index, offset)
     return Place(place.segment, index, offset)
 
 
@@ -80,7 +75,7 @@ def check_snapshot(directory: ReplicaDirectory, index: int) -> Rot | None:
 def offer(directory: ReplicaDirectory, mark: Mark, wanted: Wanted) -> Offer:
     """Only what passes its checksums is offered."""
     place, frames = wanted.place, []
-    with suppress(Rot):
+    try:
         if place is None or place.index <= mark.start_index:
             index = mark.start_index if place else max(wanted.last_index, mark.start_index)
             return Offer(snapshot=directory.read_snapshot(index).snapshot)
@@ -88,6 +83,9 @@ def offer(directory: ReplicaDirectory, mark: Mark, wanted: Wanted) -> Offer:
             place = Place(place.index, place.index, FILE_HEADER_BYTES)
         for frame in _frames(directory, place, min(wanted.last_index, mark.last_index), COPY_BYTES):
             frames.append(bytes(frame))
+    except Rot as rot:
+        if isinstance(rot, BadSector) and not frames:
+            raise  # it cannot say that it has no copy
     return Offer(frames, mark.commit_index)
 
 
@@ -98,9 +96,10 @@ def mend_header(directory: ReplicaDirectory, first_index: int) -> bool:
         with suppress(Rot):
             check_header(SEGMENT, file, path)
             return False
-        file.write(0, SEGMENT.header)
-        file.sync()
-    directory.sync()
+        with _still_bad_after_failure(file, 0, bytes(FILE_HEADER_BYTES)):
+            file.write(0, SEGMENT.header)
+            file.sync()
+            directory.sync()
     return True
 
 
@@ -125,8 +124,10 @@ def patch(directory: ReplicaDirectory, place: Place, copy: Offer, is_ours: Calla
                 break
             size, count = size + len(frame), count + 1
         if count:
-            file.write(place.offset, b"".join(copy.frames[:count]))
-            file.sync()
+            bad_bytes = len(copy.frames[0])
+            with _still_bad_after_failure(file, place.offset, old[:bad_bytes].ljust(bad_bytes, b"\0")):
+                file.write(place.offset, b"".join(copy.frames[:count]))
+                file.sync()
     return Place(place.segment, place.index + count, place.offset + size) if count else None
 
 
@@ -144,6 +145,17 @@ def start_again_at(directory: ReplicaDirectory, slot: MarkSlot, snapshot: Snapsh
 
 def is_snapshot(rot: Rot) -> bool:
     return rot.path.suffix == SNAPSHOT_SUFFIX
+
+
+@contextmanager
+def _still_bad_after_failure(file: File, offset: int, bad: bytes) -> Iterator[None]:
+    """A failed sync leaves pages that read well and are not on the disk, so the next look would find them sound."""
+    try:
+        yield
+    except OSError:
+        with suppress(OSError):
+            file.write(offset, bad)
+        raise
 
 
 def _follows(directory: ReplicaDirectory, snapshot: Snapshot) -> bool:

@@ -7,7 +7,7 @@ from ..raft.entries import Entry, Snapshot, TermStart
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory, StoredSnapshot
 from .errors import Damaged, Forgotten
 from .formats import FILE_HEADER_BYTES, SEGMENT
-from .frames import Rot, check_header
+from .frames import BadSector, Rot, check_header
 from .journal import Journal, Recovered
 from .marks import Mark, MarkSlot
 from .segment import Segment
@@ -158,9 +158,9 @@ class Recovery:
                     replay(entry)
                 else:
                     self._tail.append(entry)
-        except Rot:
+        except Rot as rot:
             # A segment is synced before the next is made, so only the last can be torn.
-            if end_index is not None or segment.end.index <= mark.last_index:
+            if end_index is not None or segment.end.index <= mark.last_index or isinstance(rot, BadSector):
                 raise
 
     def _repair_end(self, snapshot_index: int) -> None:

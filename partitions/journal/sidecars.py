@@ -15,7 +15,7 @@ from ..disk import Disk
 from ..raft.entries import TermStart
 from .errors import Damaged
 from .formats import FILE_HEADER_BYTES, SIDECAR
-from .frames import FrameReader, FrameWriter, Rot
+from .frames import FrameReader, FrameWriter, Rot, check_header
 from .segment import Point, Segment
 
 SUFFIX = ".index"
@@ -87,7 +87,7 @@ class Sidecars:
     def _read(self, segment: Segment, decoder: msgspec.msgpack.Decoder[T], skip: int) -> T:
         path = _path(segment)
         with closing(self._disk.open(path)) as file:
-            SIDECAR.check(path, file.read(0, FILE_HEADER_BYTES))
+            check_header(SIDECAR, file, path)
             frames = FrameReader(file, path, FILE_HEADER_BYTES, file.size(), _CHUNK_BYTES)
             for _ in range(skip):
                 frames.skip(segment.first_index)

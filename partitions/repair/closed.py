@@ -12,7 +12,7 @@ from ..host import Host
 from ..journal import patches
 from ..journal.directory import SEGMENT_SUFFIX, StoredSnapshot
 from ..journal.errors import Forgotten
-from ..journal.frames import Rot
+from ..journal.frames import BadSector, Rot
 from ..journal.patches import Offer, Place, Wanted
 from ..journal.recovery import NeedsCopy
 from .refetch import Lack, refetch
@@ -45,7 +45,9 @@ class ClosedRepair:
             self._host.upkeep.counters.damage_repaired += 1
             logger.warning("repaired %s, where %s", self._label, *rot.args)
             await self._mend_what_follows(stopping)
-        elif not patches.is_snapshot(rot) and rot.index > self._need.mark.commit_index:
+        elif (
+            not patches.is_snapshot(rot) and rot.index > self._need.mark.commit_index and not isinstance(rot, BadSector)
+        ):
             raise Forgotten(*rot.args)
         return lack
 
