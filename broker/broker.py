@@ -61,6 +61,7 @@ class Broker:
         """For another listener on this event loop. Raises Unauthenticated or Unavailable."""
         if self.node is None:
             raise Unavailable("the broker is starting")
+        await self.node.mesh.wait_until_vetted()
         return await self.node.gateway.admit(token)
 
     async def run(self) -> None:

@@ -155,6 +155,7 @@ class Lost(_Frame, tag=8):
 
     partition: PartitionId
     incarnation: int
+    version: int  # an asker whose configuration is older than this has been superseded itself
 
 
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
