@@ -10,6 +10,7 @@ import trio
 from ..partitions.doorbell import Doorbell
 from ..partitions.host import Host
 from ..partitions.journal.errors import Forgotten, StorageError
+from ..partitions.journal.incarnations import version_on
 from ..partitions.journal.metastore import ReplicaRow
 from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import NewReplica
@@ -74,13 +75,13 @@ class Replicas:
         return not self._closing and not self._to_salvage and not any(pending)
 
     def lost(self) -> list[NoteLost]:
-        """The voters that the catalog still counts on, and that this broker has retired."""
+        """The members that the catalog still counts on, and that this broker has retired."""
         storage = self._host.storage
         own = ((it, placement, self._member(placement)) for it, placement in self._placements())
         return [
             NoteLost(partition, member)
             for partition, placement, member in own
-            if member and member in placement.voters and storage.has_lost(partition, member.incarnation)
+            if member and storage.has_lost(partition, member.incarnation)
         ]
 
     def forget(self, partition: PartitionId) -> None:
@@ -193,9 +194,12 @@ class Replicas:
         if (supervisor := self.hosted.get(row.partition)) and supervisor.forgotten:
             return True
         placement = self._catalog.state.placement(row.partition)
-        seizure = placement and placement.seizure
+        if placement is None or not self._is_surplus(row):
+            return False
+        seizure = placement.seizure
         me = Member(self._host.storage.identity.broker, row.incarnation)
-        return bool(seizure and row.version < seizure.version and me not in seizure.voters and self._is_surplus(row))
+        passed_over = seizure is not None and row.version < seizure.version and me not in seizure.voters
+        return passed_over or self._counts_on_fenced(placement)
 
     def _is_surplus(self, row: ReplicaRow) -> bool:
         state = self._catalog.state
@@ -205,7 +209,14 @@ class Replicas:
             return not row.retired
         placement = state.placement(row.partition)
         # The end of a move leaves the version as it is, and a replica may have been made while it was leaving.
-        return placement is not None and placement.version >= row.version and not self._holds(row.partition, placement)
+        if placement is None or placement.version < row.version or self._holds(row.partition, placement):
+            return False
+        # If it has moved to brokers that a forced recovery is giving up, this copy may yet be the heir.
+        return self._member(placement) is not None or not self._counts_on_fenced(placement)
+
+    def _counts_on_fenced(self, placement: Placement) -> bool:
+        members, fenced = placement.voters + placement.leaving, self._host.storage.identity.fenced
+        return any(version_on(disk_id, it.incarnation) is not None for disk_id in fenced for it in members)
 
     async def _keep_creating(self) -> None:
         while True:

@@ -77,6 +77,8 @@ class Rescue:
 
     def _step(self, stock: _Stock, request: ForceRecover) -> Reply:
         state = self._catalog.state
+        if stock.keys() != self._directory.present.keys():
+            return _wait("a broker has just come or gone")
         if doubt := _doubt(stock):
             return doubt
         copies: dict[PartitionId, list[Copy]] = defaultdict(list)
@@ -92,7 +94,9 @@ class Rescue:
 
         peers = [*self._directory.known.values(), *(entry.peer for entry in state.brokers.values())]
         lost = sorted({peer.broker for peer in peers if peer.broker not in stock})
-        disk_ids = list(dict.fromkeys(peer.disk_id for peer in peers if peer.broker in lost))
+        # A survivor's former disk is lost too, and would otherwise be free to come back with its old majority.
+        heard_of = {peer.disk_id for peer in peers}.union(*(inventory.disk_ids for inventory in stock.values()))
+        disk_ids = sorted(heard_of - {entry.disk_id for entry in self._directory.present.values()})
         if not system and not topics and self._directory.fenced.keys().isdisjoint(disk_ids):
             return Done()
         losses = [_loss(state.name_of(it), it, copies[it]) for it in system + topics]
@@ -159,7 +163,8 @@ class Rescue:
                 new = member_for(survivors[len(resets) % len(survivors)], version)
                 resets.append(Reset(partition, version, (heir.member if heir else new,), seize=True, empty=not heir))
             elif heir and seen > placement.version:  # the catalog has lost a move, and would undo it by deleting
-                resets.append(Reset(partition, version, heir.configuration.voters, tuple(it.member for it in here)))
+                voters = max(here, key=lambda copy: copy.freshness).configuration.voters
+                resets.append(Reset(partition, version, voters, tuple(it.member for it in here)))
         self._catalog.take_report(WriteOff(lost, resets, state.revision))
         return _wait("the partitions are being recovered")
 
@@ -196,6 +201,10 @@ def _is_stranded(copies: Sequence[Copy], stock: _Stock) -> bool:
 def _heir(copies: Sequence[Copy]) -> Copy | None:
     """The freshest log, or failing any a damaged one, or else the replica whose broker has set aside the longest."""
     best = max(copies, key=lambda copy: (copy.freshness, copy.damaged, copy.aside_reach), default=None)
+    if best and best.last_index and not best.configuration.is_voter(best.member):
+        # It may have been far from catching up, so what has been set aside is read, and then compared with it.
+        unread = (it for it in copies if it.aside_reach and not (it.last_index or it.damaged or it.salvage_failed))
+        best = max(unread, key=lambda copy: copy.aside_reach, default=best)
     return best if best and (best.last_index or best.damaged or best.aside_reach) else None
 
 

@@ -53,6 +53,7 @@ class Steward:
         for each in system:
             each.watchers.append(self._system_changed)
         mesh.on_presence = replicas.on_closed = self._doorbell.ring
+        mesh.placement = lambda partition: catalog.state.placement(partition)
         replicas.on_change = self._partition_changed
         mesh.handlers[ToController] = lambda _, frame: catalog.take_report(frame.report)
 

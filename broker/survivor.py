@@ -53,9 +53,10 @@ class Survivor:
         opening = next((it.problem for it in supervisors if it.id not in copies), "")
         if not opening and not self._replicas.settled:
             opening = f"broker {self._directory.me} is making or closing replicas"
-        fenced, revision = list(self._storage.identity.fenced), self._catalog.state.revision
+        state, fenced = self._catalog.state, list(self._storage.identity.fenced)
+        disk_ids = [*(entry.disk_id for entry in state.brokers.values()), *state.replaced]
         in_touch, renewing = self._directory.alive(), bool(self._replicas.lost())
-        return Inventory(inquest.id, in_touch, fenced, revision, opening, renewing, list(copies.values()))
+        return Inventory(inquest.id, in_touch, fenced, state.revision, opening, renewing, [*copies.values()], disk_ids)
 
     def _obey(self, order: Order) -> None:
         partition = order.copy.partition

@@ -25,6 +25,7 @@ class Saved(Struct, array_like=True):
     system: list[Placement] = []
     departing: list[int] = []
     removed: dict[str, int] = {}
+    replaced: dict[str, int] = {}
 
 
 class Layout:
@@ -35,6 +36,7 @@ class Layout:
         self.system = saved.system  # the catalog's and the groups', once the founders have been noted
         self.departing = saved.departing  # brokers whose replicas are being moved away
         self.removed = saved.removed  # broker ids by disk id. The id may be used again, and the disk may not.
+        self.replaced = saved.replaced  # likewise, of brokers' former disks. They may return until a forced recovery.
         self.revision = saved.revision  # counts changes
 
     @property
@@ -68,6 +70,9 @@ class Layout:
         known = self.brokers.get(broker.id)
         if self.system and known != broker and broker.disk_id not in self.removed:
             self.brokers[broker.id] = broker
+            if known:
+                self.replaced[known.disk_id] = known.id
+            self.replaced.pop(broker.disk_id, None)
             self.revision += 1
             self._place(
                 {
@@ -80,7 +85,7 @@ class Layout:
 
     def _note_lost(self, partition: PartitionId, member: Member) -> None:
         old, broker = self.placement(partition), self.brokers.get(member.broker)
-        if old and broker and member in old.voters and partition not in SYSTEM:
+        if old and broker and member == old.member_in(broker.id, broker.disk_id) and partition not in SYSTEM:
             self._place({partition: renewed(old, member_for(broker, old.version + 1))})
 
     def _begin_removal(self, broker: int, alive: bool) -> None:
@@ -112,6 +117,9 @@ class Layout:
                 self._place({reset.partition: replace(new, sealed=old.sealed, seizure=seizure)})
         for broker in brokers:
             self._drop(broker)
+        if self.replaced:
+            self.removed, self.replaced = self.removed | self.replaced, {}
+            self.revision += 1
 
     def _drop(self, broker: int) -> None:
         if entry := self.brokers.pop(broker, None):
@@ -140,8 +148,8 @@ class Layout:
         for partition, old in self._of_topics():
             back = [n for n in old.origin or old.brokers if n in self.brokers]
             if back and (old.queued or old.origin):
-                replicas = old.replicas if len(back) == len(old.target) else len(back)
-                changes[partition] = replace(self._moved(old, back), origin=(), replicas=replicas)
+                replicas = old.former_replicas or old.replicas
+                changes[partition] = replace(self._moved(old, back), origin=(), replicas=replicas, former_replicas=0)
         self._place(changes)
         if self.departing:
             self.departing = []
@@ -149,7 +157,8 @@ class Layout:
 
     def _note_moved(self, partition: PartitionId, version: int) -> None:
         if (old := self.placement(partition)) and old.version == version:
-            self._place({partition: replace(old, leaving=(), moving=False, origin=())})
+            former = 0 if len(old.voters) == old.replicas else old.former_replicas
+            self._place({partition: replace(old, leaving=(), moving=False, origin=(), former_replicas=former)})
 
     def _follow_through(self) -> None:
         """What any change may have made due: queued moves, the system partitions' members, and the end of a removal."""

@@ -48,6 +48,7 @@ class Placement(_Stored, frozen=True):
     origin: tuple[int, ...] = ()  # the brokers before the move that is under way, in case it is cancelled
     learners: tuple[Member, ...] = ()  # of a system partition: the brokers that have a copy and no vote
     seizure: MembershipGoal | None = None  # the latest forced recovery: the one voter that it left, and its version
+    former_replicas: int = 0  # how many it should have if the moves to a new number are cancelled
 
     @property
     def brokers(self) -> list[int]:
@@ -66,6 +67,10 @@ class Placement(_Stored, frozen=True):
         own = (it for it in self.voters + self.leaving if it.broker == broker)
         return max((it for it in own if version_on(disk_id, it.incarnation) is not None), default=None)
 
+    def version_owed_by(self, member: Member) -> int:
+        """A version that its configuration has reached, if it still holds every commit."""
+        return 0 if self.moving and member in self.voters + self.leaving else self.version
+
     def member_on(self, broker: int) -> Member | None:
         return next((member for member in self.voters + self.leaving if member.broker == broker), None)
 
@@ -78,7 +83,8 @@ class TopicEntry(_Stored, frozen=True):
     deleting: bool = False  # the name stays taken until every partition is sealed
 
     def describe(self) -> Topic:
-        return Topic(self.name, self.id, len(self.placements), self.placements[0].replicas, **asdict(self.settings))
+        replicas = min(placement.replicas for placement in self.placements)
+        return Topic(self.name, self.id, len(self.placements), replicas, **asdict(self.settings))
 
     def partitions(self) -> list[tuple[PartitionId, Placement]]:
         return [(PartitionId(self.id, number), placement) for number, placement in enumerate(self.placements)]

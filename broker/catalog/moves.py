@@ -32,8 +32,18 @@ def moved_to(old: Placement, brokers: Sequence[BrokerEntry]) -> Placement:
     return replace(with_voters(old, voters), queued=(), origin=origin)
 
 
+def with_replicas(old: Placement, replicas: int) -> Placement:
+    former = 0 if replicas == len(old.origin or old.voters) else old.former_replicas or old.replicas
+    return replace(old, replicas=replicas, former_replicas=former)
+
+
 def renewed(old: Placement, member: Member) -> Placement:
-    """The member takes the place of the voter on its broker, if there is one."""
+    """The member takes the place of the voter on its broker, if there is one.
+
+    It joins one that is leaving, since a forced recovery finds a copy that was set aside only through a replica.
+    """
+    if member.broker not in old.brokers and old.member_on(member.broker) and member not in old.leaving:
+        return replace(old, leaving=(*old.leaving, member), version=old.version + 1)
     return with_voters(old, [member if voter.broker == member.broker else voter for voter in old.voters])
 
 

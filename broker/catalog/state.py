@@ -31,7 +31,7 @@ from .model import (
     UndoMoves,
     WriteOff,
 )
-from .moves import member_for
+from .moves import member_for, with_replicas
 from .placement import eligible, spread
 from .planner import plan_repairs
 
@@ -48,7 +48,7 @@ class CatalogState(Layout):
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
-        layout = self.system, self.departing, self.removed
+        layout = self.system, self.departing, self.removed, self.replaced
         return encode_versioned(Saved(brokers, topics, list(self.deleted), self._turn, self.revision, *layout))
 
     def execute(self, command: Command) -> TopicEntry | None:
@@ -138,7 +138,7 @@ class CatalogState(Layout):
         if added and old.index_keys:
             raise Rejected("a topic with --index-keys cannot gain partitions: a key's history would be split over two")
         if command.replicas is not None:  # the controller plans the moves
-            placements = tuple(replace(placement, replicas=command.replicas) for placement in placements)
+            placements = tuple(with_replicas(placement, command.replicas) for placement in placements)
         placements += self._new_placements(added, placements[0].replicas, command.alive)
         altered = replace(topic, settings=settings, placements=placements)
         if placements[0].replicas > topic.placements[0].replicas:
@@ -175,7 +175,7 @@ class CatalogState(Layout):
         if not brokers or len(set(brokers)) < len(brokers) or not set(self.staying) >= set(brokers):
             raise Rejected(f"replicas go on one or more different brokers from {self.staying}")
         if brokers != old.target or old.queued:
-            self._place({partition: replace(self._moved(old, brokers), replicas=len(brokers), preferred=None)})
+            self._place({partition: replace(self._moved(with_replicas(old, len(brokers)), brokers), preferred=None)})
 
     def _live(self, topic_id: str) -> TopicEntry:
         topic = self.topics.get(topic_id)

@@ -58,3 +58,4 @@ class Inventory(Struct, array_like=True, tag=10):
     opening: str  # why a replica that it holds is missing from `copies`
     renewing: bool  # it has lost a replica, and the catalog has yet to give it another
     copies: list[Copy]
+    disk_ids: list[str]  # that its catalog knows brokers to have or to have had, and has not removed

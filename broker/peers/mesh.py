@@ -23,7 +23,7 @@ from ...protocol.addresses import Address
 from ...protocol.framing import FrameReader
 from ...protocol.handshake import Unwelcome
 from ...protocol.ids import PartitionId
-from ..catalog.model import BrokerEntry
+from ..catalog.model import BrokerEntry, Placement
 from ..directory import Directory
 from .link import Link
 from .session import Connection, Session
@@ -52,6 +52,7 @@ class Mesh:
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
         self.on_presence: Callable[[], None] = lambda: None
         self.on_dismissed: Callable[[], None] = lambda: None
+        self.placement: Callable[[PartitionId], Placement | None] = lambda _: None
         self.foreign_call: PeerHello | None = (
             None  # the latest from another cluster that has a broker with this id here
         )
@@ -191,10 +192,14 @@ class Mesh:
             if running and running.me.incarnation == frame.receiver_incarnation:
                 running.receive(Member(peer, frame.sender_incarnation), frame.message)
             elif self._storage.has_lost(frame.partition, frame.receiver_incarnation):
-                self.tell(peer, Lost(frame.partition, frame.receiver_incarnation))
+                placement = self.placement(frame.partition)
+                version = placement.version_owed_by(Member(peer, frame.sender_incarnation)) if placement else 0
+                if running:
+                    version = max(version, running.applier.configuration.version)
+                self.tell(peer, Lost(frame.partition, frame.receiver_incarnation, version))
         elif isinstance(frame, Lost):
             if running := (supervisor := self.replicas.get(frame.partition)) and supervisor.running:
-                running.post(partial(running.raft.member_lost, Member(peer, frame.incarnation)))
+                running.post(partial(running.raft.member_lost, Member(peer, frame.incarnation), frame.version))
         elif isinstance(frame, Presence):
             self._directory.note_presence(frame.broker)
             self.follow_directory()

@@ -164,10 +164,13 @@ class Raft:
         self.state.unreachable.discard(broker)
         self.role.on_peer_returned(broker)
 
-    def member_lost(self, member: Member) -> None:
-        """The member's own broker says that it has lost what it promised, and will never speak again."""
-        state = self.state
-        if member not in state.lost and self.log.configuration.is_voter(member):
+    def member_lost(self, member: Member, version: int = 0) -> None:
+        """The member's own broker says that it has lost what it promised, and will never speak again.
+
+        That broker knows the group to have reached `version`. A replica that has not was itself taken for lost.
+        """
+        state, configuration = self.state, self.log.configuration
+        if member not in state.lost and configuration.is_voter(member) and configuration.version >= version:
             state.lost.add(member)
             if isinstance(self.role, CandidateRole) and state.electorate.has_quorum(state.me.__eq__):
                 self._become(Become.PRE_CANDIDATE)  # the round under way still waits for that vote
