@@ -1,6 +1,7 @@
 """The records inside a Kafka batch. Importing this needs the extra `kafka`. The loops over records run in C."""
 
 import mmap
+import re
 import struct
 import zlib
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count, islice, repeat
 from operator import attrgetter
+from random import SystemRandom
 
 import cramjam
 from aiokafka.record.default_records import DefaultRecord, DefaultRecordBatch, DefaultRecordBatchBuilder
@@ -24,7 +26,7 @@ from .kafka_batch import (
     check_header,
     plain_header,
 )
-from .limits import MAX_BATCH_BYTES, MAX_BATCH_HEADERS, MAX_RECORD_BYTES
+from .limits import MAX_BATCH_BYTES, MAX_BATCH_HEADERS, MAX_RECORD_BYTES, MIB
 
 _NONE, _GZIP, _SNAPPY, _LZ4, _ZSTD = range(5)
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
@@ -33,15 +35,22 @@ _SNAPPY_MAGIC = b"\x82SNAPPY\0"
 _SNAPPY_HEADER_BYTES = 16
 _SNAPPY_BLOCK = struct.Struct(">I")
 _MAX_SNAPPY_BLOCKS = 8192
+_LZ4_FLAGS_AT, _LZ4_INDEPENDENT_BLOCKS = 4, 0x20
 _LARGEST_BUILT_BYTES = 2**31 - 1
 _RECORDS_AT_ONCE = 256  # few enough to stay in the processor's cache, and out of the garbage collector's way
 _SLACK_BYTES = 16  # the parser reads a number to its end before it looks at the bounds
+# A header takes two bytes or more, so a batch up to this cannot have over twice the limit of them.
+_MAX_UNCOUNTED_BYTES = MIB
+_SHORT_LENGTHS = bytes(range(0, 32, 2))  # the last byte of a length under 16
+_SAMPLES, _SAMPLE_STRIDE = 16, 8191
+_RECORD_HEAD = re.compile(rb"(?:[\x80-\xff]{0,9}[\0-\x7f]){4}")  # its length, attributes, time and offset
 
 # To decompress into, from any thread. Fresh memory would cost five times what the decompression does.
 _spaces: deque[memoryview] = deque(maxlen=2)
 
 _KEY, _VALUE, _HEADERS, _OFFSET, _TIMESTAMP = map(attrgetter, ("key", "value", "headers", "offset", "timestamp"))
 _TOO_LARGE = "the batch is over the limit of 8 MiB before compression: lower batch.size"
+_TOO_MANY_HEADERS = f"the batch is over the limit of {MAX_BATCH_HEADERS:,} headers"
 
 
 def check_records(data: memoryview, record_count: int) -> tuple[int, int]:
@@ -50,7 +59,9 @@ def check_records(data: memoryview, record_count: int) -> tuple[int, int]:
     if header.count != record_count:
         raise Rejected(f"the batch does not decode to its stated count of {record_count}")
     offset, newest_ms, headers = header.base_offset, 0, 0
-    with _parsing(header, data) as (parser, size_bytes):
+    with _parsing(header, data) as (parser, plain):
+        if (size_bytes := len(plain)) > _MAX_UNCOUNTED_BYTES and _may_be_headers(plain):
+            _count_headers(plain, header.count)
         while records := list(islice(parser, _RECORDS_AT_ONCE)):
             if list(map(_OFFSET, records)) != list(range(offset, offset := offset + len(records))):
                 raise Rejected("the offsets within the batch do not count up from 0")
@@ -59,7 +70,7 @@ def check_records(data: memoryview, record_count: int) -> tuple[int, int]:
                 raise BadTimestamp("a record has no timestamp, or one before 1970")
             newest_ms = max(newest_ms, *timestamps)
             if (headers := headers + sum(map(len, map(_HEADERS, records)))) > MAX_BATCH_HEADERS:
-                raise TooLarge(f"the batch is over the limit of {MAX_BATCH_HEADERS:,} headers")
+                raise TooLarge(_TOO_MANY_HEADERS)
     if size_bytes > MAX_RECORD_BYTES:
         _check_large(read_records(data))
     return size_bytes, newest_ms
@@ -84,6 +95,42 @@ def build_batch(columns: Columns) -> bytearray:
     return built
 
 
+def _may_be_headers(plain: memoryview) -> bool:
+    """Millions of headers must have short names, and text and noise have few bytes that could be their lengths.
+
+    The sender must not know which bytes are looked at. The choice decides only how soon a batch is refused.
+    """
+    starts = SystemRandom().sample(range(_SAMPLE_STRIDE), _SAMPLES)
+    sample = b"".join(plain[start::_SAMPLE_STRIDE].tobytes() for start in starts)
+    short = len(sample) - len(sample.translate(None, _SHORT_LENGTHS))
+    return short * _SAMPLE_STRIDE // _SAMPLES > 3 * MAX_BATCH_HEADERS
+
+
+def _count_headers(plain: memoryview, record_count: int) -> None:
+    """The parser builds all of a record's headers, however many, before it even looks at the record's length."""
+    start, headers = 0, 0
+    for _ in range(record_count):
+        if (head := _RECORD_HEAD.match(plain, start)) is None:
+            raise ValueError
+        key_bytes, at = _length_at(plain, head.end())
+        value_bytes, at = _length_at(plain, at + key_bytes)
+        own, at = _length_at(plain, at + value_bytes)
+        if (headers := headers + own) > MAX_BATCH_HEADERS:
+            raise TooLarge(_TOO_MANY_HEADERS)
+        start = sum(_length_at(plain, start)) if own else at
+
+
+def _length_at(plain: memoryview, at: int) -> tuple[int, int]:
+    """A length or a count, with 0 for a null, and where it ends."""
+    number, shift = plain[at], 7
+    while number >> shift:
+        if shift > 28:
+            raise ValueError
+        at += 1
+        number, shift = number ^ 1 << shift | plain[at] << shift, shift + 7
+    return 0 if number & 1 else number >> 1, at + 1
+
+
 def _check_large(columns: Columns) -> None:
     """It must fit the limits as a native batch too, since that is how it is read, backed up and restored."""
     try:
@@ -95,8 +142,8 @@ def _check_large(columns: Columns) -> None:
 
 
 @contextmanager
-def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[DefaultRecord], int]]:
-    """The records and their plain size. The parser would decompress without a limit, so it is given them plain."""
+def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[DefaultRecord], memoryview]]:
+    """The records and their plain bytes. The parser would decompress without a limit, so it is given them plain."""
     space = None
     try:
         if codec := header.attributes & CODEC_MASK:
@@ -105,7 +152,7 @@ def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[D
             space[:KAFKA_HEADER_BYTES] = plain_header(header, size_bytes)
             data = space[: KAFKA_HEADER_BYTES + size_bytes]
         # The parser may be asked for an iterator only once, and `islice` would ask each time.
-        yield chain(DefaultRecordBatch(data)), len(data) - KAFKA_HEADER_BYTES
+        yield chain(DefaultRecordBatch(data)), data[KAFKA_HEADER_BYTES:]
     except Rejected:
         raise
     except Exception:  # wrong bytes make the parser raise many kinds, down to MemoryError for an absurd length
@@ -126,6 +173,8 @@ def _decompress(codec: int, stored: memoryview, space: memoryview) -> int:
     """Gives how much of `space` it has filled."""
     if codec > _ZSTD:
         raise Rejected(f"the batch has codec {codec}, which Kafka does not have")
+    if codec == _LZ4 and not stored[_LZ4_FLAGS_AT] & _LZ4_INDEPENDENT_BLOCKS:
+        raise Rejected("the batch has lz4 blocks that are linked, which Java's consumer cannot read")
     try:
         if codec == _GZIP:
             return _gunzip(stored, space)

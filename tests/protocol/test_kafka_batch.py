@@ -2,7 +2,9 @@
 
 import random
 import sys
+import tracemalloc
 
+import lz4.frame
 import pytest
 from kafka.record.default_records import DefaultRecordBatch
 
@@ -66,6 +68,7 @@ WRONG = {
     "control": (batch(b"a", attributes=0x20), Rejected),
     "unknown codec": (batch(b"a", attributes=5), Rejected),
     "negative sequence": (batch(b"a", producer=(1, 0, -1)), Rejected),
+    "linked lz4 blocks": (raw_batch(lz4.frame.compress(record(0, bytes(70_000))), 1, attributes=3), Rejected),
     "broker's time": (batch(b"a", attributes=0x08), BadTimestamp),
     "no time": (batch(b"a", time_ms=-1), BadTimestamp),
     "too many for a batch": (raw_batch(ONE, 65_537), TooLarge),
@@ -96,7 +99,7 @@ def test_fault_is_found_however_far_into_the_batch(codec):
 
 
 def test_check_runs_no_python_for_each_record():
-    data, steps = batch(*[b"value"] * 20_000, codec="lz4"), []
+    data, steps = batch(*[b"value" * 20] * 20_000, codec="lz4"), []
 
     def trace(frame, event, argument):
         steps.append(event)
@@ -118,6 +121,26 @@ def test_limits_are_those_of_a_native_batch():
         stored(batch(bytes((4 << 20) + 1)))
     with pytest.raises(TooLarge, match="headers"):
         stored(raw_batch(varint(524_298) + b"\0\0\0\1\1" + varint(262_145) + b"\0\1" * 262_145, 1))
+
+
+@pytest.mark.parametrize("stated_bytes", [None, 7])
+def test_millions_of_headers_are_refused_before_they_are_parsed(stated_bytes):
+    body = b"\0\0\4\1\1" + varint(3_000_000) + b"\0\1" * 3_000_000
+    before = record(0, b"v" * 200, b"k", [(b"h", b"x")]) + record(1, None)
+    data = raw_batch(before + varint(stated_bytes or len(body)) + body, 3, codec="zstd")
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge, match="headers"):
+            stored(data)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_large_batch_with_keys_nulls_and_headers_passes():
+    fields = [(bytes(n * 20), b"k" * n, [(b"h", None)] * (n % 3)) for n in range(500)] + [(None, None, [])]
+    records = b"".join(record(n, *it, delta_ms=n << 30) for n, it in enumerate(fields))
+    assert stored(raw_batch(records, 501))[0].uncompressed_bytes > 2 << 20
 
 
 def test_damaged_records_are_rejected_or_readable():
