@@ -63,7 +63,8 @@ async def describe_configs(session: Session, request: Message, version: int) -> 
         keys = resource.configuration_keys
         return result | {"configs": [entry for entry in entries if not keys or entry["name"] in keys]}
 
-    return {"results": await for_each(request.resources, describe)}
+    distinct = {(it.resource_type, it.resource_name): it for it in request.resources}
+    return {"results": await for_each(distinct.values(), describe)}
 
 
 async def alter_configs(session: Session, request: Message, version: int, *, incremental: bool) -> Response:

@@ -10,6 +10,7 @@ from functools import partial
 import trio
 from msgspec import Struct
 
+from ...partitions.budget import Holding
 from ...partitions.doorbell import Doorbell
 from ...protocol.errors import ProtocolError
 from ...protocol.limits import MAX_FRAME_BYTES, MIB
@@ -27,6 +28,7 @@ _MAX_OPEN_REQUESTS = 1024
 _REQUESTS_AT_ONCE = 32  # before other tasks get a turn
 _MAX_INLINE_ITEMS = 500  # a response with more is encoded off the event loop
 _LINGER_S = 1.0
+_ITEM_BYTES = 1024  # what a topic or a partition of a request takes in memory, with its part of the response
 
 
 class _Open(Struct, frozen=True):
@@ -45,6 +47,7 @@ class KafkaConnection:
         self._fetcher = Fetcher(session)
         self._handlers = handlers(session, self._producer, self._fetcher)
         self._open: deque[_Open] = deque()
+        self._call = Holding(session.service.limits.budget.calls)  # of the open request that is not a produce
         self._arrived = Doorbell()
         self._answered = Doorbell()
 
@@ -63,6 +66,7 @@ class KafkaConnection:
                     raise
         finally:
             self._fetcher.close()
+            self._call.set(0)
             self._frames.release(self._frames.held_bytes)
 
     async def _receive(self) -> None:
@@ -95,14 +99,27 @@ class KafkaConnection:
             raise ProtocolError(
                 "the cluster wants a token that it knows: use SASL PLAIN, with the token as the password"
             )
-        request = reader.body(api.name, version)
+        read = partial(reader.body, api.name, version)
+        request = await trio.to_thread.run_sync(read) if held_bytes and api is not PRODUCE else read()
+        size_bytes = len(frame) + reader.items * _ITEM_BYTES
         if api is not PRODUCE:
-            respond = partial(self._handlers[api.name], request, version)
-            return _Open(api, version, header.correlation_id, held_bytes, respond)
-        if not held_bytes:
-            await self._frames.hold(len(frame))
+            self._frames.release(held_bytes)  # it may wait for minutes, and appends must not wait for it
+            self._hold_call(size_bytes)
+            return _Open(api, version, header.correlation_id, 0, partial(self._handlers[api.name], request, version))
+        if held_bytes:
+            self._frames.take(size_bytes - held_bytes)
+        else:
+            await self._frames.hold(size_bytes)
         production = await self._producer.begin(request, version)
-        return _Open(api, version, header.correlation_id, len(frame), production.response)
+        return _Open(api, version, header.correlation_id, size_bytes, production.response)
+
+    def _hold_call(self, size_bytes: int) -> None:
+        """A small one is always let in, so that heartbeats are. Large ones leave a quarter of the pool to others."""
+        if size_bytes > SMALL_BYTES:
+            pool = self._session.service.limits.budget.calls
+            if 4 * pool.held_bytes >= 3 * pool.limit_bytes:
+                raise ProtocolError(pool.refuse())
+            self._call.set(size_bytes)
 
     async def _answer(self) -> None:
         session = self._session
@@ -113,6 +130,8 @@ class KafkaConnection:
             session.answer.set(0)
             if session.farewell is not None:
                 raise ProtocolError(session.farewell)
+            if self._open[0].api is not PRODUCE:
+                self._call.set(0)
             self._frames.release(self._open.popleft().held_bytes)
             self._answered.ring()
 

@@ -21,6 +21,7 @@ from .wire import Message, Response
 MAX_RESPONSE_BYTES = 8 * MIB  # the first batch is sent whatever its size
 _READS_AT_ONCE = 4
 _MAX_WAIT_S = 300.0
+_HOLD_S = 0.5  # how often one that waits with records in hand looks whether others need their room
 
 _Piece = bytes | memoryview
 
@@ -104,7 +105,7 @@ class Fetcher:
     async def fetch(self, request: Message, version: int) -> Response:
         if request.session_epoch > 0:
             return {"error_code": Error.FETCH_SESSION_ID_NOT_FOUND, "responses": []}
-        clock = self._session.clock
+        clock, pool = self._session.clock, self._session.service.limits.budget.answers
         deadline_s = clock.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_S)
         self._room_bytes, self._taken_bytes = min(request.max_bytes, MAX_RESPONSE_BYTES), 0
         topics = [(it.topic, [_Part(it.topic, wanted) for wanted in it.partitions]) for it in request.topics]
@@ -119,9 +120,9 @@ class Fetcher:
                 break
             if self._follow(parts):
                 break
-            with clock.move_on_after(deadline_s - clock.now()):
+            with clock.move_on_after(min(deadline_s - clock.now(), _HOLD_S if self._taken_bytes else _MAX_WAIT_S)):
                 await self._news.wait()
-            patient = clock.now() < deadline_s
+            patient = clock.now() < deadline_s and not (self._taken_bytes and pool.full)
         return {"responses": [{"topic": name, "partitions": [it.response() for it in own]} for name, own in topics]}
 
     async def _resolve(self, topics: list[tuple[str, list[_Part]]]) -> list[_Part]:

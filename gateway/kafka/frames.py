@@ -47,6 +47,11 @@ class Frames:
         await self._pool.acquire(size_bytes)
         self.held_bytes += size_bytes
 
+    def take(self, size_bytes: int) -> None:
+        """Without waiting, for a frame that is held already."""
+        self._pool.take(size_bytes)
+        self.held_bytes += size_bytes
+
     def release(self, size_bytes: int) -> None:
         self.held_bytes -= size_bytes
         self._pool.give(size_bytes)

@@ -76,6 +76,7 @@ class KafkaListener:
         with service.limits.admission.handshake(), service.clock.move_on_after(HANDSHAKE_TIMEOUT_S):
             await session.admitted.wait()
             return
+        self._log("it did not finish TLS and SASL in time")
         connection.cancel()
 
     async def _drain(self, stream: ByteStream) -> None:

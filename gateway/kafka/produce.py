@@ -5,11 +5,18 @@ from functools import partial
 import trio
 from msgspec import Struct
 
-from ...protocol.batch import FOLLOWS_FLAG, NO_PRODUCER, Envelope, Kind
+from ...protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind
 from ...protocol.cluster import Topic
 from ...protocol.errors import Rejected
-from ...protocol.ids import PartitionId
-from ...protocol.kafka_batch import BadTimestamp, Corrupt, TooLarge, envelope_for
+from ...protocol.kafka_batch import (
+    CODEC_MASK,
+    KAFKA_HEADER_BYTES,
+    BadTimestamp,
+    Corrupt,
+    KafkaHeader,
+    TooLarge,
+    envelope_for,
+)
 from ...protocol.limits import PRODUCER_MEMORY_MS
 from ...protocol.replies import Appended, Failure, Reply
 from ...protocol.requests import Append
@@ -19,8 +26,10 @@ from .wire import Message, Response
 
 _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkafka would otherwise not compress
 _BATCHES_AT_ONCE = 64  # before other tasks get a turn
+_COMPRESSED_WEIGHT = 32  # a few bytes may cost a partition's task a tenth of a second, and woken tasks run in a row
 _UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
 _MAX_UNSETTLED = 20_000
+_MAX_NAME_CHARACTERS = 255  # no topic has a longer one
 _ERRORS: dict[type, Error] = {
     Corrupt: Error.CORRUPT_MESSAGE,
     TooLarge: Error.MESSAGE_TOO_LARGE,
@@ -28,12 +37,20 @@ _ERRORS: dict[type, Error] = {
 }
 
 
+_Place = tuple[str, int]  # by the topic's name, which is all that a producer knows of one that is made again
+
+
 class _Unsettled(Struct, frozen=True, gc=False):
-    """The first batch that a producer has sent to a partition since one was written."""
+    """A producer's batch that has failed, or has yet to be answered."""
 
     producer: tuple[int, int]
     sequence: int
     sent_s: float
+
+    def precedes(self, other: "_Unsettled") -> bool:
+        ahead = (other.sequence - self.sequence) % SEQUENCE_MODULUS
+        recent = other.sent_s - self.sent_s < _UNSETTLED_S
+        return self.producer == other.producer and 0 < ahead < SEQUENCE_MODULUS // 2 and recent
 
 
 class Production:
@@ -64,7 +81,9 @@ class Production:
 class Producer:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._unsettled: dict[PartitionId, _Unsettled] = {}
+        self._unsettled: dict[_Place, _Unsettled] = {}  # the earliest since a batch was written there
+        self._weight = 0  # of the batches since other tasks had a turn
+        self._last_place: _Place | None = None
 
     async def init_producer_id(self, request: Message, version: int) -> Response:
         if request.transactional_id is not None:
@@ -72,7 +91,7 @@ class Producer:
         return {"producer_id": self._session.service.random.getrandbits(63)}
 
     async def begin(self, request: Message, version: int) -> Production:
-        production, count = Production(self._session, request.acks), 0
+        production = Production(self._session, request.acks)
         refusal = _refuse_request(request, version)
         for wanted in request.topic_data:
             topic = refusal or await self._session.topic(wanted.name, (it.index for it in wanted.partition_data))
@@ -81,51 +100,65 @@ class Producer:
             for part in wanted.partition_data:
                 outcomes.append(outcome := {"index": part.index, "error_code": Error.NONE, "base_offset": -1})
                 try:
-                    self._propose(production, topic, part, outcome)
+                    self._propose(production, topic, (wanted.name, part.index), part.records or b"", outcome)
                 except Refusal as error:
                     outcome |= error.fields()
-                if (count := count + 1) % _BATCHES_AT_ONCE == 0:
+                if self._weight >= _BATCHES_AT_ONCE:
+                    self._weight = 0
                     await trio.lowlevel.checkpoint()
         production.settle()
         return production
 
-    def _propose(self, production: Production, topic: Topic | Refusal, part: Message, outcome: Response) -> None:
-        records = part.records or b""
+    def _propose(
+        self, production: Production, topic: Topic | Refusal, place: _Place, records: bytes, outcome: Response
+    ) -> None:
+        header = KafkaHeader.of(records) if len(records) >= KAFKA_HEADER_BYTES else None
+        heavy = header and header.attributes & CODEC_MASK and place != self._last_place
+        self._weight, self._last_place = self._weight + (_COMPRESSED_WEIGHT if heavy else 1), place
+        own, follows = None, False
+        if header and header.producer_id >= 0:  # before any refusal, since the producer may send this one again
+            own = _Unsettled((header.producer_id, header.epoch), header.sequence, self._session.clock.now())
+            follows = self._follows_unsettled(place, own)
+        partition = partition_of(topic, place[1])
         try:
             envelope = envelope_for(records)
         except Rejected as error:
-            partition_of(topic, part.index)
             raise Refusal(_ERRORS.get(type(error), Error.INVALID_RECORD), str(error)) from None
-        partition = partition_of(topic, part.index)
-        assert isinstance(topic, Topic)
-        if envelope.producer_id != NO_PRODUCER and self._follows_unsettled(partition, envelope):
-            envelope.flags = FOLLOWS_FLAG
+        envelope.flags = FOLLOWS_FLAG if follows else 0
         production.open_batches += 1
-        answered = partial(self._answered, production, topic.name, partition, outcome)
+        answered = partial(self._answered, production, place, own, Append(partition, b""), outcome)
         self._session.caller.route(Append(partition, envelope.wrap(records)), answered)
 
-    def _follows_unsettled(self, partition: PartitionId, envelope: Envelope) -> bool:
+    def _follows_unsettled(self, place: _Place, batch: _Unsettled) -> bool:
         """A partition lets a producer that it does not know begin anywhere, so a second batch could pass the first."""
-        producer, now_s = (envelope.producer_id, envelope.epoch), self._session.clock.now()
-        first = self._unsettled.get(partition)
-        if first and first.producer == producer and now_s - first.sent_s < _UNSETTLED_S:
-            return envelope.sequence != first.sequence
+        if (first := self._unsettled.get(place)) and first.precedes(batch):
+            return True
         if len(self._unsettled) >= _MAX_UNSETTLED:
             self._unsettled.clear()
-        self._unsettled[partition] = _Unsettled(producer, envelope.sequence, now_s)
+        if len(place[0]) <= _MAX_NAME_CHARACTERS:
+            self._unsettled[place] = batch
         return False
 
     def _answered(
-        self, production: Production, name: str, partition: PartitionId, outcome: Response, reply: Reply
+        self,
+        production: Production,
+        place: _Place,
+        own: _Unsettled | None,
+        sent: Append,
+        outcome: Response,
+        reply: Reply,
     ) -> None:
         if isinstance(reply, Appended):
-            self._unsettled.pop(partition, None)
+            if own and (first := self._unsettled.get(place)) and not own.precedes(first):
+                del self._unsettled[place]
             if reply.kind == Kind.RECORDS:
                 outcome["base_offset"] = reply.position
         else:
             assert isinstance(reply, Failure)
-            self._session.doubt(name)
-            outcome |= refusal_for(Append(partition, b""), reply).fields()
+            if own:
+                self._follows_unsettled(place, own)
+            self._session.doubt(place[0])
+            outcome |= refusal_for(sent, reply).fields()
         production.settle()
 
 

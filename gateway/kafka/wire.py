@@ -1,6 +1,6 @@
 """Kafka's messages as bytes. Their layouts come from kafka-python, which no other module touches.
 
-It encodes the responses. Its decoder trusts lengths and counts, so requests are read here, by its layouts.
+It encodes most responses. Its decoder trusts lengths and counts, so requests are read here, by its layouts.
 """
 
 import struct
@@ -24,6 +24,9 @@ _SIZE_AND_ID = struct.Struct(">ii")
 _INT16, _INT32 = struct.Struct(">h"), struct.Struct(">i")
 _NUMBERS = {"bool": struct.Struct("?"), "int8": struct.Struct("b"), "int16": _INT16, "int32": _INT32}
 _NUMBERS["int64"] = struct.Struct(">q")
+_PRODUCED = struct.Struct(">ihqqq")  # a partition, its error and offset, and no time of the append or start of the log
+_ZERO = _INT32.pack(0)  # errors of single records, or milliseconds of throttling
+_LOG_START_VERSION, _ERROR_MESSAGE_VERSION = 5, 8  # of Produce
 
 
 class Header(Struct, frozen=True, gc=False):
@@ -39,7 +42,7 @@ class RequestReader:
     def __init__(self, frame: bytes) -> None:
         self._frame = memoryview(frame)
         self._offset = 0
-        self._items = 0
+        self.items = 0  # in the arrays that have been read
 
     def header(self) -> Header:
         api_key, version, correlation_id = _HEADER.unpack(self._take(_HEADER.size))
@@ -67,8 +70,8 @@ class RequestReader:
     def array(self, item: "_Read", *, nullable: bool) -> list[Any] | None:
         if (length := self._length(_INT32, nullable)) is None:
             return None
-        self._items += length
-        if self._items > MAX_REQUEST_ITEMS:
+        self.items += length
+        if self.items > MAX_REQUEST_ITEMS:
             raise ProtocolError(f"the request names over {MAX_REQUEST_ITEMS:,} things, which is the limit")
         return [item(self) for _ in range(length)]
 
@@ -95,8 +98,28 @@ def api_key_of(name: str) -> int:
 
 def encode_response(name: str, version: int, correlation_id: int, response: Response) -> bytes:
     """A whole frame. No version that is served has tagged fields in its header."""
-    body: bytes = _build(_layout(f"{name}Response"), response).encode(version=version)
+    if name == "Produce" and version >= _LOG_START_VERSION:
+        body = _encode_produced(response["responses"], version)
+    else:
+        body = _build(_layout(f"{name}Response"), response).encode(version=version)
     return _SIZE_AND_ID.pack(_INT32.size + len(body), correlation_id) + body
+
+
+def _encode_produced(topics: list[Response], version: int) -> bytes:
+    """There is one of these for each produce request, and the library takes several times as long."""
+    pieces = [_INT32.pack(len(topics))]
+    for topic in topics:
+        outcomes = topic["partition_responses"]
+        pieces += _encode_string(topic["name"]), _INT32.pack(len(outcomes))
+        for it in outcomes:
+            pieces.append(_PRODUCED.pack(it["index"], it["error_code"], it["base_offset"], -1, -1))
+            if version >= _ERROR_MESSAGE_VERSION:
+                pieces += _ZERO, _encode_string(it.get("error_message"))
+    return b"".join([*pieces, _ZERO])
+
+
+def _encode_string(text: str | None) -> bytes:
+    return _INT16.pack(-1) if text is None else _INT16.pack(len(data := text.encode())) + data
 
 
 @cache

@@ -1,0 +1,175 @@
+"""One connection against a scripted cluster, for orders of events that real brokers rarely give."""
+
+import struct
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import trio
+import trio.testing
+
+from quorumlog.gateway.kafka.connection import KafkaConnection
+from quorumlog.gateway.kafka.session import Service, Session
+from quorumlog.gateway.kafka.wire import _build, _layout, encode_response
+from quorumlog.partitions.budget import Budget
+from quorumlog.protocol.batch import FOLLOWS_FLAG, Envelope, Kind
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.kafka_batch import envelope_for
+from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.replies import Appended, Code, Failure, Fetched, Routes, Span
+from quorumlog.protocol.requests import Append, Fetch, Locate, Positions
+from tests.protocol.kafka_batches import batch
+
+from .raw import fetch_fields, frame, framed, produce_fields
+
+GONE = Failure(Code.TOPIC_NOT_FOUND, "no such topic")
+_TOPIC = dict.fromkeys(Topic.__struct_fields__) | {"name": "t", "partitions": 100}
+
+
+class Rig:
+    """It stands in for the client's socket and for the cluster. Appends wait in `appends` for the test to answer."""
+
+    outdated = asked = False
+
+    def __init__(self):
+        self.topic_id, self.stored, self.appends, self.responses = "old", [], [], []
+        self.budget = Budget(512 * MIB)
+        self._sent = trio.testing.MemoryReceiveStream()
+        clock = SimpleNamespace(now=trio.current_time, move_on_after=trio.move_on_after, sleep=trio.sleep)
+        limits = SimpleNamespace(budget=self.budget, admission=SimpleNamespace(enter=lambda: None))
+        session = Session(Service(1, None, None, limits, clock, Random(1)))
+        session.admit(self)
+        self.connection = KafkaConnection(SimpleNamespace(receive=self._sent.receive_some, send=self._take), session)
+
+    async def request(self, data):
+        self._sent.put_data(data)
+        await trio.testing.wait_all_tasks_blocked()
+
+    async def produce(self, sequence, damage=b""):
+        data = batch(b"a", producer=(7, 0, sequence))
+        await self.request(frame("Produce", 8, **produce_fields("t", data[: len(data) - len(damage)] + damage)))
+
+    def may_begin(self):
+        """Whether a partition that does not know the producer would take the latest batch."""
+        return not Envelope.of(self.appends[-1][0].batch).flags & FOLLOWS_FLAG
+
+    def route(self, request, respond):
+        self.asked = True
+        match request:
+            case Locate():
+                topic = Topic(**_TOPIC | {"id": self.topic_id})
+                respond(Routes(topic, [], {}) if self.topic_id else GONE)
+            case Append():
+                self.appends.append((request, respond))
+            case Positions():
+                respond(Span(0, len(self.stored)))
+            case Fetch(wait=False):
+                respond(Fetched(self.stored, 0, len(self.stored)))
+        return SimpleNamespace(cancel=None)
+
+    async def _take(self, data):
+        self.responses.append(data)
+
+
+def scripted(test):
+    async def main():
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon((rig := Rig()).connection.run)
+            await test(rig)
+            tasks.cancel_scope.cancel()
+        assert rig.budget.requests.held_bytes == rig.budget.calls.held_bytes == 0
+
+    return lambda: trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@scripted
+async def test_batch_does_not_pass_one_that_found_no_topic(rig):
+    rig.topic_id = None
+    await rig.produce(0)
+    rig.topic_id = "new"
+    await rig.produce(1)
+    assert not rig.may_begin()
+    await rig.produce(0)
+    assert rig.may_begin()
+
+
+@scripted
+async def test_batch_does_not_pass_one_that_was_damaged_on_the_way(rig):
+    await rig.produce(0, damage=b"\1")
+    await rig.produce(1)
+    assert len(rig.appends) == 1 and not rig.may_begin()
+
+
+@scripted
+async def test_batch_does_not_pass_one_that_went_to_the_topics_deleted_namesake(rig):
+    await rig.produce(4)
+    await rig.produce(5)
+    rig.appends[0][1](Appended(Kind.RECORDS, 4))
+    rig.appends[1][1](GONE)
+    rig.topic_id = "new"
+    await rig.produce(6)
+    assert rig.appends[-1][0].partition.topic_id == "new" and not rig.may_begin()
+    await rig.produce(5)
+    assert rig.may_begin()
+
+
+@scripted
+async def test_retry_from_another_connection_may_begin_before_a_later_batch(rig):
+    await rig.produce(9)
+    rig.appends[0][1](Failure(Code.NOT_LEADER, ""))
+    await rig.produce(2**31 - 1)
+    assert rig.may_begin()
+    await rig.produce(0)
+    assert not rig.may_begin()
+
+
+@scripted
+async def test_compressed_batches_reach_few_partitions_in_one_turn_of_the_loop(rig):
+    """Each partition's task checks its own, and all that are woken together run before any heartbeat is sent."""
+    parts = [{"index": n, "records": batch(b"a", codec="zstd")} for n in range(100)]
+    rig._sent.put_data(frame("Produce", 8, acks=-1, topic_data=[{"name": "t", "partition_data": parts}]))
+    while (before := len(rig.appends)) < 100:
+        await trio.lowlevel.checkpoint()
+        assert len(rig.appends) - before <= 4  # the order of tasks varies, so the connection may have had two turns
+
+
+@scripted
+async def test_large_request_that_waits_takes_no_room_from_appends(rig):
+    waiting = frame("Fetch", 11, **fetch_fields("t", [(0, 0)], max_wait_ms=300_000, min_bytes=1))
+    await rig.request(framed(waiting[4:] + bytes(MIB)))
+    while not rig.asked:  # it is read on another thread
+        await trio.lowlevel.checkpoint()
+    assert not rig.responses and rig.budget.requests.held_bytes == 0 and rig.budget.calls.held_bytes > MIB
+
+
+@scripted
+async def test_small_request_with_many_items_counts_against_the_budget(rig):
+    await rig.request(frame("Fetch", 4, **fetch_fields("t", [(0, 0)] * 2000, max_wait_ms=9000, min_bytes=1)))
+    assert rig.budget.calls.held_bytes > MIB
+    await trio.sleep(10)
+    while not rig.responses:  # it is encoded on another thread
+        await trio.lowlevel.checkpoint()
+    assert rig.budget.calls.held_bytes == 0
+
+
+@scripted
+async def test_fetch_that_waits_for_more_gives_up_its_records_to_a_full_pool(rig):
+    data = batch(bytes(100_000))
+    rig.stored.append(envelope_for(data).wrap(data))
+    await rig.request(frame("Fetch", 11, **fetch_fields("t", [(0, 0)], max_wait_ms=300_000, min_bytes=MIB)))
+    await trio.sleep(5)
+    assert not rig.responses
+    rig.budget.answers.take(rig.budget.answers.limit_bytes)
+    await trio.sleep(1)
+    assert len(rig.responses[0]) > 100_000
+
+
+@pytest.mark.parametrize("version", range(9))
+def test_produce_response_is_what_the_library_would_encode(version):
+    outcomes = [
+        {"index": 3, "error_code": 0, "base_offset": 2**40},
+        {"index": 0, "error_code": 87, "base_offset": -1, "error_message": "é"},
+    ]
+    response = {"responses": [{"name": "é", "partition_responses": it} for it in (outcomes[:1], outcomes, [])]}
+    body = _build(_layout("ProduceResponse"), response).encode(version=version)
+    assert encode_response("Produce", version, 5, response) == framed(struct.pack(">i", 5) + body)
