@@ -3,9 +3,10 @@
 import pytest
 import trio
 
-from quorumlog.broker.peers.wire import Addressed, Beat
+from quorumlog.broker.peers.wire import Addressed, Beat, Claim
 from quorumlog.protocol.requests import Append, Call
 
+from .checks.violation import Violation
 from .cluster import simulated
 from .network import Port, address_of
 from .process import Process
@@ -53,3 +54,13 @@ async def test_frames_show_what_clients_and_brokers_sent(cluster):
     assert {Beat, Addressed} <= {type(frame.message) for frame in frames}
     appends = [f for f in frames if isinstance(f.message, Call) and isinstance(f.message.request, Append)]
     assert {frame.target for frame in appends if frame.source == "client1"} == {2}
+
+
+def test_frame_that_a_peer_cannot_decode_fails_the_run():
+    @simulated()
+    async def run(cluster):
+        cluster[1].node.mesh.tell(2, Claim("no partition", 1))
+        await trio.sleep(1)
+
+    with pytest.raises(Violation, match="brokers understand each other"):
+        run()

@@ -18,6 +18,7 @@ from ..damage import watching_damage
 from .groups import WatchedGroups
 from .history import History
 from .ledger import Ledger
+from .links import watching_links
 from .promises import Promises
 from .violation import Violation
 from .watch import ReplicaWatch
@@ -39,6 +40,7 @@ class Referee:
         count = self._cluster.trace.count
         with (
             watching_damage(self._cluster),
+            watching_links(),
             _after(Partition, "__init__", lambda partition, _: self._opened(partition)),
             _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
             _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
