@@ -28,7 +28,7 @@ test_another = test_one
 
 def test_cluster_offers_exactly_these_members():
     members = {name for name in dir(LocalCluster()) if not name.startswith("_")}
-    assert members == {"address", "kill", "start", "pause", "resume", "leader"}
+    assert members == {"address", "add", "kill", "start", "pause", "resume", "leader"}
 
 
 def test_broker_can_be_paused_killed_and_started_with_its_data():

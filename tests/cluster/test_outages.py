@@ -148,6 +148,7 @@ def test_status_follows_a_cluster_from_healthy_to_no_quorum(cluster, client, top
     [partition] = healthy["partitions"]
     assert sorted(partition.pop("in_sync")) == [1, 2, 3]
     assert partition.pop("term") >= 1
+    assert partition.pop("lag").keys() == {"1", "2", "3"}
     assert partition == {
         "topic": topic,
         "partition": 0,
