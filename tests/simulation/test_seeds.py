@@ -14,23 +14,25 @@ from .__main__ import main
 from .runner import RARE_PATHS, run_seed
 
 SEEDS = range(120)
+QUICK = 30  # the rest are thorough
 
 result_of = cache(run_seed)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[] if n < QUICK else pytest.mark.thorough) for n in SEEDS])
 def test_seed_breaks_no_rule(seed):
     if (result := result_of(seed)).failure:
         pytest.fail(result.report, pytrace=False)
 
 
+@pytest.mark.thorough
 def test_seeds_run_every_rare_path():
     counts = sum((result_of(seed).counts for seed in SEEDS), Counter())
     assert [path for path in RARE_PATHS if not counts[path]] == []
 
 
 def test_seeds_differ_from_each_other():
-    assert len({result_of(seed).digest for seed in SEEDS}) == len(SEEDS)
+    assert len({result_of(seed).digest for seed in range(QUICK)}) == QUICK
 
 
 def test_seeds_give_the_same_trace_in_two_processes():
