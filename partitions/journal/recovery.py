@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from itertools import zip_longest
 
 from ..raft.entries import Entry, Snapshot, TermStart
+from .bridging import scan_sealed
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory, StoredSnapshot
 from .errors import Damaged, Forgotten
 from .formats import FILE_HEADER_BYTES, SEGMENT
@@ -122,7 +123,7 @@ class Recovery:
                 elif self._sidecars.load_outline(segment):
                     self._glance_at(segment)
                 else:
-                    segment.scan_all(end_index, self._lost)
+                    scan_sealed(segment, self._directory.segment(end_index, 0), self._lost, self._term_before_last)
             except FileNotFoundError:
                 raise self._cut_short(Rot.of_file(segment.file.path, "is missing")) from None
             end, path, durable_index = segment.end, segment.file.path, (end_index or self._mark.last_index + 1) - 1
@@ -132,6 +133,13 @@ class Recovery:
                 )
                 raise self._cut_short(Rot(fault, path, end.index, end.offset))
             position = end.position
+
+    def _term_before_last(self) -> int:
+        """Of the entry before the segment that is being checked."""
+        *earlier, last = self._segments
+        if earlier:
+            return earlier[-1].terms[-1].term
+        return self._directory.read_snapshot(last.first_index - 1).snapshot.term
 
     def _glance_at(self, segment: Segment) -> None:
         """Its entries are checked only when they are read or scrubbed."""

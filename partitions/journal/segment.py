@@ -1,7 +1,7 @@
 """One file of consecutive entries, and the sparse index that finds an entry in it."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from operator import attrgetter
@@ -54,6 +54,7 @@ class Segment:
         self.end = Point(first_index, FILE_HEADER_BYTES, position)
         self.terms: list[TermStart] = []
         self.points = [self.end]  # emptied once the sidecar has them
+        self.size_is_known = True  # not if its last entries are lost, since the file may have been cut short
 
     @property
     def empty(self) -> bool:
@@ -87,9 +88,30 @@ class Segment:
                 self._note(entry, frames.offset - self.end.offset)
                 yield entry
 
-    def scan_all(self, end_index: int, lost: Container[int] = ()) -> None:
-        for _ in self.scan(end_index, lost):
+    def scan_all(self, end_index: int) -> None:
+        for _ in self.scan(end_index):
             pass
+
+    def readable(self, end_index: int) -> Generator[tuple[int, Entry], None, None]:
+        """The intact entries that can be found past `end`, each after its offset. It takes none of them in."""
+        with self.file.use() as file:
+            frames = FrameReader(file, self.file.path, self.end.offset, file.size(), POINT_SPACING_BYTES)
+            for index in range(self.end.index, end_index):
+                try:
+                    yield frames.offset, frames.take(index, _ENTRY)
+                except Rot:
+                    if not frames.skip_damaged(index):
+                        return
+
+    def pass_over(self, term: int, index: int, offset: int | None, after: ApplicationEntry) -> None:
+        """Take in lost entries of one term, up to the one at `index` and `offset`, or with no offset up to the end."""
+        if offset is None:
+            self.size_is_known = False
+            with self.file.use() as file:
+                offset = file.size()
+        positions, time_ms = (self.end.position, after.lowest_position - 1), after.append_ms
+        self._note(ApplicationEntry(self.end.index, term, *positions, time_ms, time_ms, False, []), 0)
+        self.end = msgspec.structs.replace(self.end, index=index, offset=offset)
 
     def truncated(self, index: int) -> "Segment":
         """Durably cut the file before `index`. Readers keep this object, and the writer goes on with the result."""
@@ -200,8 +222,11 @@ class Segment:
 
     def _frames(self, file: File, points: list[Point], start: Point, last_index: int, max_bytes: int) -> FrameReader:
         after = bisect_right(points, last_index, key=_INDEX)
-        stop = points[after] if after < len(points) else self.end
-        return FrameReader(file, self.file.path, start.offset, stop.offset, POINT_SPACING_BYTES + max_bytes)
+        if after < len(points):
+            stop_offset = points[after].offset
+        else:
+            stop_offset = self.end.offset if self.size_is_known else file.size()
+        return FrameReader(file, self.file.path, start.offset, stop_offset, POINT_SPACING_BYTES + max_bytes)
 
     def _stand_in(self, file: File, frames: FrameReader) -> ApplicationEntry | None:
         """Only an entry that held records will do: any other might have begun a term or changed the configuration."""

@@ -43,6 +43,8 @@ class Sidecars:
 
     def save(self, segment: Segment) -> None:
         """Move the sparse index out of memory. If the disk is full it stays there, and the log works on."""
+        if not segment.size_is_known:
+            return
         frames = FrameWriter(SIDECAR.header)
         frames.add(segment.first_index, _Outline(segment.end, segment.terms))
         frames.add(segment.first_index, segment.points)
