@@ -47,7 +47,7 @@ class Visitor:
 
     async def secure(self, context: ssl.SSLContext) -> None:
         if (stream := await accept_tls(self.stream, context)) is None:
-            cure = "connect with --tls-ca FILE or --tls, or with tls= in Python"
+            cure = "a client needs --tls-ca FILE or --tls (tls= in Python), and a broker --tls-cert and --tls-key"
             raise Refused(Unwelcome(f"this port speaks only TLS: {cure}", denied="tls"))
         self.stream = stream
 

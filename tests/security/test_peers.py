@@ -119,6 +119,12 @@ async def test_mismatch_of_tls_is_refused_at_once_with_the_reason(cluster, rig, 
     await check("does not speak TLS", via=1)
 
 
+@simulated()
+async def test_broker_without_tls_is_told_of_its_own_flags(cluster, rig):
+    for hello in hellos_of_brokers(cluster):
+        assert "a broker --tls-cert and --tls-key" in await refusal_of(rig.dialler(cluster, Credentials()), hello)
+
+
 @pytest.mark.thorough
 @simulated()
 async def test_nothing_crosses_the_network_in_the_clear(cluster, rig):
