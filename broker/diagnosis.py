@@ -1,7 +1,7 @@
 """What is wrong with the cluster as a whole, from what its brokers say of their replicas."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..partitions.problems import CRITICAL, NOTICE, WARNING
 from ..protocol.cluster import BrokerStatus, PartitionStatus, Problem
@@ -10,6 +10,10 @@ _NAMED = 3  # partitions in one message
 _PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica
 _ELECT = "bring a majority of replicas up and in touch; if it is lost for good, see `quorumlog cluster force-recover`"
 _CATCH_UP = "a replica catches up by itself while its broker is up; if it does not, see that broker's log and disk"
+_REGAIN = (
+    "if `quorumlog cluster moves` shows none on the way, add a broker with `quorumlog serve --join`,"
+    " or ask for fewer with `quorumlog topic alter TOPIC --replicas N`"
+)
 
 
 def diagnose(
@@ -17,10 +21,14 @@ def diagnose(
     catalog: PartitionStatus,
     groups: PartitionStatus,
     partitions: list[PartitionStatus],
+    due: Mapping[tuple[str, int], int],
     noted: list[Problem],
 ) -> list[Problem]:
-    """All problems, the gravest first. `noted` are those that the brokers have found in themselves."""
-    problems = [*_of_brokers(brokers), *_of_system(catalog, groups), *_of_topics(partitions), *_abridged(noted)]
+    """All problems, the gravest first. `noted` are those that the brokers have found in themselves.
+
+    `due` is how many replicas each partition should have by now, by its topic and number.
+    """
+    problems = [*_of_brokers(brokers), *_of_system(catalog, groups), *_of_topics(partitions, due), *_abridged(noted)]
     return sorted(problems, key=lambda it: {CRITICAL: 0, NOTICE: 2}.get(it.severity, 1))
 
 
@@ -41,12 +49,14 @@ def _of_system(catalog: PartitionStatus, groups: PartitionStatus) -> Iterator[Pr
         yield Problem("system_under_replicated", WARNING, message, _CATCH_UP)
 
 
-def _of_topics(partitions: list[PartitionStatus]) -> Iterator[Problem]:
+def _of_topics(partitions: list[PartitionStatus], due: Mapping[tuple[str, int], int]) -> Iterator[Problem]:
     if leaderless := [it for it in partitions if it.leader is None]:
         yield Problem("leaderless", CRITICAL, _partitions(leaderless, "without a leader"), _ELECT)
     if lagging := _lagging(partitions):
         message = _partitions(lagging, f"out of sync on {_brokers_behind(lagging)}")
         yield Problem("under_replicated", WARNING, message, _CATCH_UP)
+    if short := [it for it in partitions if len(it.replicas) < due[it.topic, it.partition]]:
+        yield Problem("short_of_replicas", WARNING, _partitions(short, "short of replicas"), _REGAIN)
 
 
 def _abridged(noted: list[Problem]) -> Iterator[Problem]:

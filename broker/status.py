@@ -101,7 +101,12 @@ class Surveyor:
         groups = _combine("the store of groups", GROUPS, order, reports[GROUPS])
         brokers = self._directory.describe(answers)
         noted = [problem for broker in sorted(answers) for problem in answers[broker].problems]
-        problems = diagnose(brokers, catalog, groups, partitions, noted)
+        due = {  # replicas that have just been asked for are not missing
+            (name, partition.number): min(placement.replicas, placement.former_replicas or placement.replicas)
+            for name, topic in state.named.items()
+            for partition, placement in topic.partitions()
+        }
+        problems = diagnose(brokers, catalog, groups, partitions, due, noted)
         return ClusterStatus(self._cluster_id, catalog.leader, brokers, partitions, problems)
 
 

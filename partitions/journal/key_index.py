@@ -3,14 +3,16 @@
 It holds committed records only. It may be behind the replica, or after a power cut ahead of it.
 
 SQLite does not notice a changed value, and a wrong version would let two writers win. So each key has a summary, apart
-from its records, and nothing is said of a key unless the two agree.
+from its records, and nothing is said of a key unless the two agree. A long history is compared with its summary only
+once, so each record also names the key's record before it, and a read follows that chain.
 """
 
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from itertools import islice
 from pathlib import Path, PurePath
 
 from sqlite_utils import Database
@@ -20,13 +22,14 @@ FORMAT_VERSION = 1
 
 _DIGEST_BYTES = 32
 _MODULUS = 1_000_003  # a prime, so that a change to any one byte of a position shows in a sum that cannot overflow
-_LONG_HISTORY = 128  # records; a key with more is checked once, and not at every use
+_LONG_HISTORY = 128  # records; a key with more is summed once, and its version remembered
 _MAX_CHECKED_KEYS = 100_000
 _TABLES = [
-    "CREATE TABLE records (key BLOB, position INTEGER, PRIMARY KEY (key, position)) WITHOUT ROWID",
+    "CREATE TABLE records (key BLOB, position INTEGER, previous INTEGER, PRIMARY KEY (key, position)) WITHOUT ROWID",
     "CREATE TABLE summaries (key BLOB PRIMARY KEY, version INTEGER, checksum INTEGER, newest INTEGER) WITHOUT ROWID",
     "CREATE TABLE progress (end_position INTEGER, complement INTEGER)",
 ]
+_ADD_RECORD = "INSERT INTO records VALUES (?1, ?2, coalesce(?3, (SELECT newest FROM summaries WHERE key = ?1), -1))"
 # SQLite trusts the order of its rows, so a search for a key can give rows that are not that key's.
 _SUMMARISE = f"""
 SELECT count(*), total(+key IS :key AND typeof(position) = 'integer'), coalesce(sum(position % {_MODULUS}), 0)
@@ -83,7 +86,7 @@ class KeyIndex:
         self._others = others
         self._path = Path(directory, FILE_NAME)
         self._opened: Database | None = None
-        self._checked_keys: set[bytes] = set()
+        self._checked_versions: dict[bytes, int] = {}
 
     def open(self) -> None:
         """Before the first use, and again after each `rest`."""
@@ -104,11 +107,13 @@ class KeyIndex:
         """Each record's short key and position, for all with a key from the old end up to the new."""
         database = self._database
         summaries: dict[bytes, tuple[bytes, int, int, int]] = {}
+        rows = []
         for key, position in records:
-            _, count, checksum, _ = summaries.get(key) or (key, 0, 0, 0)
+            _, count, checksum, previous = summaries.get(key) or (key, 0, 0, None)
+            rows.append((key, position, previous))
             summaries[key] = key, count + 1, checksum + position % _MODULUS, position
         with database.atomic():
-            database.conn.executemany("INSERT INTO records VALUES (?, ?)", records)
+            database.conn.executemany(_ADD_RECORD, rows)
             database.conn.executemany(
                 "INSERT INTO summaries VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET newest = excluded.newest,"
                 " version = version + excluded.version, checksum = checksum + excluded.checksum",
@@ -116,21 +121,26 @@ class KeyIndex:
             )
             database.execute("UPDATE progress SET end_position = ?, complement = ?", [end_position, ~end_position])
         self.end_position = end_position
+        for key in summaries.keys() & self._checked_versions.keys():
+            self._checked_versions[key] += summaries[key][1]
 
     def version(self, key: bytes) -> int:
-        return self._check(short_key(key))
+        return self._check(short_key(key))[0]
 
     def positions(self, key: bytes, start: int, end: int, limit: int) -> list[int]:
-        self._check(key := short_key(key))
-        query = "SELECT position FROM records WHERE key = ? AND position >= ? AND position < ? ORDER BY 1 LIMIT ?"
-        return [position for (position,) in self._database.execute(query, [key, start, end, limit])]
+        return list(islice(self._walk(short_key(key), start, end), limit))
 
     def first_of_last(self, key: bytes, end: int, last: int) -> int:
         """The position of the first of the key's `last` records before `end`, or `end` if there are none."""
-        self._check(key := short_key(key))
+        key = short_key(key)
         newest = "SELECT position FROM records WHERE key = ? AND position < ? ORDER BY 1 DESC LIMIT ?"
-        (first,) = self._database.execute(f"SELECT min(position) FROM ({newest})", [key, end, last]).fetchone()
-        return end if first is None else int(first)
+        query = f"SELECT coalesce(CAST(min(position) AS INTEGER), ?), count(*) FROM ({newest})"
+        start, count = self._database.execute(query, [end, key, end, last]).fetchone()
+        walk = self._walk(key, start if count == last else 0, end)
+        first = next(walk, end)
+        if (first < end) + sum(1 for _ in walk) != count:
+            raise self._damaged("a key's last records")
+        return first
 
     def rest(self) -> None:
         """It may be closed to make room for another."""
@@ -150,7 +160,7 @@ class KeyIndex:
 
     def _shut(self) -> None:
         database, self._opened = self._opened, None
-        self._checked_keys.clear()
+        self._checked_versions.clear()
         if database is not None:
             database.close()
 
@@ -178,22 +188,44 @@ class KeyIndex:
                 return end_position
         raise self._damaged("its end position")
 
-    def _check(self, key: bytes) -> int:
-        """Returns the short key's version."""
+    def _walk(self, key: bytes, start: int, end: int) -> Iterator[int]:
+        """The short key's positions. Each is given only once the next record, or the summary, has named it too."""
+        _, newest = self._check(key)
+        query = "SELECT position, previous, +key IS ?1 FROM records WHERE key = ?1 AND position >= ?2 ORDER BY 1"
+        held = None
+        for position, previous, is_own in self._database.execute(query, [key, start]):
+            if not (is_own and type(position) is type(previous) is int):
+                raise self._damaged("a record")
+            if not (previous < start <= position if held is None else previous == held):
+                raise self._damaged("the chain of a key's records")
+            if held is not None:
+                if held >= end:
+                    return
+                yield held
+            held = position
+        if not (newest < start if held is None else newest == held):
+            raise self._damaged("the end of a key's records")
+        if held is not None and held < end:
+            yield held
+
+    def _check(self, key: bytes) -> tuple[int, int]:
+        """Returns the short key's version, and its newest position or -1."""
         execute = self._database.execute
         summary = execute("SELECT version, checksum, newest FROM summaries WHERE key = ?", [key]).fetchone()
         version, checksum, newest = summary or (0, 0, None)
         # Another key's damaged row can send a search astray. If one finds both ends of this key, it finds all between.
         if execute("SELECT max(position) FROM records WHERE key = ?", [key]).fetchone() != (newest,):
             raise self._damaged("the order of its records")
-        if key not in self._checked_keys:
+        if self._checked_versions.get(key, version) != version:
+            raise self._damaged("a key's version")
+        if key not in self._checked_versions:
             if execute(_SUMMARISE, {"key": key}).fetchone() != (version, version, checksum):
                 raise self._damaged("a key's records")
             if version > _LONG_HISTORY:
-                if len(self._checked_keys) >= _MAX_CHECKED_KEYS:
-                    self._checked_keys.clear()
-                self._checked_keys.add(key)
-        return int(version)
+                if len(self._checked_versions) >= _MAX_CHECKED_KEYS:
+                    self._checked_versions.clear()
+                self._checked_versions[key] = version
+        return int(version), -1 if newest is None else newest
 
     def _damaged(self, part: str) -> sqlite3.DatabaseError:
         return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")

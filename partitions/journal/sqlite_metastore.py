@@ -87,6 +87,9 @@ class SqliteMetastore:
         try:
             database = Database(connection, execute_plugins=False)
             (version,) = database.execute("PRAGMA user_version").fetchone()
+            # Every format keeps a second copy, less one, so that rot cannot pass for a newer format.
+            if version and database.execute("PRAGMA application_id").fetchone() != (version - 1,):
+                raise Damaged(f"{self._path} has a damaged format version")
             if version > FORMAT_VERSION:
                 raise newer_format(self._path, version, FORMAT_VERSION)
             # The checkpoint makes durable a commit that a killed process wrote and never synced.
@@ -97,6 +100,7 @@ class SqliteMetastore:
                     database.table("identity").create(_COLUMNS, pk="key")
                     database.table("replicas").create(_COLUMNS, pk="key")
                     database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
+                    database.execute(f"PRAGMA application_id={FORMAT_VERSION - 1}")
         except BaseException:
             connection.close()
             raise

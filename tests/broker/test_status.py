@@ -2,6 +2,7 @@
 
 from quorumlog.broker.cli.status import faults_of
 from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.requests import RemoveBroker
 from tests.simulation.cluster import simulated
 
 
@@ -34,6 +35,26 @@ async def test_each_loss_is_named_with_its_cure(cluster):
         status = await log.status()
         assert kinds(status) == ["no_controller", "no_coordinator", "leaderless", "broker_down", "broker_down"]
         assert status.controller is None
+
+
+@simulated()
+async def test_topic_is_short_of_replicas_from_the_removal_of_a_dead_broker_until_either_cure(cluster):
+    async with cluster.client(only=1) as log:
+        await log.create_topic("a")
+        await log.create_topic("b")
+        cluster[3].kill()
+        await status_when(log, lambda it: "broker_down" in kinds(it))
+        await log.create_topic("c", replicas=2)
+        await log._request(RemoveBroker(3))
+        status = await status_when(log, lambda it: len(it.brokers) == 2 and set(kinds(it)) <= {"short_of_replicas"})
+        assert faults_of(status) == ["2 partitions short of replicas (a/0, b/0)"]
+        assert "--join" in status.problems[0].cure and "--replicas" in status.problems[0].cure
+        await log.alter_topic("a", replicas=2)
+        assert faults_of(await log.status()) == ["1 partition short of replicas (b/0)"]
+        cluster.add().start()
+        await status_when(log, lambda it: not it.problems)
+        await log.alter_topic("c", replicas=3)
+        assert "short_of_replicas" not in kinds(await log.status())
 
 
 @simulated()

@@ -6,8 +6,6 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import combinations
 
-_USER_VERSION = range(60, 64)  # in an SQLite file. A flip there reads as a newer format, which is rightly refused.
-
 
 def flip_segments(world, broker):
     """This one is fit for a broker that is running."""
@@ -26,7 +24,7 @@ def flip(world, broker):
 def flip_promises(world, broker):
     """Most of each file is unused, so it takes many flips to hit a term, a vote or a mark."""
     path = world.random.choice([broker.directory / "metastore.db", broker.directory / "marks"])
-    _flip(world, path, bits=20, spared=_USER_VERSION if path.suffix == ".db" else ())
+    _flip(world, path, bits=20)
 
 
 def truncate(world, broker):
@@ -87,10 +85,10 @@ def _draw(world, broker, pattern):
     return world.random.choice([paths[-1], world.random.choice(paths)])
 
 
-def _flip(world, path, bits=1, spared=()):
+def _flip(world, path, bits=1):
     with path.open("r+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
-        offsets = [at for at in world.random.sample(range(size), min(bits, size)) if at not in spared]
+        offsets = world.random.sample(range(size), min(bits, size))
         for offset in offsets:
             [byte] = os.pread(file.fileno(), 1, offset)
             os.pwrite(file.fileno(), bytes([byte ^ 1 << world.random.randrange(8)]), offset)

@@ -35,6 +35,22 @@ def test_topic_is_created_described_altered_and_deleted(web):
         assert web.error(404, method, missing)["code"] == "topic_not_found"
 
 
+def test_topic_gains_partitions_and_changes_its_replicas(web):
+    made = web.call("POST", "/v1/topics", {"name": new_name(), "replicas": 1}, status=201)
+    path = f"/v1/topics/{made['name']}"
+    assert web.call("PATCH", path, {"partitions": 2}) == made | {"partitions": 2}
+    assert web.call("PATCH", path, {"replicas": 2}) == made | {"partitions": 2, "replicas": 2}
+    wait_until(lambda: [len(it["in_sync"]) for it in web.get(path)["partition_status"]] == [2, 2])
+    for field, number, why in [
+        ("partitions", 1, "can only grow"),
+        ("replicas", 4, "each replica needs a broker"),
+        *((field, number, field) for field in ("partitions", "replicas") for number in (0, None)),
+    ]:
+        assert why in web.error(400, "PATCH", path, {field: number})["message"]
+    assert (web.get(path)["partitions"], web.get(path)["replicas"]) == (2, 2)
+    web.call("DELETE", path, status=204)
+
+
 def test_binary_and_non_ascii_data_survive_every_route(cluster, client, web):
     topic = client.create_topic(new_name(), index_keys=True).name
     headers = (("ünï", TEXT.encode()), ("raw", BINARY), ("raw", None), ("", b""))

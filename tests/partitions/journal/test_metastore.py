@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from itertools import product
 from random import Random
 
 import pytest
@@ -33,7 +34,7 @@ def save_then_run(path, statement):
     with closing(SqliteMetastore(path)) as metastore:
         metastore.save(IDENTITY, ROWS[:2])
     with closing(sqlite3.connect(path)) as connection, connection:
-        connection.execute(statement)
+        connection.executescript(statement)
 
 
 def test_new_metastore_is_empty(reopen):
@@ -95,8 +96,17 @@ def test_flipped_bit_outside_the_rows_is_damage(path, old, new):
         metastore.load()
 
 
+def test_flipped_bit_in_the_version_or_its_copy_is_damage(path):
+    save_then_run(path, "SELECT 1")
+    good = path.read_bytes()
+    for at, bit in product([*range(60, 64), *range(68, 72)], range(8)):
+        path.write_bytes(good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :])
+        with closing(SqliteMetastore(path)) as metastore, pytest.raises(Damaged, match=str(path)):
+            metastore.load()
+
+
 def test_newer_format_is_refused_by_name(path):
-    save_then_run(path, "PRAGMA user_version=2")
+    save_then_run(path, "PRAGMA user_version=2; PRAGMA application_id=1")
     with closing(SqliteMetastore(path)) as metastore, pytest.raises(StorageError, match=f"{path} has format version 2"):
         metastore.load()
 
