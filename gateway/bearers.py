@@ -39,21 +39,21 @@ class Bearers(Generic[W]):
         await bearer.opened.wait()
         return bearer
 
-    async def reach(self, token: str | None, patience_s: float) -> tuple[W, Welcome]:
+    async def reach(self, token: str | None, patience_s: float, *, hasty: bool = False) -> tuple[W, Welcome]:
         """Raises Unauthenticated or Unreachable. A cluster that has no tokens is reached by one way for all."""
         if token is not None and not (await self.anonymous()).pool.token_refused:
             with suppress(Unauthenticated):
-                return await self._reach(None, patience_s)
+                return await self._reach(None, patience_s, hasty)
         if token is not None and not TOKEN.fullmatch(token):
             raise Unauthenticated("the token is malformed: it must be up to 512 ASCII characters with no space")
-        return await self._reach(token, patience_s)
+        return await self._reach(token, patience_s, hasty)
 
-    async def _reach(self, token: str | None, patience_s: float) -> tuple[W, Welcome]:
+    async def _reach(self, token: str | None, patience_s: float, hasty: bool) -> tuple[W, Welcome]:
         bearer = self._bearer(token)
         bearer.askers += 1
         try:
             await bearer.opened.wait()
-            return bearer.way, (await bearer.pool.reach(patience_s)).welcome
+            return bearer.way, (await bearer.pool.reach(patience_s, hasty=hasty)).welcome
         finally:
             bearer.askers -= 1
             if token is not None and not bearer.askers and not (bearer.opened.is_set() and bearer.pool.was_welcomed):

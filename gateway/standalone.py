@@ -34,7 +34,7 @@ from .upstream import NO_BROKER, Upstream
 
 _HELLOS = Decoder(ClientHello)
 _POLL_S = 0.1
-_PATIENCE_S = 2.0  # before the wait for a first broker is logged, or a new client is told of it
+_PATIENCE_S = 2.0  # before the wait for a first broker is logged, or a new client is told that none answers
 _ONLY_CLIENTS = "this is a gateway, which takes only clients"
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ class StandaloneGateway:
 
     async def _gateway_for(self, token: str | None) -> Gateway:
         try:
-            relay, _ = await self._bearers.reach(token, _PATIENCE_S)
+            relay, _ = await self._bearers.reach(token, _PATIENCE_S, hasty=True)
         except Unreachable as error:
             raise Unreachable(f"the gateway {error}", passing=error.passing) from None
         if (me := relay.upstream.welcome()) is None:

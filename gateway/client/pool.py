@@ -1,5 +1,7 @@
 """The client's connections. Nothing here makes a caller wait: dialling goes on in the background."""
 
+from collections.abc import Callable
+
 import anyio
 from msgspec.structs import replace
 
@@ -42,6 +44,7 @@ class Pool:
         self._problems: dict[Address, Unwelcome] = {}
         self._failed: set[Address] = set()  # in the present search
         self._waiters: dict[Callback, None] = {}
+        self._hasty: dict[Callable[[str | None], None], None] = {}
         self._seeking = False
 
     def learn(self, addresses: dict[int, str]) -> None:
@@ -81,13 +84,14 @@ class Pool:
     def forget(self, callback: Callback) -> None:
         self._waiters.pop(callback, None)
 
-    async def reach(self, patience_s: float) -> Connection:
-        """Any connection. Raises Unauthenticated or Unreachable."""
+    async def reach(self, patience_s: float, *, hasty: bool = False) -> Connection:
+        """Any connection. Raises Unauthenticated or Unreachable; if `hasty`, as soon as every address has failed."""
 
         def start(done: Done[None]) -> Callback:
             def give_up() -> None:
                 self._scheduler.cancel(watch)
                 self.forget(connected)
+                self._hasty.pop(expire, None)
 
             def connected() -> None:
                 give_up()
@@ -99,6 +103,8 @@ class Pool:
                 done(Unauthenticated(problem) if self.token_refused else Unreachable(problem, passing=reason is None))
 
             watch = self._scheduler.watch(deadline, expire)
+            if hasty:
+                self._hasty[expire] = None
             self.notify(connected)
             return give_up
 
@@ -142,6 +148,8 @@ class Pool:
                         await dial.wait()
             if not self._open() and self._failed.issuperset(self._candidates()):
                 self._end_if_hopeless([self._problems[address] for address in self._candidates()])
+                for expire in list(self._hasty):
+                    expire(None)
             if self._waiters:
                 await backoff.sleep()
         self._seeking = False
