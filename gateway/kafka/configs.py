@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ...protocol.cluster import Topic, TopicSettings
 from ...protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
-from ...protocol.replies import Topics
 from ...protocol.requests import AlterTopic
 from .errors import Error, Refusal
 from .session import Session, for_each
@@ -82,8 +81,7 @@ async def _alter(session: Session, request: Message, incremental: bool, resource
             changes[it.name] = it.value if operation == _SET else None
         settings = configured(_DEFAULTS, changes, topic.replicas)
         changed = {field: getattr(settings, field) or 0 for name, field in _SETTABLE.items() if name in changes}
-        if not request.validate_only:
-            await session.ask(AlterTopic(topic.id, **changed), Topics)
+        await session.change(topic.name, AlterTopic(topic.id, **changed), request.validate_only)
     except Refusal as refusal:
         return _result(resource) | refusal.fields()
     return _result(resource)

@@ -72,6 +72,7 @@ _ERRORS = {
     Code.TOPIC_EXISTS: Error.TOPIC_ALREADY_EXISTS,
     Code.TOO_LARGE: Error.MESSAGE_TOO_LARGE,
     Code.BAD_TIMESTAMP: Error.INVALID_TIMESTAMP,
+    Code.DAMAGED: Error.CORRUPT_MESSAGE,  # consumers would retry a storage error in silence
     Code.OLD_EPOCH: Error.INVALID_PRODUCER_EPOCH,
     Code.SEQUENCE_GAP: Error.OUT_OF_ORDER_SEQUENCE_NUMBER,
     Code.FORGOTTEN: Error.OUT_OF_ORDER_SEQUENCE_NUMBER,  # the code for a duplicate would pass for an acknowledgement

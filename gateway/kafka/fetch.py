@@ -200,15 +200,21 @@ class Fetcher:
         except Refusal as refusal:
             self._fail(part, refusal.code)
             return []
-        if not fetched.batches:
-            part.error = Error.OFFSET_OUT_OF_RANGE if part.position < fetched.start else Error.NOT_LEADER_OR_FOLLOWER
-        return fetched.batches
+        if part.position < fetched.start:
+            part.error = Error.OFFSET_OUT_OF_RANGE
+        elif part.position >= fetched.end:  # a follower that lags has answered
+            part.error = Error.NOT_LEADER_OR_FOLLOWER
+        elif not fetched.batches or Envelope.of(fetched.batches[0]).first_position > part.position:
+            part.error = Error.CORRUPT_MESSAGE  # every replica has lost it
+        return [] if part.error else fetched.batches
 
     async def _take(self, part: _Part, batches: Sequence[bytes]) -> None:
         chosen: list[tuple[Envelope, bytes]] = []
         native_bytes = 0
         for batch in batches:
             envelope = Envelope.of(batch)
+            if envelope.first_position > part.position:  # a client would pass over lost records without a word
+                break
             native = envelope.payload_format != KAFKA_FORMAT
             size_bytes = _size_as_kafka(envelope) if native else len(body_of(batch))
             if self._taken_bytes and size_bytes > min(part.room_bytes, self._room_bytes - self._taken_bytes):

@@ -9,7 +9,6 @@ from ...protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind
 from ...protocol.cluster import Topic
 from ...protocol.errors import Rejected
 from ...protocol.kafka_batch import (
-    CODEC_MASK,
     KAFKA_HEADER_BYTES,
     BadTimestamp,
     Corrupt,
@@ -26,7 +25,6 @@ from .wire import Message, Response
 
 _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkafka would otherwise not compress
 _BATCHES_AT_ONCE = 64  # before other tasks get a turn
-_COMPRESSED_WEIGHT = 32  # a few bytes may cost a partition's task a tenth of a second, and woken tasks run in a row
 _UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
 _MAX_UNSETTLED = 20_000
 _MAX_NAME_CHARACTERS = 255  # no topic has a longer one
@@ -82,8 +80,7 @@ class Producer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._unsettled: dict[_Place, _Unsettled] = {}  # the earliest since a batch was written there
-        self._weight = 0  # of the batches since other tasks had a turn
-        self._last_place: _Place | None = None
+        self._batches = 0
 
     async def init_producer_id(self, request: Message, version: int) -> Response:
         if request.transactional_id is not None:
@@ -103,8 +100,8 @@ class Producer:
                     self._propose(production, topic, (wanted.name, part.index), part.records or b"", outcome)
                 except Refusal as error:
                     outcome |= error.fields()
-                if self._weight >= _BATCHES_AT_ONCE:
-                    self._weight = 0
+                self._batches += 1
+                if self._batches % _BATCHES_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()
         production.settle()
         return production
@@ -113,8 +110,6 @@ class Producer:
         self, production: Production, topic: Topic | Refusal, place: _Place, records: bytes, outcome: Response
     ) -> None:
         header = KafkaHeader.of(records) if len(records) >= KAFKA_HEADER_BYTES else None
-        heavy = header and header.attributes & CODEC_MASK and place != self._last_place
-        self._weight, self._last_place = self._weight + (_COMPRESSED_WEIGHT if heavy else 1), place
         own, follows = None, False
         if header and header.producer_id >= 0:  # before any refusal, since the producer may send this one again
             own = _Unsettled((header.producer_id, header.epoch), header.sequence, self._session.clock.now())
@@ -130,7 +125,7 @@ class Producer:
         self._session.caller.route(Append(partition, envelope.wrap(records)), answered)
 
     def _follows_unsettled(self, place: _Place, batch: _Unsettled) -> bool:
-        """A partition lets a producer that it does not know begin anywhere, so a second batch could pass the first."""
+        """A partition lets a producer that it does not know begin anywhere on a retry, and both may be retries."""
         if (first := self._unsettled.get(place)) and first.precedes(batch):
             return True
         if len(self._unsettled) >= _MAX_UNSETTLED:

@@ -15,8 +15,8 @@ from ...protocol.cluster import Topic
 from ...protocol.errors import Rejected
 from ...protocol.ids import PartitionId
 from ...protocol.limits import MAX_BATCH_BYTES, check_topic_name
-from ...protocol.replies import Failure, Reply, Routes
-from ...protocol.requests import CALLS, Call, Locate, Request
+from ...protocol.replies import Done, Failure, Reply, Routes, Topics
+from ...protocol.requests import CALLS, AlterTopic, Call, CheckAdmin, CreateTopic, Locate, Request
 from ..admission import Limits
 from ..caller import Caller
 from .errors import PASSING, Error, Refusal, refusal_for
@@ -77,6 +77,13 @@ class Session:
             await self.clock.sleep(_RETRY_S)
         assert isinstance(reply, expected)
         return reply
+
+    async def change(self, name: str, request: CreateTopic | AlterTopic, validate_only: bool) -> None:
+        """One that is only validated needs the same right. Raises Refusal."""
+        if validate_only:
+            await self.ask(CheckAdmin(name), Done)
+        else:
+            await self.ask(request, Topics)
 
     async def locate(self, name: str, *, fresh: bool = False, create: bool = False) -> Routes:
         try:

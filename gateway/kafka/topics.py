@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from ...protocol.cluster import TopicSettings
 from ...protocol.ids import new_id
 from ...protocol.limits import MAX_TOPIC_PARTITIONS
-from ...protocol.replies import Done, Layout, Topics
+from ...protocol.replies import Done, Layout
 from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, GetLayout
 from .configs import configured
 from .errors import Error, Refusal
@@ -32,9 +32,9 @@ async def create_topics(session: Session, request: Message, version: int) -> Res
             raise Refusal(Error.INVALID_REPLICATION_FACTOR, f"each replica needs a broker: {cure}")
         changes = {it.name: it.value for it in wanted.configs}
         settings = configured(TopicSettings(), changes, replicas or min(brokers, _DEFAULT_REPLICAS))
+        creation = CreateTopic(wanted.name, new_id(session.service.random), partitions, replicas, settings)
+        await session.change(wanted.name, creation, request.validate_only)
         if not request.validate_only:
-            topic_id = new_id(session.service.random)
-            await session.ask(CreateTopic(wanted.name, topic_id, partitions, replicas, settings), Topics)
             await await_leaders(session, wanted.name)
 
     return {"topics": await _each_topic(session, request, request.topics, create)}
@@ -46,8 +46,8 @@ async def create_partitions(session: Session, request: Message, version: int) ->
         _check_partitions(wanted.count, topic.partitions + 1)
         if wanted.assignments:
             raise Refusal(Error.INVALID_REPLICA_ASSIGNMENT, _NO_ASSIGNMENT)
+        await session.change(topic.name, AlterTopic(topic.id, partitions=wanted.count), request.validate_only)
         if not request.validate_only:
-            await session.ask(AlterTopic(topic.id, partitions=wanted.count), Topics)
             await session.locate(wanted.name, fresh=True)
             await await_leaders(session, wanted.name)
 

@@ -28,6 +28,7 @@ from .state import RecordState
 from .versions import IndexedProposal, Versions
 
 MAX_REASON_CHARACTERS = 1000
+_ITEM_WORK_BYTES = 64  # what a record or a header adds to the cost of a check
 
 logger = logging.getLogger(__name__)
 
@@ -107,13 +108,15 @@ class RecordSequencer:
         except Rejected as error:
             kind, reason = Kind.REJECTED, str(error)
         except Unavailable as error:
-            return Admission(None, Failure(Code.UNAVAILABLE, str(error)))
-        return self._log(envelope, batch, kind, reason)
+            return Admission(None, Failure(Code.UNAVAILABLE, str(error)), work_bytes=_work_bytes(envelope))
+        admission = self._log(envelope, batch, kind, reason)
+        admission.work_bytes = _work_bytes(envelope)
+        return admission
 
     def _admit_kafka(self, envelope: Envelope, sent: bytes) -> Admission:
         """Kafka's producers use the sequence of a rejected batch again, so a rejection is not logged."""
         try:
-            check_kafka_batch(envelope, sent)
+            headers = check_kafka_batch(envelope, sent)
         except (Rejected, MissingExtra) as error:
             refusal = Failure(_KAFKA_CODES.get(type(error), Code.REJECTED), str(error))
             return Admission(None, refusal, work_bytes=MAX_BATCH_BYTES)
@@ -123,7 +126,7 @@ class RecordSequencer:
             admission = Admission(None, Failure(Code.REJECTED, _printable(reason).decode()))
         else:
             admission = self._log(envelope, batch, kind, reason)
-        admission.work_bytes = envelope.uncompressed_bytes
+        admission.work_bytes = _work_bytes(envelope, headers)
         return admission
 
     def _log(self, envelope: Envelope, batch: bytes, kind: Kind, reason: str) -> Admission:
@@ -176,6 +179,11 @@ class RecordSequencer:
 
 _KINDS = {Verdict.OK: Kind.RECORDS, Verdict.SKIP: Kind.SKIPPED, Verdict.ERROR: Kind.REJECTED}
 _KAFKA_CODES: dict[type, Code] = {TooLarge: Code.TOO_LARGE, BadTimestamp: Code.BAD_TIMESTAMP}
+
+
+def _work_bytes(envelope: Envelope, headers: int = 0) -> int:
+    """A native batch's headers are decoded as two columns, and cost too little to count."""
+    return min(envelope.uncompressed_bytes, MAX_BATCH_BYTES) + _ITEM_WORK_BYTES * (envelope.count + headers)
 
 
 def _printable(reason: str) -> bytes:

@@ -9,6 +9,7 @@ from ...protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
 from ...protocol.replies import Appended, Code, Failure
 
 MAX_PRODUCERS = 100_000
+_MAX_TURNED_BACK = 10_000
 # One entry moves the log's clock no further than this, so a leader whose date is wrong makes nobody be forgotten.
 _MAX_CLOCK_STEP_MS = 30_000
 
@@ -39,6 +40,7 @@ class Producers:
         self._clock_ms = saved.clock_ms
         self._last_append_ms = saved.last_append_ms
         self._by_id = OrderedDict((producer.id, producer) for producer in saved.producers)  # longest silent first
+        self._turned_back: dict[int, tuple[int, int]] = {}  # epoch and sequence; known to one leader, and never saved
 
     def save(self) -> SavedProducers:
         return SavedProducers(self._clock_ms, self._last_append_ms, list(self._by_id.values()))
@@ -53,8 +55,8 @@ class Producers:
                 return _FORGOTTEN
             if len(self._by_id) >= MAX_PRODUCERS and not self._clock_has_stood_still(append_ms):
                 return _FULL
-            if kafka and not envelope.flags & FOLLOWS_FLAG:  # it numbers on after any silence, and may be forgotten
-                return None
+            if kafka and envelope.sequence and not envelope.flags & FOLLOWS_FLAG:
+                return self._judge_late_start(envelope)
         if producer is None or envelope.epoch > producer.epoch:
             return None if envelope.sequence == 0 else _GAP
         if envelope.epoch < producer.epoch:
@@ -80,6 +82,19 @@ class Producers:
         producer = Producer(envelope.producer_id, envelope.epoch, self._clock_ms, (*earlier, batch))
         self._by_id[producer.id] = producer
 
+    def _judge_late_start(self, envelope: Envelope) -> Failure | None:
+        """A Kafka producer numbers on after any silence, so it may have been forgotten. Or its first batch is astray.
+
+        A client retries its oldest open batch first, so one that comes a second time has none before it.
+        """
+        numbering = envelope.epoch, envelope.sequence
+        if self._turned_back.pop(envelope.producer_id, None) == numbering:
+            return None
+        if len(self._turned_back) >= _MAX_TURNED_BACK:
+            del self._turned_back[next(iter(self._turned_back))]
+        self._turned_back[envelope.producer_id] = numbering
+        return _SEND_AGAIN
+
     def _advance_clock(self, append_ms: int) -> None:
         self._clock_ms += max(0, min(append_ms - self._last_append_ms, _MAX_CLOCK_STEP_MS))
         self._last_append_ms = append_ms
@@ -93,6 +108,9 @@ class Producers:
 
 _GAP = Failure(Code.SEQUENCE_GAP, "the batch does not follow its producer's last one")
 _FORGOTTEN = Failure(Code.FORGOTTEN, "the batch is too old for the partition to tell whether it is a repeat")
+_SEND_AGAIN = Failure(
+    Code.UNAVAILABLE, "the partition has none of the producer's earlier batches: send the oldest again"
+)
 _FULL = Failure(
     Code.UNAVAILABLE,
     f"the partition has had {MAX_PRODUCERS:,} producers in {PRODUCER_MEMORY_MS // 60_000} minutes, which is the limit:"

@@ -190,12 +190,13 @@ def check_batch(envelope: Envelope, batch: bytes) -> Options:
     return options
 
 
-def check_kafka_batch(envelope: Envelope, batch: bytes) -> None:
-    """As `check_batch`, and it completes the envelope."""
+def check_kafka_batch(envelope: Envelope, batch: bytes) -> int:
+    """As `check_batch`, and it completes the envelope. Gives the number of headers."""
     if envelope.kind != Kind.RECORDS or envelope.codec or envelope.options_bytes or envelope.flags & ~FOLLOWS_FLAG:
         raise Rejected("a Kafka batch has no kind, codec, options or flags of Quorumlog's")
-    found = kafka_records().check_records(_checked_body(envelope, batch), envelope.count)
-    envelope.uncompressed_bytes, envelope.newest_ms = found
+    found: tuple[int, int, int] = kafka_records().check_records(_checked_body(envelope, batch), envelope.count)
+    envelope.uncompressed_bytes, envelope.newest_ms, headers = found
+    return headers
 
 
 @cache

@@ -7,6 +7,7 @@ record, and no header counts means that no record has headers.
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice, repeat
+from operator import add, length_hint
 from typing import Annotated
 
 from msgspec import DecodeError, Meta, Raw, Struct
@@ -106,8 +107,16 @@ def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
     if max(timestamps) != newest_ms:
         raise Rejected("the batch misstates its newest timestamp")
     if len(payload) > MAX_RECORD_BYTES:  # otherwise no one record can be over the limit
-        whole = unpack_columns(payload)
-        check_record_size(max(map(record_size, keys or repeat(None), values, whole.headers or repeat(()))))
+        check_record_size(max(_record_sizes(keys, values, counts, names, data)))
+
+
+def _record_sizes(
+    keys: list[bytes | None], values: list[bytes | None], counts: list[int], names: list[str], data: list[bytes | None]
+) -> Iterable[int]:
+    """As `record_size` of each, with no Python loop. The length hint of a null is 0."""
+    header_sizes = map(add, map(len, map(str.encode, names)), map(length_hint, data))
+    sizes = map(add, map(length_hint, values), map(length_hint, keys or repeat(None)))
+    return map(add, sizes, map(sum, map(islice, repeat(header_sizes), counts))) if counts else sizes
 
 
 def _unpack(payload: bytes) -> _Arrays:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count, islice, repeat
 from operator import attrgetter
-from random import SystemRandom
 
 import cramjam
 from aiokafka.record.default_records import DefaultRecord, DefaultRecordBatch, DefaultRecordBatchBuilder
@@ -26,7 +25,7 @@ from .kafka_batch import (
     check_header,
     plain_header,
 )
-from .limits import MAX_BATCH_BYTES, MAX_BATCH_HEADERS, MAX_RECORD_BYTES, MIB
+from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_HEADERS, MAX_RECORD_BYTES, MIB
 
 _NONE, _GZIP, _SNAPPY, _LZ4, _ZSTD = range(5)
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
@@ -42,52 +41,64 @@ _SLACK_BYTES = 16  # the parser reads a number to its end before it looks at the
 # A header takes two bytes or more, so a batch up to this cannot have over twice the limit of them.
 _MAX_UNCOUNTED_BYTES = MIB
 _SHORT_LENGTHS = bytes(range(0, 32, 2))  # the last byte of a length under 16
-_SAMPLES, _SAMPLE_STRIDE = 16, 8191
+_MAX_SHORT_LENGTHS = 3 * MAX_BATCH_HEADERS  # 8 MiB of noise has twice the limit
+_SCAN_BYTES = 64 * KIB
 _RECORD_HEAD = re.compile(rb"(?:[\x80-\xff]{0,9}[\0-\x7f]){4}")  # its length, attributes, time and offset
 
 # To decompress into, from any thread. Fresh memory would cost five times what the decompression does.
 _spaces: deque[memoryview] = deque(maxlen=2)
 
-_KEY, _VALUE, _HEADERS, _OFFSET, _TIMESTAMP = map(attrgetter, ("key", "value", "headers", "offset", "timestamp"))
+_OFFSET = attrgetter("offset")
+_FIELDS = tuple(map(attrgetter, ("key", "value", "timestamp", "headers")))
 _TOO_LARGE = "the batch is over the limit of 8 MiB before compression: lower batch.size"
 _TOO_MANY_HEADERS = f"the batch is over the limit of {MAX_BATCH_HEADERS:,} headers"
 
 
-def check_records(data: memoryview, record_count: int) -> tuple[int, int]:
-    """Raise Rejected unless every reader will be able to decode it. Gives its plain size and its newest timestamp."""
+def check_records(data: memoryview, record_count: int) -> tuple[int, int, int]:
+    """Raise Rejected unless every reader can decode it. Gives its plain size, newest timestamp and count of headers."""
     header = check_header(data)
     if header.count != record_count:
         raise Rejected(f"the batch does not decode to its stated count of {record_count}")
-    offset, newest_ms, headers = header.base_offset, 0, 0
+    done = shortest_bytes = native_bytes = newest_ms = headers = 0
     with _parsing(header, data) as (parser, plain):
         if (size_bytes := len(plain)) > _MAX_UNCOUNTED_BYTES and _may_be_headers(plain):
             _count_headers(plain, header.count)
+        sizer = _new_builder()
+        sizer.append(0, header.first_ms, None, None, [])  # times are counted from its first record's
         while records := list(islice(parser, _RECORDS_AT_ONCE)):
-            if list(map(_OFFSET, records)) != list(range(offset, offset := offset + len(records))):
+            part, first = _columns(records), header.base_offset + done
+            if list(map(_OFFSET, records)) != list(range(first, first + len(records))):
                 raise Rejected("the offsets within the batch do not count up from 0")
-            timestamps = set(map(_TIMESTAMP, records))
-            if min(timestamps) < 0:
+            timestamps = set(part.timestamps)
+            if min(header.first_ms, *timestamps) < 0:
                 raise BadTimestamp("a record has no timestamp, or one before 1970")
             newest_ms = max(newest_ms, *timestamps)
-            if (headers := headers + sum(map(len, map(_HEADERS, records)))) > MAX_BATCH_HEADERS:
+            if (headers := headers + sum(map(len, part.headers))) > MAX_BATCH_HEADERS:
                 raise TooLarge(_TOO_MANY_HEADERS)
-    if size_bytes > MAX_RECORD_BYTES:
-        _check_large(read_records(data))
-    return size_bytes, newest_ms
+            sizes = map(sizer.size_in_bytes, count(done), part.timestamps, part.keys, part.values, part.headers)
+            part_bytes = sum(sizes)
+            done, shortest_bytes = done + len(records), shortest_bytes + part_bytes
+            if part_bytes > MAX_RECORD_BYTES:
+                _check_record_sizes(part)
+            if size_bytes > MAX_RECORD_BYTES and (native_bytes := native_bytes + _native_bytes(part)) > MAX_BATCH_BYTES:
+                raise TooLarge(_TOO_LARGE)
+    # The parser takes any number in up to ten bytes, where Java's reader fails on a length of over five.
+    if size_bytes != shortest_bytes:
+        raise Rejected("a record has a number that is not in its shortest form, which not every consumer can read")
+    return size_bytes, newest_ms, headers
 
 
 def read_records(data: memoryview) -> Columns:
     """Of a batch that `check_records` has passed."""
     with _parsing(KafkaHeader.of(data), data) as (parser, _):
-        records = list(parser)
-    headers = list(map(tuple, map(_HEADERS, records)))
-    keys, values, timestamps = (list(map(field, records)) for field in (_KEY, _VALUE, _TIMESTAMP))
-    return Columns(keys, values, timestamps, headers if any(headers) else ())
+        columns = _columns(list(parser))
+    columns.headers = list(map(tuple, columns.headers)) if any(columns.headers) else ()
+    return columns
 
 
 def build_batch(columns: Columns) -> bytearray:
     """An uncompressed Kafka batch of these records, from offset 0."""
-    builder = DefaultRecordBatchBuilder(MAGIC, _NONE, 0, -1, -1, -1, _LARGEST_BUILT_BYTES)
+    builder = _new_builder()
     timestamps = columns.timestamps if len(columns.timestamps) > 1 else repeat(columns.timestamps[0])
     headers = map(list, columns.headers) if columns.headers else repeat([])
     deque(map(builder.append, count(), timestamps, columns.keys or repeat(None), columns.values, headers), maxlen=0)
@@ -95,15 +106,22 @@ def build_batch(columns: Columns) -> bytearray:
     return built
 
 
+def _columns(records: list[DefaultRecord]) -> Columns:
+    """Each record's headers are a list, as the builder takes them."""
+    return Columns(*(list(map(field, records)) for field in _FIELDS))
+
+
+def _new_builder() -> DefaultRecordBatchBuilder:
+    return DefaultRecordBatchBuilder(MAGIC, _NONE, 0, -1, -1, -1, _LARGEST_BUILT_BYTES)
+
+
 def _may_be_headers(plain: memoryview) -> bool:
     """Millions of headers must have short names, and text and noise have few bytes that could be their lengths.
 
-    The sender must not know which bytes are looked at. The choice decides only how soon a batch is refused.
+    Any other header takes 11 bytes or more, so a batch for which this is false has under 1.4 million in all.
     """
-    starts = SystemRandom().sample(range(_SAMPLE_STRIDE), _SAMPLES)
-    sample = b"".join(plain[start::_SAMPLE_STRIDE].tobytes() for start in starts)
-    short = len(sample) - len(sample.translate(None, _SHORT_LENGTHS))
-    return short * _SAMPLE_STRIDE // _SAMPLES > 3 * MAX_BATCH_HEADERS
+    pieces = (plain[at : at + _SCAN_BYTES].tobytes() for at in range(0, len(plain), _SCAN_BYTES))
+    return sum(len(piece) - len(piece.translate(None, _SHORT_LENGTHS)) for piece in pieces) > _MAX_SHORT_LENGTHS
 
 
 def _count_headers(plain: memoryview, record_count: int) -> None:
@@ -131,14 +149,17 @@ def _length_at(plain: memoryview, at: int) -> tuple[int, int]:
     return 0 if number & 1 else number >> 1, at + 1
 
 
-def _check_large(columns: Columns) -> None:
-    """It must fit the limits as a native batch too, since that is how it is read, backed up and restored."""
+def _native_bytes(part: Columns) -> int:
+    """It must fit the limit as a native batch too, since that is how it is read, backed up and restored."""
+    counts_bytes = 0 if any(part.headers) else len(part.values)  # which another part's headers would bring in
+    return len(pack_columns(part)) + counts_bytes
+
+
+def _check_record_sizes(part: Columns) -> None:
     try:
-        check_record_size(max(map(record_size, columns.keys, columns.values, columns.headers or repeat(()))))
+        check_record_size(max(map(record_size, part.keys, part.values, part.headers)))
     except Rejected as error:
         raise TooLarge(str(error)) from None
-    if len(pack_columns(columns)) > MAX_BATCH_BYTES:
-        raise TooLarge(_TOO_LARGE)
 
 
 @contextmanager

@@ -85,12 +85,24 @@ async def test_rejection_uses_no_sequence_and_a_repeat_outlives_the_leader(clust
 
 
 @simulated(brokers=1)
-async def test_unknown_producer_begins_anywhere_unless_its_earlier_batch_may_be_missing(cluster):
+async def test_unknown_producer_begins_anywhere_on_a_retry_unless_its_earlier_batch_may_be_missing(cluster):
     async with cluster.client() as log:
         await log.create_topic("t")
         await log.append("t", b"first")
         assert (await produce(cluster, batch(b"a", producer=(7, 0, 5)), FOLLOWS_FLAG)).code is Code.SEQUENCE_GAP
+        assert (await produce(cluster, batch(b"a", producer=(7, 0, 5)))).code is Code.UNAVAILABLE
         assert await produce(cluster, batch(b"a", producer=(7, 0, 5))) == Appended(Kind.RECORDS, 1)
+
+
+@simulated(brokers=1)
+async def test_new_producers_later_batches_do_not_pass_its_first_on_other_connections(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        await log.append("t", b"before")
+        sent = [batch(b"%d" % n, producer=(7, 0, n)) for n in range(3)]
+        for early in sent[1:]:
+            assert (await produce(cluster, early)).code is Code.UNAVAILABLE
+        assert [(await produce(cluster, data)).position for data in sent] == [1, 2, 3]
 
 
 @simulated(brokers=1)

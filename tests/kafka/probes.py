@@ -18,6 +18,9 @@ DIFFERENCES = {
     "produce offsets with a gap": (87, "whose offsets do not count up from 0"),
     "produce no time": (32, "from 1970 on"),
     "produce in the year 3000": (0, "any time in the future"),
+    "unknown producer, not from 0": ([6, -1], "is taken only when it is sent again"),
+    "produce a padded number": ([87, -1], "not in their shortest form"),
+    "produce an overlong number": ([87, -1], "not in their shortest form"),
     "find a transaction's coordinator": (True, "TRANSACTIONAL_ID_AUTHORIZATION_FAILED"),
     "commit a negative offset": (1, "cannot be negative"),
     "commit to a group with no name": (24, "never empty"),
@@ -129,6 +132,9 @@ def _producing(kafka):
     yield "produce a wrong last offset", sent(raw_batch(one, 1, last=3))
     yield "produce a control batch", sent(batch(b"a", attributes=0x20))
     yield "produce a negative sequence", sent(batch(b"a", producer=(5, 0, -1)))
+    for name, length in (("a padded", b"\x8e\0"), ("an overlong", b"\x8e\x80\x80\x80\x80\0")):
+        it = kafka.produce(_made(kafka, name.split()[1]), raw_batch(length + record(0, b"a")[1:], 1))
+        yield f"produce {name} number", [it.error_code, it.base_offset]
     yield "produce bytes that are not gzip", sent(batch(b"abc", attributes=1))
     yield "produce too large a batch", sent(batch(bytes(9 << 20)))
     yield "produce the broker's time", sent(batch(b"a", attributes=0x08))[0]
@@ -170,8 +176,11 @@ def _idempotence(kafka):
     yield "old epoch", sent(0, 12)
     other = new_producer()
     yield "unknown producer, not from 0", sent(0, 2**31 - 1, who=other)
+    yield "unknown producer, not from 0, again", sent(0, 2**31 - 1, who=other)
     yield "sequence wraps", sent(0, 0, who=other)
-    yield "unknown producer, not from 0, in an empty log", sent(0, 7, who=new_producer(), topic=_made(kafka, "empty"))
+    elsewhere = {"who": new_producer(), "topic": _made(kafka, "empty")}
+    sent(0, 7, **elsewhere)
+    yield "unknown producer, not from 0, in an empty log, again", sent(0, 7, **elsewhere)
     yield "find a transaction's coordinator", kafka.call("FindCoordinator", 2, key="t", key_type=1).error_code == 53
 
 

@@ -156,3 +156,30 @@ def test_each_protocol_reads_what_the_other_wrote(cluster, client, topic):
         read = consumer.consume(len(written), PATIENCE_S)
     assert [Event(it.value(), it.key(), it.headers() or [], it.timestamp()[1]) for it in read] == written
     assert [it.offset() for it in read] == list(range(len(written)))
+
+
+@pytest.mark.parametrize("library", ["confluent-kafka", "kafka-python"])
+def test_producer_that_a_partition_does_not_know_goes_on_in_order(cluster, client, topic, library):
+    """A topic that is made again knows as little of it as one that has forgotten it."""
+    if library == "confluent-kafka":
+        from confluent_kafka import Producer
+
+        producer = Producer({"bootstrap.servers": cluster.kafka_address, "enable.idempotence": True, "batch.size": 200})
+        send = producer.produce
+    else:
+        from kafka import KafkaProducer
+
+        producer = KafkaProducer(bootstrap_servers=cluster.kafka_address, enable_idempotence=True, batch_size=200)
+        send = producer.send
+    sent = [b"%050d" % n for n in range(30)]
+    try:
+        send(topic, b"before")
+        producer.flush(PATIENCE_S)
+        client.delete_topic(topic)
+        client.create_topic(topic)
+        for value in sent:
+            send(topic, value)
+        producer.flush(PATIENCE_S)
+    finally:
+        producer.close()
+    assert values(client, topic) == sent

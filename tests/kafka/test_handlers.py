@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 import trio
 import trio.testing
+from msgspec.structs import replace
 
 from quorumlog.gateway.kafka.connection import KafkaConnection
+from quorumlog.gateway.kafka.errors import Error
 from quorumlog.gateway.kafka.session import Service, Session
 from quorumlog.gateway.kafka.wire import _build, _layout, encode_response
 from quorumlog.partitions.budget import Budget
@@ -30,6 +32,7 @@ class Rig:
     """It stands in for the client's socket and for the cluster. Appends wait in `appends` for the test to answer."""
 
     outdated = asked = False
+    fetched = None
 
     def __init__(self):
         self.topic_id, self.stored, self.appends, self.responses = "old", [], [], []
@@ -64,7 +67,7 @@ class Rig:
             case Positions():
                 respond(Span(0, len(self.stored)))
             case Fetch(wait=False):
-                respond(Fetched(self.stored, 0, len(self.stored)))
+                respond(self.fetched or Fetched(self.stored, 0, len(self.stored)))
         return SimpleNamespace(cancel=None)
 
     async def _take(self, data):
@@ -124,13 +127,24 @@ async def test_retry_from_another_connection_may_begin_before_a_later_batch(rig)
 
 
 @scripted
-async def test_compressed_batches_reach_few_partitions_in_one_turn_of_the_loop(rig):
-    """Each partition's task checks its own, and all that are woken together run before any heartbeat is sent."""
-    parts = [{"index": n, "records": batch(b"a", codec="zstd")} for n in range(100)]
-    rig._sent.put_data(frame("Produce", 8, acks=-1, topic_data=[{"name": "t", "partition_data": parts}]))
-    while (before := len(rig.appends)) < 100:
-        await trio.lowlevel.checkpoint()
-        assert len(rig.appends) - before <= 4  # the order of tasks varies, so the connection may have had two turns
+async def test_consumer_is_told_of_records_that_every_replica_has_lost(rig):
+    def at(position):
+        data = batch(b"a")
+        return replace(envelope_for(data), first_position=position).wrap(data)
+
+    async def fetched(position, reply):
+        rig.fetched = reply
+        await rig.request(frame("Fetch", 11, **fetch_fields("t", [(0, position)])))
+        [part] = _layout("FetchResponse").decode(rig.responses[-1][8:], version=11).responses[0].partitions
+        return part.error_code, len(part.records) // len(batch(b"a"))
+
+    rig.stored = [at(0), at(1), at(2)]
+    assert await fetched(1, Failure(Code.DAMAGED, "no good copy")) == (Error.CORRUPT_MESSAGE, 0)
+    assert await fetched(1, Fetched([], 0, 3)) == (Error.CORRUPT_MESSAGE, 0)
+    assert await fetched(1, Fetched([at(2)], 0, 3)) == (Error.CORRUPT_MESSAGE, 0)
+    assert await fetched(0, Fetched([at(0), at(2)], 0, 3)) == (Error.NONE, 1)
+    assert await fetched(1, Fetched([], 0, 1)) == (Error.NOT_LEADER_OR_FOLLOWER, 0)
+    assert await fetched(1, Fetched([], 2, 3)) == (Error.OFFSET_OUT_OF_RANGE, 0)
 
 
 @scripted

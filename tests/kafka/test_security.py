@@ -107,6 +107,25 @@ def test_refused_write_says_why(secure, listener):
     assert refused.error_code == 29 and "token reader has no write right on topic orders" in refused.error_message
 
 
+@pytest.mark.parametrize(("token", "code"), [("writer", 29), ("root", 0)])
+def test_change_that_is_only_validated_needs_the_admin_right(secure, listener, token, code):
+    grown = [{"name": "orders", "count": 2, "assignments": None}]
+    setting = [{"resource_type": 2, "resource_name": "orders", "configs": [{"name": "retention.ms", "value": "9"}]}]
+    before = secure.root.topics()
+    with Raw(listener) as kafka:
+        kafka.secure(secure.keys.ca)
+        kafka.call("SaslHandshake", 1, mechanism="PLAIN")
+        kafka.call("SaslAuthenticate", 1, auth_bytes=f"\0any\0{TOKENS[token]}".encode())
+        answers = [
+            kafka.create("new.one", validate_only=True),
+            *kafka.call("CreatePartitions", 1, topics=grown, validate_only=True).results,
+            *kafka.call("AlterConfigs", 1, resources=setting, validate_only=True).responses,
+            *kafka.call("IncrementalAlterConfigs", 0, resources=setting, validate_only=True).responses,
+        ]
+    assert [it.error_code for it in answers] == [code] * 4
+    assert secure.root.topics() == before
+
+
 def test_wrong_token_is_told_so(settings):
     assert "the token is not in the brokers' token file" in first_error(settings(WRONG)).str()
 
