@@ -7,11 +7,12 @@ from ..partitions.records.machine import deleted
 from ..partitions.records.restoring import being_restored
 from ..protocol.addresses import Address
 from ..protocol.ids import CATALOG, PartitionId
-from ..protocol.replies import Abandon, Code, Failure, Respond
+from ..protocol.replies import Abandon, Code, Done, Failure, Respond
 from ..protocol.requests import (
     AlterTopic,
     Append,
     CancelMoves,
+    CheckAdmin,
     Consistency,
     CreateTopic,
     DeleteTopic,
@@ -87,6 +88,8 @@ class Dispatcher:
                 self._controller.create_topic(request, respond)
             case AlterTopic():
                 self._controller.alter_topic(request, respond)
+            case CheckAdmin():  # it has passed the check of rights to get here
+                respond(Done())
             case DeleteTopic():
                 return self._controller.delete_topic(request, respond)
             case TransferLeader():

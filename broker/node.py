@@ -84,6 +84,7 @@ class Node:
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
         host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, care.upkeep, limits.budget)
         tasks.start_soon(care.run, host)
+        tasks.start_soon(host.ration.run)
         self.limits = limits
         self.problems = host.problems
         self.problems.sources.append(lambda: limits.problems(settings.id))

@@ -109,6 +109,7 @@ RULES: dict[type, Rule] = {
     requests.ListTopics: any_token,
     requests.CreateTopic: lambda rights, request: rights.on_name(Right.ADMIN, request.name),
     requests.AlterTopic: on_topic_id(Right.ADMIN),
+    requests.CheckAdmin: lambda rights, request: rights.on_name(Right.ADMIN, request.topic),
     requests.DeleteTopic: _delete_topic,
     # Groups.
     requests.JoinGroup: on_group,

@@ -17,6 +17,7 @@ from .journal.storage import Storage
 from .problems import Problems
 from .raft.entries import Member
 from .raft.messages import Message
+from .ration import Ration
 from .upkeep import Upkeep
 
 _RECOVERIES_AT_ONCE = 4  # replay is Python, and more threads of it would starve the event loop
@@ -42,5 +43,6 @@ class Host(Struct, frozen=True):
     open_key_index: Callable[[PurePath], KeyIndex]
     upkeep: Upkeep
     budget: Budget = field(default_factory=Budget)
+    ration: Ration = field(default_factory=Ration)
     problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

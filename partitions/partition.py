@@ -42,6 +42,7 @@ from .raft.log import RaftLog
 from .raft.messages import Message
 from .raft.settings import RaftSettings
 from .raft.writes import SaveSnapshot
+from .ration import Claim
 from .reader import JournalReader
 from .repair.mender import Mender
 from .state_machine import Proposal
@@ -91,6 +92,7 @@ class Partition(Generic[M]):
         self._impairments: set[str] = set()
         self._share = LogShare(host.budget, opened.log)
         self._proposals: Proposals | None = None
+        self._claim = Claim(self._step_in_turn)
         self._priorities: tuple[int, ...] = ()
         self._reads: dict[int, Callable[[bool], None]] = {}
         self._last_read_id = 0
@@ -217,9 +219,19 @@ class Partition(Generic[M]):
             self.changed()
         self._share.update(leading=self._proposals is not None)
 
+    def _step_in_turn(self) -> None:
+        """The one step that runs on another task, the ration's, while this partition's own is waiting."""
+        try:
+            if not self.stopped:
+                self._step()
+        except Exception as error:
+            self.fail(error)
+
     def _propose(self, proposals: Proposals) -> None:
         proposals.give_up_if_stuck()
-        if proposals.ready:
+        if proposals.ready and self.host.ration.used_up:
+            self.host.ration.enqueue(self._claim)
+        elif proposals.ready:
             proposals.propose(self.applier, self.host.clock.wall_ms(), self.max_segment_bytes)
             self._carry_out_effects()
             if proposals.ready:
@@ -265,7 +277,7 @@ class Partition(Generic[M]):
             self._proposals.answer_committed()
         elif leader is not None:
             logger.info("%s: leading in term %d", self.label, leader.state.term)
-            self._proposals = Proposals(leader, self.label, self.commit_meter)
+            self._proposals = Proposals(leader, self.label, self.commit_meter, self.host.ration, self._claim)
             self.host.links.announce(self.id, leader.state.term)
 
     def _queue_snapshots(self) -> None:

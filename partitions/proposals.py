@@ -2,28 +2,30 @@
 
 from collections import deque
 
-from ..protocol.limits import MAX_PACKED_BYTES, MIB
+from ..protocol.limits import KIB, MAX_PACKED_BYTES, MIB
 from ..protocol.replies import Code, Failure, Reply, Respond
 from .applier import Applier, M
 from .meters import METERS, CommitMeter
 from .raft.entries import ApplicationEntry, entry_bytes
 from .raft.roles.leader import LeaderRole
+from .ration import Claim, Ration
 from .state_machine import Proposal, Sequencer
 
 MAX_WAITING_BYTES = 32 * MIB
 _PROPOSAL_OVERHEAD_BYTES = 256
-_MAX_PROPOSALS_AT_ONCE = 2048  # which bounds how long one step keeps the event loop
-_MAX_WORK_BYTES = 4 * MIB  # likewise, for batches that are small only while compressed
+_PROPOSAL_WORK_BYTES = 2 * KIB  # what even the smallest costs
 
 
 class Proposals:
-    def __init__(self, leader: LeaderRole, label: str, meter: CommitMeter) -> None:
+    def __init__(self, leader: LeaderRole, label: str, meter: CommitMeter, ration: Ration, claim: Claim) -> None:
         self.leader = leader
         self.term = leader.state.term
         self.roll_wanted = False  # open a segment now, even with nothing to put in it
         self._label = label
         self._meter = meter
         meter.elected()
+        self._ration = ration
+        self._claim = claim
         self._log = leader.state.log
         self._waiting: deque[Proposal] = deque()
         self._waiting_bytes = 0
@@ -48,21 +50,18 @@ class Proposals:
         return bool(self._waiting or self.roll_wanted) and self.leader.established and self.leader.accepts_proposals
 
     def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:
-        """Put what is waiting into one entry, as far as it fits."""
+        """Put what is waiting into one entry, as far as it fits and the broker's ration lasts."""
         if self._sequencer is None:
             self._sequencer, self._segment_bytes = applier.machine.sequencer(), applier.segment_bytes
         sequencer, index = self._sequencer, self._log.last_index + 1
         lowest_position, newest_ms = sequencer.end_position, 0
         batches: list[bytes] = []
         room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
-        work_bytes = 0
-        for _ in range(_MAX_PROPOSALS_AT_ONCE):
-            if not self._waiting or room_bytes <= 0 or work_bytes >= _MAX_WORK_BYTES:
-                break
+        while self._waiting and room_bytes > 0 and not self._ration.used_up:
             proposal = self._waiting.popleft()
             self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
             admission = sequencer.admit(proposal, append_ms)
-            work_bytes += admission.work_bytes
+            self._ration.spend(self._claim, _PROPOSAL_WORK_BYTES + (admission.work_bytes or len(proposal.batch)))
             if admission.batch is not None:
                 batches.append(admission.batch)
                 room_bytes -= len(admission.batch)
@@ -99,7 +98,7 @@ class Proposals:
         elif state.now_s - self._progress[1] >= state.settings.stall_s:
             why = f"{self._label} has committed nothing for {state.settings.stall_s:g} s; check its replicas' disks"
             self._fail_all(Failure(Code.INTERRUPTED, why), Failure(Code.UNAVAILABLE, why))
-        self._had_work = bool(self._admitted or self._waiting)
+        self._had_work = bool(self._admitted or (self._waiting and not self.ready))  # the ready await only the ration
 
     def end(self) -> None:
         """The leadership is over."""

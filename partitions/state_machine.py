@@ -27,7 +27,7 @@ class Admission(Struct, gc=False):
     batch: bytes | None
     reply: Reply
     newest_record_ms: int = 0
-    work_bytes: int = 0  # decompressed to decide on it, if the size of the batch does not show that
+    work_bytes: int = 0  # what deciding on it has cost, if the size of the batch does not show that
     lowest_position: int = 0  # if it moves an empty log's positions forward
 
 

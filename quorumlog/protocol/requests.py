@@ -116,6 +116,12 @@ class AlterTopic(_Request, tag=9):
     replicas: int | None = None
 
 
+class CheckAdmin(_Request, tag=42):
+    """Answered by Done if the caller may make and change a topic of this name. Only a broker knows its rights."""
+
+    topic: str
+
+
 class TransferLeader(_Request, tag=10):
     """Answered by Done, once the broker is the partition's preferred leader; `Locate` shows when it has taken over."""
 
@@ -276,6 +282,7 @@ Request = (
     | GetStatus
     | GetLayout
     | AlterTopic
+    | CheckAdmin
     | TransferLeader
     | MoveReplicas
     | Summarize

@@ -85,6 +85,7 @@ REQUESTS = [
     (requests.ListTopics(), [7]),
     (requests.GetStatus(), [8]),
     (requests.GetLayout(["t"]), [41, ["t"]]),
+    (requests.CheckAdmin("t"), [42, "t"]),
     (
         requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3, partitions=4),
         [9, ID, 1, 2, 3, 4, None],
