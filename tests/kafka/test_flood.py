@@ -15,7 +15,7 @@ from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import MAX_BATCH_RECORDS
 from quorumlog.protocol.replies import ANSWERS, Appended, Pulse
 from quorumlog.protocol.requests import Append, Call
-from tests.cluster.support import PATIENCE_S, check_logs, connect, wait_until
+from tests.cluster.support import check_logs, connect, wait_until
 from tests.cluster.test_overload import connection_to, elections_won, level_terms
 from tests.protocol.kafka_batches import raw_batch, record
 
@@ -24,6 +24,7 @@ from .raw import Raw, produce_fields
 pytestmark = pytest.mark.thorough
 
 PARTITIONS = 32  # each has a connection of its own, and every other one goes through a follower
+FLOOD_PATIENCE_S = 150  # any one answer may come after all the others
 VALUE, HEADERS = bytes(80), [(b"hh", b"vv")] * 4
 
 
@@ -32,6 +33,8 @@ def flood_as_kafka(cluster, topic):
     data = raw_batch(records, MAX_BATCH_RECORDS, codec="zstd")
     with ExitStack() as stack:
         connections = [stack.enter_context(Raw(cluster.kafka_address_of(1 + n % 2))) for n in range(PARTITIONS)]
+        for it in connections:
+            it.socket.settimeout(FLOOD_PATIENCE_S)
         waits = [it.send("Produce", 8, **produce_fields(topic.name, data, n)) for n, it in enumerate(connections)]
         return [it for wait in waits if (it := wait().responses[0].partition_responses[0]).error_code]
 
@@ -51,7 +54,7 @@ def flood_natively(cluster, topic):
 
     async def main():
         send_at_s = trio.current_time() + 1  # so that most have connected, and send together
-        with trio.fail_after(PATIENCE_S):
+        with trio.fail_after(FLOOD_PATIENCE_S):
             async with trio.open_nursery() as tasks:
                 for number in range(PARTITIONS):
                     tasks.start_soon(append, number, send_at_s)
