@@ -35,6 +35,7 @@ class LeaderAppender:
         self._in_flight: deque[tuple[int, int]] = deque()  # each append's last index and size
         self._in_flight_bytes = 0
         self._loading = False
+        self._load_asked_at_s = state.now_s
         self._snapshot: OutgoingSnapshot | None = None
         self._waiting_since_s = state.now_s
         self._chunk_patience_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
@@ -43,6 +44,11 @@ class LeaderAppender:
         self._may_wait = may_wait
         self._resume_at_s = -math.inf
         self._settled_bytes: int | None = None  # how much of the log's growth has been used up as free bytes
+
+    @property
+    def starved(self) -> bool:
+        """Whether the read of the entries that the follower needs next has hung on the leader's disk."""
+        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.settings.stall_s
 
     def replicate(self) -> None:
         """Send whatever the window has room for."""
@@ -62,7 +68,7 @@ class LeaderAppender:
                 self._state.catch_up_at_s = min(self._state.catch_up_at_s, self._resume_at_s)
                 return
             else:
-                self._loading = True
+                self._loading, self._load_asked_at_s = True, self._state.now_s
                 last_index = log.first_cached_index - 1
                 self._state.emit(LoadEntries(self.follower, self.next_index, last_index, settings.max_append_bytes))
 

@@ -274,7 +274,9 @@ class LeaderRole(Role):
         # A follower whose disk hangs still answers heartbeats. If that alone keeps this leader in office, it commits
         # nothing, and its loyal followers keep out a majority that could.
         stalled = {follower for follower, contact in self._contacts.items() if contact.disk_stalled}
-        stuck = bool(stalled) and not configuration.has_quorum((present - stalled).__contains__)
+        # So it is with one that waits for a read of this leader's disk, though another leader could count on that one.
+        held_up = stalled | {follower for follower, appender in self.appenders.items() if appender.starved}
+        stuck = bool(held_up) and not configuration.has_quorum((present - held_up).__contains__)
         return stuck and configuration.has_quorum(lambda member: member != state.me and member not in stalled)
 
     def _beat(self) -> None:
