@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from quorumlog.broker.catalog.machine import CatalogMachine
 from quorumlog.partitions.journal.errors import Damaged, StorageError
+from quorumlog.partitions.journal.frames import BadSector
 from quorumlog.partitions.journal.incarnations import version_on
 from quorumlog.partitions.partition import Partition
 from quorumlog.partitions.raft.roles.leader import LeaderRole
@@ -66,6 +67,9 @@ class Referee:
         if not isinstance(error, OSError | StorageError | sqlite3.OperationalError):
             raise error
         if isinstance(error, StorageError) and (machine.disk.rotted or machine.wiped):
+            return
+        # A read that was made to fail is taken for a bad sector.
+        if machine.disk_has_failed and isinstance(getattr(error, "rot", error), BadSector):
             return
         # A broker that stops does not wait for ever on a hung job, which then finds the files closed.
         if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping or machine.removed):
