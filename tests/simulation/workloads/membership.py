@@ -19,7 +19,7 @@ async def change_members(world, log):
                 broker = random.choice(cluster.brokers)
                 world.note("remove", broker)
                 for topic in world.topics if 1 < len(cluster.brokers) <= 3 else ():
-                    await log.alter_topic(topic.name, replicas=len(cluster.brokers) - 1)
+                    await log.alter_topic(topic.name, replicas=max(1, len(cluster.brokers) - 1))  # one may have left
                 await log._request(RemoveBroker(broker))
             case "rebalance" | "join":
                 if (await log._request(Rebalance())).moves:
