@@ -33,7 +33,9 @@ class Ration:
         return self._spent_bytes >= RATION_BYTES
 
     def spend(self, claim: "Claim", work_bytes: int) -> None:
-        claim.mark = max(claim.mark, self._served_mark) + work_bytes
+        # The served mark stands still while nobody waits, and a day's work must not be made up for in the next flood.
+        lead_bytes = min(max(claim.mark - self._served_mark, 0), RATION_BYTES)
+        claim.mark = self._served_mark + lead_bytes + work_bytes
         self._spent_bytes += work_bytes
         if self.used_up:
             self._doorbell.ring()

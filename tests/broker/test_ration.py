@@ -39,12 +39,14 @@ COSTLY = {
 }
 
 
-async def checks_of(cluster, batches):
+async def checks_of(cluster, batches, earlier=()):
     """Hands the broker them all at once. Gives the turn of the loop in which each was checked, and its partition."""
     async with cluster.client() as log:
         topic = await log.create_topic("t", partitions=PARTITIONS)
         for number in range(PARTITIONS):
             await log.append("t", b"%d" % number, partition=number)
+        for number, value in earlier:
+            await log.append("t", value, partition=number)
     caller, admit = await cluster[1].node.gateway.admit(None), RecordSequencer.admit
     turn, checks, replies = 0, [], []
 
@@ -83,3 +85,10 @@ async def test_flooded_partitions_take_turns_behind_one_that_asks_for_little(clu
     costly = [(number, COSTLY["native bytes"]()) for number in (1, 2)] * 3
     order = [number for _, number in await checks_of(cluster, [*costly, *[(0, native(bytes(MIB // 2)))] * 6])]
     assert order[-4:] in ([1, 2, 1, 2], [2, 1, 2, 1])
+
+
+@simulated(brokers=1)
+async def test_what_a_partition_had_in_quiet_times_does_not_keep_it_behind_a_flood(cluster):
+    costly, earlier = COSTLY["native bytes"](), [(0, bytes([n]) * MIB) for n in range(32)]
+    checks = await checks_of(cluster, [*[(1, costly)] * 6, (0, costly), (0, native(b"small"))], earlier)
+    assert [number for _, number in checks][-2:] == [1, 1]
