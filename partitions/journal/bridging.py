@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import closing, suppress
 from itertools import chain
 
-from ..raft.entries import ApplicationEntry, Entry, InitialEntry
+from ..raft.entries import ApplicationEntry, Entry
 from .frames import Rot
 from .segment import Segment
 
@@ -64,6 +64,6 @@ def _term_of_lost(count: int, before: int, resumed: Entry, held_records: bool) -
         return before
     if count > 1:
         return None
-    if not isinstance(resumed, InitialEntry):
+    if isinstance(resumed, ApplicationEntry):  # any other may begin a term: a seizure does so with a configuration
         return resumed.term  # the lost entry began it
     return before if held_records else None
