@@ -10,7 +10,7 @@ from itertools import chain
 
 from ..raft.entries import ApplicationEntry, Entry
 from .frames import Rot
-from .segment import Segment
+from .segment import Segment, records_between
 
 
 def scan_sealed(segment: Segment, following: Segment, lost: Container[int], term_before: Callable[[], int]) -> None:
@@ -40,7 +40,7 @@ def _bridge(segment: Segment, following: Segment, term_before: Callable[[], int]
         offset, resumed = found
         for index, (_, entry) in enumerate(chain([found], later), resumed.index):
             if isinstance(entry, ApplicationEntry):
-                held_records = entry.index == index and entry.lowest_position > segment.end.position
+                held_records = entry.index == index and records_between(segment.end.position, entry)
                 break
         else:
             return False

@@ -8,7 +8,6 @@ can only have changed bytes that were already bad.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
 from msgspec import Struct
 
 from ...protocol.limits import KIB, MIB
@@ -19,11 +18,10 @@ from .errors import Forgotten
 from .formats import FILE_HEADER_BYTES, SEGMENT
 from .frames import BadSector, FrameReader, Rot, check_header, decode_frame, is_remnant
 from .marks import Mark, MarkSlot
+from .segment import ENTRY
 
 CHECK_BYTES = 256 * KIB  # in one job
 COPY_BYTES = 1 * MIB  # in one message, which may pass it by one entry
-
-_ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
 
 
 class Place(Struct, frozen=True, array_like=True):
@@ -106,7 +104,7 @@ def mend_header(directory: ReplicaDirectory, first_index: int) -> bool:
 def patch(directory: ReplicaDirectory, place: Place, copy: Offer, is_ours: Callable[[Entry], bool]) -> Place | None:
     """Write the frames for as long as each is the entry that was there. Returns the place after them, if any was."""
     path = directory.path_of(place.segment, SEGMENT_SUFFIX)
-    entries = [decode_frame(frame, path, index, _ENTRY) for index, frame in enumerate(copy.frames, place.index)]
+    entries = [decode_frame(frame, path, index, ENTRY) for index, frame in enumerate(copy.frames, place.index)]
     if not entries:
         return None
     first = entries[0]
@@ -163,7 +161,7 @@ def _follows(directory: ReplicaDirectory, snapshot: Snapshot) -> bool:
     index = snapshot.index + 1
     with suppress(Rot):
         for frame in _frames(directory, Place(index, index, FILE_HEADER_BYTES), index, COPY_BYTES):
-            return decode_frame(bytes(frame), directory.path, index, _ENTRY).term == snapshot.term
+            return decode_frame(bytes(frame), directory.path, index, ENTRY).term == snapshot.term
     return False
 
 

@@ -9,6 +9,8 @@ from operator import attrgetter
 import msgspec
 from msgspec import Struct
 
+from ...protocol.batch import Envelope
+from ...protocol.errors import Rejected
 from ..disk import File
 from ..raft.entries import ApplicationEntry, Entry, TermStart
 from .file_cache import CachedFile
@@ -18,7 +20,7 @@ from .frames import FrameReader, FrameWriter, Rot, check_header
 POINT_SPACING_BYTES = 64 * 1024
 _SCAN_CHUNK_BYTES = 1024 * 1024
 
-_ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
 _INDEX = attrgetter("index")
 _NEWEST = attrgetter("newest_record_ms")
 _POSITION = attrgetter("position")
@@ -42,6 +44,17 @@ class Gap(Struct, frozen=True):
     end_position: int
     next_index: int
     next_offset: int
+
+
+def records_between(position: int, entry: ApplicationEntry) -> bool:
+    """Whether records are known to lie between a place where the log ended at `position` and this later entry."""
+    if position == 0 < entry.lowest_position and entry.batches:
+        # A restore moves an empty log's positions on with no records. Its batch still says where the log had ended.
+        try:
+            return Envelope.of(entry.batches[0]).first_position > 0
+        except Rejected:
+            return False
+    return entry.lowest_position > position
 
 
 class Segment:
@@ -80,7 +93,7 @@ class Segment:
             frames = FrameReader(file, self.file.path, self.end.offset, size, _SCAN_CHUNK_BYTES)
             while frames.offset < size and self.end.index != end_index:
                 try:
-                    entry = frames.take(self.end.index, _ENTRY)
+                    entry = frames.take(self.end.index, ENTRY)
                 except Rot:
                     if self.end.index not in lost or not (stand_in := self._stand_in(file, frames)):
                         raise
@@ -98,7 +111,7 @@ class Segment:
             frames = FrameReader(file, self.file.path, self.end.offset, file.size(), POINT_SPACING_BYTES)
             for index in range(self.end.index, end_index):
                 try:
-                    yield frames.offset, frames.take(index, _ENTRY)
+                    yield frames.offset, frames.take(index, ENTRY)
                 except Rot:
                     if not frames.skip_damaged(index):
                         return
@@ -122,7 +135,7 @@ class Segment:
         with self.file.use() as file:
             frames = FrameReader(file, self.file.path, kept.end.offset, self.end.offset, POINT_SPACING_BYTES)
             while kept.end.index < index:
-                entry = frames.take(kept.end.index, _ENTRY)
+                entry = frames.take(kept.end.index, ENTRY)
                 kept._note(entry, frames.offset - kept.end.offset)
             file.truncate(kept.end.offset)
             file.sync()
@@ -153,7 +166,7 @@ class Segment:
             for index in range(first_index, last_index + 1):
                 if entries and frames.offset + frames.peek_size(index) > limit:
                     break
-                entries.append(frames.take(index, _ENTRY))
+                entries.append(frames.take(index, ENTRY))
         return entries
 
     def read_records(
@@ -171,7 +184,7 @@ class Segment:
                         limit = frames.offset + max_bytes
                     elif frames.offset + frames.peek_size(index) > limit:
                         break
-                    entry = frames.take(index, _ENTRY)
+                    entry = frames.take(index, ENTRY)
                 except Rot as rot:
                     passed = passed or rot
                     if entries or not frames.skip_damaged(index):
@@ -197,7 +210,7 @@ class Segment:
             for at in range(point.index, stop.index):
                 offset = frames.offset
                 try:
-                    entry = frames.take(at, _ENTRY)
+                    entry = frames.take(at, ENTRY)
                 except Rot:
                     if frames.skip_damaged(at):
                         continue
@@ -215,7 +228,7 @@ class Segment:
         with self.file.use() as file:
             frames = self._frames(file, points, point, last_index, 0)
             for index in range(point.index, last_index + 1):
-                entry = frames.take(index, _ENTRY)
+                entry = frames.take(index, ENTRY)
                 if isinstance(entry, ApplicationEntry) and entry.has_record_from(time_ms):
                     return entry
         return None
@@ -235,13 +248,13 @@ class Segment:
             return None
         ahead = FrameReader(file, self.file.path, frames.offset, file.size(), POINT_SPACING_BYTES)
         try:
-            later = (ahead.take(at, _ENTRY) for at in count(index + 1))
+            later = (ahead.take(at, ENTRY) for at in count(index + 1))
             after = next(entry for entry in later if isinstance(entry, ApplicationEntry))
         except Rot:
             return None
         positions = position, after.lowest_position - 1
         stand_in = ApplicationEntry(index, self.terms[-1].term, *positions, after.append_ms, 0, False, [])
-        return stand_in if after.lowest_position > position else None
+        return stand_in if records_between(position, after) else None
 
     def _note(self, entry: Entry, frame_bytes: int) -> None:
         end = self.end

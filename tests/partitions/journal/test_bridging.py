@@ -1,4 +1,4 @@
-"""The term that a lost entry of an old segment is given is the one that it had, or the journal does not open."""
+"""The term that a lost entry is given is the one that it had, or the journal does not open."""
 
 from contextlib import suppress
 from itertools import product
@@ -8,6 +8,7 @@ import pytest
 from quorumlog.partitions.journal.recovery import NeedsCopy
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry, InitialEntry
 from quorumlog.partitions.raft.writes import AppendToLog, SaveSnapshot
+from quorumlog.protocol.batch import Envelope
 
 from .harness import PARTITION, Log, Machine, on_trio, snapshot
 
@@ -27,23 +28,50 @@ def entries_of(kinds):
         elif kind in ("change", "seizure"):
             yield ConfigurationEntry(index, term, snapshot(0).configuration)
         else:
-            lowest, position = position, position + (kind == "records")
-            yield ApplicationEntry(index, term, lowest, position - 1, 1000, 500, index == len(kinds), [b"batch"])
+            batch = Envelope(first_position=position).wrap(b"")
+            lowest = 1000 if kind == "restore" else position
+            position = lowest + (kind == "records")
+            yield ApplicationEntry(index, term, lowest, position - 1, 1000, 500, index == len(kinds), [batch])
+
+
+async def terms_after_loss(entries, sealed):
+    """None if the journal stays shut."""
+    machine = await Machine.with_replica()
+    machine.journal.write([AppendToLog(entries[:LOST_INDEX])], 0)
+    [path] = machine.paths(".log")
+    last_offset = len(machine.disk.files()[path]) - 1
+    sealing = [SaveSnapshot(snapshot(len(entries) - 1, entries[-2].term))] if sealed else []
+    machine.journal.write([AppendToLog(entries[LOST_INDEX:]), *sealing], len(entries))
+    machine.stop()
+    machine.flip(path, last_offset)
+    if sealed:
+        machine.disk.remove(path.with_suffix(".index"))
+
+    storage = await machine.open_storage()
+    with suppress(NeedsCopy):
+        return storage.open_journal(storage.replicas[PARTITION], id, id, {LOST_INDEX})[1].terms
+    return None
 
 
 @pytest.mark.parametrize(("lost", "following"), list(product(KINDS, KINDS)))
 async def test_term_is_exact_or_the_journal_stays_shut(lost, following):
     entries = list(entries_of(["election", "records", lost, following, "records"]))
-    machine = await Machine.with_replica()
-    machine.journal.write([AppendToLog(entries[:LOST_INDEX])], 0)
-    [path] = machine.paths(".log")
-    last_offset = len(machine.disk.files()[path]) - 1
-    machine.journal.write([AppendToLog(entries[LOST_INDEX:]), SaveSnapshot(snapshot(4, entries[3].term))], 5)
-    machine.stop()
-    machine.flip(path, last_offset)
-    machine.disk.remove(path.with_suffix(".index"))
-
-    storage, terms = await machine.open_storage(), None
-    with suppress(NeedsCopy):
-        terms = storage.open_journal(storage.replicas[PARTITION], id, id, {LOST_INDEX})[1].terms
+    terms = await terms_after_loss(entries, sealed=True)
     assert terms == Log(entries=entries).terms or (terms is None and lost != "records")
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+@pytest.mark.parametrize("following", [[], ["note"], ["election"]], ids=str)
+@pytest.mark.parametrize("lost", KINDS[1:])
+async def test_jump_of_a_restore_does_not_pass_for_lost_records(lost, following, sealed):
+    entries = list(entries_of(["election", "note", lost, *following, "restore", "records"]))
+    terms = await terms_after_loss(entries, sealed)
+    # A segment that is replayed must not go without what may have been a change of members.
+    assert terms is None or (sealed and terms == Log(entries=entries).terms)
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+@pytest.mark.parametrize("lost", ["records", "restore"])
+async def test_first_records_of_a_log_may_be_lost(lost, sealed):
+    entries = list(entries_of(["election", "note", lost, "election", "records", "records"]))
+    assert await terms_after_loss(entries, sealed) == Log(entries=entries).terms
