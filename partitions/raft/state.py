@@ -43,6 +43,7 @@ class ReplicaState:
         self.retiring = False  # the broker is about to stop
         self.impaired = False  # it cannot serve every request, so it leads only for want of another
         self.disk_busy_since_s = math.inf  # with no write finishing
+        self.read_hung_at_s: float | None = None  # when it left office with a read hanging, until a read finishes
         self._held: deque[Send] = deque(maxlen=_MAX_HELD)
 
     @property
@@ -56,7 +57,9 @@ class ReplicaState:
 
     @property
     def willing_to_lead(self) -> bool:
-        return not self.retiring and not self.disk_stalled
+        """After a hung read it stands back only for a while: it may have the one log that can win, and can try anew."""
+        standing_back = self.read_hung_at_s is not None and self.now_s - self.read_hung_at_s < self.settings.stall_s
+        return not self.retiring and not self.disk_stalled and not standing_back
 
     def rank(self, member: Member) -> int:
         """0 is the highest priority."""

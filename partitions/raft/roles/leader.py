@@ -159,6 +159,8 @@ class LeaderRole(Role):
 
     def leave(self) -> None:
         self._reads.fail()
+        if any(appender.starved for appender in self.appenders.values()):
+            self.state.read_hung_at_s = self.state.now_s
         if self.state.settings.vouching:
             for follower in self._contacts:
                 self.state.end_vouch(follower)

@@ -250,3 +250,35 @@ def test_follower_counts_again_once_its_disk_has_come_back(vouching):
     group.run(1)
     group.cut(a, b, c)
     assert not group.run(10, until=lambda: not a.leading)
+
+
+def resigned_over_a_hung_read(**settings):
+    """A and B have the log, C is down, and D and E wait for A's disk."""
+    a, _, c, d, e = group = Group("ABCDE", priorities="ABCDE", max_cache_bytes=0, recent_cache_bytes=0, **settings)
+    group.elect(a)
+    group.crash(d, e)
+    a.propose()
+    group.run(0.5)
+    a.disk.loads.held = True
+    group.crash(c)
+    group.restart(d)
+    group.restart(e)
+    group.run_until(lambda: not a.leading)
+    return group
+
+
+@pytest.mark.parametrize("leases", [False, True])
+def test_leader_that_resigned_over_a_hung_read_stays_out_until_the_read_finishes(vouching, leases):
+    a, b, *_ = group = resigned_over_a_hung_read(vouching=vouching, leases=leases)
+    assert not group.run(20, until=lambda: a.leading)
+    assert b.leading
+    a.disk.loads.held = False
+    group.run_until(lambda: a.leading)
+
+
+def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(vouching):
+    a, b, _, d, _ = group = resigned_over_a_hung_read(vouching=vouching)
+    group.crash(b)
+    a.disk.loads.clear()  # these never finish, and later ones do
+    a.disk.loads.held = False
+    group.run_until(lambda: a.leading and d.applied == a.applied)
