@@ -74,3 +74,29 @@ class Clock:
                 while not self._nap.cancel_called and alarms and alarms[0][0] <= due_s:
                     if callback := heapq.heappop(alarms)[2].callback:
                         callback()
+
+
+class Timer:
+    """One alarm for a deadline that keeps moving. `rang` gets the deadline that the alarm was set for."""
+
+    def __init__(self, clock: Clock, rang: Callable[[float], None]) -> None:
+        self._clock = clock
+        self._rang = rang
+        self._alarm: Alarm | None = None
+        self._deadline_s = math.inf
+
+    def ring_by(self, deadline_s: float) -> None:
+        # An alarm that has become too early is left alone. It costs one idle ring, and moving it costs every call.
+        if deadline_s < self._deadline_s:
+            self.cancel()
+            self._alarm, self._deadline_s = self._clock.call_at(deadline_s, self._ring), deadline_s
+
+    def cancel(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm, self._deadline_s = None, math.inf
+
+    def _ring(self) -> None:
+        deadline_s = self._deadline_s
+        self.cancel()
+        self._rang(deadline_s)

@@ -15,13 +15,13 @@ from outcome import Error, Outcome, capture
 from ..protocol.limits import DEFAULT_SEGMENT_BYTES
 from .applier import Applier, M
 from .budget import LogShare
-from .clock import Alarm
+from .clock import Timer
 from .disk import run_job
 from .doorbell import Doorbell
 from .host import Host
-from .journal.errors import Unreadable
 from .journal.journal import Journal
 from .journal.metastore import ReplicaRow
+from .loader import Loader
 from .meters import CommitMeter
 from .proposals import Proposals, no_leader
 from .raft.core import Raft
@@ -37,7 +37,7 @@ from .raft.effects import (
     Send,
     Write,
 )
-from .raft.entries import Entry, Member, Snapshot
+from .raft.entries import Member
 from .raft.log import RaftLog
 from .raft.messages import Message
 from .raft.settings import RaftSettings
@@ -89,6 +89,7 @@ class Partition(Generic[M]):
         )
         self.mender = Mender(self)
         self.reader = JournalReader(host, settings.stall_s, self.mender.mend, self.fail)
+        self._loader = Loader(host, opened.journal, self.reader, self.raft, self.post)
         self._impairments: set[str] = set()
         self._share = LogShare(host.budget, opened.log)
         self._proposals: Proposals | None = None
@@ -97,8 +98,7 @@ class Partition(Generic[M]):
         self._reads: dict[int, Callable[[bool], None]] = {}
         self._last_read_id = 0
         self._unsaved_votes = 0
-        self._alarm: Alarm | None = None
-        self._alarm_s = math.inf
+        self._timer = Timer(host.clock, self._timer_rang)
         self._tidy_at_s = math.inf
         for broker in host.links.unreachable():
             self.raft.peer_lost(broker, -math.inf)
@@ -177,8 +177,7 @@ class Partition(Generic[M]):
         """Leave the group, fail what is under way, and wait until this replica has nothing more for the disk."""
         self.stopped = True
         failure = capture(self._leave)  # whatever has gone wrong, the files are not closed under a write
-        if self._alarm:
-            self._alarm.cancel()
+        self._timer.cancel()
         self._share.release()
         self._writer.stop()
         self.mender.stop()
@@ -214,7 +213,7 @@ class Partition(Generic[M]):
         if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
             self._carry_out_effects()
         self._flush(now_s)
-        self._wake_at(min(raft.deadline_s, self._tidy_at_s))
+        self._timer.ring_by(min(raft.deadline_s, self._tidy_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
             self.changed()
         self._share.update(leading=self._proposals is not None)
@@ -258,12 +257,10 @@ class Partition(Generic[M]):
                 case Restore(snapshot):
                     logger.info("%s installs the leader's snapshot at index %d", self.label, snapshot.index)
                     self.applier.restore(snapshot)
-                case LoadEntries(follower, first_index, last_index, max_bytes):
-                    job = partial(self.journal.read_entries, first_index, last_index, max_bytes)
-                    self._load(job, partial(self.raft.entries_loaded, follower), list[Entry]())
-                case LoadSnapshot(follower, index):
-                    loaded = partial(self._snapshot_loaded, follower)
-                    self._load(partial(self.journal.read_snapshot, index), loaded, None)
+                case LoadEntries():
+                    self._loader.load_entries(effect)
+                case LoadSnapshot():
+                    self._loader.load_snapshot(effect)
         self._follow_leadership()
 
     def _follow_leadership(self) -> None:
@@ -297,23 +294,13 @@ class Partition(Generic[M]):
         elif due or self._tidy_at_s == math.inf:
             self._tidy_at_s = now_s + self.raft.state.settings.election_timeout_s / 4
 
-    def _wake_at(self, deadline_s: float) -> None:
-        # An alarm that has become too early is left alone. It costs one idle step, and moving it costs every step.
-        if deadline_s < self._alarm_s:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm_s = deadline_s
-            self._alarm = self.host.clock.call_at(deadline_s, self._alarm_rang)
-
-    def _alarm_rang(self) -> None:
-        self.raft.advance_to(max(self._alarm_s, self.raft.state.now_s))
-        self._alarm, self._alarm_s = None, math.inf
+    def _timer_rang(self, deadline_s: float) -> None:
+        self.raft.advance_to(max(deadline_s, self.raft.state.now_s))  # the clock may be a rounding error short of it
         self._doorbell.ring()
 
     # What the disk reports. A failure is raised in this partition's task, and ends `run`.
 
     def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
-        self._writer.release()
         self.post(partial(self._written, write_id, result))
 
     def _written(self, write_id: int, result: Outcome[None]) -> None:
@@ -323,21 +310,3 @@ class Partition(Generic[M]):
     def _vote_saved(self, term: int, vote: Member | None) -> None:
         self._unsaved_votes -= 1
         self.post(partial(self.raft.vote_saved, term, vote))
-
-    def _load(self, job: Callable[[], T], loaded: Callable[[T], None], nothing: T) -> None:
-        """A follower that returns may need entries of every partition at once, so loads take turns."""
-        pool, size_bytes = self.host.budget.replication, self.raft.state.settings.max_append_bytes
-
-        def finished(result: Outcome[T]) -> None:
-            if isinstance(result, Error) and isinstance(result.error, Unreadable):  # the follower has to wait
-                again_at_s = self.host.clock.now() + self.raft.state.settings.election_timeout_s
-                self.host.clock.call_at(again_at_s, partial(self.post, partial(loaded, nothing)))
-            else:
-                self.post(lambda: loaded(result.unwrap()))
-            pool.give(size_bytes)
-
-        pool.take_then(size_bytes, partial(self.reader.read, job, finished))
-
-    def _snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
-        if snapshot is not None:
-            self.raft.snapshot_loaded(follower, snapshot)

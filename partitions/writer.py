@@ -17,7 +17,7 @@ Finished = Callable[[int, Outcome[None]], None]
 
 
 class JournalWriter:
-    """`finished` gets the id of the newest write that a job covered. The owner then calls `release`.
+    """`finished` gets the id of the newest write that a job covered.
 
     `submit` takes any other job that must have the files to itself. `wake` says that `flush` may have work.
     """
@@ -62,12 +62,13 @@ class JournalWriter:
             self.busy = True
             self.recorded_commit_index = commit_index
             job = partial(self._journal.write, changes, commit_index)
-            self._disk.submit(job, partial(self._finished, self._write_id))
+            self._disk.submit(job, partial(self._write_finished, self._write_id))
 
-    def release(self) -> None:
+    def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
         self.busy = False
+        self._finished(write_id, result)
 
     def _chore_finished(self, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
-        self.release()
+        self.busy = False
         self._wake()
         done(result)

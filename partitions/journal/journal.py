@@ -84,9 +84,8 @@ class Journal:
 
     def segment(self, first_index: int) -> Segment | None:
         """None if it has been dropped. It does not block."""
-        segments = self._segments
-        place = bisect_right(segments, first_index, key=lambda segment: segment.first_index)
-        return segments[place - 1] if place and segments[place - 1].first_index == first_index else None
+        segment = self._segment_from(first_index)
+        return segment if segment and segment.first_index == first_index else None
 
     def gap(self, segment: Segment, index: int) -> Gap:
         dropped = Gap(0, 0, segment.end.index, segment.end.offset)
@@ -135,11 +134,9 @@ class Journal:
 
     def read_entries(self, first_index: int, last_index: int, max_bytes: int) -> list[Entry]:
         """At least one entry, from one segment. None at all if `first_index` is no longer in the log."""
-        segments = self._segments
-        place = bisect_right(segments, first_index, key=lambda segment: segment.first_index)
-        if place == 0 or first_index >= segments[place - 1].end.index:
+        segment = self._segment_from(first_index)
+        if segment is None or first_index >= segment.end.index:
             return []
-        segment = segments[place - 1]
         entries = self._read(segment, lambda points: segment.read_entries(points, first_index, last_index, max_bytes))
         return entries or []
 
@@ -183,6 +180,12 @@ class Journal:
     @property
     def _last_index(self) -> int:
         return self._segments[-1].end.index - 1
+
+    def _segment_from(self, index: int) -> Segment | None:
+        """The last that begins at or before `index`."""
+        segments = self._segments
+        place = bisect_right(segments, index, key=lambda segment: segment.first_index)
+        return segments[place - 1] if place else None
 
     def _read(self, segment: Segment, read: Callable[[list[Point]], T]) -> T | None:
         """None if the segment has been dropped meanwhile."""

@@ -52,7 +52,7 @@ class Shelf:
     def open(self) -> list[str]:
         """The names of all that is here and has not been set aside."""
         self._disk.make_directory(self.path)
-        self.look_for_aside()
+        self._look_for_aside()
         aside = {copy.path.name for copy in self.aside}
         return [name for name in self._disk.names(self.path) if name not in aside]
 
@@ -78,7 +78,7 @@ class Shelf:
             else:
                 self._disk.rename(self.path / name, self.path / (name + _ASIDE_SUFFIX))
         self._disk.sync_directory(self.path)
-        self.look_for_aside()
+        self._look_for_aside()
 
     def bring_back(self, copy: Aside, name: str) -> int:
         """Put the copy in the place of that directory. Gives the index at which its log starts."""
@@ -96,10 +96,10 @@ class Shelf:
         self.destroy([name])
         self._disk.rename(copy.path, self.path / name)
         self._disk.sync_directory(self.path)
-        self.look_for_aside()
+        self._look_for_aside()
         return min(starts)
 
-    def look_for_aside(self) -> None:
+    def _look_for_aside(self) -> None:
         found = []
         for name in self._disk.names(self.path):
             if name.endswith(_ASIDE_SUFFIX) and (parsed := parse_name(name.removesuffix(_ASIDE_SUFFIX))):

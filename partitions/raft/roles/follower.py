@@ -164,13 +164,10 @@ class FollowerRole(Role):
         self.state.log.commit(min(self._leader_commit_index, self._match_index))
 
     def _acknowledge(self) -> None:
-        index = self._durable_match_index()
+        index = min(self._match_index, self.state.log.durable_index)
         if index > self._acknowledged_index and self.leader is not None:
             self._acknowledged_index = index
             self.state.send(self.leader, AppendAccepted(self.state.term, index))
-
-    def _durable_match_index(self) -> int:
-        return min(self._match_index, self.state.log.durable_index)
 
     def _heard_leader(self, at_s: float) -> None:
         state = self.state

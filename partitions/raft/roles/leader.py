@@ -18,6 +18,7 @@ from ..messages import (
     VouchEnded,
 )
 from ..reads import LeaderReads
+from ..resignation import must_resign
 from ..state import ReplicaState
 from .role import Become, Role
 
@@ -57,6 +58,8 @@ class LeaderRole(Role):
     def accepts_proposals(self) -> bool:
         return self.handover.target is None and self.state.log.backlog_bytes < self.state.settings.max_backlog_bytes
 
+    # What the host calls.
+
     def propose(self, entry: ApplicationEntry) -> None:
         assert entry.term == self.state.term and self.accepts_proposals
         self.state.log.append([entry])
@@ -82,18 +85,17 @@ class LeaderRole(Role):
         self._send_heartbeats([target])  # the reply says if it has become unwilling
         return None
 
-    def read(self, read_id: int, lease: bool, follower: Member | None = None) -> None:
-        if lease and self._holds_lease():
-            self._reads.answer(read_id, follower)
-        else:
-            self._reads.add(self._round + 1, read_id, follower)
-
     def keeps_up(self, member: Member) -> bool:
         if member == self.state.me:
             return True
         contact, appender = self._contacts[member], self.appenders[member]
         level = appender.mode is Mode.PIPELINE and appender.match_index >= self._recent_commit_index
         return level and contact.reachable and contact.present
+
+    def successor(self) -> Member | None:
+        return self.handover.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
+
+    # What the core calls.
 
     def receive(self, sender: Member, message: Message) -> None:
         contact = self._contacts.get(sender)
@@ -128,7 +130,7 @@ class LeaderRole(Role):
             if (self.goal or log.configuration.joint) and self.handover.target is None:
                 self._step_membership()
         if state.now_s >= self._beat_at_s:
-            if self._must_resign():
+            if must_resign(state, self._contacts.values(), self.appenders.values()):
                 return Become.FOLLOWER
             self._beat()
         self._serve_reads()
@@ -137,6 +139,12 @@ class LeaderRole(Role):
         if self._beat_at_s == math.inf and not self._may_rest():
             self._schedule_beat()
         return None
+
+    def read(self, read_id: int, lease: bool, follower: Member | None = None) -> None:
+        if lease and self._holds_lease():
+            self._reads.answer(read_id, follower)
+        else:
+            self._reads.add(self._round + 1, read_id, follower)
 
     def on_canvassed(self, candidate: Member) -> None:
         # It has stopped following, perhaps over a loss that only its end saw. Only a heartbeat will bring it back.
@@ -165,6 +173,8 @@ class LeaderRole(Role):
             for follower in self._contacts:
                 self.state.end_vouch(follower)
 
+    # Replication and commit.
+
     def _commit(self) -> None:
         # Copies are counted only for entries of this term. An older one can be on a majority and still be replaced.
         log = self.state.log
@@ -190,6 +200,16 @@ class LeaderRole(Role):
             log.evict(state.settings.recent_cache_bytes, through_index=needed_past)
             log.evict(state.settings.max_cache_bytes)
 
+    def _owed_commit(self, follower: Member) -> bool:
+        contact, commit_index = self._contacts[follower], self.state.log.commit_index
+        known_index = min(commit_index, self.appenders[follower].match_index)
+        return contact.reachable and contact.announced_commit_index < known_index
+
+    def _commits_without_stragglers(self) -> bool:
+        return self.state.electorate.has_quorum(self.keeps_up)
+
+    # Reads.
+
     def _serve_reads(self) -> None:
         if not self._reads:
             return
@@ -212,6 +232,8 @@ class LeaderRole(Role):
         )
         return state.now_s < loyal_from_s + state.settings.lease_s
 
+    # Changes of members, and of leader.
+
     def _step_membership(self) -> None:
         if step := next_step(self.state.log.configuration, self.goal, self._is_fit_to_vote):
             if step.version > self.state.log.configuration.version:
@@ -226,9 +248,6 @@ class LeaderRole(Role):
 
     def _is_fit_to_vote(self, member: Member) -> bool:
         return self.keeps_up(member) and (member == self.state.me or not self._contacts[member].in_doubt)
-
-    def _commits_without_stragglers(self) -> bool:
-        return self.state.electorate.has_quorum(self.keeps_up)
 
     def _track_members(self) -> None:
         state = self.state
@@ -254,9 +273,6 @@ class LeaderRole(Role):
         state.send(successor, StandNow(state.term))
         return Become.FOLLOWER
 
-    def successor(self) -> Member | None:
-        return self.handover.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
-
     def _hand_over(self) -> None:
         handover, log = self.handover, self.state.log
         if handover.due and (successor := self.successor()):
@@ -266,20 +282,7 @@ class LeaderRole(Role):
             appender = self.appenders.get(handover.target)
             handover.advance(appender is not None and appender.match_index == log.commit_index == log.last_index)
 
-    def _must_resign(self) -> bool:
-        state, configuration = self.state, self.state.electorate
-        if state.disk_stalled and not configuration.has_quorum(state.me.__eq__):
-            return True
-        present = {state.me, *(follower for follower, contact in self._contacts.items() if contact.present)}
-        if not configuration.has_quorum(present.__contains__):
-            return True
-        # A follower whose disk hangs still answers heartbeats. If that alone keeps this leader in office, it commits
-        # nothing, and its loyal followers keep out a majority that could.
-        stalled = {follower for follower, contact in self._contacts.items() if contact.disk_stalled}
-        # So it is with one that waits for a read of this leader's disk, though another leader could count on that one.
-        held_up = stalled | {follower for follower, appender in self.appenders.items() if appender.starved}
-        stuck = bool(held_up) and not configuration.has_quorum((present - held_up).__contains__)
-        return stuck and configuration.has_quorum(lambda member: member != state.me and member not in stalled)
+    # Heartbeats, and rest.
 
     def _beat(self) -> None:
         log = self.state.log
@@ -302,11 +305,6 @@ class LeaderRole(Role):
         for follower in followers:
             if self._contacts[follower].reachable:
                 self._contacts[follower].send_heartbeat(self._round, self.appenders[follower].match_index)
-
-    def _owed_commit(self, follower: Member) -> bool:
-        contact, commit_index = self._contacts[follower], self.state.log.commit_index
-        known_index = min(commit_index, self.appenders[follower].match_index)
-        return contact.reachable and contact.announced_commit_index < known_index
 
     def _is_settled(self, follower: Member) -> bool:
         """Whether the follower needs nothing. One that cannot be reached is woken for when its broker returns."""
