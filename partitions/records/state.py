@@ -10,14 +10,14 @@ from ..state_machine import decode_versioned, encode_versioned
 from .producers import Producers, SavedProducers
 
 
-class Trim(Struct, frozen=True, array_like=True):
+class Trim(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """The log starts at this entry, which opens a segment, and so at this position."""
 
     index: int = 0
     position: int = 0
 
 
-class RestoreNote(Struct, frozen=True, array_like=True):
+class RestoreNote(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     origin: str
     step: Begin | Sources | Finish
 

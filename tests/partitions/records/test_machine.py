@@ -6,11 +6,12 @@ from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.records import producers
 from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.partitions.records.state import Trim, seal_batch, trim_batch
-from quorumlog.partitions.state_machine import Proposal
+from quorumlog.partitions.state_machine import Proposal, encode_versioned
 from quorumlog.protocol.batch import MERGED_FLAG, SEQUENCE_MODULUS, Envelope, Kind, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
 from quorumlog.protocol.replies import Appended, Code
+from quorumlog.protocol.restoring import Begin
 
 MINUTE_MS = 60_000
 
@@ -230,3 +231,15 @@ def test_snapshot_of_a_newer_version_is_refused_by_name():
     machine = RecordMachine("orders", 0, None)
     with pytest.raises(StorageError, match=r"format version 2.*upgrade"):
         machine.restore(b"\2" + machine.snapshot()[1:])
+
+
+@pytest.mark.parametrize(("kind", "fields"), [(Kind.TRIM, [4, 0]), (Kind.RESTORE, ["origin", Begin(0)])])
+def test_note_with_a_new_field_or_version_is_refused(kind, fields):
+    def apply(note):
+        entry = ApplicationEntry(5, 1, 0, -1, 0, 0, False, [Envelope().wrap_note(kind, note)])
+        RecordMachine("orders", 0, None).apply(entry)
+
+    apply(encode_versioned(fields))
+    for newer in encode_versioned([*fields, "new"]), b"\2" + encode_versioned(fields)[1:]:
+        with pytest.raises(StorageError, match="upgrade"):
+            apply(newer)
