@@ -3,8 +3,10 @@
 from functools import partial
 
 from ...protocol.groups import GroupView, Phase
+from ...protocol.kafka_shares import KAFKA_CONSUMER
 from ...protocol.replies import Done, Groups, Layout
 from ...protocol.requests import DeleteGroup, DescribeGroup, GetLayout, ListGroups
+from ..client.groups.assignment import KIND as NATIVE_KIND
 from .errors import Error, Refusal
 from .membership import group_name
 from .metadata import listeners_of
@@ -17,7 +19,6 @@ _STATES = {
     Phase.SYNCING: "CompletingRebalance",
     Phase.STABLE: "Stable",
 }
-_NATIVE_KIND = "quorumlog"
 
 
 async def list_groups(session: Session, request: Message, version: int) -> Response:
@@ -46,7 +47,7 @@ async def _describe(session: Session, name: str) -> Response:
         return {"group_id": name, "error_code": refusal.code, "members": []}
     if view is None:
         return {"group_id": name, "group_state": "Dead", "members": []}
-    readable = view.kind != _NATIVE_KIND
+    readable = view.kind != NATIVE_KIND
     members = [
         {
             "member_id": it.id,
@@ -81,4 +82,4 @@ async def _find(session: Session, name: str) -> GroupView | None:
 
 def _kind(view: GroupView) -> str:
     """Kafka's tools hide a group of any kind but their own, and the positions of a native one are the same thing."""
-    return "consumer" if view.kind == _NATIVE_KIND else view.kind
+    return KAFKA_CONSUMER if view.kind == NATIVE_KIND else view.kind
