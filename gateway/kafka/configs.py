@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ...protocol.cluster import Topic, TopicSettings
-from ...protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
+from ...protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MAX_WHOLE, MIN_SEGMENT_BYTES
 from ...protocol.requests import AlterTopic
 from .errors import Error, Refusal
 from .session import Session, for_each
@@ -17,7 +17,6 @@ _TOPIC, _BROKER = 2, 4  # kinds of resource
 _SET, _DELETE = 0, 1
 _FROM_TOPIC, _FROM_DEFAULT = 1, 5
 _OFF = -1
-_MAX_WHOLE = 2**63 - 1
 
 _SETTABLE = {"retention.ms": "retention_ms", "retention.bytes": "retention_bytes", "segment.bytes": "segment_bytes"}
 # These hold of every topic.
@@ -116,7 +115,7 @@ def _entries(topic: Topic) -> list[Response]:
 def _limit(name: str, value: str) -> int | None:
     if name == "segment.bytes":
         return _whole(name, value, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES)
-    return None if value.strip() == str(_OFF) else _whole(name, value, 1, _MAX_WHOLE)
+    return None if value.strip() == str(_OFF) else _whole(name, value, 1, MAX_WHOLE)
 
 
 def _whole(name: str, value: str, least: int, most: int) -> int:

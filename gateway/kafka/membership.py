@@ -3,14 +3,13 @@
 from ...protocol.errors import Rejected
 from ...protocol.groups import Offer, Share
 from ...protocol.ids import new_id
-from ...protocol.limits import check_group_name
+from ...protocol.limits import MAX_MEMBER_TIMEOUT_MS, check_group_name
 from ...protocol.replies import Assigned, Done, Joined
 from ...protocol.requests import GroupHeartbeat, GroupRequest, JoinGroup, LeaveGroup, SyncGroup
 from .errors import Error, Refusal
 from .session import Session
 from .wire import Message, Response
 
-_MAX_TIMEOUT_MS = 24 * 3600 * 1000
 _MIN_SESSION_MS = 100
 _ID_FIRST_VERSION = 4  # from here on a member is given its id before it joins, so that a retry is recognised
 _MAX_CLIENT_CHARACTERS = 200
@@ -37,7 +36,7 @@ class Membership:
             group_name(request.group_id)
             if request.group_instance_id is not None:
                 raise Refusal(Error.UNSUPPORTED_VERSION)  # as a Kafka without static membership says
-            if not _MIN_SESSION_MS <= request.session_timeout_ms <= _MAX_TIMEOUT_MS:
+            if not _MIN_SESSION_MS <= request.session_timeout_ms <= MAX_MEMBER_TIMEOUT_MS:
                 raise Refusal(Error.INVALID_SESSION_TIMEOUT)
             if not request.protocol_type or not request.protocols:
                 raise Refusal(Error.INCONSISTENT_GROUP_PROTOCOL)
@@ -92,7 +91,7 @@ class Membership:
 
     def _join_request(self, request: Message, member: str) -> JoinGroup:
         offers = [Offer(it.name, bytes(it.metadata)) for it in request.protocols]
-        session_ms, rebalance_ms = request.session_timeout_ms, min(request.rebalance_timeout_ms, _MAX_TIMEOUT_MS)
+        session_ms, rebalance_ms = request.session_timeout_ms, min(request.rebalance_timeout_ms, MAX_MEMBER_TIMEOUT_MS)
         timeouts = session_ms, rebalance_ms if rebalance_ms > 0 else session_ms
         generation = 0 if member in self._newcomers else None
         return JoinGroup(request.group_id, member, generation, request.protocol_type, offers, *timeouts, self._client)

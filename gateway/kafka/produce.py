@@ -16,7 +16,7 @@ from ...protocol.kafka_batch import (
     TooLarge,
     envelope_for,
 )
-from ...protocol.limits import PRODUCER_MEMORY_MS
+from ...protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
 from ...protocol.replies import Appended, Failure, Reply
 from ...protocol.requests import Append
 from .errors import NO_TRANSACTIONS, Error, Refusal, refusal_for
@@ -27,7 +27,6 @@ _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkaf
 _BATCHES_AT_ONCE = 64  # before other tasks get a turn
 _UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
 _MAX_UNSETTLED = 20_000
-_MAX_NAME_CHARACTERS = 255  # no topic has a longer one
 _ERRORS: dict[type, Error] = {
     Corrupt: Error.CORRUPT_MESSAGE,
     TooLarge: Error.MESSAGE_TOO_LARGE,
@@ -130,7 +129,7 @@ class Producer:
             return True
         if len(self._unsettled) >= _MAX_UNSETTLED:
             self._unsettled.clear()
-        if len(place[0]) <= _MAX_NAME_CHARACTERS:
+        if len(place[0]) <= MAX_TOPIC_CHARACTERS:
             self._unsettled[place] = batch
         return False
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from ...protocol.cluster import TopicSettings
 from ...protocol.ids import new_id
-from ...protocol.limits import MAX_TOPIC_PARTITIONS
+from ...protocol.limits import DEFAULT_REPLICAS, MAX_TOPIC_PARTITIONS
 from ...protocol.replies import Done, Layout
 from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, GetLayout
 from .configs import configured
@@ -15,7 +15,6 @@ from .session import PATIENCE_S, Session, for_each
 from .wire import Message, Response
 
 _DEFAULT = -1
-_DEFAULT_REPLICAS = 3
 _NO_ASSIGNMENT = "Quorumlog places replicas itself: give their number, and not their brokers"
 
 
@@ -31,7 +30,7 @@ async def create_topics(session: Session, request: Message, version: int) -> Res
             cure = f"ask for 1 to {brokers} of them, not {replicas}"
             raise Refusal(Error.INVALID_REPLICATION_FACTOR, f"each replica needs a broker: {cure}")
         changes = {it.name: it.value for it in wanted.configs}
-        settings = configured(TopicSettings(), changes, replicas or min(brokers, _DEFAULT_REPLICAS))
+        settings = configured(TopicSettings(), changes, replicas or min(brokers, DEFAULT_REPLICAS))
         creation = CreateTopic(wanted.name, new_id(session.service.random), partitions, replicas, settings)
         await session.change(wanted.name, creation, request.validate_only)
         if not request.validate_only:

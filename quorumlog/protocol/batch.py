@@ -20,7 +20,7 @@ from msgspec.structs import astuple
 
 from .columns import Columns, check_columns, pack_columns, unpack_columns, unpack_keys
 from .errors import QuorumlogError, Rejected
-from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES
+from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES, Count
 from .records import Record
 
 BATCH_VERSION = 1
@@ -40,7 +40,6 @@ HEADER_BYTES = _HEADER.size
 _COMPRESS_FROM_BYTES = 512
 _ACCELERATION = 4  # gives up sooner on bytes that do not shrink, at a small cost in size
 _MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
-_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class MissingExtra(QuorumlogError, OSError):
@@ -69,11 +68,11 @@ class Codec(IntEnum):
 class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What must hold for the batch to be written. A broker refuses an option that it does not know."""
 
-    expected_position: _Whole | None = None
-    expected_version: _Whole | None = None  # how many records `key` has so far
+    expected_position: Count | None = None
+    expected_version: Count | None = None  # how many records `key` has so far
     key: Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)] | None = None
     source: Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)] | None = None
-    sequence: _Whole = 0
+    sequence: Count = 0
 
 
 NO_OPTIONS = Options()

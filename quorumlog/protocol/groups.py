@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from .ids import PartitionId
+from .limits import Count
 
 MAX_NOTE_CHARACTERS = 4096
 
@@ -42,7 +43,7 @@ class SavedPosition(_Part, frozen=True):
     """The next position that the group is to handle."""
 
     partition: PartitionId
-    position: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    position: Count
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARACTERS)] = ""
 
 

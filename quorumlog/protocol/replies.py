@@ -80,7 +80,6 @@ class Routes(_Reply, tag=5):
     topic: Topic
     leaders: list[int | None]
     addresses: dict[int, str]
-    listeners: dict[int, dict[str, str]] = {}  # of the brokers that serve other protocols, by their names
 
 
 class Topics(_Reply, tag=6):

@@ -12,12 +12,11 @@ from msgspec.msgpack import Decoder
 from .cluster import TopicSettings
 from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
-from .limits import MAX_GROUP_MEMBERS, MAX_STREAM_KEY_BYTES
+from .limits import MAX_GROUP_MEMBERS, MAX_MEMBER_TIMEOUT_MS, MAX_STREAM_KEY_BYTES, Count
 from .restoring import Step
 
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
-_Timeout = Annotated[int, Meta(ge=1, le=24 * 3600 * 1000)]
+_Timeout = Annotated[int, Meta(ge=1, le=MAX_MEMBER_TIMEOUT_MS)]
 
 
 class Consistency(StrEnum):

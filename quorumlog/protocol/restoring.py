@@ -4,12 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from .limits import MAX_SOURCE_CHARACTERS
+from .limits import MAX_SOURCE_CHARACTERS, Count
 
 MAX_STEP_BATCHES = 4096
 MAX_STEP_SOURCES = 1000  # also of one Summary
 
-_Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Source = Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)]
 
 
@@ -20,7 +19,7 @@ class _Step(Struct, frozen=True, array_like=True):
 class Begin(_Step, frozen=True, tag=1):
     """The partition must never have held a record. It takes no appends and serves no reads until Finish."""
 
-    start: _Whole
+    start: Count
 
 
 class Batches(_Step, frozen=True, tag=2):
@@ -32,11 +31,11 @@ class Batches(_Step, frozen=True, tag=2):
 class Sources(_Step, frozen=True, tag=3):
     """Last sequences, which outlive the batches that carried them. None is lowered."""
 
-    sequences: Annotated[dict[_Source, _Whole], Meta(max_length=MAX_STEP_SOURCES)]
+    sequences: Annotated[dict[_Source, Count], Meta(max_length=MAX_STEP_SOURCES)]
 
 
 class Finish(_Step, frozen=True, tag=4):
-    end: _Whole
+    end: Count
 
 
 Step = Begin | Batches | Sources | Finish

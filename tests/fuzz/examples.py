@@ -29,6 +29,8 @@ def _examples(shape):
             return [values[0]]
         case inspect.IntType(ge=least):
             return [least or 1]
+        case inspect.BytesType(min_length=int(least)):
+            return [bytes(least)]
     return [_PLAIN[type(shape)]]
 
 

@@ -122,7 +122,7 @@ REPLIES = [
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
     (replies.Span(start=1, end=9, found=4), [3, 1, 9, 4]),
     (replies.Fetched([b"batch"], start=1, end=9, searched_to=4), [4, [b"batch"], 1, 9, 4]),
-    (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}, {}]),
+    (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}]),
     (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
     (
         replies.Status(ClusterStatus(ID, 1, [BrokerStatus(**BROKER)], [PartitionStatus(**STATE)])),
