@@ -60,12 +60,9 @@ class Directory:
         """Where each broker says that it is."""
         return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
 
-    def listeners(self) -> dict[int, dict[str, str]]:
-        return {n: entry.listeners for n, entry in sorted(self._brokers().items()) if entry.listeners}
-
     def describe(self, alive: Container[int]) -> list[BrokerStatus]:
-        listeners = self.listeners()
-        return [BrokerStatus(n, address, n in alive, listeners.get(n, {})) for n, address in self.advertised().items()]
+        entries = self._brokers()
+        return [BrokerStatus(n, address, n in alive, entries[n].listeners) for n, address in self.advertised().items()]
 
     def addresses_of(self, broker: int) -> list[Address]:
         """The settings come first, so that an operator can correct an address without a quorum."""

@@ -14,8 +14,7 @@ from ..partitions.budget import Pool
 from ..partitions.clock import Clock
 from ..protocol.errors import ProtocolError
 from ..protocol.framing import FrameReader
-from ..protocol.limits import KIB, MIB
-from ..protocol.requests import Count
+from ..protocol.limits import KIB, MIB, Count
 from .client.connection import ByteStream
 
 SMALL_FRAME_BYTES = 32 * KIB  # read without asking

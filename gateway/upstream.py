@@ -83,7 +83,7 @@ class Upstream:
     def _answered(self, partition: PartitionId | None, connection: Connection, respond: Respond, reply: Reply) -> None:
         if isinstance(reply, Routes):
             self._learn(reply)
-            reply = replace(reply, addresses={}, listeners={})  # or the client would go round the gateway, or try to
+            reply = replace(reply, addresses={})  # or the client would go round the gateway, or try to
         elif isinstance(reply, Failure) and reply.code in _DOUBTFUL:
             self._pool.doubt(connection)
             if partition:

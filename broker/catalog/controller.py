@@ -81,7 +81,7 @@ class Controller:
 
     def _routes(self, topic: TopicEntry) -> Routes:
         leaders = [self._directory.leader_of(partition) for partition, _ in topic.partitions()]
-        return Routes(topic.describe(), leaders, self._directory.advertised(), self._directory.listeners())
+        return Routes(topic.describe(), leaders, self._directory.advertised())
 
     def _locate_now(self, request: Locate, respond: Respond) -> None:
         def created(reply: Reply) -> None:

@@ -1,9 +1,10 @@
 """Looking at groups from outside, moving their positions, and deleting them."""
 
-from ....protocol.cluster import Group, GroupPartition, GroupStatus
+from ....protocol.cluster import Group, GroupPartition, GroupStatus, Topic
 from ....protocol.errors import GroupNotFound, TopicNotFound
 from ....protocol.groups import GroupView, Phase, SavedPosition
 from ....protocol.ids import PartitionId
+from ....protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
 from ....protocol.replies import Done, Groups, Span, Topics
 from ....protocol.requests import CommitPositions, DeleteGroup, DescribeGroup, ListGroups, ListTopics, Positions
 from ..arguments import group_name
@@ -22,10 +23,11 @@ async def describe_group(router: Router, name: str) -> GroupStatus:
     deadline = router.scheduler.new_deadline()
     view = await _find(router, name, deadline)  # before the ends, so that no position is seen past its end
     saved = {it.partition: it.position for it in view.positions}
-    holders = {partition: it.id for it in view.members if it.share for partition in it.share.partitions or ()}
+    topics = (await ask(router, ListTopics(), Topics, deadline)).topics
+    holders = _holders(view, topics)
     in_use = {partition.topic_id for partition in (*saved, *holders)}
     partitions = []
-    for topic in (await ask(router, ListTopics(), Topics, deadline)).topics:
+    for topic in topics:
         if topic.id not in in_use:
             continue
         ids = [PartitionId(topic.id, number) for number in range(topic.partitions)]
@@ -52,6 +54,15 @@ async def delete_group(router: Router, name: str) -> None:
     deadline = router.scheduler.new_deadline()
     await _find(router, name, deadline)
     await ask(router, DeleteGroup(name), Done, deadline)
+
+
+def _holders(view: GroupView, topics: list[Topic]) -> dict[PartitionId, str]:
+    shares = [(it.id, it.share) for it in view.members if it.share]
+    if view.kind != KAFKA_CONSUMER:
+        return {partition: member for member, share in shares for partition in share.partitions or ()}
+    ids = {topic.name: topic.id for topic in topics}
+    held = ((member, *place) for member, share in shares for place in assigned_partitions(share.data))
+    return {PartitionId(ids[name], number): member for member, name, number in held if name in ids}
 
 
 async def _find(router: Router, name: str, deadline: float) -> GroupView:
