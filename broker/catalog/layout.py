@@ -16,7 +16,7 @@ from .moves import member_for, moved_to, renewed, system_placement
 MAX_MOVES = 16  # under way at once
 
 
-class Saved(Struct, array_like=True):
+class Saved(Struct, array_like=True, forbid_unknown_fields=True):
     brokers: list[BrokerEntry] = []
     topics: list[TopicEntry] = []
     deleted: list[str] = []

@@ -11,11 +11,15 @@ from ...protocol.cluster import Topic, TopicSettings
 from ...protocol.ids import PartitionId
 
 
-class _Stored(Struct, frozen=True, array_like=True):
-    pass
+class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    """An older broker refuses a new field, since its next snapshot would lose it."""
 
 
-class BrokerEntry(_Stored, frozen=True):
+class _Reported(Struct, frozen=True, array_like=True):
+    """These also go between brokers, which pass over a new field. So one that matters needs a new STATE_VERSION."""
+
+
+class BrokerEntry(_Reported, frozen=True):
     id: int
     disk_id: str
     address: str
@@ -90,7 +94,7 @@ class TopicEntry(_Stored, frozen=True):
         return [(PartitionId(self.id, number), placement) for number, placement in enumerate(self.placements)]
 
 
-class RegisterBroker(_Stored, frozen=True, tag=1):
+class RegisterBroker(_Reported, frozen=True, tag=1):
     broker: BrokerEntry
 
 
@@ -119,7 +123,7 @@ class BeginDelete(_Stored, frozen=True, tag=4):
     topic_id: str
 
 
-class NoteSealed(_Stored, frozen=True, tag=5):
+class NoteSealed(_Reported, frozen=True, tag=5):
     topic_id: str
     numbers: list[int]
 
@@ -134,28 +138,28 @@ class BeginMove(_Stored, frozen=True, tag=7):
     brokers: list[int]
 
 
-class NoteMoved(_Stored, frozen=True, tag=8):
+class NoteMoved(_Reported, frozen=True, tag=8):
     partition: PartitionId
     version: int
 
 
-class NoteFounders(_Stored, frozen=True, tag=9):
+class NoteFounders(_Reported, frozen=True, tag=9):
     """The first command. Until then the catalog does not know its own voters."""
 
     founders: tuple[Peer, ...]
 
 
-class NoteLost(_Stored, frozen=True, tag=10):
+class NoteLost(_Reported, frozen=True, tag=10):
     partition: PartitionId
     member: Member
 
 
-class Target(_Stored, frozen=True):
+class Target(_Reported, frozen=True):
     partition: PartitionId
     brokers: list[int]
 
 
-class QueueMoves(_Stored, frozen=True, tag=11):
+class QueueMoves(_Reported, frozen=True, tag=11):
     targets: list[Target]
     revision: int  # that they were planned on. At any other they are void, and are planned again.
 
@@ -173,7 +177,7 @@ class UndoMoves(_Stored, frozen=True, tag=14):
     pass
 
 
-class Reset(_Stored, frozen=True):
+class Reset(_Reported, frozen=True):
     """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
 
     partition: PartitionId
@@ -184,7 +188,7 @@ class Reset(_Stored, frozen=True):
     empty: bool = False
 
 
-class WriteOff(_Stored, frozen=True, tag=15):
+class WriteOff(_Reported, frozen=True, tag=15):
     brokers: list[int]
     resets: list[Reset]
     revision: int  # as for QueueMoves

@@ -3,12 +3,13 @@
 import msgpack
 import pytest
 
+from quorumlog.broker.catalog.state import CatalogState
 from quorumlog.broker.groups.state import GroupsState
 from quorumlog.partitions.journal.errors import StorageError
 from quorumlog.partitions.records.state import RecordState
 
 
-@pytest.mark.parametrize("state", [GroupsState, RecordState])
+@pytest.mark.parametrize("state", [CatalogState, GroupsState, RecordState])
 def test_snapshot_with_a_new_field_or_version_is_refused(state):
     saved = state().encode()
     assert state(saved).encode() == saved
