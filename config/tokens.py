@@ -47,7 +47,10 @@ class Keyring:
     def identify(self, token: str | None) -> bytes:
         """The token's key in `grants`. How long this takes says nothing of any secret."""
         if not token:
-            raise Unauthenticated("the cluster needs a token, and none was given")
+            raise Unauthenticated(
+                "the cluster needs a token, and none was given: pass --token-file or set QUORUMLOG_TOKEN"
+                " (token= in Python, Authorization: Bearer over HTTP)"
+            )
         digest = _digest(token)
         if not sum(hmac.compare_digest(digest, known) for known in self.grants):
             raise Unauthenticated("the token is not in the brokers' token file")

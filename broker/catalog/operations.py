@@ -69,6 +69,7 @@ class Operations:
             handed_over = placement.target[0] != before.target[0] or placement.preferred != before.preferred
             if placement.moving or placement.queued or handed_over:
                 source = list(before.origin) or list(dict.fromkeys(it.broker for it in before.voters + before.leaving))
+                source.sort(key=lambda broker: broker != before.preferred)
                 obstacle = self._obstacle(partition, placement)
                 waiting = bool(placement.queued) and not placement.moving
                 moves.append(

@@ -91,7 +91,7 @@ def _check(directory: Path) -> None:
         (it.name, it.id, len(it.partitions), it.records, len(it.groups), "deleted" if it.deleted else "live")
         for it in manifest.topics
     ]
-    emit_table(["TOPIC", "ID", "PARTITIONS", "RECORDS", "GROUPS", "STATE"], rows)
+    emit_table(["topic", "id", "partitions", "records", "groups", "state"], rows)
     tell(f"the backup is whole: {_amount(manifest.topics)}, of cluster {manifest.cluster_id} at {manifest.taken_at}")
 
 

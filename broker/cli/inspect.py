@@ -64,12 +64,12 @@ def _print_report(report: "Report", *, with_segments: bool) -> None:
         size_bytes = sum(segment.size_bytes for segment in it.segments)
         figures = it.term, it.commit_index, last_index, it.start, it.end, len(it.segments), size_bytes
         rows.append([it.topic or it.topic_id, it.partition, *map(_shown, figures), state])
-    emit_table(["TOPIC", "PARTITION", "TERM", "COMMIT", "LAST", "START", "END", "SEGMENTS", "BYTES", "STATE"], rows)
+    emit_table(["topic", "partition", "term", "commit", "last", "start", "end", "segments", "bytes", "state"], rows)
     if with_segments:
         emit_line()
         segments = [(replica.directory, it) for replica in report.replicas for it in replica.segments]
         emit_table(
-            ["SEGMENT", "FIRST", "LAST", "BYTES"],
+            ["segment", "first", "last", "bytes"],
             [(f"{name}/{it.file}", it.first_index, it.last_index, it.size_bytes) for name, it in segments],
         )
 

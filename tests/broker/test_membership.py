@@ -62,6 +62,8 @@ async def test_rebalance_outlives_its_controller_and_forgets_transfers(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", partitions=4)
         await log.transfer_leader("t", 0, to=2)
+        [undone] = (await log._request(Rebalance(dry_run=True))).moves
+        assert (undone.source, undone.target) == ([2, 1, 3], [1, 2, 3])
         cluster.add().start()
         await at_rest(cluster)
         before = catalog_of(cluster).revision

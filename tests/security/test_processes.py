@@ -88,7 +88,7 @@ def test_commands_are_served_or_told_why_not(cluster, door, tmp_path, monkeypatc
     (lines := tmp_path / "lines").write_text("x\n")
     assert call("read", "orders", "--limit", 1, *ca, "--token-file", file, server=door[0]).stdout == b"first\n"
     assert "no write right" in failure("append", "orders", lines, *ca, "--token-file", file, **options)
-    assert "needs a token" in failure("status", *ca, **options)
+    assert "needs a token, and none was given: pass --token-file" in failure("status", *ca, **options)
     assert "speaks only TLS" in failure("status", **options)
     assert "certificate is not trusted" in failure("status", "--tls", **options)
     monkeypatch.setenv("QUORUMLOG_TLS_CA", str(cluster.keys.ca))
