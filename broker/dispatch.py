@@ -38,12 +38,12 @@ from .backup.service import serve_backup
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .catalog.operations import Operations
-from .digests import Digester
 from .directory import Directory
+from .forced_recovery.rescue import Rescue
 from .groups.coordinator import Coordinator
+from .monitoring.status import Surveyor
 from .replicas import Replicas
-from .rescue import Rescue
-from .status import Surveyor
+from .verification.digests import Digester
 
 _ForPartition = Append | Fetch | Positions | Summarize | Restore
 

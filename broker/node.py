@@ -28,22 +28,22 @@ from .backup.service import unfinished_restores
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
 from .catalog.model import BrokerEntry
-from .digests import Digester
 from .directory import Directory
 from .disk_care import DiskCare
 from .dispatch import Dispatcher
+from .forced_recovery.rescue import Rescue
+from .forced_recovery.survivor import Survivor, set_aside
 from .groups.coordinator import Coordinator
+from .monitoring.readiness import Readiness
+from .monitoring.status import Surveyor
 from .network import Network
 from .peers.calls import PeerCalls
 from .peers.mesh import Mesh
-from .readiness import Readiness
 from .replicas import Replicas
-from .rescue import Rescue
 from .roster import Roster
-from .status import Surveyor
 from .steward import Steward
-from .survivor import Survivor, set_aside
 from .system import SystemPartition
+from .verification.digests import Digester
 
 _HANDOVER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
 _SUCCESSOR_BEATS = 3  # how long it waits for any successor to appear, in heartbeat intervals

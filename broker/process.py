@@ -27,7 +27,7 @@ from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
 from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
-from .monitoring import broker_monitor
+from .monitoring.metrics import broker_monitor
 from .network import TcpNetwork, listen_on
 from .node import Seams
 from .open_files import allow_open_files, open_indexes, with_room_for_clients

@@ -8,7 +8,7 @@ from ...protocol.cluster import TopicSettings
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.ids import CATALOG, PartitionId
 from ...protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
-from ..capacity import check_room
+from .capacity import check_room
 from .layout import Layout, Saved
 from .model import (
     AddTopic,

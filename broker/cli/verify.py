@@ -3,7 +3,7 @@
 import anyio
 
 from ...protocol.errors import QuorumlogError
-from ..comparison import Findings, compare_cluster
+from ..verification.comparison import Findings, compare_cluster
 from .target import Target, client_command
 
 

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 import trio
 
-from quorumlog.broker.comparison import compare_cluster
+from quorumlog.broker.verification.comparison import compare_cluster
 from quorumlog.partitions.raft.settings import RaftSettings
 
 QUICK = RaftSettings(election_timeout_s=0.2, heartbeat_interval_s=0.05)

@@ -211,7 +211,7 @@ async def test_clients_past_the_limit_are_refused_by_name_and_brokers_still_get_
         assert b"no hello came within 10 s" in await silent[-1].receive(KIB)
 
 
-@simulated(raft=CALM, constants=(("broker.capacity.MAX_BROKER_PARTITIONS", 3),))
+@simulated(raft=CALM, constants=(("broker.catalog.capacity.MAX_BROKER_PARTITIONS", 3),))
 async def test_broker_takes_no_more_than_its_limit_of_partitions(cluster):
     async with cluster.client() as log:
         await log.create_topic("a", partitions=2)

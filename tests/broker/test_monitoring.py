@@ -2,7 +2,7 @@
 
 import trio
 
-from quorumlog.broker.monitoring import samples_of
+from quorumlog.broker.monitoring.metrics import samples_of
 from quorumlog.gateway.metrics import Metric
 from quorumlog.partitions.meters import METERS
 from quorumlog.protocol.cluster import Problem

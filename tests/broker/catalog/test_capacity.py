@@ -16,7 +16,7 @@ ALIVE = [1, 2, 3]
 @pytest.fixture
 def state():
     """Each broker holds two partitions, and has room for two more."""
-    with patch("quorumlog.broker.capacity.MAX_BROKER_PARTITIONS", 4):
+    with patch("quorumlog.broker.catalog.capacity.MAX_BROKER_PARTITIONS", 4):
         state = catalog()
         add(state, "a", ID, partitions=3, replicas=1)
         add(state, "b", OTHER_ID, partitions=3, replicas=1)

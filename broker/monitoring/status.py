@@ -6,18 +6,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..partitions.host import Host
-from ..partitions.partition import Partition
-from ..partitions.records.partition import RecordPartition
-from ..protocol.cluster import ClusterStatus, PartitionStatus
-from ..protocol.ids import CATALOG, GROUPS, PartitionId
-from ..protocol.replies import Layout, Respond, Status, TopicLayout
-from .catalog.catalog import Catalog
-from .catalog.placement import leader_order
+from ...partitions.host import Host
+from ...partitions.partition import Partition
+from ...partitions.records.partition import RecordPartition
+from ...protocol.cluster import ClusterStatus, PartitionStatus
+from ...protocol.ids import CATALOG, GROUPS, PartitionId
+from ...protocol.replies import Layout, Respond, Status, TopicLayout
+from ..catalog.catalog import Catalog
+from ..catalog.placement import leader_order
+from ..directory import Directory
+from ..peers.mesh import Mesh
+from ..peers.wire import ReplicaStatus, StatusQuery, StatusReply
 from .diagnosis import diagnose
-from .directory import Directory
-from .peers.mesh import Mesh
-from .peers.wire import ReplicaStatus, StatusQuery, StatusReply
 
 _Answers = dict[int, StatusReply]
 

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ..partitions.clock import Clock
-from ..partitions.partition import Partition
-from ..partitions.supervisor import Supervisor
-from ..protocol.ids import CATALOG, PartitionId
-from .catalog.catalog import Catalog
-from .directory import Directory
+from ...partitions.clock import Clock
+from ...partitions.partition import Partition
+from ...partitions.supervisor import Supervisor
+from ...protocol.ids import CATALOG, PartitionId
+from ..catalog.catalog import Catalog
+from ..directory import Directory
 
 _PROOFS_AT_ONCE = 256
 _LEADERLESS_TIMEOUTS = 3  # after this many election timeouts, a partition's leader is no longer waited for

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..protocol.errors import Rejected
-from ..protocol.limits import MAX_BROKER_PARTITIONS
-from .catalog.model import TopicEntry
+from ...protocol.errors import Rejected
+from ...protocol.limits import MAX_BROKER_PARTITIONS
+from .model import TopicEntry
 
 
 def check_room(topics: Iterable[TopicEntry], new: Iterable[int]) -> None:

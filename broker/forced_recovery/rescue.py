@@ -12,19 +12,19 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..partitions.clock import Clock
-from ..partitions.proposals import no_leader
-from ..partitions.raft.entries import Member
-from ..protocol.ids import SYSTEM, PartitionId
-from ..protocol.membership import Loss, label_of
-from ..protocol.replies import Code, Done, Failure, Losses, Reply, Respond
-from ..protocol.requests import ForceRecover
-from .catalog.catalog import Catalog
-from .catalog.model import Reset, WriteOff
-from .catalog.moves import member_for
-from .directory import Directory
-from .peers.inquest import Act, Copy, Inquest, Inventory, Order
-from .peers.mesh import Mesh
+from ...partitions.clock import Clock
+from ...partitions.proposals import no_leader
+from ...partitions.raft.entries import Member
+from ...protocol.ids import SYSTEM, PartitionId
+from ...protocol.membership import Loss, label_of
+from ...protocol.replies import Code, Done, Failure, Losses, Reply, Respond
+from ...protocol.requests import ForceRecover
+from ..catalog.catalog import Catalog
+from ..catalog.model import Reset, WriteOff
+from ..catalog.moves import member_for
+from ..directory import Directory
+from ..peers.inquest import Act, Copy, Inquest, Inventory, Order
+from ..peers.mesh import Mesh
 
 _Stock = dict[int, Inventory]
 

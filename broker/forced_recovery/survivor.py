@@ -3,22 +3,22 @@
 from functools import partial
 from typing import Any
 
-from ..partitions.journal.shelf import Aside
-from ..partitions.journal.storage import Storage
-from ..partitions.problems import NOTICE
-from ..partitions.raft.entries import ApplicationEntry, Configuration, Member
-from ..partitions.records.partition import RecordPartition
-from ..partitions.supervisor import Supervisor
-from ..protocol.cluster import Problem
-from ..protocol.ids import PartitionId
-from ..protocol.membership import label_of
-from .catalog.catalog import Catalog
-from .catalog.state import CatalogState
-from .directory import Directory
-from .peers.inquest import Act, Copy, Inquest, Inventory, Order
-from .replicas import Replicas
-from .roster import Roster
-from .system import SystemPartition
+from ...partitions.journal.shelf import Aside
+from ...partitions.journal.storage import Storage
+from ...partitions.problems import NOTICE
+from ...partitions.raft.entries import ApplicationEntry, Configuration, Member
+from ...partitions.records.partition import RecordPartition
+from ...partitions.supervisor import Supervisor
+from ...protocol.cluster import Problem
+from ...protocol.ids import PartitionId
+from ...protocol.membership import label_of
+from ..catalog.catalog import Catalog
+from ..catalog.state import CatalogState
+from ..directory import Directory
+from ..peers.inquest import Act, Copy, Inquest, Inventory, Order
+from ..replicas import Replicas
+from ..roster import Roster
+from ..system import SystemPartition
 
 
 class Survivor:

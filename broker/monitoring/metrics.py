@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..gateway.metrics import Metric, Sample, process_samples
-from ..gateway.monitor import Monitor
-from ..partitions.meters import METERS
-from ..partitions.partition import Partition
-from ..partitions.records.partition import RecordPartition
-from ..protocol.ids import CATALOG, GROUPS, PartitionId
-from .broker import Broker
-from .node import Node
+from ...gateway.metrics import Metric, Sample, process_samples
+from ...gateway.monitor import Monitor
+from ...partitions.meters import METERS
+from ...partitions.partition import Partition
+from ...partitions.records.partition import RecordPartition
+from ...protocol.ids import CATALOG, GROUPS, PartitionId
+from ..broker import Broker
+from ..node import Node
 
 
 def broker_monitor(broker: Broker, data: Path) -> Monitor:

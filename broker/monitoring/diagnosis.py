@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from ..partitions.problems import CRITICAL, NOTICE, WARNING
-from ..protocol.cluster import BrokerStatus, PartitionStatus, Problem
+from ...partitions.problems import CRITICAL, NOTICE, WARNING
+from ...protocol.cluster import BrokerStatus, PartitionStatus, Problem
 
 _NAMED = 3  # partitions in one message
 _PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica

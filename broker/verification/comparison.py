@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import anyio
 from msgspec import Struct
 
-from ..gateway.client.core import Core
-from ..gateway.client.exchange import ask
-from ..protocol.ids import CATALOG, GROUPS, PartitionId
-from ..protocol.replies import HASH_BYTES, Digests
-from ..protocol.requests import GetDigests
+from ...gateway.client.core import Core
+from ...gateway.client.exchange import ask
+from ...protocol.ids import CATALOG, GROUPS, PartitionId
+from ...protocol.replies import HASH_BYTES, Digests
+from ...protocol.requests import GetDigests
 
 _LAG_PAUSE_S = 0.1
 _LAG_PAUSES = 30  # with no progress, before a replica that is behind is left out

@@ -8,18 +8,18 @@ from typing import Any
 import msgspec
 from outcome import Outcome
 
-from ..partitions.journal import patches
-from ..partitions.journal.errors import StorageError
-from ..partitions.journal.frames import Rot
-from ..partitions.journal.journal import Journal
-from ..partitions.partition import Partition
-from ..partitions.raft.entries import ApplicationEntry
-from ..protocol.limits import MIB
-from ..protocol.replies import HASH_BYTES, Digests, Respond
-from ..protocol.requests import GetDigests
-from .peers.calls import PeerCalls
-from .peers.mesh import Mesh
-from .peers.wire import DigestQuery, DigestReply
+from ...partitions.journal import patches
+from ...partitions.journal.errors import StorageError
+from ...partitions.journal.frames import Rot
+from ...partitions.journal.journal import Journal
+from ...partitions.partition import Partition
+from ...partitions.raft.entries import ApplicationEntry
+from ...protocol.limits import MIB
+from ...protocol.replies import HASH_BYTES, Digests, Respond
+from ...protocol.requests import GetDigests
+from ..peers.calls import PeerCalls
+from ..peers.mesh import Mesh
+from ..peers.wire import DigestQuery, DigestReply
 
 _STEP_BYTES = 2 * MIB  # of the log, for one answer
 

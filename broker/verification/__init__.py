@@ -1,0 +1,1 @@
+"""`cluster verify`: brokers hash their replicas, and the command compares the hashes."""
