@@ -42,8 +42,8 @@ class Verdict(Enum):
 class ValidationResult(Struct, frozen=True):
     """`OK` appends the batch, `SKIP` drops it and tells the client, and `error(why)` rejects it."""
 
-    verdict: Verdict
-    reason: str = ""
+    _verdict: Verdict
+    _reason: str = ""
 
     OK: ClassVar["ValidationResult"]
     SKIP: ClassVar["ValidationResult"]
