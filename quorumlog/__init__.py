@@ -13,6 +13,7 @@ from .protocol.cluster import (
     GroupStatus,
     PartitionStatus,
     PositionRange,
+    Problem,
     Topic,
 )
 from .protocol.errors import (
@@ -56,6 +57,7 @@ __all__ = [
     "PositionConflict",
     "PositionOutOfRange",
     "PositionRange",
+    "Problem",
     "Producer",
     "QuorumlogError",
     "Reader",

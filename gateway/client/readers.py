@@ -77,23 +77,21 @@ class AsyncReader:
         """The same records in lists, none empty, each of what has arrived so far."""
         return _AsyncBatches(self)
 
-    def close(self) -> None:
-        self._decoder.close()
-
     async def aclose(self) -> None:
-        self.close()
+        """It never waits, so it works in a task that is cancelled."""
+        self._decoder.close()
 
     async def __aenter__(self) -> Self:
         try:
             await self._scheduler.wait_for(self._prefetch.opened)
             self._prefetch.check_opened()
         except BaseException:
-            self.close()
+            await self.aclose()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
+        await self.aclose()
 
     async def _refill(self) -> None:
         self._scheduler.check_not_forked()

@@ -39,7 +39,7 @@ class EventStream(Response):
         except QuorumlogError as error:
             farewell = b"event: error\ndata: %b\n\n" % msgspec.json.encode(ErrorBody(error_of(error)))
         finally:
-            self._reader.close()
+            await self._reader.aclose()
         await send({"type": "http.response.body", "body": farewell})
 
     async def _next_chunk(self) -> bytes:

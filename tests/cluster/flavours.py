@@ -15,7 +15,7 @@ from quorumlog import AsyncClient, Client
 from .support import PATIENCE_S
 
 _OPENERS = {"read", "producer", "consumer", "batches"}
-_NEVER_AWAITED = {"stop", "close"}
+_NEVER_AWAITED = {"stop"}
 
 
 class Awaitable:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -80,7 +81,8 @@ def use_in_a_child(log, producer, reader, consumer, take, begin):
             print("no error:", begin(call), flush=True)
         except Exception as error:
             print(error, flush=True)
-    reader.close()
+    with suppress(StopIteration):  # which is how a coroutine ends
+        begin(reader.close if flavour == "blocking" else reader.aclose)
     consumer.stop()
     with Client(server) as own:
         own.append(topic, "new client")

@@ -1,29 +1,112 @@
-"""What `import quorumlog` offers, and what it costs."""
+"""The public surface, to which a release may add and from which it may never take, and what importing it costs."""
 
 import pickle
 import subprocess
 import sys
-from inspect import ismodule, signature
+from inspect import Parameter, iscoroutinefunction, ismodule, isroutine, signature
 
 import pytest
 
 import quorumlog
+from quorumlog import testing
 
-NAMES = """
-    Ack AsyncClient AsyncConsumer AsyncProducer AsyncReader Batch BrokerStatus Client ClusterStatus Consumer
-    EntryValidator Event Forbidden
-    Group GroupNotFound GroupPartition GroupStatus OutcomeUnknown PartitionLost PartitionStatus
-    PositionConflict PositionOutOfRange PositionRange Producer QuorumlogError Reader Record Rejected Topic TopicExists
-    TopicNotFound Unauthenticated Unavailable ValidationResult
+# Each class, then its members. Only these constructors are public.
+SURFACE = """
+    Client(servers=None, *, timeout=30, token=None, tls=None)
+        alter_topic(name, *, retention_ms=None, retention_bytes=None, segment_bytes=None, partitions=None,
+            replicas=None)
+        append(topic, value, *, key=None, partition=None, headers=(), timestamp=None, expected_position=None,
+            expected_version=None, source=None, sequence=None)
+        append_batch(topic, values, *, key=None, partition=None, headers=(), timestamp=None, expected_position=None,
+            expected_version=None, source=None, sequence=None)
+        close()
+        consumer(topic, *, group, follow=True, auto_commit=True, session_timeout=10, skip_expired=False)
+        create_topic(name, *, partitions=1, replicas=None, retention_ms=None, retention_bytes=None, segment_bytes=None,
+            index_keys=False, exist_ok=False)
+        delete_group(name) delete_topic(name) describe_group(name) groups()
+        positions(topic, *, consistency='linearizable') producer(topic)
+        read(topic, *, partition=None, start='earliest', key=None, last=None, limit=None, follow=False,
+            consistency='linearizable')
+        reset_group(name, topic, *, to, partition=None) status() topics() transfer_leader(topic, partition, *, to);
+    Consumer batches(max_records=500, max_wait=0) close() commit(record=None) stop();
+    Producer acknowledged close() flush() send(value, *, key=None, partition=None, headers=(), timestamp=None) skipped;
+    Reader batches() close();
+    Event(value, key=None, headers=(), timestamp=None) headers key timestamp value;
+    Ack count duplicate partition position;
+    Record headers key partition position timestamp topic value;
+    Topic id index_keys name partitions replicas retention_bytes retention_ms segment_bytes;
+    PositionRange end partition start;
+    ClusterStatus brokers cluster_id controller partitions problems;
+    BrokerStatus address alive id listeners;
+    PartitionStatus end in_sync lag leader learners partition replicas start term topic;
+    Problem broker cure kind message severity;
+    Group name state;
+    GroupStatus lag members name partitions state;
+    GroupPartition end lag member partition position start topic;
+    Batch partition records() topic;
+    ValidationResult OK SKIP error(reason);
+    LocalCluster(brokers=3) add() address kill(id) leader(topic, partition=0) pause(id) resume(id) start(id)
 """
+CLASSES = {entry.split()[0].partition("(")[0]: " ".join(entry.split()) for entry in SURFACE.split(";")}
+# The methods of each class's async twin that are awaited.
+AWAITED = {
+    "Client": """alter_topic append append_batch create_topic delete_group delete_topic describe_group groups positions
+        reset_group status topics transfer_leader""",
+    "Consumer": "commit",
+    "Producer": "flush send",
+    "Reader": "aclose",
+}
+# By their base.
+ERRORS = {
+    Exception: "QuorumlogError",
+    quorumlog.QuorumlogError: """GroupNotFound OutcomeUnknown PartitionLost PositionConflict PositionOutOfRange Rejected
+        TopicNotFound Unavailable""",
+    quorumlog.Rejected: "Forbidden TopicExists Unauthenticated",
+}
 
 
 def public(holder):
-    return {name: value for name, value in vars(holder).items() if not name.startswith("_") and not ismodule(value)}
+    found = {name: getattr(holder, name) for name in dir(holder) if not name.startswith("_")}
+    return {name: value for name, value in found.items() if not ismodule(value)}
+
+
+def parameters(function):
+    whole = signature(function)
+    bare = [it.replace(annotation=Parameter.empty) for it in whole.parameters.values() if it.name != "self"]
+    return str(whole.replace(parameters=bare, return_annotation=whole.empty))
+
+
+def members(kind):
+    return [name + (parameters(value) if isroutine(value) else "") for name, value in public(kind).items()]
 
 
 def test_exactly_these_names_are_exported():
-    assert sorted(quorumlog.__all__) == sorted(public(quorumlog)) == NAMES.split()
+    names = [*CLASSES, *(f"Async{name}" for name in AWAITED), *" ".join(ERRORS.values()).split(), "EntryValidator"]
+    assert sorted(quorumlog.__all__ + testing.__all__) == sorted(names)
+    assert sorted(quorumlog.__all__) == sorted(public(quorumlog))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_class_has_exactly_these_members(name):
+    kind = getattr(testing if name in testing.__all__ else quorumlog, name)
+    constructor = parameters(kind) if CLASSES[name].startswith(f"{name}(") else ""
+    assert " ".join([name + constructor, *members(kind)]) == CLASSES[name]
+
+
+@pytest.mark.parametrize("name", AWAITED)
+def test_async_class_takes_the_same_calls_but_for_closing(name):
+    blocking, twin = getattr(quorumlog, name), getattr(quorumlog, f"Async{name}")
+    assert set(members(blocking)) ^ set(members(twin)) == ({"close()", "aclose()"} if name == "Reader" else {"close()"})
+    assert [method for method, value in public(twin).items() if iscoroutinefunction(value)] == AWAITED[name].split()
+
+
+def test_async_client_takes_the_same_arguments():
+    assert signature(quorumlog.AsyncClient) == signature(quorumlog.Client)
+
+
+def test_each_error_has_its_base():
+    for base, names in ERRORS.items():
+        assert {getattr(quorumlog, name).__bases__ for name in names.split()} == {(base,)}
 
 
 def test_import_loads_none_of_the_brokers_libraries():
@@ -31,19 +114,7 @@ def test_import_loads_none_of_the_brokers_libraries():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("name", ["Client", "Consumer", "Producer"])
-def test_async_and_blocking_classes_take_the_same_calls(name):
-    blocking, twin = public(getattr(quorumlog, name)), public(getattr(quorumlog, f"Async{name}"))
-    assert blocking.keys() ^ twin.keys() == {"close"}
-    for method in filter(callable, twin.values()):
-        assert signature(method).parameters == signature(blocking[method.__name__]).parameters
-
-
-def test_every_error_has_the_one_base():
-    errors = [each for each in public(quorumlog).values() if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) == 12 and all(issubclass(error, quorumlog.QuorumlogError) for error in errors)
-
-
-def test_error_with_fields_can_cross_processes():
-    error = pickle.loads(pickle.dumps(quorumlog.PositionOutOfRange("gone", 3, 9)))
-    assert (str(error), error.start, error.end) == ("gone", 3, 9)
+def test_errors_with_fields_can_cross_processes():
+    errors = quorumlog.PositionOutOfRange("gone", start=3, end=9), quorumlog.PositionConflict("late", actual=4)
+    copies = [(str(error), vars(error)) for error in pickle.loads(pickle.dumps(errors))]
+    assert copies == [("gone", {"start": 3, "end": 9}), ("late", {"actual": 4})]

@@ -248,7 +248,7 @@ async def test_closing_or_dropping_a_reader_ends_its_standing_fetches(cluster, l
     async with trio.open_nursery() as nursery:
         waiting = await begin(nursery, positions_of(reader))
         assert len(cluster.standing) == 3
-        reader.close()
+        await reader.aclose()
     await settle()
     assert waiting.outcome == [] and cluster.standing == []
 
