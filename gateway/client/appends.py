@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...protocol.batch import NO_OPTIONS, Envelope, Options, pack_batch
-from ...protocol.columns import RECORD_OVERHEAD_BYTES, Columns
+from ...protocol.columns import Columns
 from ...protocol.errors import QuorumlogError, Rejected, TopicNotFound
 from ...protocol.limits import MAX_BATCH_RECORDS
 from ...protocol.partitioner import partition_for_key
@@ -58,12 +58,6 @@ def draft_record(
 ) -> Draft:
     """A batch of one, without the work of turning rows into columns."""
     topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
-    if type(value) is bytes and (key is None or type(key) is bytes) and timestamp is None and headers == ():
-        # The usual call, which has nothing to convert and is too small for any limit.
-        size_bytes = len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES
-        if size_bytes <= BATCH_BYTES and options is NO_OPTIONS:
-            usual_keys = () if key is None else (key,)
-            return Draft(topic, partition, usual_keys, Columns(usual_keys, (value,), (wall_ms(),)), size_bytes, options)
     fields = arguments.fields_of(value, *_shared_fields(key, headers, timestamp, wall_ms))
     stored, own_key, own_headers, own_timestamp, size_bytes = fields
     keys = () if own_key is None else (own_key,)

@@ -97,6 +97,7 @@ class Outbox:
         if key is not None and type(key) is not bytes:
             key = arguments.data("a key", key)
         fields: arguments.Fields
+        # The usual record has nothing to convert and is within the limit, so it is spared the calls that see to that.
         if (
             type(value) is bytes
             and headers is _NO_HEADERS
