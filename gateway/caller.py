@@ -9,8 +9,7 @@ from ..config.grants import Grant, Right
 from ..protocol.replies import Code, Failure, Reply, Respond
 from ..protocol.requests import Append, Fetch, Locate, Request
 from .router import Routed, Router
-from .rules import RULES, Rights
-from .views import view_for
+from .rules import RULES, Rights, view_for
 
 _WITHDRAWN = Failure(Code.UNAUTHENTICATED, "the token has been taken out of the brokers' token file")
 

@@ -1,16 +1,17 @@
 """Passes requests on to other brokers, once each. Retries are the client's, since only it knows what is safe."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import trio
 
 from ..partitions.clock import Clock
 from ..partitions.meters import METERS
+from ..protocol.addresses import Address
 from ..protocol.errors import ProtocolError
 from ..protocol.handshake import ClientHello, Welcome
 from ..protocol.replies import Abandon, Code, Failure, Respond
 from ..protocol.requests import Request
-from .backend import Backend
 from .client.connection import Connect, Connection, Refused
 
 
@@ -31,9 +32,15 @@ class Forwarder:
     """One connection to each broker carries everything, so every producer's batches stay in order."""
 
     def __init__(
-        self, backend: Backend, me: Welcome, connect: Connect, clock: Clock, tasks: trio.Nursery, max_unsent_bytes: int
+        self,
+        addresses_of: Callable[[int], Sequence[Address]],
+        me: Welcome,
+        connect: Connect,
+        clock: Clock,
+        tasks: trio.Nursery,
+        max_unsent_bytes: int,
     ) -> None:
-        self._backend = backend
+        self._addresses_of = addresses_of
         self._me = me
         self._connect = connect
         self._clock = clock
@@ -73,7 +80,7 @@ class Forwarder:
     async def _dial(self, broker: int) -> Connection | None:
         hello = ClientHello(self._me.cluster_id, forwarding=True)
         patience = partial(self._clock.fail_after, self._me.silence_ms / 1000)
-        for address in self._backend.addresses_of(broker):
+        for address in self._addresses_of(broker):
             try:
                 connection = await Connection.open(self._connect, address, hello, patience)
             except (OSError, ProtocolError, Refused):

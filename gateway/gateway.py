@@ -9,12 +9,11 @@ from ..protocol.errors import Unauthenticated, Unavailable
 from ..protocol.framing import FrameReader, encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
 from .admission import Limits
-from .backend import Backend
 from .caller import Caller, TokenCaller
 from .client.connection import ByteStream, Connect
 from .forwarder import Forwarder
 from .native import NativeConnection
-from .router import Router
+from .router import Backend, Router
 
 _PULSES_PER_SILENCE = 4
 _EXPOSED = "the cluster has no --token-file, and the gateway listens beyond loopback: add one, or pass it --insecure"
@@ -37,7 +36,7 @@ class Gateway:
         self._credentials = credentials
         self._me = me
         self._clock = clock
-        forwarder = Forwarder(backend, me, connect, clock, tasks, limits.budget.unsent_bytes)
+        forwarder = Forwarder(backend.addresses_of, me, connect, clock, tasks, limits.budget.unsent_bytes)
         self._router = Router(backend, forwarder, me.broker)
         self._connections: dict[NativeConnection, tuple[Caller, trio.CancelScope]] = {}
 

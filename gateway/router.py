@@ -1,12 +1,30 @@
-"""Every listener's way in: a request is answered by this broker if it can be, and otherwise by the leader."""
+"""Where a request goes: it is answered by this broker if it can be, and otherwise by the leader."""
+
+from collections.abc import Sequence
+from typing import Protocol
 
 from ..partitions.proposals import too_large
+from ..protocol.addresses import Address
 from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.limits import MAX_PACKED_BYTES
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
 from ..protocol.requests import Append, Consistency, Fetch, GroupRequest, Positions, Request, Restore, Summarize
-from .backend import Backend
 from .forwarder import Forwarder
+
+
+class Backend(Protocol):
+    """What the gateway needs of what is behind it: its own broker, or a whole cluster."""
+
+    def handle(self, request: Request, respond: Respond) -> Abandon | None:
+        """Answer, with NOT_LEADER if another broker must. A long wait can be abandoned."""
+
+    def topic_name(self, topic_id: str) -> str | Failure:
+        """For checking rights. Where the name is not known, the answer for a request that needs it."""
+
+    def leader_of(self, partition: PartitionId) -> int | None: ...
+
+    def addresses_of(self, broker: int) -> Sequence[Address]:
+        """Where the broker may be found, the likeliest first."""
 
 
 class Router:

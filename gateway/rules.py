@@ -1,16 +1,18 @@
-"""The right that each request needs. A new request gets a line in RULES, or it is refused."""
+"""What a token may ask for, and see in the reply. A new request gets a line in RULES, or it is refused."""
 
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..config.grants import EVERYTHING, Grant, Right
 from ..protocol import requests
 from ..protocol.ids import CATALOG
-from ..protocol.replies import Code, Failure
+from ..protocol.replies import Code, Failure, Groups, Layout, Reply, Status, Topics
 
 _MAX_QUOTED_CHARACTERS = 255
+_WITHHELD = "a token with monitor = true sees more"
 
 
 class Rights(Struct, frozen=True):
@@ -47,7 +49,7 @@ Rule = Callable[[Rights, Any], Failure | None]
 
 
 def any_token(rights: Rights, request: object) -> None:
-    """If the reply names topics or groups, `views.py` must cut it down."""
+    """If the reply names topics or groups, `view_for` must cut it down."""
 
 
 def cluster_admin(rights: Rights, request: object) -> Failure:
@@ -134,3 +136,20 @@ RULES: dict[type, Rule] = {
     requests.CancelMoves: cluster_admin,
     requests.ForceRecover: cluster_admin,
 }
+
+
+def view_for(grant: Grant, reply: Reply) -> Reply:
+    """Cuts a listing down to what its caller may see."""
+    match reply:
+        case Topics(topics):
+            return Topics([topic for topic in topics if grant.sees(topic.name)])
+        case Groups(groups):
+            return Groups([group for group in groups if grant.may_use(group.name)])
+        case Layout():
+            return replace(reply, topics=[topic for topic in reply.topics if grant.sees(topic.name)])
+        case Status(status):
+            partitions = [it for it in status.partitions if grant.sees(it.topic)]
+            # Their words name topics and paths.
+            problems = [replace(it, message=it.kind.replace("_", " "), cure=_WITHHELD) for it in status.problems]
+            return Status(replace(status, partitions=partitions, problems=problems))
+    return reply
