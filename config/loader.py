@@ -33,7 +33,7 @@ class _Variables(Settings, GatewaySettings, BaseSettings):
 
 def load_settings(file: Path | None = None, flags: Mapping[str, object] | None = None) -> Settings:
     """`flags` goes by setting name, with None for a flag that was not given."""
-    values, sources = _gather(list(Settings.model_fields), file, flags or {})
+    values, sources = _gather(_NAMES, file, flags or {})
     settings = _validate(Settings, values, sources)
     if settings.peers and "listen" not in values:
         # On the default port, a broker that its peers seek elsewhere would start and never be found.

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ...protocol.limits import MAX_TOPIC_CHARACTERS
 from ...protocol.replies import Routes
 from ...protocol.requests import Locate
 from ..client.async_client import AsyncClient
@@ -21,7 +22,13 @@ from .memory import HttpMemory
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 TopicName = Annotated[
-    str, Meta(min_length=1, max_length=249, examples=["orders"], extra_json_schema={"pattern": "^[A-Za-z0-9._-]+$"})
+    str,
+    Meta(
+        min_length=1,
+        max_length=MAX_TOPIC_CHARACTERS,
+        examples=["orders"],
+        extra_json_schema={"pattern": "^[A-Za-z0-9._-]+$"},
+    ),
 ]
 
 _BOM = b"\xef\xbb\xbf"

@@ -16,6 +16,7 @@ from ...protocol.limits import (
 )
 from .operation import Input, InTopic, NoParameters, Operation, Positive, Service, TopicName
 
+PartitionCount = Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)]
 SegmentBytes = Annotated[int, Meta(ge=MIN_SEGMENT_BYTES, le=MAX_SEGMENT_BYTES)]
 
 
@@ -23,7 +24,7 @@ class NewTopic(Input):
     """`replicas` defaults to three, or every broker if there are fewer. Without a retention nothing is deleted."""
 
     name: TopicName
-    partitions: Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)] = 1
+    partitions: PartitionCount = 1
     replicas: Positive | None = None
     retention_ms: Positive | None = None
     retention_bytes: Positive | None = None
@@ -37,7 +38,7 @@ class TopicChanges(Input):
     retention_ms: Positive | UnsetType | None = UNSET
     retention_bytes: Positive | UnsetType | None = UNSET
     segment_bytes: SegmentBytes | UnsetType = UNSET
-    partitions: Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)] | UnsetType = UNSET
+    partitions: PartitionCount | UnsetType = UNSET
     replicas: Positive | UnsetType = UNSET
 
 
