@@ -62,6 +62,8 @@ class Seams(Struct, frozen=True):
 
 
 class Node:
+    """Nothing runs until `start`, which puts every task in `tasks`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -83,14 +85,12 @@ class Node:
         calls = PeerCalls(self.mesh, self.directory, clock, random.getrandbits(62), raft.stall_s)
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
         host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, care.upkeep, limits.budget)
-        tasks.start_soon(care.run, host)
-        tasks.start_soon(host.ration.run)
+        self._host = host
         self.limits = limits
         self.problems = host.problems
         self.problems.sources.append(lambda: limits.problems(settings.id))
         self.catalog = Catalog(host, founding, raft)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
-        self._storage = storage
         self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
         self.mesh.replicas.update({system.supervisor.id: system.supervisor for system in self._system})
         allowance = Allowance(settings.catch_up_mib_per_s * MIB)
@@ -105,9 +105,11 @@ class Node:
         )
         self._steward = Steward(me, self._system, *parts)
         survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage)
-        rescue = Rescue(self.catalog, self.directory, self.mesh, survivor.attend, clock, raft.election_timeout_s)
+        rescue = Rescue(self.catalog, self.directory, self.mesh, calls, survivor.attend, raft.election_timeout_s)
         self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
-        surveyor = Surveyor(founding.cluster_id, self.catalog, self.directory, self.mesh, host, raft.election_timeout_s)
+        surveyor = Surveyor(
+            founding.cluster_id, self.catalog, self.directory, self.mesh, calls, host, raft.election_timeout_s
+        )
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, self.mesh, calls)
         dispatcher = Dispatcher(
@@ -116,7 +118,9 @@ class Node:
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
-        await self._storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
+        self._tasks.start_soon(self.disk_care.run, self._host)
+        self._tasks.start_soon(self._host.ration.run)
+        await self._host.storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
         self._steward.describe_broker()
         for system in self._system:
             self._tasks.start_soon(system.run, self.mesh.replicas)

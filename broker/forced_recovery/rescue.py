@@ -10,12 +10,10 @@ not yet done, and tells the client to ask again.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 
-from ...partitions.clock import Clock
 from ...partitions.proposals import no_leader
 from ...partitions.raft.entries import Member
-from ...protocol.ids import SYSTEM, PartitionId
+from ...protocol.ids import CATALOG, SYSTEM, PartitionId
 from ...protocol.membership import Loss, label_of
 from ...protocol.replies import Code, Done, Failure, Losses, Reply, Respond
 from ...protocol.requests import ForceRecover
@@ -23,6 +21,7 @@ from ..catalog.catalog import Catalog
 from ..catalog.model import Reset, WriteOff
 from ..catalog.moves import member_for
 from ..directory import Directory
+from ..peers.calls import PeerCalls
 from ..peers.inquest import Act, Copy, Inquest, Inventory, Order
 from ..peers.mesh import Mesh
 
@@ -37,43 +36,31 @@ class Rescue:
         catalog: Catalog,
         directory: Directory,
         mesh: Mesh,
+        calls: PeerCalls,
         attend: Callable[[Inquest], Inventory],
-        clock: Clock,
         patience_s: float,
     ) -> None:
         self._catalog = catalog
         self._directory = directory
-        self._mesh = mesh
+        self._calls = calls
         self._attend = attend
-        self._clock = clock
         self._patience_s = patience_s
-        self._open: dict[int, tuple[_Stock, ForceRecover, Respond]] = {}
-        self._last_id = 0
         mesh.handlers[Inquest] = lambda peer, inquest: mesh.tell(peer, attend(inquest))
-        mesh.handlers[Inventory] = self._on_inventory
 
     def handle(self, request: ForceRecover, respond: Respond) -> None:
-        self._last_id += 1
-        self._open[self._last_id] = {}, request, respond
-        self._clock.call_at(self._clock.now() + self._patience_s, partial(self._give_up, self._last_id))
-        self._tell_all(Inquest(self._last_id))
+        def answered(stock: _Stock, complete: bool) -> None:
+            respond(
+                self._step(stock, request)
+                if complete
+                else _wait("a broker that is in touch has not said what it holds")
+            )
+
+        self._calls.call_all(Inquest, self._attend, self._patience_s, answered)
 
     def _tell_all(self, inquest: Inquest) -> None:
-        for broker in self._directory.alive():
-            self._mesh.tell(broker, inquest)
-        self._on_inventory(self._directory.me, self._attend(inquest))
-
-    def _on_inventory(self, broker: int, inventory: Inventory) -> None:
-        if inventory.id in self._open:
-            stock, request, respond = self._open[inventory.id]
-            stock[broker] = inventory
-            if stock.keys() >= set(self._directory.alive()):
-                del self._open[inventory.id]
-                respond(self._step(dict(sorted(stock.items())), request))
-
-    def _give_up(self, inquest_id: int) -> None:
-        if unanswered := self._open.pop(inquest_id, None):
-            unanswered[2](_wait("a broker that is in touch has not said what it holds"))
+        """Its id is 0, so the answers are dropped: the next attempt takes stock afresh."""
+        self._calls.tell_all(inquest)
+        self._attend(inquest)
 
     def _step(self, stock: _Stock, request: ForceRecover) -> Reply:
         state = self._catalog.state
@@ -128,7 +115,7 @@ class Rescue:
         orders = []
         for partition in partitions:
             heir = _heir(copies[partition])
-            if heir is None and partition == SYSTEM[0]:
+            if heir is None and partition == CATALOG:
                 return Failure(
                     Code.REJECTED, "no surviving broker has the catalog: restore a backup into a new cluster"
                 )

@@ -1,7 +1,6 @@
 """Answers `status` by asking every broker that is in touch. It needs no quorum."""
 
 from collections import Counter, defaultdict
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from ...protocol.replies import Layout, Respond, Status, TopicLayout
 from ..catalog.catalog import Catalog
 from ..catalog.placement import leader_order
 from ..directory import Directory
+from ..peers.calls import PeerCalls
 from ..peers.mesh import Mesh
 from ..peers.wire import ReplicaStatus, StatusQuery, StatusReply
 from .diagnosis import diagnose
@@ -24,19 +24,24 @@ _Answers = dict[int, StatusReply]
 
 class Surveyor:
     def __init__(
-        self, cluster_id: str, catalog: Catalog, directory: Directory, mesh: Mesh, host: Host, patience_s: float
+        self,
+        cluster_id: str,
+        catalog: Catalog,
+        directory: Directory,
+        mesh: Mesh,
+        calls: PeerCalls,
+        host: Host,
+        patience_s: float,
     ) -> None:
         self._cluster_id = cluster_id
         self._catalog = catalog
         self._directory = directory
         self._mesh = mesh
+        self._calls = calls
         self._clock = host.clock
         self._problems = host.problems
         self._patience_s = patience_s
-        self._surveys: dict[int, tuple[_Answers, Respond]] = {}
-        self._last_id = 0
-        mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query.id))
-        mesh.handlers[StatusReply] = self._on_reply
+        mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query))
 
     def survey(self, respond: Respond) -> None:
         """It shows the newest topics if the catalog has a quorum, and otherwise those that this broker knows."""
@@ -44,7 +49,10 @@ class Surveyor:
         def ask(_: bool = False) -> None:
             if alarm.callback:
                 alarm.cancel()
-                self._ask(respond)
+                self._calls.call_all(StatusQuery, self._own_reply, self._patience_s, answered)
+
+        def answered(answers: _Answers, _: bool) -> None:
+            respond(Status(self._summarise(answers)))
 
         alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
         self._catalog.confirm(ask)
@@ -59,35 +67,14 @@ class Surveyor:
         ]
         return Layout(self._cluster_id, self._directory.describe(self._directory.alive()), topics)
 
-    def _ask(self, respond: Respond) -> None:
-        self._last_id = survey_id = self._last_id + 1
-        self._surveys[survey_id] = {}, respond
-        self._clock.call_at(self._clock.now() + self._patience_s, partial(self._finish, survey_id))
-        for broker in self._directory.alive():
-            if broker != self._directory.me:
-                self._mesh.tell(broker, StatusQuery(survey_id))
-        self._on_reply(self._directory.me, self._own_reply(survey_id))
-
-    def _on_reply(self, broker: int, reply: StatusReply) -> None:
-        if reply.id in self._surveys:
-            answers, _ = self._surveys[reply.id]
-            answers[broker] = reply
-            if answers.keys() >= set(self._directory.alive()):
-                self._finish(reply.id)
-
-    def _finish(self, survey_id: int) -> None:
-        if survey := self._surveys.pop(survey_id, None):
-            answers, respond = survey
-            respond(Status(self._summarise(answers)))
-
-    def _own_reply(self, survey_id: int) -> StatusReply:
+    def _own_reply(self, query: StatusQuery) -> StatusReply:
         problems = [replace(it, broker=it.broker or self._directory.me) for it in self._problems.current()]
-        return StatusReply(survey_id, list(map(_describe, self._mesh.running())), problems)
+        return StatusReply(query.id, list(map(_describe, self._mesh.running())), problems)
 
     def _summarise(self, answers: _Answers) -> ClusterStatus:
         reports: dict[PartitionId, dict[int, ReplicaStatus]] = defaultdict(dict)
-        for broker in sorted(answers):
-            for replica in answers[broker].replicas:
+        for broker, answer in answers.items():
+            for replica in answer.replicas:
                 reports[replica.partition][broker] = replica
         state = self._catalog.state
         partitions = [
@@ -100,7 +87,7 @@ class Surveyor:
         catalog = _combine("the catalog", CATALOG, order, reports[CATALOG])
         groups = _combine("the store of groups", GROUPS, order, reports[GROUPS])
         brokers = self._directory.describe(answers)
-        noted = [problem for broker in sorted(answers) for problem in answers[broker].problems]
+        noted = [problem for answer in answers.values() for problem in answer.problems]
         due = {  # replicas that have just been asked for are not missing
             (name, partition.number): min(placement.replicas, placement.former_replicas or placement.replicas)
             for name, topic in state.named.items()

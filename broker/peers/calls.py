@@ -1,13 +1,17 @@
-"""Questions to other brokers whose answers may be large. Each gets one answer: the peer's, or None."""
+"""Questions to other brokers, and the ids that pair each with its answers. Each ends once, answered or not."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ...partitions.clock import Alarm, Clock
 from ..directory import Directory
+from .inquest import Inventory
 from .mesh import Mesh
-from .wire import CopyReply, DigestReply, Frame
+from .wire import CopyReply, DigestReply, Frame, StatusReply
+
+Q = TypeVar("Q", bound=Frame)
+A = TypeVar("A", StatusReply, Inventory)
 
 
 class PeerCalls:
@@ -18,13 +22,15 @@ class PeerCalls:
         self._patience_s = patience_s
         self._last_id = first_id
         self._open: dict[int, tuple[Alarm, Callable[[Any], None]]] = {}
+        self._rounds: dict[int, tuple[Alarm, dict[int, Any], Callable[[dict[int, Any], bool], None]]] = {}
+        mesh.handlers[StatusReply] = mesh.handlers[Inventory] = self._gather
         mesh.handlers[CopyReply] = mesh.handlers[DigestReply] = lambda _, reply: self._finish(reply.id, reply.answer)
 
     def in_touch(self) -> list[int]:
         return [broker for broker in self._directory.alive() if broker != self._directory.me]
 
     def call(self, peer: int, query: Callable[[int], Frame], answered: Callable[[Any], None]) -> None:
-        """`query` makes the frame from an id."""
+        """`query` makes the frame from an id, which is never 0. The answer is None if the peer gives none."""
         if peer not in self.in_touch():
             answered(None)
             return
@@ -32,6 +38,37 @@ class PeerCalls:
         alarm = self._clock.call_at(self._clock.now() + self._patience_s, partial(self._finish, self._last_id, None))
         self._open[self._last_id] = alarm, answered
         self._mesh.tell(peer, query(self._last_id))
+
+    def call_all(
+        self,
+        query: Callable[[int], Q],
+        answer_here: Callable[[Q], A],
+        patience_s: float,
+        done: Callable[[dict[int, A], bool], None],
+    ) -> None:
+        """Ask this broker and all in touch. `done` gets the answers by broker, and whether all came in time."""
+        self._last_id += 1
+        alarm = self._clock.call_at(self._clock.now() + patience_s, partial(self._end_round, self._last_id, False))
+        self._rounds[self._last_id] = alarm, {}, done
+        frame = query(self._last_id)
+        self.tell_all(frame)
+        self._gather(self._directory.me, answer_here(frame))
+
+    def tell_all(self, frame: Frame) -> None:
+        for peer in self.in_touch():
+            self._mesh.tell(peer, frame)
+
+    def _gather(self, broker: int, answer: StatusReply | Inventory) -> None:
+        if answer.id in self._rounds:
+            _, answers, _ = self._rounds[answer.id]
+            answers[broker] = answer
+            if answers.keys() >= set(self._directory.alive()):
+                self._end_round(answer.id, True)
+
+    def _end_round(self, call_id: int, complete: bool) -> None:
+        alarm, answers, done = self._rounds.pop(call_id)
+        alarm.cancel()
+        done(dict(sorted(answers.items())), complete)
 
     def _finish(self, call_id: int, answer: object) -> None:
         if call := self._open.pop(call_id, None):

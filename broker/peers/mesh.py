@@ -53,9 +53,8 @@ class Mesh:
         self.on_presence: Callable[[], None] = lambda: None
         self.on_dismissed: Callable[[], None] = lambda: None
         self.placement: Callable[[PartitionId], Placement | None] = lambda _: None
-        self.foreign_call: PeerHello | None = (
-            None  # the latest from another cluster that has a broker with this id here
-        )
+        # The latest from another cluster that has a broker with this id here.
+        self.foreign_call: PeerHello | None = None
         identity = storage.identity
         assert identity.founding is not None
         self._me = settings.id
@@ -146,6 +145,9 @@ class Mesh:
             stream.close()
         else:
             link.accept(hello, Connection(stream, frames, self._clock))
+
+    def running(self) -> list[Partition[Any]]:
+        return [supervisor.running for supervisor in self.replicas.values() if supervisor.running]
 
     def tell(self, peer: int, frame: Frame) -> None:
         if (link := self._links.get(peer)) and (session := link.session):
@@ -241,6 +243,3 @@ class Mesh:
 
     def _sessions(self) -> list[Session]:
         return [link.session for link in self._links.values() if link.session]
-
-    def running(self) -> list[Partition[Any]]:
-        return [supervisor.running for supervisor in self.replicas.values() if supervisor.running]
