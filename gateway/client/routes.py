@@ -6,7 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from random import Random
 
-from ...protocol.cluster import Topic
+from ...protocol.cluster import Topic, no_such_partition
 from ...protocol.errors import Rejected
 from ...protocol.ids import PartitionId
 from ...protocol.partitioner import partition_for_key
@@ -55,9 +55,7 @@ class Route:
 
     def checked(self, number: int, keys: Iterable[bytes] = ()) -> int:
         if number >= self.topic.partitions:
-            last = self.topic.partitions - 1
-            has = f"partitions 0-{last}" if last else "only partition 0"
-            raise Rejected(f"there is no partition {number}: topic {self.topic.name} has {has}")
+            raise Rejected(no_such_partition(self.topic, number))
         # A key is read from its own partition, so a record that strayed would be a hole in its history.
         if self.topic.index_keys and any(partition_for_key(key, self.topic.partitions) != number for key in keys):
             raise Rejected(f"topic {self.topic.name} indexes its keys, so a key picks the partition: leave that out")

@@ -25,6 +25,11 @@ class Topic(Struct, frozen=True):
     index_keys: bool = False
 
 
+def no_such_partition(topic: Topic, number: int) -> str:
+    has = f"partitions 0-{topic.partitions - 1}" if topic.partitions > 1 else "only partition 0"
+    return f"there is no partition {number}: topic {topic.name} has {has}"
+
+
 def not_indexed(topic: str) -> str:
     return f"topic {topic} has no index of its keys: only a topic made with --index-keys has one"
 
