@@ -6,6 +6,7 @@ from ..partitions.proposals import no_leader
 from ..partitions.records.machine import deleted
 from ..partitions.records.restoring import being_restored
 from ..protocol.addresses import Address
+from ..protocol.cluster import no_such_partition
 from ..protocol.ids import CATALOG, PartitionId
 from ..protocol.replies import Abandon, Code, Done, Failure, Respond
 from ..protocol.requests import (
@@ -13,6 +14,7 @@ from ..protocol.requests import (
     Append,
     CancelMoves,
     CheckAdmin,
+    CommitPositions,
     Consistency,
     CreateTopic,
     DeleteTopic,
@@ -106,6 +108,8 @@ class Dispatcher:
                 respond(self._surveyor.layout(request.topics))
             case GetStatus():
                 self._surveyor.survey(respond)
+            case CommitPositions() if doubts := [it for it in request.positions if self._may_not_exist(it.partition)]:
+                return self._refuse_unknown(doubts[0].partition, respond)
             case _ if isinstance(request, GroupRequest):
                 return self._coordinator.handle(request, respond)
         return None
@@ -123,6 +127,8 @@ class Dispatcher:
     def _handle_records(self, request: _ForPartition, respond: Respond) -> Abandon | None:
         running = self._replicas.running(request.partition)
         if running is None:
+            if self._may_not_exist(request.partition):
+                return self._refuse_unknown(request.partition, respond)
             respond(self._why_not_here(request))
         elif isinstance(request, Append):
             running.append(request, respond)
@@ -136,6 +142,30 @@ class Dispatcher:
             return running.fetch(request, respond)
         return None
 
+    def _may_not_exist(self, partition: PartitionId) -> bool:
+        """Its topic has no such number here, and no broker says that it leads it."""
+        state = self._catalog.state
+        topic = state.topics.get(partition.topic_id)
+        return bool(topic and not topic.deleting and not state.placement(partition) and not self.leader_of(partition))
+
+    def _refuse_unknown(self, partition: PartitionId, respond: Respond) -> Abandon:
+        """It may have been added only just now, so the refusal is final only on the word of the catalog's quorum."""
+        waiting = [respond]
+
+        def confirmed(current: bool) -> None:
+            failure = self._not_heard_of(partition)
+            if current and self._may_not_exist(partition):
+                topic = self._catalog.state.topics[partition.topic_id].describe()
+                failure = Failure(Code.REJECTED, no_such_partition(topic, partition.number))
+            if waiting:
+                waiting.pop()(failure)
+
+        self._catalog.confirm(confirmed)
+        return waiting.clear
+
+    def _not_heard_of(self, partition: PartitionId) -> Failure:
+        return Failure(Code.NOT_LEADER, f"broker {self._directory.me} has not heard of partition {partition.number}")
+
     def _why_unknown(self, topic_id: str) -> Failure:
         if topic_id in self._catalog.state.deleted or topic_id == CATALOG.topic_id:
             return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
@@ -147,8 +177,8 @@ class Dispatcher:
             return self._why_unknown(partition.topic_id)
         if topic.deleting:
             return deleted(topic.name)
-        if (placement := state.placement(partition)) is None:  # it may have been added only just now
-            return Failure(Code.NOT_LEADER, f"broker {me} has not heard of {topic.name}/{partition.number}")
+        if (placement := state.placement(partition)) is None:  # its leader has heard of it first
+            return self._not_heard_of(partition)
         if supervisor := self._replicas.hosted.get(partition):
             return Failure(Code.NOT_LEADER, supervisor.problem)
         label = f"{topic.name}/{partition.number}"

@@ -4,7 +4,7 @@ from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from ...partitions.state_machine import decode_versioned, encode_versioned
-from ...protocol.cluster import TopicSettings
+from ...protocol.cluster import TopicSettings, no_such_partition
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.ids import CATALOG, PartitionId
 from ...protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
@@ -186,7 +186,7 @@ class CatalogState(Layout):
     def _live_placement(self, partition: PartitionId) -> Placement:
         topic = self._live(partition.topic_id)
         if (placement := self.placement(partition)) is None:
-            raise Rejected(f"topic {topic.name} has no partition {partition.number}")
+            raise Rejected(no_such_partition(topic.describe(), partition.number))
         return placement
 
 
