@@ -48,7 +48,7 @@ class LeaderAppender:
     @property
     def starved(self) -> bool:
         """Whether the read of the entries that the follower needs next has hung on the leader's disk."""
-        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.settings.stall_s
+        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.hung_reads.patience_s
 
     def replicate(self) -> None:
         """Send whatever the window has room for."""
@@ -134,6 +134,8 @@ class LeaderAppender:
             self._send_chunk(snapshot)
 
     def on_entries_loaded(self, entries: list[Entry]) -> None:
+        if self._loading:
+            self._state.hung_reads.served(self._state.now_s - self._load_asked_at_s)
         self._loading = False
         wanted = self.mode is Mode.PIPELINE and self.next_index > self._state.log.start_index
         if wanted and entries and entries[0].index == self.next_index:

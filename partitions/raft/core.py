@@ -141,7 +141,7 @@ class Raft:
 
     def entries_loaded(self, follower: Member, entries: list[Entry]) -> None:
         """`entries` is empty if they have been compacted away since they were asked for."""
-        self.state.read_hung_at_s = None
+        self.state.hung_reads.finished(follower)
         if (leader := self.leading) and (appender := leader.appenders.get(follower)):
             appender.on_entries_loaded(entries)
 

@@ -53,7 +53,7 @@ def may_stand(state: ReplicaState) -> bool:
 def can_take_over(state: ReplicaState) -> bool:
     """Standing when invited skips the pre-vote, so one that cannot reach a majority would only cause an outage."""
     reaches_majority = state.electorate.has_quorum(lambda member: member.broker not in state.unreachable)
-    return state.willing_to_lead and not state.impaired and state.read_hung_at_s is None and reaches_majority
+    return state.willing_to_lead and not state.impaired and not state.hung_reads.outstanding and reaches_majority
 
 
 def deserves_vote(state: ReplicaState, candidate: Member, request: RequestVote) -> bool:

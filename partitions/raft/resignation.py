@@ -4,20 +4,27 @@ from collections.abc import Collection, Iterable
 
 from .appender import LeaderAppender
 from .contact import Contact
+from .entries import Member
 from .state import ReplicaState
 
 
-def must_resign(state: ReplicaState, contacts: Collection[Contact], appenders: Iterable[LeaderAppender]) -> bool:
+def must_resign(state: ReplicaState, contacts: Iterable[Contact]) -> bool:
     electorate = state.electorate
     if state.disk_stalled and not electorate.has_quorum(state.me.__eq__):
         return True
-    present = {state.me, *(contact.follower for contact in contacts if contact.present)}
-    if not electorate.has_quorum(present.__contains__):
-        return True
+    return not electorate.has_quorum(_present(state, contacts).__contains__)
+
+
+def is_held_up(state: ReplicaState, contacts: Collection[Contact], appenders: Iterable[LeaderAppender]) -> bool:
+    electorate = state.electorate
     # A follower whose disk hangs still answers heartbeats. If that alone keeps this leader in office, it commits
     # nothing, and its loyal followers keep out a majority that could.
     stalled = {contact.follower for contact in contacts if contact.disk_stalled}
     # So it is with one that waits for a read of this leader's disk, though another leader could count on that one.
     held_up = stalled | {appender.follower for appender in appenders if appender.starved}
-    stuck = bool(held_up) and not electorate.has_quorum((present - held_up).__contains__)
+    stuck = bool(held_up) and not electorate.has_quorum((_present(state, contacts) - held_up).__contains__)
     return stuck and electorate.has_quorum(lambda member: member != state.me and member not in stalled)
+
+
+def _present(state: ReplicaState, contacts: Iterable[Contact]) -> set[Member]:
+    return {state.me, *(contact.follower for contact in contacts if contact.present)}

@@ -7,6 +7,7 @@ from random import Random
 from .allowance import Allowance
 from .effects import Effect, SaveVote, Send
 from .entries import Configuration, Member
+from .hung_reads import HungReads
 from .log import RaftLog
 from .messages import Message, VouchEnded
 from .settings import RaftSettings
@@ -43,7 +44,7 @@ class ReplicaState:
         self.retiring = False  # the broker is about to stop
         self.impaired = False  # it cannot serve every request, so it leads only for want of another
         self.disk_busy_since_s = math.inf  # with no write finishing
-        self.read_hung_at_s: float | None = None  # when it left office with a read hanging, until a read finishes
+        self.hung_reads = HungReads(settings.stall_s)
         self._held: deque[Send] = deque(maxlen=_MAX_HELD)
 
     @property
@@ -57,9 +58,7 @@ class ReplicaState:
 
     @property
     def willing_to_lead(self) -> bool:
-        """After a hung read it stands back only for a while: it may have the one log that can win, and can try anew."""
-        standing_back = self.read_hung_at_s is not None and self.now_s - self.read_hung_at_s < self.settings.stall_s
-        return not self.retiring and not self.disk_stalled and not standing_back
+        return not self.retiring and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
 
     def rank(self, member: Member) -> int:
         """0 is the highest priority."""

@@ -18,7 +18,7 @@ from ..messages import (
     VouchEnded,
 )
 from ..reads import LeaderReads
-from ..resignation import must_resign
+from ..resignation import is_held_up, must_resign
 from ..state import ReplicaState
 from .role import Become, Role
 
@@ -130,7 +130,10 @@ class LeaderRole(Role):
             if (self.goal or log.configuration.joint) and self.handover.target is None:
                 self._step_membership()
         if state.now_s >= self._beat_at_s:
-            if must_resign(state, self._contacts.values(), self.appenders.values()):
+            if must_resign(state, self._contacts.values()):
+                return Become.FOLLOWER
+            if is_held_up(state, self._contacts.values(), self.appenders.values()):
+                state.hung_reads.stand_back(state.now_s)
                 return Become.FOLLOWER
             self._beat()
         self._serve_reads()
@@ -167,8 +170,7 @@ class LeaderRole(Role):
 
     def leave(self) -> None:
         self._reads.fail()
-        if any(appender.starved for appender in self.appenders.values()):
-            self.state.read_hung_at_s = self.state.now_s
+        self.state.hung_reads.left_office(it.follower for it in self.appenders.values() if it.starved)
         if self.state.settings.vouching:
             for follower in self._contacts:
                 self.state.end_vouch(follower)

@@ -282,3 +282,75 @@ def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(vouching):
     a.disk.loads.clear()  # these never finish, and later ones do
     a.disk.loads.held = False
     group.run_until(lambda: a.leading and d.applied == a.applied)
+
+
+def test_read_for_another_follower_does_not_pass_for_the_one_that_hangs(vouching):
+    a, *_ = group = resigned_over_a_hung_read(vouching=vouching)
+    a.disk.loads.popleft()()
+    assert len(a.disk.loads) == 1
+    assert not group.run(20, until=lambda: a.leading)
+
+
+def with_c_waiting_for_a_read(**settings):
+    a, _, c = group = Group("ABC", max_cache_bytes=0, recent_cache_bytes=0, max_append_bytes=1, **settings)
+    group.elect(a)
+    group.crash(c)
+    for _ in range(3):
+        a.propose()
+    group.run(0.5)
+    a.disk.loads.held = True
+    group.restart(c)
+    group.run_until(lambda: a.disk.loads)
+    return group
+
+
+def commit_through_slow_reads(group, follower, read_s):
+    index, due_s = group.leader.propose(), {replica: [] for replica in group.running}
+    for replica in due_s:
+        replica.disk.loads.held = True
+    while follower.commit_index < index:
+        assert group.now_s < 20 * read_s
+        for replica, due in due_s.items():
+            due += [group.now_s + read_s] * (len(replica.disk.loads) - len(due))
+            while due and due[0] <= group.now_s:
+                del due[0]
+                replica.disk.loads.popleft()()
+        group.run(0.25)
+
+
+@pytest.mark.parametrize("read_s", [6, 9, 30])
+def test_only_replica_that_can_lead_gets_through_reads_that_are_all_slow(vouching, read_s):
+    _, b, c = group = with_c_waiting_for_a_read(vouching=vouching)
+    group.crash(b)
+    commit_through_slow_reads(group, c, read_s)
+
+
+@pytest.mark.parametrize("read_s", [6, 9])
+def test_two_replicas_whose_reads_are_slow_do_not_resign_in_turn_for_ever(vouching, read_s):
+    _, b, _, d, _ = group = resigned_over_a_hung_read(vouching=vouching)
+    b.disk.loads.held = True
+    group.run_until(lambda: b.leading)
+    commit_through_slow_reads(group, d, read_s)
+
+
+def test_patience_for_reads_is_back_to_normal_after_a_quick_one(vouching):
+    a, b, _ = group = with_c_waiting_for_a_read(vouching=vouching)
+    group.crash(b)
+    group.run_until(lambda: not a.leading)
+    a.disk.loads.popleft()()
+    group.run_until(lambda: a.disk.loads)
+    assert not group.run(7, until=lambda: not a.leading)
+    for _ in range(2):
+        a.disk.loads.popleft()()
+    group.run_until(lambda: not a.leading, within_s=6)
+
+
+def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_hung_read(vouching):
+    a, b, c = group = with_c_waiting_for_a_read(vouching=vouching)
+    group.run(6)
+    group.crash(c)
+    group.cut(a, b)
+    a.propose()  # so B cannot win
+    group.run_until(lambda: not a.leading)
+    group.heal()
+    group.run_until(lambda: a.leading, within_s=3)
