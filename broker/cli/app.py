@@ -7,7 +7,7 @@ import typer
 
 from ...protocol.errors import QuorumlogError
 from . import append, backup, bench, cluster, dev, export, gateway, group, inspect, read, serve, status, topic
-from .output import tell
+from .output import emit_line, tell
 
 app = typer.Typer(
     add_completion=False,
@@ -36,7 +36,7 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        print("quorumlog", version("quorumlog"))
+        emit_line(f"quorumlog {version('quorumlog')}")
         raise typer.Exit
 
 

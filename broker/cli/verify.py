@@ -4,6 +4,7 @@ import anyio
 
 from ...protocol.errors import QuorumlogError
 from ..verification.comparison import Findings, compare_cluster
+from .output import emit_line
 from .target import Target, client_command
 
 
@@ -17,14 +18,16 @@ def verify(target: Target) -> None:
     """
     findings = anyio.run(_compare, target)
     for line in (*findings.differences, *findings.uncompared):
-        print(line)
+        emit_line(line)
     if findings.differences:
         raise QuorumlogError(
             "replicas differ: keep a copy of their data directories, and replace the broker that is wrong"
         )
     if findings.uncompared:
         raise QuorumlogError("no difference was found, but not every replica was compared: see `quorumlog status`")
-    print(f"replicas agree: {findings.entries:,} entries in {findings.partitions:,} partitions, with the system's own")
+    emit_line(
+        f"replicas agree: {findings.entries:,} entries in {findings.partitions:,} partitions, with the system's own"
+    )
 
 
 async def _compare(target: Target) -> Findings:
