@@ -99,9 +99,9 @@ def test_dev_names_a_data_directory_that_cannot_be_made(tmp_path):
 
 def test_every_flag_and_setting_is_in_the_manual():
     def flags(command):
-        own = {name for parameter in command.params for name in parameter.opts if name.startswith("--")}
+        own = {name for parameter in command.params for name in parameter.opts if name.startswith("-")}
         return own.union(*map(flags, getattr(command, "commands", {}).values()))
 
-    assert flags(get_command(app)) <= set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text()))
+    assert flags(get_command(app)) <= set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", (DOCS / "cli.md").read_text()))
     settings = {*Settings.model_fields, *GatewaySettings.model_fields}
     assert settings <= set(re.findall(r"^\| `(\w+)`", (DOCS / "settings.md").read_text(), re.M))
