@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from . import membership
+from .membership import cancel, force_recover, moves, rebalance, remove
 from .options import TopicName, check_number
 from .output import tell
 from .target import Target, client_command
@@ -33,6 +33,5 @@ def transfer(
     tell(f"broker {to} leads {topic}/{partition}")
 
 
-app.command()(verify)
-for command in (membership.rebalance, membership.remove, membership.moves, membership.cancel, membership.force_recover):
-    app.command()(client_command(command))
+for command in (verify, rebalance, remove, moves, cancel, force_recover):
+    app.command()(command)

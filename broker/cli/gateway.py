@@ -38,9 +38,12 @@ def gateway(
         "kafka_advertise": kafka_advertise,
         "server": server,
         "log_format": log_format,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "tls_ca": tls_ca,
         "insecure": insecure or None,
     }
-    settings = load_gateway_settings(config, flags | {"tls_cert": tls_cert, "tls_key": tls_key, "tls_ca": tls_ca})
+    settings = load_gateway_settings(config, flags)
     start_logging(settings.log_level, settings.log_format)
 
     from ..process import serve_gateway

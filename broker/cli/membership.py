@@ -4,6 +4,7 @@ import time
 from typing import Annotated
 
 import anyio
+from msgspec.structs import asdict
 from typer import Argument, Option
 
 from ...protocol.errors import QuorumlogError
@@ -11,18 +12,18 @@ from ...protocol.limits import DEFAULT_REPLICAS
 from ...protocol.membership import Loss, Move, label_of
 from ...protocol.replies import Losses, Moves, Reply
 from ...protocol.requests import CancelMoves, ForceRecover, ListMoves, Rebalance, RemoveBroker, Request
-from .options import AsJson, check_number
+from .options import AsJson, Yes, check_number
 from .output import ask_first, counted, emit_json, emit_table, tell
-from .target import Target
+from .target import Target, client_command
 
 _POLL_S = 0.2
 _PROGRESS_S = 2.0  # between lines
 
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would be done, and do nothing.")]
 NoWait = Annotated[bool, Option("--no-wait", help="Return once the moves have been ordered.")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 
 
+@client_command
 def rebalance(target: Target, dry_run: DryRun = False, no_wait: NoWait = False) -> None:
     """Even out replicas and leaders among the live brokers.
 
@@ -42,6 +43,7 @@ def rebalance(target: Target, dry_run: DryRun = False, no_wait: NoWait = False) 
             tell(f"{few[0]}{others} fewer than {room} replicas: see `quorumlog topic alter {few[0]} --replicas {room}`")
 
 
+@client_command
 def remove(
     target: Target,
     broker: Annotated[int, Argument(min=1, callback=check_number, metavar="ID", help="The broker, live or dead.")],
@@ -70,6 +72,7 @@ def remove(
         tell(f"broker {broker} has been removed")
 
 
+@client_command
 def moves(
     target: Target,
     wait: Annotated[bool, Option("--wait", help="Wait until none is left.")] = False,
@@ -78,7 +81,7 @@ def moves(
     """Show the moves of replicas that have yet to finish."""
     plan = _ask_moves(target, ListMoves())
     if as_json:
-        emit_json([{name: getattr(move, name) for name in move.__struct_fields__} for move in plan.moves])
+        emit_json([asdict(move) for move in plan.moves])
     else:
         _emit_moves(plan.moves)
     if wait:
@@ -87,6 +90,7 @@ def moves(
         tell("no replica is moving")
 
 
+@client_command
 def cancel(target: Target, no_wait: NoWait = False) -> None:
     """Take back every move and removal that has not finished."""
     plan = _ask_moves(target, CancelMoves())
@@ -95,6 +99,7 @@ def cancel(target: Target, no_wait: NoWait = False) -> None:
     tell("cancelled: replicas that had finished moving stay where they are")
 
 
+@client_command
 def force_recover(target: Target, yes: Yes = False, dry_run: DryRun = False) -> None:
     """Go on without a majority that is lost for good. This can lose acknowledged records.
 

@@ -63,4 +63,5 @@ TlsCa = Annotated[
 ]
 Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's authorities.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]

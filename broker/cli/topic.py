@@ -10,7 +10,7 @@ from typer import BadParameter, Option
 from ... import Client
 from ...protocol.cluster import Topic
 from ...protocol.errors import TopicNotFound
-from .options import AsJson, TopicName, check_number
+from .options import AsJson, TopicName, Yes, check_number
 from .output import ask_first, counted, emit_json, emit_line, emit_table, tell
 from .status import emit_partitions
 from .target import Target, client_command
@@ -136,11 +136,7 @@ def alter(
 
 @app.command()
 @client_command
-def delete(
-    target: Target,
-    name: TopicName,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-) -> None:
+def delete(target: Target, name: TopicName, yes: Yes = False) -> None:
     """Delete a topic and all its records."""
     with target.client() as client:
         if not yes:

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ...gateway.client.core import Core
 from ...gateway.client.exchange import ask
-from ...protocol.ids import CATALOG, GROUPS, PartitionId
+from ...protocol.ids import CATALOG, SYSTEM, PartitionId
+from ...protocol.membership import label_of
 from ...protocol.replies import HASH_BYTES, Digests
 from ...protocol.requests import GetDigests
 
@@ -27,11 +28,11 @@ async def compare_cluster(core: Core) -> Findings:
     """Each partition is compared as far as it had committed when its turn came, so appends may go on."""
     status, topics = await core.status(), {topic.name: topic.id for topic in await core.topics()}
     findings, brokers = Findings(), [broker.id for broker in status.brokers]
-    for partition, label in ((CATALOG, "the catalog"), (GROUPS, "the groups")):
-        await _Comparison(core, partition, label, findings).run(brokers, expected=False)
+    for partition in SYSTEM:
+        await _Comparison(core, partition, label_of("", partition.number), findings).run(brokers, expected=False)
     for it in status.partitions:
         if it.topic in topics:
-            partition, label = PartitionId(topics[it.topic], it.partition), f"{it.topic}/{it.partition}"
+            partition, label = PartitionId(topics[it.topic], it.partition), label_of(it.topic, it.partition)
             await _Comparison(core, partition, label, findings).run([*it.replicas, *it.learners], expected=True)
     return findings
 
