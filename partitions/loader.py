@@ -11,7 +11,7 @@ from .journal.errors import Unreadable
 from .journal.journal import Journal
 from .raft.core import Raft
 from .raft.effects import LoadEntries, LoadSnapshot
-from .raft.entries import Entry, Member, Snapshot
+from .raft.entries import Entry
 from .reader import JournalReader
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Loader:
 
     def load_snapshot(self, load: LoadSnapshot) -> None:
         job = partial(self._journal.read_snapshot, load.index)
-        self._load(job, partial(self._snapshot_loaded, load.follower), None)
+        self._load(job, partial(self._raft.snapshot_loaded, load.follower), None)
 
     def _load(self, job: Callable[[], T], loaded: Callable[[T], None], nothing: T) -> None:
         """A follower that returns may need entries of every partition at once, so loads take turns."""
@@ -49,7 +49,3 @@ class Loader:
             pool.give(settings.max_append_bytes)
 
         pool.take_then(settings.max_append_bytes, partial(self._reader.read, job, finished))
-
-    def _snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
-        if snapshot is not None:
-            self._raft.snapshot_loaded(follower, snapshot)

@@ -47,7 +47,7 @@ class LeaderAppender:
 
     @property
     def starved(self) -> bool:
-        """Whether the read of the entries that the follower needs next has hung on the leader's disk."""
+        """Whether the read of what the follower needs next has hung on the leader's disk."""
         return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.hung_reads.patience_s
 
     def replicate(self) -> None:
@@ -84,7 +84,9 @@ class LeaderAppender:
             self._send([])
             return
         self.mode = Mode.SNAPSHOT
-        self._state.emit(LoadSnapshot(self.follower, start_index))
+        if not self._loading:  # or every nudge would add to the reads that wait. One that follows this read asks again.
+            self._loading, self._load_asked_at_s = True, self._state.now_s
+            self._state.emit(LoadSnapshot(self.follower, start_index))
         if start_index != self._pinned_index:
             self._pinned_index, self._pinned_until_s = start_index, self._state.now_s + self._state.settings.pin_s
 
@@ -134,18 +136,22 @@ class LeaderAppender:
             self._send_chunk(snapshot)
 
     def on_entries_loaded(self, entries: list[Entry]) -> None:
-        if self._loading:
-            self._state.hung_reads.served(self._state.now_s - self._load_asked_at_s)
-        self._loading = False
+        self._end_load()
         wanted = self.mode is Mode.PIPELINE and self.next_index > self._state.log.start_index
         if wanted and entries and entries[0].index == self.next_index:
             self._pay(sum(map(entry_bytes, entries)))
             self._send(entries)
 
-    def on_snapshot_loaded(self, snapshot: Snapshot) -> None:
-        if self.mode is Mode.SNAPSHOT and self._snapshot is None and snapshot.index == self._pinned_index:
+    def on_snapshot_loaded(self, snapshot: Snapshot | None) -> None:
+        self._end_load()
+        if snapshot and self.mode is Mode.SNAPSHOT and self._snapshot is None and snapshot.index == self._pinned_index:
             self._snapshot = OutgoingSnapshot(snapshot)
             self._send_chunk(self._snapshot)
+
+    def _end_load(self) -> None:
+        if self._loading:
+            self._loading = False
+            self._state.hung_reads.served(self._state.now_s - self._load_asked_at_s)
 
     def _pay(self, size_bytes: int) -> None:
         state, appended_bytes = self._state, self._state.log.appended_bytes

@@ -145,7 +145,9 @@ class Raft:
         if (leader := self.leading) and (appender := leader.appenders.get(follower)):
             appender.on_entries_loaded(entries)
 
-    def snapshot_loaded(self, follower: Member, snapshot: Snapshot) -> None:
+    def snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
+        """None if it has been dropped since it was asked for, or cannot be read."""
+        self.state.hung_reads.finished(follower)
         if (leader := self.leading) and (appender := leader.appenders.get(follower)):
             appender.on_snapshot_loaded(snapshot)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quorumlog.partitions.raft.effects import LoadEntries
+from quorumlog.partitions.raft.effects import LoadEntries, LoadSnapshot
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries, Heartbeat, RequestVote, VoteReply
 
 from .harness import Group, entries
@@ -354,3 +354,35 @@ def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_h
     group.run_until(lambda: not a.leading)
     group.heal()
     group.run_until(lambda: a.leading, within_s=3)
+
+
+def with_c_waiting_for_a_snapshot(vouching):
+    a, _, c = group = Group("ABC", vouching=vouching)
+    group.elect(a)
+    group.crash(c)
+    a.propose()
+    group.run(0.5)
+    a.compact()
+    a.disk.loads.held = True
+    group.restart(c)
+    group.run_until(lambda: a.disk.loads)
+    return group
+
+
+def test_snapshot_is_asked_for_again_only_once_its_read_has_ended(vouching):
+    """Each read that waits holds a part of the broker's memory budget."""
+    a, _, c = group = with_c_waiting_for_a_snapshot(vouching)
+    group.run(10)
+    assert len(a.emitted(LoadSnapshot)) == 1
+    a.disk.loads.clear()
+    a.disk.loads.held = False
+    a.do(a.raft.snapshot_loaded, c.member, None)
+    group.run_until(lambda: c.applied == a.applied, within_s=1)
+
+
+def test_leader_resigns_over_a_hung_read_of_a_snapshot_and_returns_when_it_ends(vouching):
+    a, b, c = group = with_c_waiting_for_a_snapshot(vouching)
+    group.crash(b)
+    group.run_until(lambda: not a.leading, within_s=6)
+    a.disk.loads.held = False
+    group.run_until(lambda: c.applied == a.applied, within_s=3)
