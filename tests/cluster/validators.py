@@ -1,4 +1,4 @@
-"""The validator that test_validator.py gives its brokers."""
+"""The validator that tests give their brokers."""
 
 from quorumlog import ValidationResult
 
