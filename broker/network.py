@@ -1,21 +1,16 @@
 """The network seam, and TCP behind it."""
 
 import errno
-import logging
 import socket
 from typing import Protocol
 
-import trio
-
+from ..gateway.accepting import next_connection
 from ..gateway.client.connection import ByteStream
 from ..gateway.client.sockets import SocketStream, connect_tcp
 from ..protocol.addresses import Address
 from ..protocol.errors import QuorumlogError
 
 _BACKLOG = 1024
-_ACCEPT_PAUSE_S = 0.1
-
-logger = logging.getLogger(__name__)
 
 
 class Network(Protocol):
@@ -49,23 +44,7 @@ class TcpNetwork:
         return await connect_tcp(address)
 
     async def accept(self) -> ByteStream:
-        while True:
-            await trio.lowlevel.wait_readable(self._listener)
-            try:
-                connected, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                continue
-            except OSError as error:  # such as too many open files, which passes when a connection closes
-                logger.error("cannot accept a connection: %s", error)
-                await trio.sleep(_ACCEPT_PAUSE_S)
-                continue
-            try:
-                connected.setblocking(False)
-                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            except OSError:  # it has been reset already
-                connected.close()
-            else:
-                return SocketStream(connected)
+        return SocketStream(await next_connection(self._listener))
 
     def close(self) -> None:
         self._listener.close()

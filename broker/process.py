@@ -19,6 +19,7 @@ from ..gateway.admission import Limits
 from ..gateway.monitor import Monitor
 from ..gateway.standalone import StandaloneGateway
 from ..partitions.clock import Clock
+from ..partitions.journal.names import METASTORE
 from ..partitions.journal.sqlite_metastore import SqliteMetastore
 from ..partitions.local_disk import LocalDisk, lock_directory
 from ..protocol.addresses import Address
@@ -54,7 +55,7 @@ def serve(settings: Settings) -> None:
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
     ):
-        metastore = SqliteMetastore(settings.data / "metastore.db")
+        metastore = SqliteMetastore(settings.data / METASTORE)
         seams = Seams(
             Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
         )

@@ -19,6 +19,7 @@ from outcome import Outcome
 
 from .disk import Held
 from .journal.errors import StorageError
+from .journal.names import LOCK
 from .meters import METERS
 
 MAX_RUNNING_JOBS = 64
@@ -161,7 +162,7 @@ def lock_directory(path: Path) -> Iterator[None]:
     with ExitStack() as held:
         try:
             _make_durably(path.absolute())
-            fcntl.flock(held.enter_context((path / "lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(held.enter_context((path / LOCK).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StorageError(f"{path} is in use by another broker: stop it, or choose another directory") from None
         except (FileExistsError, NotADirectoryError):

@@ -16,6 +16,7 @@ from ...partitions.journal.errors import StorageError
 from ...partitions.journal.file_cache import FileCache
 from ...partitions.journal.marks import Marks
 from ...partitions.journal.metastore import Identity, ReplicaRow
+from ...partitions.journal.names import LOCK, MARKS, METASTORE, REPLICAS
 from ...partitions.journal.shelf import name_of, parse_name
 from ...partitions.journal.sqlite_metastore import SqliteMetastore
 from ...partitions.records.machine import RecordMachine
@@ -26,7 +27,6 @@ from ..groups.state import GroupsMachine
 from .copy import Copy, SegmentReport
 from .dry_disk import DryDisk
 
-_METASTORE = "metastore.db"
 _SYSTEM = {CATALOG: "(catalog)", GROUPS: "(groups)"}
 
 
@@ -76,7 +76,7 @@ class DataDirectory:
         self._identity, rows = self._read_metastore()
         self._marks: Marks | None = None
         try:
-            self._marks = held.enter_context(closing(Marks.open(self._disk, root / "marks", rows)))
+            self._marks = held.enter_context(closing(Marks.open(self._disk, root / MARKS, rows)))
         except StorageError as error:
             self.damage.append(error.args[0])
         self.found = self._find(rows)
@@ -101,7 +101,7 @@ class DataDirectory:
             slot = self._marks.slot(found.row) if self._marks and found.row else None
         except StorageError as error:
             damage.append(error.args[0])
-        copy = Copy(ReplicaDirectory(self._disk, self._files, self._root / "replicas" / found.name), slot)
+        copy = Copy(ReplicaDirectory(self._disk, self._files, self._root / REPLICAS / found.name), slot)
         copy.damage |= dict.fromkeys(damage)
         copy.replay(applier := Applier(machine))
         return copy, applier
@@ -131,17 +131,17 @@ class DataDirectory:
     def _read_metastore(self) -> tuple[Identity | None, list[ReplicaRow]]:
         """From a copy, since SQLite writes to a database in WAL mode even to read it."""
         with tempfile.TemporaryDirectory() as scratch:
-            for name in _METASTORE, f"{_METASTORE}-wal":
+            for name in METASTORE, f"{METASTORE}-wal":
                 if (self._root / name).exists():
                     shutil.copyfile(self._root / name, Path(scratch, name))
             try:
-                with closing(SqliteMetastore(Path(scratch, _METASTORE))) as metastore:
+                with closing(SqliteMetastore(Path(scratch, METASTORE))) as metastore:
                     identity, rows = metastore.load()
             except StorageError as error:
                 self.damage.append(error.args[0].replace(scratch, str(self._root)))
                 return None, []
         if identity is None:
-            self.damage.append(f"{self._root / _METASTORE} is missing, or has lost the broker's identity")
+            self.damage.append(f"{self._root / METASTORE} is missing, or has lost the broker's identity")
         return identity, [row for row in rows if not row.retired]
 
     def _find(self, rows: list[ReplicaRow]) -> list[Found]:
@@ -157,12 +157,12 @@ class DataDirectory:
 def stopped(root: Path) -> Iterator[DataDirectory]:
     """No broker can start on the directory meanwhile."""
     names = {path.name for path in root.iterdir()} if root.is_dir() else set()
-    if not names & {_METASTORE, "replicas"}:
-        raise StorageError(f"{root} is not a broker's data directory: name the one that holds {_METASTORE}")
+    if not names & {METASTORE, REPLICAS}:
+        raise StorageError(f"{root} is not a broker's data directory: name the one that holds {METASTORE}")
     with ExitStack() as held:
         try:
-            if "lock" in names:
-                fcntl.flock(held.enter_context((root / "lock").open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if LOCK in names:
+                fcntl.flock(held.enter_context((root / LOCK).open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StorageError(f"{root} is in use by a broker: stop it, or ask it with `quorumlog status`") from None
         yield DataDirectory(root, held)

@@ -10,6 +10,7 @@ import trio
 
 from ...config.credentials import Credentials
 from ...partitions.budget import DEFAULT_BUDGET_BYTES
+from ..accepting import next_connection
 from ..client.surroundings import REAL_SURROUNDINGS, Surroundings
 from ..monitor import Monitor
 from .app import make_app
@@ -21,7 +22,6 @@ from .operation import Service
 
 MAX_CONNECTIONS = 10_000
 _GRACE_S = 1.0  # for the requests that are under way at a stop
-_PAUSE_S = 0.1
 _RESTART_S = 1.0
 
 logger = logging.getLogger(__name__)
@@ -106,15 +106,5 @@ class HttpListener:
 
         while True:
             await room.acquire()
-            serving.start_soon(serve, await self._next_stream())
-
-    async def _next_stream(self) -> trio.SocketStream:
-        while True:
-            await trio.lowlevel.wait_readable(self._listening)
-            try:
-                return trio.SocketStream(trio.socket.from_stdlib_socket(self._listening.accept()[0]))
-            except (BlockingIOError, ConnectionAbortedError):
-                continue
-            except OSError as error:  # such as too many open files, which passes when a connection closes
-                logger.error("cannot accept an HTTP connection: %s", error)
-                await trio.sleep(_PAUSE_S)
+            connected = trio.socket.from_stdlib_socket(await next_connection(self._listening))
+            serving.start_soon(serve, trio.SocketStream(connected))

@@ -23,12 +23,11 @@ from .journal import Journal, Recovered
 from .marks import Mark, Marks
 from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
 from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
+from .names import MARKS, REPLICAS
 from .recovery import Recovery
 from .shelf import Aside, Shelf, name_of, parse_name
 from .sidecars import Sidecars
 
-_MARKS = "marks"
-_REPLICAS = "replicas"
 _MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
 _CREATION_JOBS = 8  # a file system commits syncs that overlap together
 
@@ -53,13 +52,13 @@ class Storage:
         self._metastore = metastore
         self._files = FileCache(disk)
         self._sidecars = Sidecars(disk)
-        self._shelf = shelf = Shelf(disk, self._files, root / _REPLICAS)
+        self._shelf = shelf = Shelf(disk, self._files, root / REPLICAS)
         self._reserved_slots: set[int] = set()  # of replicas that are being made
         with ExitStack() as cleanup, _explaining(f"open the data directory {root}"):
             cleanup.callback(metastore.close)
             identity, rows = self._load(root, broker)
             names = shelf.open()
-            self._marks = Marks.open(disk, root / _MARKS, [row for row in rows if not row.retired])
+            self._marks = Marks.open(disk, root / MARKS, [row for row in rows if not row.retired])
             cleanup.enter_context(closing(self._marks))
             disk.sync_directory(root)
             known = {name_of(row): row for row in rows}
