@@ -25,7 +25,11 @@ async def wipe(world):
         return
     if kind in ("directory", "tail"):
         rows = [row for row in machine.metastore._rows.values() if not row.retired]
-        (lose_directory if kind == "directory" else lose_tail)(world.cluster, machine, random.choice(rows).partition)
+        partition = random.choice(rows).partition
+        if kind == "directory":
+            lose_directory(world.cluster, machine, partition)
+        elif machine.id in world.cluster.replicas(partition):  # until it has recovered from a power cut, its mark lags
+            lose_tail(world.cluster, machine, partition)
     elif kind != "newest commits":
         {"disk": lose_disk, "metastore": lose_metastore, "marks": lose_marks}[kind](world.cluster, machine)
     elif earlier[0] and earlier[0].founding and not machine.disk_has_failed:
