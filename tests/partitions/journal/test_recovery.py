@@ -94,6 +94,20 @@ async def test_damage_past_the_mark_is_refused_when_a_later_segment_shows_that_i
     await assert_refused(machine, "index 2 .* fails its checksum")
 
 
+async def test_tail_that_a_lagging_mark_missed_is_guarded_once_the_replica_has_recovered():
+    machine = await Machine.with_replica()
+    machine.journal.write([append(1, 2)], 2)
+    marks, marked_bytes = machine.disk.files()[MARKS], machine.journal.segments[-1].size_bytes
+    machine.journal.write([append(3, 4)], 2)
+    machine.stop()
+    machine.disk.overwrite(MARKS, marks)
+    await machine.start()
+    machine.stop()
+    [path] = machine.paths(".log")
+    machine.disk.overwrite(path, cut(machine.disk.files()[path], marked_bytes))
+    await assert_refused(machine, "it was durable up to index 4")
+
+
 async def test_missing_newest_segment_is_refused():
     machine = await three_segments()
     machine.disk.remove(machine.paths(".log")[-1])
