@@ -12,11 +12,13 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from quorumlog import Client, OutcomeUnknown, Unavailable
 from quorumlog.broker.cli.app import main
+from quorumlog.broker.local_cluster import LocalCluster
 
 COMMAND = [sys.executable, "-m", "quorumlog"]
 PATIENCE_S = 90  # spent only when a test fails, or the machine is very busy
@@ -69,6 +71,13 @@ def started(*arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def validated_cluster(brokers, **options):
+    settings = {"validator": "validators:by_first_word"}  # its module is found in the working directory
+    with contextlib.chdir(Path(__file__).parent), LocalCluster(brokers, settings=settings, **options) as cluster:
+        yield cluster
 
 
 def connect(address):

@@ -1,22 +1,18 @@
 """Brokers that run a user's validator."""
 
-from pathlib import Path
-
 import anyio
 import pytest
 
 from quorumlog import Ack, AsyncClient, Rejected
-from quorumlog.broker.local_cluster import LocalCluster, free_ports
+from quorumlog.broker.local_cluster import free_ports
 
-from .support import PATIENCE_S, failure, run, values
+from .support import PATIENCE_S, failure, run, validated_cluster, values
 
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(Path(__file__).parent)  # a validator's module is found in the working directory
-        with LocalCluster(3, settings={"validator": "validators:by_first_word"}) as cluster:
-            yield cluster
+    with validated_cluster(3) as cluster:
+        yield cluster
 
 
 def test_only_accepted_batches_take_positions(client, topic):

@@ -1,12 +1,8 @@
 """`python -m tests.kafka.java_tools`: Kafka's own tools, with their default settings, against three of our brokers."""
 
-from contextlib import chdir
-from pathlib import Path
-
 from benchmarks.peers import java_command
 from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster import validators
-from tests.cluster.support import check_logs, connect, saved_positions, values
+from tests.cluster.support import check_logs, connect, saved_positions, validated_cluster, values
 
 from .programs import output_of, peers
 
@@ -57,8 +53,7 @@ def main():
         tool("topics --delete --topic orders")
         assert log.topics() == log.groups() == []
         check_logs(cluster)
-    validated = LocalCluster(1, settings={"validator": "validators:by_first_word"}, kafka=True)
-    with chdir(Path(validators.__file__).parent), validated as cluster, connect(cluster.address) as log:
+    with validated_cluster(1, kafka=True) as cluster, connect(cluster.address) as log:
         log.create_topic("checked")
         # Short records would share a batch, and so a verdict, whatever the batch's size.
         text = "".join(f"{word:200}\n" for word in ("error", "a", "error", "b", "skip", "c"))

@@ -1,13 +1,10 @@
 """What each of Kafka's producers makes of a validator's verdicts."""
 
 import asyncio
-from pathlib import Path
 
 import pytest
 
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster import validators
-from tests.cluster.support import PATIENCE_S, values
+from tests.cluster.support import PATIENCE_S, validated_cluster, values
 
 pytestmark = pytest.mark.thorough
 
@@ -16,10 +13,8 @@ SENT = b"a", b"error", b"b"
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(Path(validators.__file__).parent)
-        with LocalCluster(1, settings={"validator": "validators:by_first_word"}, kafka=True) as started:
-            yield started
+    with validated_cluster(1, kafka=True) as started:
+        yield started
 
 
 def test_idempotent_producer_of_librdkafka_hears_each_verdict_and_goes_on(cluster, client, topic):
