@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -102,6 +102,9 @@ def open_table(path: Path, name: str, topic: Topic, ranges: Sequence[PositionRan
     # SQLite would take a device, or a file of one byte, for an empty database and write over it.
     if path.exists() and (not path.is_file() or path.stat().st_size == 1):
         raise _not_a_database(path)
+    if not path.exists():
+        with suppress(OSError):  # SQLite meets the same fault, which is reported below
+            path.touch(mode=0o600)  # SQLite would make it readable by all. Its journals take this file's mode.
     try:
         # By its absolute path, since to SQLite `:memory:` is no file.
         with closing(sqlite3.connect(path.absolute(), timeout=LOCK_WAIT_S)) as connection:
