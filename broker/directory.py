@@ -1,9 +1,9 @@
 """What this broker believes of the others: where they are, which are in touch, and who leads what.
 
-All but the fence is hints. A wrong one costs a hop or a retry, and never a wrong answer.
+All but the fence and the features is hints. A wrong one costs a hop or a retry, and never a wrong answer.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from ..config.settings import Settings
 from ..partitions.journal.metastore import Identity
@@ -23,6 +23,7 @@ class Directory:
         self.known = {peer.broker: peer for peer in identity.peers}  # those to keep a link with
         self.present: dict[int, BrokerEntry] = {}  # those in touch, as they describe themselves
         self.fenced = dict.fromkeys(identity.fenced)  # the disk ids of those that have been removed
+        self.features = set(identity.features)  # those that are on in the cluster
         self._configured = settings.peers
         self._announced = {self.me: settings.address}
         self._brokers = brokers
@@ -54,6 +55,12 @@ class Directory:
         """A broker that has lost its disk is taken back once its former self has gone silent."""
         if (other := self.present.get(broker)) and other.disk_id != disk_id:
             return Unwelcome(f"broker {broker} is running at {other.address}: give this one an --id of its own")
+        return None
+
+    def refuse_outdated(self, broker: int, features: Iterable[str]) -> Unwelcome | None:
+        """A broker that lacks a feature which is on could not decode what the others send it."""
+        if lacking := ", ".join(sorted(self.features.difference(features))):
+            return Unwelcome(f"broker {broker} lacks features that the cluster uses ({lacking}): upgrade it")
         return None
 
     def advertised(self) -> dict[int, str]:

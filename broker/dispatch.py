@@ -1,12 +1,13 @@
 """The broker as the gateway sees it: each request goes to the replica or the service that answers it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ..partitions.proposals import no_leader
 from ..partitions.records.machine import deleted
 from ..partitions.records.restoring import being_restored
 from ..protocol.addresses import Address
 from ..protocol.cluster import no_such_partition
+from ..protocol.features import feature_of, not_upgraded
 from ..protocol.ids import CATALOG, PartitionId
 from ..protocol.replies import Abandon, Code, Done, Failure, Respond
 from ..protocol.requests import (
@@ -72,7 +73,14 @@ class Dispatcher:
         self._operations = Operations(catalog, directory)
         self._rescue = rescue
 
+    @property
+    def features(self) -> Set[str]:
+        return self._directory.features
+
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
+        if (feature := feature_of(request)) and feature not in self._directory.features:
+            respond(not_upgraded(feature))
+            return None
         match request:
             case Append() | Fetch() | Positions() | Summarize() | Restore():
                 try:

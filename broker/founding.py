@@ -19,6 +19,7 @@ from ..partitions.journal.metastore import Founding, Peer
 from ..partitions.journal.storage import Storage
 from ..protocol.addresses import Address
 from ..protocol.errors import ProtocolError, QuorumlogError
+from ..protocol.features import FEATURES, FeatureNames
 from ..protocol.handshake import Unwelcome
 from .directory import Directory
 from .peers.wire import ACQUAINTANCES, Acquaintance, Introduction, PeerHello
@@ -76,14 +77,16 @@ class Foundation:
             if directory is None or not directory.known:  # one that has been removed knows no way in
                 return Unwelcome("it is starting or leaving", passing=True)
             sender, peers = introduction.sender, tuple(directory.known.values())
-            return directory.refuse_namesake(sender.broker, sender.disk_id) or Acquaintance(
-                self._me, identity.founding, peers
+            return (
+                directory.refuse_namesake(sender.broker, sender.disk_id)
+                or directory.refuse_outdated(sender.broker, introduction.features)
+                or Acquaintance(self._me, identity.founding, peers, identity.features)
             )
         if introduction.receiver is None or self._settings.join or self._storage.amnesia:
             return Unwelcome("it is waiting to be told of its cluster itself", passing=True)
         if introduction.founders != founders:
             return Unwelcome(f"its --peers lists brokers {founders}; give every broker the same list")
-        return Acquaintance(self._me, None, ())
+        return Acquaintance(self._me, None, (), FEATURES)
 
     def note_call(self, hello: PeerHello) -> None:
         """A cluster that was founded by one broker has grown, and that one is back with an empty disk and no flags."""
@@ -102,7 +105,7 @@ class Foundation:
     def _alone(self) -> bool:
         return not self._founders and not self._settings.join
 
-    async def _meet(self) -> tuple[Founding, tuple[Peer, ...]] | None:
+    async def _meet(self) -> tuple[Founding, tuple[Peer, ...], FeatureNames] | None:
         """Every answer is from this one round, so that a broker that has since been wiped is never counted."""
         guides = [*self._settings.join, *self._callers]
         met: dict[int, Acquaintance] = {}
@@ -112,7 +115,7 @@ class Foundation:
         for _, acquaintance in sorted(met.items()):
             if acquaintance.founding is not None:
                 peers = {peer.broker: peer for peer in (*acquaintance.peers, acquaintance.peer, self._me)}
-                return acquaintance.founding, tuple(peer for _, peer in sorted(peers.items()))
+                return acquaintance.founding, tuple(peer for _, peer in sorted(peers.items())), acquaintance.features
         for address, since_s in self._refused_since_s.items():
             if self._settings.join and self._clock.now() - since_s > self._patience_s:
                 raise QuorumlogError(f"cannot join the cluster at {address}: {self.awaited[address]}")
@@ -124,12 +127,13 @@ class Foundation:
             return None
         founders = tuple(sorted([self._me, *(each.peer for each in met.values())], key=lambda peer: peer.broker))
         disks = " ".join(f"{founder.broker}:{founder.disk_id}" for founder in founders)
-        return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], founders), founders
+        features = tuple(name for name in FEATURES if all(name in each.features for each in met.values()))
+        return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], founders), founders, features
 
     async def _introduce(self, address: Address, met: dict[int, Acquaintance]) -> None:
         settings = self._settings
         refused_since_s = self._refused_since_s.pop(address, self._clock.now())
-        hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers))
+        hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers), FEATURES)
         patience = partial(self._clock.fail_after, settings.election_timeout_ms / 1000)
         try:
             stream, _, acquaintance = await greet(self._connect, address, hello, ACQUAINTANCES, patience)

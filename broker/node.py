@@ -21,6 +21,7 @@ from ..partitions.journal.storage import Storage
 from ..partitions.partition import Partition
 from ..partitions.raft.allowance import Allowance
 from ..partitions.raft.settings import RaftSettings
+from ..protocol.features import FEATURES
 from ..protocol.handshake import Welcome
 from ..protocol.limits import MIB
 from ..protocol.validation import EntryValidator
@@ -79,17 +80,27 @@ class Node:
         self._raft = raft
         self._clock = clock
         self._tasks = tasks
-        self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms)
+        self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms, features=FEATURES)
         self.directory: Directory = Directory(settings, storage.identity, lambda: self.catalog.brokers)
         self.mesh = Mesh(settings, raft, storage, self.directory, connect, clock, random, limits.budget)
         calls = PeerCalls(self.mesh, self.directory, clock, random.getrandbits(62), raft.stall_s)
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
-        host = Host(clock, seams.disk, storage, self.mesh, random, seams.open_key_index, care.upkeep, limits.budget)
+        host = Host(
+            clock,
+            seams.disk,
+            storage,
+            self.mesh,
+            random,
+            seams.open_key_index,
+            care.upkeep,
+            limits.budget,
+            self.directory.features,
+        )
         self._host = host
         self.limits = limits
         self.problems = host.problems
         self.problems.sources.append(lambda: limits.problems(settings.id))
-        self.catalog = Catalog(host, founding, raft)
+        self.catalog = Catalog(host, founding, raft, self.mesh.common_features)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
         self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
         self.mesh.replicas.update({system.supervisor.id: system.supervisor for system in self._system})

@@ -1,6 +1,7 @@
-"""Keeps this broker's own list of its peers, and of those that are shut out, in step with the catalog and on its disk.
+"""Keeps this broker's own list of its peers, of those that are shut out and of the features that are on, on its disk.
 
-The catalog is reached through links, so links cannot wait for the catalog: this copy is what they start from.
+The catalog is reached through links, so links cannot wait for the catalog: they start from this copy, which then
+follows the catalog.
 """
 
 import logging
@@ -10,8 +11,9 @@ import trio
 
 from ..partitions.journal.errors import StorageError
 from ..partitions.journal.storage import Storage
-from ..partitions.problems import CRITICAL
+from ..partitions.problems import CRITICAL, NOTICE
 from ..protocol.cluster import Problem
+from ..protocol.features import FEATURES
 from .catalog.catalog import Catalog
 from .directory import Directory
 from .peers.mesh import Mesh
@@ -34,7 +36,7 @@ class Roster:
         self._mesh = mesh
         self._storage = storage
         self._revision = 0
-        self._saved = storage.identity.peers, storage.identity.fenced
+        self._saved = storage.identity.peers, storage.identity.fenced, storage.identity.features
         self._was_in_touch = False
         self._dismissed = trio.Event()
         catalog.watchers.append(self._follow_catalog)
@@ -48,7 +50,12 @@ class Roster:
         logger.warning("broker %d has left the cluster, and its data directory may be deleted", self._directory.me)
 
     def problems(self) -> Iterator[Problem]:
-        """A lone founder that lost its disk founds anew if the cluster that it grew into does not call in time."""
+        if self._catalog.leading and not self._directory.features.issuperset(FEATURES):
+            awaited = [n for n in self._catalog.brokers if self._mesh.common_features([n]) != set(FEATURES)]
+            if awaited:
+                message = f"new features are off until brokers {awaited} run the new version"
+                yield Problem("upgrading", NOTICE, message, "upgrade and start each, or remove one that is gone")
+        # A lone founder that lost its disk founds anew if the cluster that it grew into does not call in time.
         me, call = self._directory.me, self._mesh.foreign_call
         if call and len(self._directory.known) == 1:
             message = f"broker {me} is a cluster by itself, and cluster {call.cluster_id} counts it as one of its own"
@@ -64,7 +71,8 @@ class Roster:
         if self._storage.identity.disk_id in directory.fenced:
             directory.known.clear()
         self._mesh.follow_directory()
-        roster = tuple(peer for _, peer in sorted(directory.known.items())), tuple(directory.fenced)
+        peers = tuple(peer for _, peer in sorted(directory.known.items()))
+        roster = peers, tuple(directory.fenced), tuple(sorted(directory.features))
         if roster != self._saved:
             self._saved = roster
             self._storage.save_roster(*roster, self._check_dismissed)
@@ -74,6 +82,7 @@ class Roster:
         if state.revision == self._revision:
             return
         self._revision = state.revision
+        directory.features.update(state.features)
         self._was_in_touch |= directory.me in state.departing and len(directory.present) > 1
         for broker in state.removed.values():
             if broker not in state.brokers and broker not in directory.present:

@@ -1,5 +1,6 @@
 """Every listener's way in, and the one place where rights are checked."""
 
+from collections.abc import Set
 from functools import partial
 
 from msgspec.structs import replace
@@ -24,6 +25,11 @@ class Caller:
         self.monitors = True
         self._router = router
         self._forwarded = forwarded
+
+    @property
+    def features(self) -> Set[str]:
+        """Those that are on in the cluster."""
+        return self._router.backend.features
 
     @property
     def outdated(self) -> bool:

@@ -38,15 +38,16 @@ class Gateway:
         self._clock = clock
         forwarder = Forwarder(backend.addresses_of, me, connect, clock, tasks, limits.budget.unsent_bytes)
         self._router = Router(backend, forwarder, me.broker)
-        self._connections: dict[NativeConnection, tuple[Caller, trio.CancelScope]] = {}
+        self._connections: dict[NativeConnection, tuple[Caller, set[str], trio.CancelScope]] = {}
 
     async def run(self) -> None:
         while True:
             await self._clock.sleep(self._me.silence_ms / 1000 / _PULSES_PER_SILENCE)
             self.limits.budget.watch(self._clock.now())
-            for connection, (caller, scope) in self._connections.items():
+            for connection, (caller, awaited, scope) in self._connections.items():
                 connection.pulse()
-                if caller.outdated:
+                # A client learns that a feature has been turned on by connecting again.
+                if caller.outdated or not awaited.isdisjoint(caller.features):
                     scope.cancel()
 
     async def admit(self, token: str | None) -> Caller:
@@ -73,8 +74,9 @@ class Gateway:
         connection = NativeConnection(stream, frames, caller, self._clock, self.limits.budget, hello.forwarding)
         try:
             with trio.CancelScope() as scope:
-                self._connections[connection] = caller, scope
-                await stream.send(encode_frame(replace(self._me, monitors=caller.monitors)))
+                self._connections[connection] = caller, set(hello.features) - caller.features, scope
+                welcome = replace(self._me, monitors=caller.monitors, features=tuple(sorted(caller.features)))
+                await stream.send(encode_frame(welcome))
                 await connection.run()
         finally:
             del self._connections[connection]

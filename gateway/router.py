@@ -1,6 +1,6 @@
 """Where a request goes: it is answered by this broker if it can be, and otherwise by the leader."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Protocol
 
 from ..partitions.proposals import too_large
@@ -14,6 +14,10 @@ from .forwarder import Forwarder
 
 class Backend(Protocol):
     """What the gateway needs of what is behind it: its own broker, or a whole cluster."""
+
+    @property
+    def features(self) -> Set[str]:
+        """Those that are on in the cluster."""
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
         """Answer, with NOT_LEADER if another broker must. A long wait can be abandoned."""

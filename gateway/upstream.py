@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..partitions.meters import METERS
 from ..protocol.addresses import Address
+from ..protocol.features import FEATURES
 from ..protocol.handshake import Welcome
 from ..protocol.ids import PartitionId
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond, Routes
@@ -28,6 +29,7 @@ _DOUBTFUL = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED)
 
 class Upstream:
     def __init__(self, pool: Pool, max_unsent_bytes: int) -> None:
+        self.features: set[str] = set()  # on in the cluster, and known to this gateway
         self._max_unsent_bytes = max_unsent_bytes
         self._pool = pool
         self._leaders: dict[str, dict[int, int]] = {}  # by topic id and partition, from the Routes that pass through
@@ -78,6 +80,8 @@ class Upstream:
             connection.close()
         if connection is None:
             self._pool.notify(nothing)
+        elif len(self.features) < len(FEATURES):
+            self.features.update(name for name in connection.welcome.features if name in FEATURES)
         return connection
 
     def _answered(self, partition: PartitionId | None, connection: Connection, respond: Respond, reply: Reply) -> None:

@@ -1,6 +1,6 @@
 """What a partition takes from the broker that hosts it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import PurePath
 from random import Random
 from typing import Protocol
@@ -8,6 +8,7 @@ from typing import Protocol
 import trio
 from msgspec import Struct, field
 
+from ..protocol.features import Feature
 from ..protocol.ids import PartitionId
 from .budget import Budget
 from .clock import Clock
@@ -33,6 +34,9 @@ class Links(Protocol):
 
     def unreachable(self) -> Iterable[int]: ...
 
+    def supports(self, broker: int, feature: Feature) -> bool:
+        """Whether that broker is in touch, and can decode the feature's messages."""
+
 
 class Host(Struct, frozen=True):
     clock: Clock
@@ -43,6 +47,7 @@ class Host(Struct, frozen=True):
     open_key_index: Callable[[PurePath], KeyIndex]
     upkeep: Upkeep
     budget: Budget = field(default_factory=Budget)
+    features: Container[str] = ()  # those that are on in the cluster. More may come, and none goes.
     ration: Ration = field(default_factory=Ration)
     problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))

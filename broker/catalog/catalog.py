@@ -1,6 +1,6 @@
 """This broker's replica of the catalog."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from ...partitions.host import Host
 from ...partitions.journal.metastore import Founding
@@ -8,14 +8,21 @@ from ...partitions.raft.settings import RaftSettings
 from ...protocol.ids import CATALOG
 from ..system import SystemPartition
 from .machine import CatalogMachine
-from .model import BrokerEntry, NoteFounders, RegisterBroker, Report
+from .model import BrokerEntry, Command, EnableFeatures, NoteFounders, RegisterBroker
 from .state import CatalogState
 
 
 class Catalog(SystemPartition[CatalogState]):
-    def __init__(self, host: Host, founding: Founding, settings: RaftSettings) -> None:
+    def __init__(
+        self,
+        host: Host,
+        founding: Founding,
+        settings: RaftSettings,
+        common_features: Callable[[Iterable[int]], set[str]],
+    ) -> None:
         super().__init__(CATALOG, "the catalog of topics", CatalogMachine, host, founding, settings)
         self._founders = founding.founders
+        self._common_features = common_features
         self.watchers.append(lambda: self.set_priorities(self.leader_order()))
 
     @property
@@ -30,10 +37,15 @@ class Catalog(SystemPartition[CatalogState]):
             return tuple(founder.broker for founder in self._founders)
         return tuple(sorted(state.system[0].brokers, key=lambda n: (-state.brokers[n].priority, n)))
 
-    def enrol(self, present: Iterable[BrokerEntry]) -> bool:
-        """For the controller: record the brokers that are in touch as they describe themselves. True if any was due."""
-        reports: list[Report] = [] if self.state.system else [NoteFounders(self._founders)]
+    def enrol(self, present: Collection[BrokerEntry]) -> bool:
+        """For the controller: record who is in touch, and the features that all have. True while any is due."""
+        reports: list[Command] = [] if self.state.system else [NoteFounders(self._founders)]
         reports += [RegisterBroker(entry) for entry in present if self.state.brokers.get(entry.id) != entry]
+        # Until this term's first commit, the log may hold a broker that `state` does not show yet.
+        if self.established:
+            features = self._common_features([*self.brokers, *(entry.id for entry in present)])
+            if not features <= self.state.features:
+                reports.append(EnableFeatures(sorted(features)))
         for report in reports:
             self.take_report(report)
-        return bool(reports)
+        return bool(reports) or not self.established

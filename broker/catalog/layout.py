@@ -16,7 +16,9 @@ from .moves import member_for, moved_to, renewed, system_placement
 MAX_MOVES = 16  # under way at once
 
 
-class Saved(Struct, array_like=True, forbid_unknown_fields=True):
+class Saved(Struct, array_like=True, forbid_unknown_fields=True, omit_defaults=True):
+    """An older broker can decode this for as long as the fields that it lacks are at their defaults."""
+
     brokers: list[BrokerEntry] = []
     topics: list[TopicEntry] = []
     deleted: list[str] = []
@@ -26,6 +28,7 @@ class Saved(Struct, array_like=True, forbid_unknown_fields=True):
     departing: list[int] = []
     removed: dict[str, int] = {}
     replaced: dict[str, int] = {}
+    features: list[str] = []
 
 
 class Layout:

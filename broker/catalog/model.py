@@ -177,6 +177,12 @@ class UndoMoves(_Stored, frozen=True, tag=14):
     pass
 
 
+class EnableFeatures(_Stored, frozen=True, tag=16):
+    """Logged once every broker has these, so no broker meets a command that it cannot decode."""
+
+    features: list[str]
+
+
 class Reset(_Reported, frozen=True):
     """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
 
@@ -206,4 +212,5 @@ Command = (
     | BeginRebalance
     | BeginRemoval
     | UndoMoves
+    | EnableFeatures
 )

@@ -19,6 +19,7 @@ from .model import (
     BrokerEntry,
     ChangeSettings,
     Command,
+    EnableFeatures,
     NoteFounders,
     NoteLost,
     NoteMoved,
@@ -44,11 +45,12 @@ class CatalogState(Layout):
         super().__init__(saved)
         # A broker deletes a topic's files only on finding its id here. Mere absence could be a catalog that is behind.
         self.deleted = dict.fromkeys(saved.deleted)
+        self.features = set(saved.features)  # those that are on
         self._turn = saved.turn
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
-        layout = self.system, self.departing, self.removed, self.replaced
+        layout = self.system, self.departing, self.removed, self.replaced, sorted(self.features)
         return encode_versioned(Saved(brokers, topics, list(self.deleted), self._turn, self.revision, *layout))
 
     def execute(self, command: Command) -> TopicEntry | None:
@@ -85,6 +87,9 @@ class CatalogState(Layout):
                 self._undo_moves()
             case NoteMoved(partition, version):
                 self._note_moved(partition, version)
+            case EnableFeatures(features) if not self.features.issuperset(features):
+                self.features.update(features)
+                self.revision += 1
         self._follow_through()
         return None
 

@@ -169,7 +169,10 @@ class Link:
             stream.close()
             self._observer.dismissed()
             raise Refused(Unwelcome("this broker has been removed", passing=True))
-        return Connection(stream, frames, self._clock)
+        if outdated := self._directory.refuse_outdated(self.peer, greeting.features):
+            stream.close()
+            raise Refused(outdated)
+        return Connection(stream, frames, self._clock, greeting.features)
 
     def _drop_half(self) -> None:
         if self._half:

@@ -20,6 +20,7 @@ from ...partitions.raft.messages import BULK, Message
 from ...partitions.raft.settings import RaftSettings
 from ...partitions.supervisor import Supervisor
 from ...protocol.addresses import Address
+from ...protocol.features import FEATURES, Feature
 from ...protocol.framing import FrameReader
 from ...protocol.handshake import Unwelcome
 from ...protocol.ids import PartitionId
@@ -64,7 +65,9 @@ class Mesh:
         self._directory = directory
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
-        hello = partial(PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address))
+        hello = partial(
+            PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address), features=FEATURES
+        )
         self._new_link: Callable[[int], Link] = lambda peer: Link(
             hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft, budget
         )
@@ -94,6 +97,8 @@ class Mesh:
         for peer, link in self._links.items():
             if peer not in known:
                 link.close()
+            elif link.session and (outdated := self._directory.refuse_outdated(peer, link.session.control.features)):
+                link.session.end(outdated.reason)  # it linked up just as a feature was being turned on
 
     async def wait_until_vetted(self) -> None:
         """Until each peer has had a chance to say that this broker was removed while it was down.
@@ -117,7 +122,8 @@ class Mesh:
             return Dismissal()
         if not self._directory.known:
             return Unwelcome("it has been removed from the cluster", passing=True)
-        return self._directory.refuse_namesake(hello.sender, hello.disk_id)
+        namesake = self._directory.refuse_namesake(hello.sender, hello.disk_id)
+        return namesake or self._directory.refuse_outdated(hello.sender, hello.features)
 
     def _mismatch(self, hello: PeerHello) -> str | None:
         if hello.cluster_id != self._cluster_id:
@@ -144,7 +150,15 @@ class Mesh:
             link.knocked()
             stream.close()
         else:
-            link.accept(hello, Connection(stream, frames, self._clock))
+            link.accept(hello, Connection(stream, frames, self._clock, hello.features))
+
+    def common_features(self, brokers: Iterable[int]) -> set[str]:
+        """Those that all of them are known to have. Of one that is out of touch, only those that are on are known."""
+        features = set(FEATURES)
+        for broker in set(brokers) - {self._me}:
+            session = (link := self._links.get(broker)) and link.session
+            features &= session.control.features if session else self._directory.features
+        return features
 
     def running(self) -> list[Partition[Any]]:
         return [supervisor.running for supervisor in self.replicas.values() if supervisor.running]
@@ -174,6 +188,9 @@ class Mesh:
 
     def unreachable(self) -> Iterable[int]:
         return [peer for peer, link in self._links.items() if link.session is None]
+
+    def supports(self, broker: int, feature: Feature) -> bool:
+        return bool((link := self._links.get(broker)) and link.session and feature in link.session.control.features)
 
     # For links.
 

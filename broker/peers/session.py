@@ -15,6 +15,7 @@ from ...partitions.budget import Budget, Pool
 from ...partitions.clock import Clock
 from ...partitions.raft.settings import RaftSettings
 from ...protocol.errors import ProtocolError
+from ...protocol.features import FeatureNames
 from ...protocol.framing import FrameReader
 from ...protocol.limits import MIB
 from .wire import FRAMES, Beat, Frame
@@ -25,8 +26,9 @@ _DATA_PATIENCE = 10  # the data connection's heartbeats are this much rarer, and
 
 
 class Connection:
-    def __init__(self, stream: ByteStream, frames: FrameReader, clock: Clock) -> None:
+    def __init__(self, stream: ByteStream, frames: FrameReader, clock: Clock, features: FeatureNames) -> None:
         self.stream = stream
+        self.features = frozenset(features)  # the peer's
         self.outlet = Outlet(stream, clock)
         self.heard_at_s = clock.now()
         self.silent_ticks = 0

@@ -9,6 +9,7 @@ from ...partitions.journal.metastore import Founding, Peer
 from ...partitions.journal.patches import Wanted
 from ...partitions.raft.messages import Message
 from ...protocol.cluster import Problem
+from ...protocol.features import FeatureNames
 from ...protocol.handshake import Unwelcome, Welcome
 from ...protocol.ids import PartitionId
 from ...protocol.replies import Digests
@@ -23,12 +24,14 @@ class Introduction(Struct, tag="founder"):
     sender: Peer
     receiver: int | None  # None from one that joins, and takes any broker's word
     founders: list[int]
+    features: FeatureNames = ()  # those that the sender has
 
 
 class Acquaintance(Struct, tag="acquaintance"):
     peer: Peer
     founding: Founding | None
     peers: tuple[Peer, ...]
+    features: FeatureNames = ()  # those that are on in its cluster; before the founding, those that the broker has
 
 
 ACQUAINTANCES: Decoder[Acquaintance | Unwelcome] = Decoder(Acquaintance | Unwelcome)
@@ -51,6 +54,7 @@ class PeerHello(Struct, tag="peer"):
     lease_timeout_ms: int | None  # the election timeout that leases rest on, if they are on
     channel: Channel = Channel.KNOCK
     session: int = 0
+    features: FeatureNames = ()  # those that the sender has
 
 
 class Dismissal(Struct, tag="dismissal"):

@@ -6,9 +6,11 @@ from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import anyio
 from msgspec.msgpack import Decoder
+from msgspec.structs import replace
 
 from ...protocol.addresses import Address
 from ...protocol.errors import ProtocolError
+from ...protocol.features import FEATURES, feature_of, not_upgraded
 from ...protocol.framing import FrameReader, encode_frame
 from ...protocol.handshake import GREETINGS, ClientHello, Unwelcome, Welcome, encode_hello
 from ...protocol.limits import MAX_HANDSHAKE_BYTES, MIB
@@ -103,6 +105,8 @@ class Connection:
         self._frames = frames
         self._calls: dict[int, Respond] = {}
         self._last_id = 0
+        self._features_off = set(FEATURES).difference(welcome.features)
+        self._refused: list[tuple[int, Failure]] = []  # calls that need one of those, which the writing task answers
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
@@ -114,13 +118,17 @@ class Connection:
         cls, connect: Connect, address: Address, hello: ClientHello, patience: Patience = nullcontext
     ) -> Self:
         """Raises OSError, ProtocolError or Refused. The caller sets the deadline."""
-        return cls(address, *await greet(connect, address, hello, GREETINGS, patience))
+        return cls(address, *await greet(connect, address, replace(hello, features=FEATURES), GREETINGS, patience))
 
     def call(self, request: Request, respond: Respond) -> int:
         """Queue a request on a connection that is not closed. `respond` is called once, later."""
         assert not self.closed
         self._last_id += 1
-        self._send(Call(self._last_id, request))
+        if self._features_off and (feature := feature_of(request)) and feature in self._features_off:
+            self._refused.append((self._last_id, not_upgraded(feature)))
+            self._has_unsent.set()
+        else:
+            self._send(Call(self._last_id, request))
         self._calls[self._last_id] = respond
         return self._last_id
 
@@ -164,9 +172,14 @@ class Connection:
             while True:
                 await self._has_unsent.wait()
                 self._has_unsent = anyio.Event()
+                while self._refused:
+                    call_id, failure = self._refused.pop(0)
+                    if respond := self._calls.pop(call_id, None):
+                        respond(failure)
                 data, self._unsent = b"".join(self._unsent), []
-                await self._stream.send(data)
-                self.unsent_bytes -= len(data)
+                if data:
+                    await self._stream.send(data)
+                    self.unsent_bytes -= len(data)
         except OSError as error:
             self.close(str(error))
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ...protocol.features import FeatureNames
 from ...protocol.ids import PartitionId
 from ..raft.entries import Member
 
@@ -28,6 +29,7 @@ class Identity(Struct, frozen=True):
     peers: tuple[Peer, ...] = ()  # the cluster's brokers as last known, for finding them without a catalog
     fenced: tuple[str, ...] = ()  # the disk ids of brokers that have been removed
     commits: int = 0  # counts the metastore's. The marks file has a copy, which shows if the newest go missing.
+    features: FeatureNames = ()  # those that are on in the cluster, as last known
 
 
 class ReplicaRow(Struct, frozen=True):

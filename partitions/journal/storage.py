@@ -11,6 +11,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...protocol.features import FeatureNames
 from ...protocol.ids import PartitionId
 from ..clock import Clock
 from ..disk import Disk, run_job
@@ -103,14 +104,18 @@ class Storage:
         """Copies that no replica owns any more. Any may be the last of its records, so none is ever deleted."""
         return self._shelf.aside
 
-    async def save_founding(self, founding: Founding, peers: tuple[Peer, ...] = ()) -> None:
+    async def save_founding(
+        self, founding: Founding, peers: tuple[Peer, ...] = (), features: FeatureNames = ()
+    ) -> None:
         if self._orphans:
             with _explaining(f"set replicas aside in {self._shelf.path}"):
                 await run_job(self._disk, self._set_orphans_aside)
-        await self._writer.commit([Amendment(partial(replace, founding=founding, peers=peers))])
+        await self._writer.commit([Amendment(partial(replace, founding=founding, peers=peers, features=features))])
 
-    def save_roster(self, peers: tuple[Peer, ...], fenced: tuple[str, ...], done: Callable[[], None]) -> None:
-        self._writer.submit([Amendment(partial(replace, peers=peers, fenced=fenced))], done)
+    def save_roster(
+        self, peers: tuple[Peer, ...], fenced: tuple[str, ...], features: FeatureNames, done: Callable[[], None]
+    ) -> None:
+        self._writer.submit([Amendment(partial(replace, peers=peers, fenced=fenced, features=features))], done)
 
     def save_vote(self, partition: PartitionId, term: int, vote: Member | None, done: Callable[[], None]) -> None:
         """`done` runs once it is durable, or once it is moot because the replica has been retired."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from .errors import ProtocolError
+from .features import FeatureNames
 from .framing import encode_frame
 
 WIRE_VERSION = 1
@@ -24,6 +25,7 @@ class ClientHello(Struct, tag="client", frozen=True):
     forwarding: bool = False  # a gateway: answer from this broker, and forward no further
     token: str | None = None
     exposed: bool = False  # it comes through a gateway beyond loopback, so a broker that has no tokens must refuse
+    features: FeatureNames = ()  # those that the client has
 
     def __repr__(self) -> str:
         return f"ClientHello({self.cluster_id!r}, forwarding={self.forwarding})"  # and never the token
@@ -36,6 +38,7 @@ class Welcome(Struct, tag="welcome"):
     broker: int
     silence_ms: int
     monitors: bool = True  # the client may see every topic and group
+    features: FeatureNames = ()  # to a client, those that are on in the cluster; to a peer, those that the broker has
 
 
 class Unwelcome(Struct, tag="unwelcome"):

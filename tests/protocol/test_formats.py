@@ -177,10 +177,11 @@ def test_frame_is_length_checksum_and_message():
 
 
 def test_handshake_is_as_promised():
-    hello = encode_hello(ClientHello(ID, forwarding=True, token="t"))
+    hello = encode_hello(ClientHello(ID, forwarding=True, token="t", features=("a",)))
     assert hello[:6] == b"QLOG\1\0"
-    assert hello[14:] == packb({"type": "client", "cluster_id": ID, "forwarding": True, "token": "t", "exposed": False})
-    welcome = {"type": "welcome", "cluster_id": ID, "broker": 1, "silence_ms": 2, "monitors": True}
+    fields = {"cluster_id": ID, "forwarding": True, "token": "t", "exposed": False, "features": ["a"]}
+    assert hello[14:] == packb({"type": "client", **fields})
+    welcome = {"type": "welcome", "cluster_id": ID, "broker": 1, "silence_ms": 2, "monitors": True, "features": []}
     assert encode_frame(Welcome(ID, 1, 2))[8:] == packb(welcome)
     unwelcome = {"type": "unwelcome", "reason": "why", "passing": False, "denied": "token"}
     assert encode_frame(Unwelcome("why", denied="token"))[8:] == packb(unwelcome)

@@ -1,0 +1,33 @@
+"""What later versions have added to the wire and to stored data, each under a name that both ends can agree on.
+
+A cluster turns a feature on once every broker has it, and never turns it off. Nothing new is sent or stored before
+that, so brokers of two versions can run side by side during a rolling upgrade.
+"""
+
+from enum import StrEnum
+
+from .replies import Code, Failure
+from .requests import Request
+
+# Names travel as plain text, so that an end can pass over those that it does not know.
+FeatureNames = tuple[str, ...]
+
+
+class Feature(StrEnum):
+    """The names are stored, and are never changed or used again."""
+
+
+FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
+
+
+def feature_of(request: Request) -> Feature | None:
+    """The feature without which a broker could not decode this request, or would pass over a field that matters."""
+    return None
+
+
+def not_upgraded(feature: Feature) -> Failure:
+    return Failure(
+        Code.UNAVAILABLE,
+        f"this needs the feature {feature}, which is off until every broker, and any gateway on the way,"
+        " has been upgraded and is running",
+    )
