@@ -12,6 +12,7 @@ from ...protocol.errors import QuorumlogError
 from ..monitor import Monitor
 from . import appends, dashboard, groups, probes, reads, topics
 from .errors import ErrorCode, Refusal, error_response, json_response
+from .events import failure_response
 from .openapi import document
 from .operation import Operation, Service
 
@@ -40,8 +41,8 @@ async def _openapi(_: Request) -> Response:
     return json_response(document(OPERATIONS))
 
 
-async def _failed(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _failed(request: Request, error: Exception) -> Response:
+    return failure_response(request, error)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

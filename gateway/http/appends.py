@@ -43,17 +43,27 @@ class NewRecord(Input, gc=False):
 
 
 _NEEDS_VALUE = Meta(extra_json_schema={"anyOf": [{"required": ["value"]}, {"required": ["value_base64"]}]})
+_BATCH_LENGTH = Meta(min_length=1, extra_json_schema={"maxItems": MAX_BATCH_RECORDS})  # max_length would give a 400
 
 
 class NewRecords(Input):
     """`partition` is for the records that name none. A condition or a source needs all records on one partition."""
 
-    records: Annotated[list[Annotated[NewRecord, _NEEDS_VALUE]], Meta(min_length=1, max_length=MAX_BATCH_RECORDS)]
+    records: Annotated[list[Annotated[NewRecord, _NEEDS_VALUE]], _BATCH_LENGTH]
     partition: Whole | None = None
     expected_position: Whole | None = None
     expected_version: Whole | None = None
     source: Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)] | None = None
     sequence: Whole | None = None
+
+    def __post_init__(self) -> None:
+        _check_count("records", len(self.records), MAX_BATCH_RECORDS)
+        _check_count("headers", sum(len(record.headers) for record in self.records), MAX_BATCH_HEADERS)
+
+
+def _check_count(things: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise Refusal(ErrorCode.TOO_LARGE, f"the request has {count:,} {things}, and the limit is {limit:,}: split it")
 
 
 class Acks(Struct):
@@ -87,8 +97,6 @@ async def append(service: Service, at: InTopic, body: NewRecords) -> Acks | Resp
 def _rows_of(body: NewRecords) -> list[_Row]:
     """The whole request is held to a batch's limits, so that none can fail one partition after another is written."""
     rows, total_bytes = [], BATCH_OVERHEAD_BYTES
-    if sum(len(record.headers) for record in body.records) > MAX_BATCH_HEADERS:
-        raise Refusal(ErrorCode.TOO_LARGE, f"a request holds up to {MAX_BATCH_HEADERS:,} headers: split this one")
     for index, record in enumerate(body.records):
         try:
             key = bytes_of("key", record.key, record.key_base64)

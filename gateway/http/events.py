@@ -1,6 +1,9 @@
 """Records as server-sent events. An event's id is its record's position."""
 
+import re
+
 import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -8,13 +11,31 @@ from ...protocol.errors import QuorumlogError
 from ...protocol.json_records import json_record
 from ...protocol.records import Record
 from ..client.readers import AsyncReader
-from .errors import ErrorBody, error_of
+from .errors import ErrorBody, ErrorCode, error_of, error_response
 from .operation import Service
 
 EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE_S = 15.0
 
 _KEEP_ALIVE = b": keep-alive\n\n"
+# The last header keeps nginx from holding events back.
+_HEADERS = {"content-type": EVENT_STREAM, "cache-control": "no-store", "x-accel-buffering": "no"}
+_ACCEPTED = re.compile(rf"{EVENT_STREAM}(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)  # q=0 means "not this"
+
+
+def wants_events(request: Request) -> bool:
+    reads = request.method == "GET" and re.fullmatch(rb"/v1/topics/.+/records", request.scope["raw_path"])
+    return bool(reads and _ACCEPTED.search(",".join(request.headers.getlist("accept"))))
+
+
+def failure_response(request: Request, cause: Exception) -> Response:
+    """An EventSource gives up for good on any status but 200. So an outage is a stream that ends, and it reconnects."""
+    if error_of(cause).code is ErrorCode.UNAVAILABLE and wants_events(request):
+        # By the standard, an event with no id on a new connection makes the client forget its last one.
+        last_id = request.headers.get("last-event-id")
+        place = b"id: %b\n" % last_id.encode("latin-1") if last_id else b""
+        return Response(place + _error_event(cause), headers=_HEADERS)
+    return error_response(cause)
 
 
 class EventStream(Response):
@@ -22,8 +43,7 @@ class EventStream(Response):
 
     def __init__(self, service: Service, reader: AsyncReader, first_id: int | None) -> None:
         self.status_code = 200
-        # The last header keeps nginx from holding events back.
-        self.init_headers({"content-type": EVENT_STREAM, "cache-control": "no-store", "x-accel-buffering": "no"})
+        self.init_headers(_HEADERS)
         self._service = service
         self._reader = reader
         self._opening = _KEEP_ALIVE if first_id is None else b"id: %d\n\n" % first_id
@@ -37,7 +57,7 @@ class EventStream(Response):
                 del chunk  # or each stream that waits would keep its last
                 chunk = await self._next_chunk()
         except QuorumlogError as error:
-            farewell = b"event: error\ndata: %b\n\n" % msgspec.json.encode(ErrorBody(error_of(error)))
+            farewell = _error_event(error)
         finally:
             await self._reader.aclose()
         await send({"type": "http.response.body", "body": farewell})
@@ -47,6 +67,10 @@ class EventStream(Response):
         with self._service.wait(KEEP_ALIVE_S):
             return b"".join(map(_event, await anext(self._reader.batches(), [])))
         return _KEEP_ALIVE
+
+
+def _error_event(cause: Exception) -> bytes:
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(ErrorBody(error_of(cause)))
 
 
 def _event(record: Record) -> bytes:

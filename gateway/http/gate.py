@@ -2,14 +2,18 @@
 
 import trio
 from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...partitions.budget import Holding
 from ...protocol.errors import QuorumlogError
 from ...protocol.limits import KIB, MIB
 from ..client.async_client import AsyncClient
+from .ambiguity import check_headers
 from .clients import Clients, acting_as, is_public
-from .errors import ErrorCode, Refusal, error_response
+from .errors import ErrorCode, Refusal
+from .events import failure_response
 from .memory import COPIES, HttpMemory
 from .origins import check_origin
 
@@ -48,7 +52,7 @@ class Gate:
                     refusal = refusal or await self._read_body(headers, exchange, chunks, room)
                     tasks.start_soon(exchange.watch)
                     if refusal:
-                        await exchange.refuse(refusal)
+                        await exchange.refuse(failure_response(Request(scope), refusal))
                     else:
                         state["body"] = b"".join(chunks)
                         chunks.clear()
@@ -63,6 +67,7 @@ class Gate:
     async def _admit(self, path: str, headers: Headers) -> tuple[AsyncClient | None, QuorumlogError | None]:
         """This comes before the body, so that a stranger's takes no memory."""
         try:
+            check_headers(headers)
             check_origin(headers, any_host=self._any_host, public=is_public(path))
             return await self._clients.admit(path, headers.get("authorization")), None
         except QuorumlogError as refusal:
@@ -127,9 +132,8 @@ class _Exchange:
         self._answered = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
 
-    async def refuse(self, refusal: QuorumlogError) -> None:
+    async def refuse(self, response: Response) -> None:
         """Closing on a client that is still sending resets the connection, and it would never see the reason."""
-        response = error_response(refusal)
         response.headers["connection"] = "close"
         await self.send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}

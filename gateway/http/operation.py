@@ -15,6 +15,7 @@ from ...protocol.limits import MAX_TOPIC_CHARACTERS
 from ...protocol.replies import Routes
 from ...protocol.requests import Locate
 from ..client.async_client import AsyncClient
+from .ambiguity import check_fields
 from .clients import CLIENT
 from .errors import ErrorCode, Refusal, json_response
 from .memory import HttpMemory
@@ -99,7 +100,9 @@ class Operation(Struct, frozen=True):
     async def answer(self, service: Service, request: Request) -> Response:
         arguments: list[object] = [self._parameters(request)]
         if self.body:
-            arguments.append(self._body(self.body, request.state.body))
+            arguments.append(self._body(self.body, request))
+        elif request.state.body.strip() not in (b"", b"null"):
+            self._body(NoParameters, request)  # or a DELETE whose body names one partition would delete them all
         if self.streams:
             arguments.append(request)
         result = await self.handler(service, *arguments)
@@ -124,14 +127,19 @@ class Operation(Struct, frozen=True):
         except msgspec.ValidationError as error:
             raise bad_request(f"a parameter is wrong ({error!s:.300}): {self._see()}") from None
 
-    def _body(self, kind: type[Input], body: bytes) -> Input:
+    def _body(self, kind: type[Input], request: Request) -> Input:
         """Whatever its Content-Type, because `curl -d` calls everything a form."""
+        body = request.state.body.removeprefix(_BOM)
         try:
-            return msgspec.json.decode(body.removeprefix(_BOM), type=kind)
+            decoded = msgspec.json.decode(body, type=kind)
         except msgspec.ValidationError as error:
             raise bad_request(f"the body is wrong ({error!s:.300}): {self._see()}") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if encoding := request.headers.get("content-encoding"):
+                raise bad_request(f"the body has Content-Encoding {encoding!r:.100}: send plain JSON") from None
             raise bad_request(f"the body is not JSON in UTF-8 ({error!s:.300}): {self._see()}") from None
+        check_fields(body)
+        return decoded
 
     def _see(self) -> str:
         return f"/openapi.json shows what {self.method} {self.path} takes"

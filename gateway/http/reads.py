@@ -21,7 +21,7 @@ from ..client.readers import AsyncReader
 from ..client.routes import Route
 from ..client.selection import select
 from .errors import ErrorCode, Refusal, json_response
-from .events import EVENT_STREAM, EventStream
+from .events import EventStream, wants_events
 from .memory import PoolTurns
 from .operation import InTopic, Operation, Positive, Service, Whole, bad_request
 from .places import PlaceText, parse_place
@@ -65,7 +65,7 @@ async def read_topic(service: Service, query: Reading, request: Request) -> Resp
 
 
 async def _read(service: Service, query: Reading, named_partition: int | None, request: Request) -> Response:
-    streams = request.method == "GET" and EVENT_STREAM in request.headers.get("accept", "").lower()
+    streams = wants_events(request)
     place = parse_place(query.start, "from")
     if streams and (last_id := request.headers.get("last-event-id")):
         if not re.fullmatch(r"-1|[0-9]{1,18}", last_id):

@@ -1,11 +1,13 @@
 """What the HTTP listener refuses, and what it outlives. None of it needs a broker."""
 
+import gzip
 import http.client
 import json
 
 import pytest
 
 from quorumlog.gateway.http import app, connections, gate, memory
+from quorumlog.protocol.columns import BATCH_OVERHEAD_BYTES
 from quorumlog.protocol.limits import MIB
 
 from .support import wait_until
@@ -43,6 +45,13 @@ def error_on(sock):
         (APPEND, {"records": [{"value": ""}], "expected_postion": 0}, "unknown field `expected_postion`"),
         (APPEND + "?expected_position=0", {"records": [{"value": ""}]}, "unknown field `expected_position`"),
         (APPEND, {"records": [{"value": ""}], "source": "s"}, "give both"),
+        (APPEND, b'{"records": [{"value": "a"}], "records": [{"value": "b"}]}', "'records' is given twice"),
+        (APPEND, b'{"records": [{"value": "a", "v\\u0061lue": "b"}]}', "'value' is given twice"),
+        (APPEND, b'{"records": [{"value": "", "headers": [{"name": "a", "name": "b"}]}]}', "'name' is given twice"),
+        (APPEND, b'{"expected_position": 0, "records": [{"value": ""}], "expected_position": null}', "twice"),
+        ("/v1/topics", b'{"name": "a", "name": "b"}', "'name' is given twice"),
+        ("/v1/groups/g/reset", b'{"topic": "t", "to": 0, "to": "latest"}', "'to' is given twice"),
+        (records_path("t", "topic=u"), None, "'topic' is given twice"),
         (records_path("t", "from=yesterday"), None, "earliest, latest"),
         (records_path("t", "from=2026-03-01T09:30:00"), None, "with its zone"),
         (records_path("t", "from=1&from=2"), None, "twice"),
@@ -57,6 +66,61 @@ def test_wrong_request_is_told_what_is_expected(web, path, body, expected):
     error = web.error(400, "GET" if body is None else "POST", path, body)
     assert (error["code"], error["outcome"]) == ("bad_request", "not_written")
     assert expected in error["message"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "Authorization: Bearer a\r\nAuthorization: Bearer b",
+        "Last-Event-ID: 1\r\nLast-Event-ID: 2",
+        "Origin: http://localhost\r\nOrigin: http://pages.example",
+        "Content-Length: 5\r\nTransfer-Encoding: chunked",
+    ],
+)
+def test_headers_that_contradict_each_other_are_refused(web, lines):
+    with web.socket() as sock:
+        sock.sendall(f"GET /openapi.json HTTP/1.1\r\nHost: localhost\r\n{lines}\r\n\r\n".encode())
+        assert error_on(sock) == (400, "bad_request")
+
+
+def test_body_that_would_be_ignored_or_misread_is_refused(web):
+    assert "unknown field `partition`" in web.error(400, "DELETE", "/v1/topics/t", {"partition": 1})["message"]
+    assert "unknown field `from`" in web.error(400, "GET", records_path("t"), {"from": 5})["message"]
+    for empty in (b"{}", b"null"):
+        web.error(503, "DELETE", "/v1/topics/t", empty)
+    packed = gzip.compress(b'{"records": [{"value": ""}]}')
+    assert "'gzip'" in web.error(400, "POST", APPEND, packed, headers={"Content-Encoding": "gzip"})["message"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("records", "most", "limit"),
+    [
+        (lambda n: [{"value": ""}] * n, 65_536, "65,536"),
+        (lambda n: [{"value": "", "headers": [{"name": ""}] * n}], 262_144, "262,144"),
+        (lambda n: [{"key": "k", "value": "x" * (n - 1)}], 4 * MIB, "4 MiB"),
+        (
+            lambda n: [{"value": "x" * (4 * MIB)}, {"value": "x" * n}],
+            4 * MIB - 2 * 24 - BATCH_OVERHEAD_BYTES,
+            "8 MiB",
+        ),
+    ],
+    ids=["records", "headers", "record", "batch"],
+)
+def test_request_just_past_a_limit_gets_413_and_one_at_it_is_sent_on(web, records, most, limit):
+    error = web.error(413, "POST", APPEND, {"records": records(most + 1)})
+    assert (error["code"], error["outcome"]) == ("too_large", "not_written")
+    assert limit in error["message"]
+    assert "cannot reach a broker" in web.error(503, "POST", APPEND, {"records": records(most)})["message"]
+
+
+@pytest.mark.parametrize("token", [{}, {"Authorization": "Bearer checked-before-any-route"}])
+def test_outage_is_a_stream_that_ends_so_that_an_event_source_reconnects(web, token):
+    with web.events(records_path("t"), {"Last-Event-ID": "7", **token}) as blocks:
+        [last] = blocks
+    assert (last["id"], last["event"], last["data"]["error"]["code"]) == ("7", "error", "unavailable")
+    web.error(503, "GET", records_path("t"), headers={"Accept": "text/event-stream;q=0, */*", **token})
+    web.error(503, "GET", "/v1/topics", headers={"Accept": "text/event-stream", **token})
 
 
 def test_every_other_failure_is_json_too(web, monkeypatch):
