@@ -169,6 +169,14 @@ class Settings(ListenerSettings):
         """Where clients and other brokers are told to find this broker."""
         return self.advertise or self.peers.get(self.id) or self.listen
 
+    @property
+    def listeners(self) -> dict[str, str]:
+        """With the URL of its HTTP listener, unless only its own machine can use that."""
+        if not self.http or (_is_loopback(self.http) and not _is_loopback(self.address)):
+            return super().listeners
+        reached_at = Address(self.address.host, self.http.port) if _is_wildcard(self.http) else self.http
+        return super().listeners | {"http": f"{'https' if self.tls_cert else 'http'}://{reached_at}"}
+
     def guards(self) -> dict[str, object]:
         return super().guards() | {"--token-file": self.token_file}
 

@@ -5,13 +5,23 @@ from functools import partial
 from random import Random
 
 from ...protocol.errors import Rejected
+from ...protocol.features import Feature
 from ...protocol.ids import new_id
 from ...protocol.limits import check_topic_name
 from ...protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Routes, Topics
 from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
 from ..directory import Directory
 from .catalog import Catalog
-from .model import AddTopic, BeginDelete, BeginMove, ChangeSettings, Command, PreferLeader, TopicEntry
+from .model import (
+    AddTopic,
+    BeginDelete,
+    BeginDeleteKeepingName,
+    BeginMove,
+    ChangeSettings,
+    Command,
+    PreferLeader,
+    TopicEntry,
+)
 
 Verdict = Callable[[], Reply | None]
 
@@ -57,7 +67,9 @@ class Controller:
         def verdict() -> Reply | None:
             return None if request.topic_id in self._catalog.state.topics else Done()
 
-        return self._submit_and_await(BeginDelete(request.topic_id), verdict, respond)
+        remember_name = self._auto_create and Feature.DELETED_NAMES in self._directory.features
+        command = BeginDeleteKeepingName if remember_name else BeginDelete
+        return self._submit_and_await(command(request.topic_id), verdict, respond)
 
     def transfer_leader(self, request: TransferLeader, respond: Respond) -> None:
         self._catalog.submit(PreferLeader(request.partition, request.broker), respond)
@@ -92,11 +104,14 @@ class Controller:
 
         if topic := self._find(request.topic):
             respond(self._routes(topic))
-        elif request.create and self._auto_create:
-            self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
-        else:
+        elif not (request.create and self._auto_create):
             cure = "`quorumlog topic list` shows those that exist, and `quorumlog topic create` makes one"
             respond(Failure(Code.TOPIC_NOT_FOUND, f"there is no topic {request.topic}: {cure}"))
+        elif request.unless_deleted and request.topic in self._catalog.state.deleted_names:
+            cure = "an append or `quorumlog topic create` makes it again, and a read does not"
+            respond(Failure(Code.TOPIC_DELETED, f"topic {request.topic} has been deleted: {cure}"))
+        else:
+            self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
 
     def _submit_and_await(self, command: Command, verdict: Verdict, respond: Respond) -> Abandon:
         """For a command that only begins something. The answer waits until `verdict` has one."""

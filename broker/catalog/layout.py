@@ -16,8 +16,8 @@ from .moves import member_for, moved_to, renewed, system_placement
 MAX_MOVES = 16  # under way at once
 
 
-class Saved(Struct, array_like=True, forbid_unknown_fields=True, omit_defaults=True):
-    """An older broker can decode this for as long as the fields that it lacks are at their defaults."""
+class Saved(Struct, array_like=True, forbid_unknown_fields=True):
+    """An older broker can decode this for as long as `CatalogState.encode` leaves out the fields that it lacks."""
 
     brokers: list[BrokerEntry] = []
     topics: list[TopicEntry] = []
@@ -29,6 +29,7 @@ class Saved(Struct, array_like=True, forbid_unknown_fields=True, omit_defaults=T
     removed: dict[str, int] = {}
     replaced: dict[str, int] = {}
     features: list[str] = []
+    deleted_names: list[str] = []
 
 
 class Layout:

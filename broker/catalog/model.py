@@ -123,6 +123,10 @@ class BeginDelete(_Stored, frozen=True, tag=4):
     topic_id: str
 
 
+class BeginDeleteKeepingName(BeginDelete, frozen=True, tag=17):
+    """The catalog also remembers that the name was in use. It needs Feature.DELETED_NAMES."""
+
+
 class NoteSealed(_Reported, frozen=True, tag=5):
     topic_id: str
     numbers: list[int]
@@ -207,6 +211,7 @@ Command = (
     | AddTopic
     | ChangeSettings
     | BeginDelete
+    | BeginDeleteKeepingName
     | PreferLeader
     | BeginMove
     | BeginRebalance

@@ -13,6 +13,7 @@ from .layout import Layout, Saved
 from .model import (
     AddTopic,
     BeginDelete,
+    BeginDeleteKeepingName,
     BeginMove,
     BeginRebalance,
     BeginRemoval,
@@ -36,6 +37,8 @@ from .moves import member_for, with_replicas
 from .placement import eligible, spread
 from .planner import plan_repairs
 
+MAX_DELETED_NAMES = 10_000
+
 _SAVED = Decoder(Saved)
 
 
@@ -46,12 +49,16 @@ class CatalogState(Layout):
         # A broker deletes a topic's files only on finding its id here. Mere absence could be a catalog that is behind.
         self.deleted = dict.fromkeys(saved.deleted)
         self.features = set(saved.features)  # those that are on
+        self.deleted_names = dict.fromkeys(saved.deleted_names)  # the oldest first; only with auto_create_topics
         self._turn = saved.turn
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
-        layout = self.system, self.departing, self.removed, self.replaced, sorted(self.features)
-        return encode_versioned(Saved(brokers, topics, list(self.deleted), self._turn, self.revision, *layout))
+        layout = self.system, self.departing, self.removed, self.replaced
+        later: list[object] = [sorted(self.features), list(self.deleted_names)]
+        while later and not later[-1]:  # 0.1.0 refuses these fields, and msgspec never leaves one out of an array
+            later.pop()
+        return encode_versioned((brokers, topics, list(self.deleted), self._turn, self.revision, *layout, *later))
 
     def execute(self, command: Command) -> TopicEntry | None:
         """Gives the topic, if it was made or altered. A command that raises QuorumlogError has changed nothing."""
@@ -61,7 +68,7 @@ class CatalogState(Layout):
             case ChangeSettings():
                 return self._change_settings(command)
             case BeginDelete(topic_id) if topic_id in self.topics:
-                self._put(replace(self.topics[topic_id], deleting=True))
+                self._begin_delete(self.topics[topic_id], isinstance(command, BeginDeleteKeepingName))
             case NoteSealed(topic_id, numbers) if topic_id in self.topics:
                 self._note_sealed(self.topics[topic_id], set(numbers))
             case PreferLeader(partition, broker):
@@ -109,6 +116,7 @@ class CatalogState(Layout):
         _check_settings(command.settings)
         placements = self._new_placements(command.partitions, replicas, command.alive)
         self._turn += command.partitions
+        self.deleted_names.pop(command.name, None)
         return self._put(TopicEntry(command.name, command.id, command.settings, placements))
 
     def _check_shape(self, partitions: int | None, replicas: int | None) -> None:
@@ -161,6 +169,13 @@ class CatalogState(Layout):
             if (old := trial.placement(move.partition)) and broker not in old.target
         ]
         check_room(trial.topics.values(), gained)
+
+    def _begin_delete(self, topic: TopicEntry, remember_name: bool) -> None:
+        self._put(replace(topic, deleting=True))
+        if remember_name:
+            self.deleted_names[topic.name] = None
+            if len(self.deleted_names) > MAX_DELETED_NAMES:
+                del self.deleted_names[next(iter(self.deleted_names))]
 
     def _note_sealed(self, topic: TopicEntry, numbers: set[int]) -> None:
         placements = tuple(replace(p, sealed=True) if n in numbers else p for n, p in enumerate(topic.placements))

@@ -156,7 +156,7 @@ class Core:
 
     async def locate_for(self, terms: Terms) -> Route:
         request = Locate(terms.topic, fresh=True, create=terms.follow)
-        return await locate(self.router, request, self.scheduler.new_deadline())
+        return await self._locate_to_read(request, terms.follow, self.scheduler.new_deadline())
 
     def new_member(self, route: Route, terms: Terms) -> Member:
         self.scheduler.check_open()
@@ -181,15 +181,23 @@ class Core:
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
 
+    async def _locate_to_read(self, request: Locate, follow: bool, deadline: float) -> Route:
+        """Only this client's first follow may make the topic, or a reader that tries again would undo a deletion."""
+        if (known := self.router.routes.get(request.topic)) and known.followed:
+            request = replace(request, create=False)
+        route = await locate(self.router, request, deadline)
+        route.followed |= follow
+        return route
+
     async def _survey(self, selection: Selection) -> Opened:
         """The range of each selected partition."""
         deadline = self.scheduler.new_deadline()
-        request = Locate(selection.topic, create=selection.follow)
-        route = await locate(self.router, request, deadline)
+        request = Locate(selection.topic, create=selection.create)
+        route = await self._locate_to_read(request, selection.follow, deadline)
         try:
             return route, await self._spans(route, selection, deadline)
         except TopicNotFound:  # the broker was behind, and the name may belong to a new topic
-            route = await locate(self.router, request, deadline)
+            route = await self._locate_to_read(Locate(selection.topic), selection.follow, deadline)
             return route, await self._spans(route, selection, deadline)
 
     async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:

@@ -40,6 +40,7 @@ PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTE
 
 _ERRORS = {
     Code.TOPIC_NOT_FOUND: TopicNotFound,
+    Code.TOPIC_DELETED: TopicNotFound,
     Code.TOPIC_EXISTS: TopicExists,
     Code.FORGOTTEN: OutcomeUnknown,
     Code.UNAUTHENTICATED: Unauthenticated,

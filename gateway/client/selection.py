@@ -32,6 +32,7 @@ class Selection(Struct, frozen=True):
     limit: int | None
     follow: bool
     consistency: Consistency
+    create: bool = False  # a cluster that makes topics on first use may make this one
 
     def partitions(self, route: Route) -> list[int]:
         if isinstance(self.start, dict):
@@ -93,7 +94,13 @@ def select(
         arguments.optional_number("limit", limit),
         bool(follow),
         arguments.consistency_of(consistency),
+        create=bool(follow) and suits_new_topic(checked),
     )
+
+
+def suits_new_topic(start: object) -> bool:
+    """A read that goes on from a later position has read the topic before. If it is missing, it was deleted."""
+    return not any(start.values()) if isinstance(start, dict) else isinstance(start, str | datetime) or start == 0
 
 
 def place(name: str, value: StartLike) -> str | int | datetime | dict[int, int]:

@@ -20,6 +20,7 @@ from ...protocol.limits import (
 )
 from ...protocol.partitioner import partition_for_key
 from ...protocol.records import Ack, Event
+from ...protocol.requests import Locate
 from ..client.routes import Route
 from .errors import STATUSES, ErrorBody, ErrorCode, FailedBatch, RecordAck, Refusal, error_of, json_response
 from .operation import Input, InTopic, Operation, Service, Whole, bad_request
@@ -86,7 +87,7 @@ async def append(service: Service, at: InTopic, body: NewRecords) -> Acks | Resp
     rows = _rows_of(body)
     if len({(row.partition, row.key if row.partition is None else None) for row in rows} - {(None, None)}) <= 1:
         return Acks(_acks_of(await _write(service, at.topic, rows, body), len(rows)))
-    batches = _split(rows, (await service.locate(at.topic, create=True)).topic)
+    batches = _split(rows, (await service.locate(Locate(at.topic, create=True))).topic)
     if len(batches) == 1:
         return Acks(_acks_of(await _write(service, at.topic, rows, body), len(rows)))
     if (body.expected_position, body.expected_version, body.source) != (None, None, None):

@@ -60,9 +60,9 @@ class Service:
         """The one that bears this request's token."""
         return CLIENT.get()
 
-    async def locate(self, topic: str, *, create: bool) -> Routes:
+    async def locate(self, request: Locate) -> Routes:
         """Unlike a list of the topics, this needs no quorum of the catalog."""
-        routes = await self.client._request(Locate(topic, create=create))
+        routes = await self.client._request(request)
         assert isinstance(routes, Routes)
         return routes
 

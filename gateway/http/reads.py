@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,9 +18,10 @@ from ...protocol.partitioner import partition_for_key
 from ...protocol.places import Place
 from ...protocol.records import Record
 from ...protocol.replies import Span
+from ...protocol.requests import Locate
 from ..client.readers import AsyncReader
 from ..client.routes import Route
-from ..client.selection import select
+from ..client.selection import select, suits_new_topic
 from .errors import ErrorCode, Refusal, json_response
 from .events import EventStream, wants_events
 from .memory import PoolTurns
@@ -76,15 +78,18 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
     except ValueError as error:
         raise bad_request(str(error)) from None
 
-    route = Route((await service.locate(query.topic, create=streams or query.wait_s > 0)).topic, 0)
+    # Nothing tells a reader's first request from its next, so none may make a topic that has been deleted.
+    create = (streams or query.wait_s > 0) and suits_new_topic(place) and "last-event-id" not in request.headers
+    route = Route((await service.locate(Locate(query.topic, create=create, unless_deleted=True))).topic, 0)
     partition = _partition_of(route, named_partition, key)
     position = await _position_of(service, route, partition, place)
     start: Place = "earliest" if place == "earliest" else position  # which follows a trim that comes in between
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
-        made = service.client.read(query.topic, partition=partition, start=start, key=key, limit=limit, follow=follow)
-        made._prefetch.turns = PoolTurns(service.memory.answers)
-        return made
+        core, selection = service.client._core, select(query.topic, partition, start, key, limit=limit, follow=follow)
+        prefetch = core.prefetch(replace(selection, create=False))
+        prefetch.turns = PoolTurns(service.memory.answers)
+        return AsyncReader(core.scheduler, prefetch)
 
     if streams:
         # These places move, so a client that reconnects before its first record would miss some.

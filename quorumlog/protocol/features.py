@@ -16,6 +16,8 @@ FeatureNames = tuple[str, ...]
 class Feature(StrEnum):
     """The names are stored, and are never changed or used again."""
 
+    DELETED_NAMES = "deleted_names"  # the catalog remembers them, so that no read brings a topic back
+
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
 

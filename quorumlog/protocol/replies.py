@@ -29,6 +29,7 @@ class Code(IntEnum):
     UNAUTHENTICATED = 10  # the token has been withdrawn
     FORBIDDEN = 11  # the token lacks the right
     DAMAGED = 12  # no replica has a good copy of those positions
+    TOPIC_DELETED = 13  # only for a Locate with `unless_deleted`: an append would make the topic again
     # Final, and only for Kafka's batches.
     TOO_LARGE = 15
     BAD_TIMESTAMP = 16

@@ -75,6 +75,7 @@ class Locate(_Request, tag=4):
     topic: str
     fresh: bool = False
     create: bool = False  # the caller is about to use it, so a broker that makes topics on first use should
+    unless_deleted: bool = False  # with `create`: a name whose topic was deleted is answered with TOPIC_DELETED
 
 
 class CreateTopic(_Request, tag=5):

@@ -76,7 +76,7 @@ REQUESTS = [
         requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True, key=b"k"),
         [3, [ID, 3], 4, 5, True, "linearizable", b"k", False],
     ),
-    (requests.Locate("t", create=True), [4, "t", False, True]),
+    (requests.Locate("t", create=True), [4, "t", False, True, False]),
     (
         requests.CreateTopic("t", ID, partitions=4, replicas=3, settings=TopicSettings(1, None, 2, True)),
         [5, "t", ID, 4, 3, {"retention_ms": 1, "retention_bytes": None, "segment_bytes": 2, "index_keys": True}],
@@ -214,7 +214,7 @@ def test_constants_keep_their_values():
     assert values(Code) == (
         "REJECTED=1 TOPIC_NOT_FOUND=2 TOPIC_EXISTS=3 FORGOTTEN=4 "
         "REBALANCING=5 UNKNOWN_MEMBER=6 STALE_GENERATION=7 INCONSISTENT_GROUP=8 GROUP_NOT_EMPTY=9 "
-        "UNAUTHENTICATED=10 FORBIDDEN=11 DAMAGED=12 "
+        "UNAUTHENTICATED=10 FORBIDDEN=11 DAMAGED=12 TOPIC_DELETED=13 "
         "TOO_LARGE=15 BAD_TIMESTAMP=16 OLD_EPOCH=17 "
         "NOT_LEADER=20 UNAVAILABLE=21 SEQUENCE_GAP=22 INTERRUPTED=23"
     )
