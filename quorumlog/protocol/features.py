@@ -17,6 +17,7 @@ class Feature(StrEnum):
     """The names are stored, and are never changed or used again."""
 
     DELETED_NAMES = "deleted_names"  # the catalog remembers them, so that no read brings a topic back
+    ROLLBACK_DETECTION = "rollback_detection"  # brokers tell each other what they remember of each other
 
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
