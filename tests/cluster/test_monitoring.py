@@ -97,7 +97,44 @@ def test_founder_that_waits_is_alive_and_not_ready_and_logs_json(tmp_path):
         assert json.loads(process.stderr.readline()).keys() == {"time", "level", "logger", "message"}
 
 
-def test_example_alerts_are_valid(tmp_path):
+UP, DOWN = "1x30", "1x4 0x25"  # a sample a minute
+THERE, GONE = "0x30", "0x4 stale"
+
+
+def process(job, instance, up, **metrics):
+    labels = f'{{job="{job}", instance="{instance}"}}'
+    series = {"up": up} | {f"quorumlog_{name}": values for name, values in metrics.items()}
+    return [{"series": name + labels, "values": values} for name, values in series.items()]
+
+
+def broker(job, instance, alive):
+    values = THERE if alive else GONE
+    return process(job, instance, UP if alive else DOWN, controller=values, connections=values)
+
+
+@pytest.mark.parametrize(
+    ("series", "firing"),
+    [
+        (broker("a", 1, True) + process("other", 1, DOWN), []),
+        (broker("a", 1, False) + broker("a", 2, False), ["NoBrokerAnswers", "ScrapeFails"]),
+        (broker("a", 1, False) + broker("b", 1, True), ["NoBrokerAnswers", "ScrapeFails"]),
+        (process("a", 1, "0x30"), ["NoBrokerAnswers"]),
+        (broker("a", 1, True) + process("a", "gateway", DOWN, connections=GONE), ["ScrapeFails"]),
+        (broker("a", 1, True) + process("a", 2, UP, leaderless_partitions="0x4 3x25"), ["Unavailable"]),
+    ],
+    ids=["well", "all down", "one cluster of two down", "never up", "gateway down", "leaderless"],
+)
+def test_example_alerts_fire_when_they_should(tmp_path, series, firing):
     [rules] = re.findall(r"```yaml\n(groups:.*?)```", MANUAL, re.DOTALL)
     (tmp_path / "rules.yml").write_text(rules)
-    promtool("check", "rules", tmp_path / "rules.yml")
+    query = {
+        "expr": 'group by (alertname) (ALERTS{alertstate="firing"})',
+        "eval_time": "20m",
+        "exp_samples": [{"labels": f'{{alertname="Quorumlog{name}"}}', "value": 1} for name in firing],
+    }
+    tests = {
+        "rule_files": ["rules.yml"],
+        "tests": [{"interval": "1m", "input_series": series, "promql_expr_test": [query]}],
+    }
+    (tmp_path / "tests.yml").write_text(json.dumps(tests))
+    promtool("test", "rules", tmp_path / "tests.yml")
