@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from ...protocol.cluster import Group, GroupStatus
 from ...protocol.limits import MAX_GROUP_CHARACTERS
+from ..client.groups.admin import GroupPositions, group_positions
 from .operation import Input, NoParameters, Operation, Service, TopicName, Whole
 from .places import PlaceText, parse_place
 
@@ -36,6 +37,12 @@ async def describe_group(service: Service, at: InGroup) -> GroupStatus:
     return await service.client.describe_group(at.group)
 
 
+async def show_positions(service: Service, at: InGroup) -> GroupPositions:
+    """Show a group's members and positions, even while its partitions have no leader."""
+    core = service.client._core
+    return await group_positions(core.router, at.group, core.scheduler.new_deadline())
+
+
 async def reset_group(service: Service, at: InGroup, body: Reset) -> None:
     """Set where a group without members goes on from, making it if need be."""
     to = body.to if isinstance(body.to, int) else parse_place(body.to, "to")
@@ -50,6 +57,7 @@ async def delete_group(service: Service, at: InGroup) -> None:
 OPERATIONS = [
     Operation("GET", "/v1/groups", list_groups, result=GroupList),
     Operation("GET", "/v1/groups/{group}", describe_group, InGroup, result=GroupStatus),
+    Operation("GET", "/v1/groups/{group}/positions", show_positions, InGroup, result=GroupPositions),
     Operation("DELETE", "/v1/groups/{group}", delete_group, InGroup, status=204),
     Operation("POST", "/v1/groups/{group}/reset", reset_group, InGroup, Reset, status=204),
 ]

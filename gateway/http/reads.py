@@ -95,7 +95,9 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
         # These places move, so a client that reconnects before its first record would miss some.
         first_id = position - 1 if place == "latest" or isinstance(place, datetime) else None
         return EventStream(service, await reader(query.limit or None, True).__aenter__(), first_id)
-    return await _page(service, reader, position, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
+    page = await _page(service, reader, position, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
+    page.headers["quorumlog-topic-id"] = route.topic.id
+    return page
 
 
 def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:

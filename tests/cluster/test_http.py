@@ -183,6 +183,7 @@ def test_group_is_listed_described_reset_and_deleted(client, topic, web):
     web.call("POST", f"{path}/reset", {"topic": topic, "to": 1}, status=204)
     assert {"name": name, "state": "empty"} in web.get("/v1/groups")["groups"]
     assert (web.get(path)["lag"], web.get(path)["partitions"][0]["position"]) == (2, 1)
+    assert [(it["topic"], it["position"]) for it in web.get(f"{path}/positions")["partitions"]] == [(topic, 1)]
     with client.consumer(topic, group=name) as consumer:
         assert next(iter(consumer)).value == b"b"
         assert "member" in web.error(400, "DELETE", path)["message"]

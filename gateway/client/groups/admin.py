@@ -1,5 +1,9 @@
 """Looking at groups from outside, moving their positions, and deleting them."""
 
+from itertools import groupby
+
+from msgspec import Struct
+
 from ....protocol.cluster import Group, GroupPartition, GroupStatus, Topic
 from ....protocol.errors import GroupNotFound, TopicNotFound
 from ....protocol.groups import GroupView, Phase, SavedPosition
@@ -14,36 +18,57 @@ from ..routes import Router
 _STATES = {Phase.EMPTY: "empty", Phase.JOINING: "rebalancing", Phase.SYNCING: "rebalancing", Phase.STABLE: "stable"}
 
 
+class GroupPosition(Struct, frozen=True):
+    """`position` is the next that the group is to handle, if it has saved one."""
+
+    topic: str
+    topic_id: str
+    partition: int
+    position: int | None
+    member: str | None
+
+
+class GroupPositions(Group, frozen=True):
+    members: list[str]
+    partitions: list[GroupPosition]
+
+
 async def list_groups(router: Router) -> list[Group]:
     reply = await ask(router, ListGroups(), Groups, router.scheduler.new_deadline())
     return [Group(view.name, _STATES[view.phase]) for view in reply.groups]
 
 
-async def describe_group(router: Router, name: str) -> GroupStatus:
-    deadline = router.scheduler.new_deadline()
-    view = await _find(router, name, deadline)  # before the ends, so that no position is seen past its end
+async def group_positions(router: Router, name: str, deadline: float) -> GroupPositions:
+    """This asks no partition, so one that is down does not hold it up."""
+    view = await _find(router, name, deadline)
     saved = {it.partition: it.position for it in view.positions}
     topics = (await ask(router, ListTopics(), Topics, deadline)).topics
     holders = _holders(view, topics)
     in_use = {partition.topic_id for partition in (*saved, *holders)}
+    partitions = [
+        GroupPosition(topic.name, topic.id, each.number, saved.get(each), holders.get(each))
+        for topic in topics
+        if topic.id in in_use
+        for each in (PartitionId(topic.id, number) for number in range(topic.partitions))
+    ]
+    return GroupPositions(view.name, _STATES[view.phase], [member.id for member in view.members], partitions)
+
+
+async def describe_group(router: Router, name: str) -> GroupStatus:
+    deadline = router.scheduler.new_deadline()
+    group = await group_positions(router, name, deadline)  # before the ends, so that no position is seen past its end
     partitions = []
-    for topic in topics:
-        if topic.id not in in_use:
-            continue
-        ids = [PartitionId(topic.id, number) for number in range(topic.partitions)]
+    for topic_id, of_topic in groupby(group.partitions, lambda it: it.topic_id):
+        places = list(of_topic)
         try:
-            spans = await ask_all(router, [Positions(each) for each in ids], deadline)
+            spans = await ask_all(router, [Positions(PartitionId(topic_id, it.partition)) for it in places], deadline)
         except TopicNotFound:  # it has just been deleted, and the group's positions with it
             continue
-        for each, span in zip(ids, spans, strict=True):
+        for it, span in zip(places, spans, strict=True):
             assert isinstance(span, Span)
-            position = saved.get(each)
-            lag = max(0, span.end - max(span.start, position or 0))
-            partitions.append(
-                GroupPartition(topic.name, each.number, position, span.start, span.end, lag, holders.get(each))
-            )
-    members = [member.id for member in view.members]
-    return GroupStatus(view.name, _STATES[view.phase], members, sum(it.lag for it in partitions), partitions)
+            lag = max(0, span.end - max(span.start, it.position or 0))
+            partitions.append(GroupPartition(it.topic, it.partition, it.position, span.start, span.end, lag, it.member))
+    return GroupStatus(group.name, group.state, group.members, sum(it.lag for it in partitions), partitions)
 
 
 async def save_positions(router: Router, name: str, positions: list[SavedPosition], deadline: float) -> None:
