@@ -114,8 +114,8 @@ class Replicas:
                     self._configure(running)
                 elif self._may_start(partition, placement) and not self._frozen:
                     label = f"{topic.name}/{partition.number}"
-                    indexed = topic.settings.index_keys
-                    machine = partial(RecordMachine, topic.name, partition.number, self._validator, indexed)
+                    shape = topic.settings.index_keys, len(topic.placements)
+                    machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
                     supervisor = Supervisor(
                         self._host, partition, label, machine, self._build, pause_s, self._doorbell.ring
                     )

@@ -58,10 +58,16 @@ class Proposals:
         batches: list[bytes] = []
         room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
         while self._waiting and room_bytes > 0 and not self._ration.used_up:
-            proposal = self._waiting.popleft()
-            self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
+            proposal = self._waiting[0]
             admission = sequencer.admit(proposal, append_ms)
             self._ration.spend(self._claim, _PROPOSAL_WORK_BYTES + (admission.work_bytes or len(proposal.batch)))
+            if admission.undecided:
+                break
+            self._waiting.popleft()
+            self._waiting_bytes -= len(proposal.batch) + _PROPOSAL_OVERHEAD_BYTES
+            if admission.records is not None:
+                batches.append(admission.records)
+                room_bytes -= len(admission.records)
             if admission.batch is not None:
                 batches.append(admission.batch)
                 room_bytes -= len(admission.batch)

@@ -29,6 +29,8 @@ class Admission(Struct, gc=False):
     newest_record_ms: int = 0
     work_bytes: int = 0  # what deciding on it has cost, if the size of the batch does not show that
     lowest_position: int = 0  # if it moves an empty log's positions forward
+    records: bytes | None = None  # to log just before `batch`, in the same entry
+    undecided: bool = False  # other tasks need a turn: admit the same proposal again, before any other
 
 
 class Sequencer(Protocol):

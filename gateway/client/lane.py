@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from ...protocol.batch import MAX_EPOCH, Envelope, Kind, next_sequence, options_of
+from ...protocol.batch import MAX_EPOCH, Envelope, Kind, Sifted, next_sequence, options_of
 from ...protocol.columns import Columns
 from ...protocol.errors import OutcomeUnknown, PositionConflict, QuorumlogError, Rejected
 from ...protocol.limits import KIB, MIB, REMEMBERED_BATCHES
@@ -18,7 +18,7 @@ from ...protocol.replies import Appended, Code, Failure, Reply
 from ...protocol.requests import Append
 from .connection import Connection
 from .exchange import PASSING, error_of, gave_up
-from .parcels import Flight, Parcel
+from .parcels import Flight, Parcel, PartlyRejected
 from .routes import Route, Router
 from .scheduler import Backoff
 
@@ -221,6 +221,8 @@ class Lane:
             self._route.merges = False
             self._requeue(flight.parcels)
             return []
+        if reply.kind == Kind.SKIPPED and (sifted := Sifted.of(reply.reason)):
+            return [(parcel, self._sifted(flight, sifted)) for parcel in flight.parcels]
         if reply.kind in (Kind.SKIPPED, Kind.DUPLICATE):
             return [(parcel, Ack(number, None, 0, reply.kind == Kind.DUPLICATE)) for parcel in flight.parcels]
         if reply.kind == Kind.CONFLICT:
@@ -233,6 +235,15 @@ class Lane:
             acks.append((parcel, Ack(number, position, parcel.count)))
             position += parcel.count
         return acks
+
+    def _sifted(self, flight: Flight, sifted: Sifted) -> Ack | PartlyRejected:
+        if sifted.reason is None:
+            return Ack(self._partition.number, None, sifted.written)
+        # The partition takes nothing more in this epoch, so the flights behind are unwritten whatever befell them.
+        self._epoch_spent = True
+        if flight is not self._flights[-1]:
+            self._take_back(self._flights[self._flights.index(flight) + 1])
+        return PartlyRejected(sifted)
 
     def _halt(self, flight: Flight, connection: Connection, failure: Failure) -> None:
         self._halted = True

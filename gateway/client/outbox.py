@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
-from ...protocol.batch import pack_batch
+from ...protocol.batch import SEPARABLE, pack_batch, read_batch
 from ...protocol.columns import RECORD_OVERHEAD_BYTES
-from ...protocol.errors import OutcomeUnknown, QuorumlogError, Unavailable
+from ...protocol.errors import OutcomeUnknown, QuorumlogError, RecordRejected, Unavailable
 from ...protocol.limits import MAX_RECORD_BYTES, MIB, REMEMBERED_BATCHES
 from ...protocol.partitioner import partition_for_key
 from ...protocol.records import Ack, Data, Event
@@ -19,13 +19,14 @@ from . import arguments
 from .appends import Appender, compact_columns
 from .arguments import HeadersLike
 from .lane import BATCH_BYTES, Lane
-from .parcels import Parcel
+from .parcels import Parcel, PartlyRejected
 from .routes import Route
 from .scheduler import Callback, Done, Waiters
 
 BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
 
-_STRIDE = 5  # the length of `arguments.Fields`
+_STRIDE = 6  # a record's `arguments.Fields`, and then its index among all that the producer was sent
+_SIZE, _INDEX = 4, 5
 # A broker's work goes by batches and not by records, so only this many part-full ones are in flight, over all
 # partitions, and only one once there is a backlog. Other records wait for an answer, for a full batch, or until those
 # few seem to be stuck.
@@ -80,7 +81,9 @@ class Outbox:
         self._waiting: dict[_Queue, None] = {}  # with a part-full batch, the longest waiting first
         self._part_full: set[Parcel] = set()
         self._stuck_timer = 0
+        self._indexes = count()
         self._error: Exception | None = None
+        self._rejections: dict[int, RecordRejected] = {}  # by partition. The other partitions' records still go out.
         self._waiters = Waiters()
         self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
         self._unwatch = appender.router.watch(route, self._add_queues)
@@ -96,16 +99,17 @@ class Outbox:
             stamp = arguments.number("timestamp", timestamp)
         if key is not None and type(key) is not bytes:
             key = arguments.data("a key", key)
-        fields: arguments.Fields
+        stored: bytes | None
         # The usual record has nothing to convert and is within the limit, so it is spared the calls that see to that.
         if (
             type(value) is bytes
             and headers is _NO_HEADERS
             and (size_bytes := len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES) <= MAX_RECORD_BYTES
         ):
-            fields = value, key, (), stamp, size_bytes
+            stored = value
         else:
-            fields = _, key, _, _, size_bytes = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
+            fields = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
+            stored, key, headers, stamp, size_bytes = fields
         if partition is not None:
             number = arguments.number("partition", partition)
             if self._route.checked(number, () if key is None else (key,)) >= len(self._queues):
@@ -117,7 +121,7 @@ class Outbox:
             queue = self._by_key.get(key) or self._queue_for(key)
         self._held_bytes += size_bytes
         queue.size_bytes += size_bytes
-        queue.fields += fields
+        queue.fields += stored, key, headers, stamp, size_bytes, next(self._indexes)
         if queue.size_bytes >= queue.stir_at_bytes:
             queue.stir_at_bytes = BUFFER_BYTES
             if not self._stirred:
@@ -151,7 +155,7 @@ class Outbox:
 
     def close(self) -> None:
         """Drop whatever is not acknowledged."""
-        self._fail(RuntimeError("the producer is closed"))
+        self._fail(self._failure() or RuntimeError("the producer is closed"))
 
     def _add_queues(self) -> None:
         with self.lock:
@@ -211,13 +215,15 @@ class Outbox:
     def _send(self, queue: _Queue) -> Parcel:
         fields, size_bytes = self._take(queue)
         values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
-        parcel = Parcel(pack_batch(compact_columns(keys, values, timestamps, headers)), size_bytes)
+        envelope, body = pack_batch(compact_columns(keys, values, timestamps, headers))
+        envelope.first_position = SEPARABLE
+        parcel = Parcel((envelope, body), size_bytes)
         lane = queue.lane = queue.lane or self._appender.lane(self._route, queue.number)
         watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(lane.expire, parcel))
         queue.taken += parcel.count
         queue.parcels.append(parcel)
         self._open_parcels += 1
-        lane.submit(parcel, partial(self._answered, queue, parcel, watch))
+        lane.submit(parcel, partial(self._answered, queue, parcel, fields[_INDEX::_STRIDE], watch))
         return parcel
 
     def _take(self, queue: _Queue) -> tuple[list[Any], int]:
@@ -227,15 +233,17 @@ class Outbox:
             if size_bytes > BATCH_BYTES:
                 # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
                 likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
-                totals = list(accumulate(queue.fields[_STRIDE - 1 : likely : _STRIDE]))
-                count = max(1, bisect_right(totals, BATCH_BYTES))
-                size_bytes, end = totals[count - 1], count * _STRIDE
+                totals = list(accumulate(queue.fields[_SIZE:likely:_STRIDE]))
+                records = max(1, bisect_right(totals, BATCH_BYTES))
+                size_bytes, end = totals[records - 1], records * _STRIDE
             fields = queue.fields[:end]
             del queue.fields[:end]
             queue.size_bytes -= size_bytes
         return fields, size_bytes
 
-    def _answered(self, queue: _Queue, parcel: Parcel, watch: int, outcome: Ack | QuorumlogError) -> None:
+    def _answered(
+        self, queue: _Queue, parcel: Parcel, indexes: list[int], watch: int, outcome: Ack | QuorumlogError
+    ) -> None:
         self._scheduler.cancel(watch)
         self._open_parcels -= 1
         with self.lock:
@@ -245,27 +253,49 @@ class Outbox:
         if isinstance(outcome, Ack):
             self.acknowledged += outcome.count
             self.skipped += parcel.count - outcome.count
-            if parcel in self._part_full:
-                self._part_full.remove(parcel)
-                self._scheduler.cancel(self._stuck_timer)
-                self._stuck_timer = 0
-            self._send_full(queue)
-            self._send_part_full()
-            self._waiters.wake()
-        else:
-            self._fail(outcome)
+        elif isinstance(outcome, PartlyRejected):
+            self._stop_partition(queue, parcel, indexes, outcome)
+        elif (rejection := self._rejections.get(queue.number)) is None or indexes[0] < rejection.index:
+            self._fail(type(outcome)(f"{outcome} (from the producer's record {indexes[0]} on, counting from 0)"))
+            return
+        if parcel in self._part_full:
+            self._part_full.remove(parcel)
+            self._scheduler.cancel(self._stuck_timer)
+            self._stuck_timer = 0
+        self._send_full(queue)
+        self._send_part_full()
+        self._waiters.wake()
+
+    def _stop_partition(self, queue: _Queue, parcel: Parcel, indexes: list[int], outcome: PartlyRejected) -> None:
+        """Take no more records, and drop those that were to follow the rejected one on its partition."""
+        self.acknowledged += outcome.sifted.written
+        self.skipped += outcome.sifted.skipped
+        offset = outcome.sifted.written + outcome.sifted.skipped
+        assert isinstance(parcel.content, tuple) and queue.lane
+        envelope, body = parcel.content
+        bad = list(read_batch(envelope.wrap(body), "", queue.number))[offset]
+        event = Event(bad.value, bad.key, bad.headers, bad.timestamp)
+        self._rejections[queue.number] = RecordRejected(indexes[offset], queue.number, event, str(outcome))
+        self._drop_unsent([queue])
+        for later in reversed([it for it in queue.parcels if it.flight is None]):  # the lane has taken these back
+            queue.lane.recall(later)
+
+    def _drop_unsent(self, queues: list[_Queue]) -> None:
+        """And take no more records, for any partition."""
+        with self.lock:
+            self.limit_bytes = 0
+            for queue in queues:
+                self._held_bytes -= queue.size_bytes
+                queue.fields.clear()
+                queue.size_bytes = 0
+                self._waiting.pop(queue, None)
 
     def _fail(self, error: Exception) -> None:
         if self._error is None:
             self._error = error
             self._scheduler.cancel(self._watch)
             self._unwatch()
-            with self.lock:
-                self.limit_bytes = 0
-                for queue in self._queues:
-                    queue.fields.clear()
-                    queue.size_bytes = 0
-            self._waiting.clear()
+            self._drop_unsent(self._queues)
             for queue in self._queues:
                 for parcel in reversed(list(queue.parcels)):
                     assert queue.lane
@@ -274,6 +304,20 @@ class Outbox:
             self._error = error  # "not written" would promise too much
         self._waiters.wake()
 
+    def _failure(self) -> Exception | None:
+        """A failure outranks a rejection, which would promise that the records before it are written."""
+        if self._error or not self._rejections:
+            return self._error
+        first, *others = sorted(self._rejections.values(), key=lambda rejection: rejection.index)
+        first.others = others
+        return first
+
     def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
         """An error is told once nothing is in flight, so that the counters are final by then."""
-        return self._waiters.add(lambda: self._open_parcels == 0 if self._error else ready(), lambda: done(self._error))
+
+        def over() -> bool:
+            if self._error:
+                return self._open_parcels == 0
+            return self._held_bytes == 0 if self._rejections else ready()
+
+        return self._waiters.add(over, lambda: done(self._failure()))

@@ -4,16 +4,24 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import TypeVar
 
-from ...protocol.batch import MERGED_FLAG, Envelope, pack_batch
+from ...protocol.batch import MERGED_FLAG, Envelope, Sifted, pack_batch
 from ...protocol.columns import Columns
-from ...protocol.errors import QuorumlogError
+from ...protocol.errors import QuorumlogError, Rejected
 from ...protocol.records import Ack
 
 T = TypeVar("T")
 
 
+class PartlyRejected(Rejected):
+    """The outcome of a producer's parcel that was taken only up to one of its records."""
+
+    def __init__(self, sifted: Sifted) -> None:
+        super().__init__(sifted.reason)
+        self.sifted = sifted
+
+
 class Parcel:
-    """Records that are written together or not at all. One that is packed already travels alone."""
+    """One call's records, or one batch of a producer's. One that is packed already travels alone."""
 
     __slots__ = ("content", "count", "done", "flight", "last_try", "size_bytes")
 

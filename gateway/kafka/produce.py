@@ -17,7 +17,7 @@ from ...protocol.kafka_batch import (
     envelope_for,
 )
 from ...protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
-from ...protocol.replies import Appended, Failure, Reply
+from ...protocol.replies import Appended, Code, Failure, Reply
 from ...protocol.requests import Append
 from .errors import NO_TRANSACTIONS, Error, Refusal, refusal_for
 from .session import Session, partition_of
@@ -27,6 +27,7 @@ _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkaf
 _BATCHES_AT_ONCE = 64  # before other tasks get a turn
 _UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
 _MAX_UNSETTLED = 20_000
+_REJECTIONS = Code.REJECTED, Code.TOO_LARGE, Code.BAD_TIMESTAMP  # a producer does not send such a batch again
 _ERRORS: dict[type, Error] = {
     Corrupt: Error.CORRUPT_MESSAGE,
     TooLarge: Error.MESSAGE_TOO_LARGE,
@@ -142,17 +143,16 @@ class Producer:
         outcome: Response,
         reply: Reply,
     ) -> None:
-        if isinstance(reply, Appended):
-            if own and (first := self._unsettled.get(place)) and not own.precedes(first):
-                del self._unsettled[place]
-            if reply.kind == Kind.RECORDS:
-                outcome["base_offset"] = reply.position
-        else:
-            assert isinstance(reply, Failure)
-            if own:
-                self._follows_unsettled(place, own)
+        assert isinstance(reply, Appended | Failure)
+        if own and isinstance(reply, Failure) and reply.code not in _REJECTIONS:
+            self._follows_unsettled(place, own)
+        elif own and (first := self._unsettled.get(place)) and not own.precedes(first):
+            del self._unsettled[place]
+        if isinstance(reply, Failure):
             self._session.doubt(place[0])
             outcome |= refusal_for(sent, reply).fields()
+        elif reply.kind == Kind.RECORDS:  # if any were skipped, no base gives each of the others its offset
+            outcome["base_offset"] = reply.position
         production.settle()
 
 

@@ -1,44 +1,60 @@
 """A topic's partition as a state machine, and how its leader decides on each batch."""
 
-import logging
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ...protocol.batch import (
     KAFKA_FORMAT,
     MERGED_FLAG,
     NO_OPTIONS,
+    NO_PRODUCER,
+    SEPARABLE,
     Envelope,
     Kind,
     MissingExtra,
+    Sifted,
     body_of,
     check_batch,
     check_kafka_batch,
+    pack_batch,
+    read_columns,
     read_keys,
 )
 from ...protocol.cluster import not_indexed
+from ...protocol.columns import Columns
 from ...protocol.errors import Rejected, Unavailable
 from ...protocol.kafka_batch import BadTimestamp, TooLarge
 from ...protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCES
 from ...protocol.replies import Appended, Code, Done, Failure
-from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
+from ...protocol.validation import EntryValidator
 from ..journal.errors import StorageError
 from ..raft.entries import ApplicationEntry
 from ..state_machine import Admission, Proposal
+from .producers import STOP_COUNT
 from .restoring import RestoreProposal, admit_restored, being_restored
 from .state import RecordState
+from .verdicts import Judge, Sifting, printable
 from .versions import IndexedProposal, Versions
 
-MAX_REASON_CHARACTERS = 1000
 _ITEM_WORK_BYTES = 64  # what a record or a header adds to the cost of a check
-
-logger = logging.getLogger(__name__)
 
 
 class RecordMachine:
-    def __init__(self, topic: str, partition: int, validator: EntryValidator | None, index_keys: bool = False) -> None:
+    def __init__(
+        self,
+        topic: str,
+        partition: int,
+        validator: EntryValidator | None,
+        index_keys: bool = False,
+        partitions: int = 1,
+    ) -> None:
         self.topic = topic
         self.partition = partition
         self.validator = validator
         self.index_keys = index_keys
+        self.keyed_partitions = partitions if index_keys else 1  # such a topic never gains any
         self.state = RecordState()
 
     @property
@@ -65,6 +81,14 @@ class RecordMachine:
         return RecordSequencer(self)
 
 
+class _Undecided(Struct):
+    """A batch that has failed as a whole, while its records are being judged."""
+
+    proposal: Proposal
+    envelope: Envelope
+    sifting: Sifting
+
+
 class RecordSequencer:
     """Only the leader validates, and it logs the verdict, so replicas cannot disagree and a retry cannot change it."""
 
@@ -72,13 +96,17 @@ class RecordSequencer:
         self._machine = machine
         self._state = RecordState(machine.snapshot())
         self._versions = Versions(self._state.end_position) if machine.index_keys else None
+        self._judge = Judge(machine.topic, machine.partition, machine.validator, machine.keyed_partitions)
+        self._undecided: _Undecided | None = None
 
     @property
     def end_position(self) -> int:
         return self._state.end_position
 
     def admit(self, proposal: Proposal, append_ms: int) -> Admission:
-        state = self._state
+        state, undecided, self._undecided = self._state, self._undecided, None
+        if undecided and undecided.proposal is proposal:
+            return self._sift(undecided, append_ms)
         if isinstance(proposal, RestoreProposal):
             if state.sealed:
                 return Admission(None, deleted(self._machine.topic))
@@ -94,52 +122,108 @@ class RecordSequencer:
         if state.sealed:
             return Admission(None, deleted(self._machine.topic))
 
+        separable = envelope.first_position == SEPARABLE and not envelope.options_bytes
         envelope.first_position, envelope.append_ms = state.end_position, append_ms
         if self._versions and isinstance(proposal, IndexedProposal):
             self._versions.forget_before(proposal.indexed_position)
         if envelope.payload_format == KAFKA_FORMAT:
-            return self._admit_kafka(envelope, proposal.batch)
+            return self._admit_kafka(envelope, proposal)
         batch = envelope.wrap(body_of(proposal.batch))
         if proposal.internal:
             state.take(envelope, batch)
             return Admission(batch, Done())
         try:
-            kind, reason = self._check(envelope, batch, proposal) or self._validate(envelope, batch)
+            unmet = self._check(envelope, batch, proposal)
         except Rejected as error:
-            kind, reason = Kind.REJECTED, str(error)
+            reason = printable(str(error))
+            if separable:
+                admission = self._note_sifted(envelope, Sifted(0, 0, reason))
+            else:
+                admission = self._note(envelope, Kind.REJECTED, reason)
         except Unavailable as error:
-            return Admission(None, Failure(Code.UNAVAILABLE, str(error)), work_bytes=_work_bytes(envelope))
-        admission = self._log(envelope, batch, kind, reason)
-        admission.work_bytes = _work_bytes(envelope)
-        return admission
-
-    def _admit_kafka(self, envelope: Envelope, sent: bytes) -> Admission:
-        """Kafka's producers use the sequence of a rejected batch again, so a rejection is not logged."""
-        try:
-            headers = check_kafka_batch(envelope, sent)
-        except (Rejected, MissingExtra) as error:
-            refusal = Failure(_KAFKA_CODES.get(type(error), Code.REJECTED), str(error))
-            return Admission(None, refusal, work_bytes=MAX_BATCH_BYTES)
-        batch = envelope.wrap(body_of(sent))
-        kind, reason = self._validate(envelope, batch)
-        if kind is Kind.REJECTED:
-            admission = Admission(None, Failure(Code.REJECTED, _printable(reason).decode()))
+            admission = Admission(None, Failure(Code.UNAVAILABLE, str(error)))
         else:
-            admission = self._log(envelope, batch, kind, reason)
-        admission.work_bytes = _work_bytes(envelope, headers)
+            admission = self._note(envelope, *unmet) if unmet else self._validate(proposal, envelope, batch, separable)
+        admission.work_bytes += _work_bytes(envelope)
         return admission
 
-    def _log(self, envelope: Envelope, batch: bytes, kind: Kind, reason: str) -> Admission:
-        state = self._state
-        if kind is Kind.RECORDS:
-            state.take(envelope, batch)
-            if self._versions:
-                self._versions.add(read_keys(envelope, batch), state.end_position)
-            return Admission(batch, Appended(kind, envelope.first_position), envelope.newest_ms)
-        reason_bytes = _printable(reason)
-        note = envelope.wrap_note(kind, reason_bytes)
-        state.take(Envelope.of(note), note)
-        return Admission(note, Appended(kind, envelope.first_position, reason_bytes.decode()))
+    def _admit_kafka(self, envelope: Envelope, proposal: Proposal) -> Admission:
+        try:
+            headers = check_kafka_batch(envelope, proposal.batch)
+        except (Rejected, MissingExtra) as error:
+            admission = self._reject_kafka(envelope, Failure(_KAFKA_CODES.get(type(error), Code.REJECTED), str(error)))
+            admission.work_bytes = MAX_BATCH_BYTES
+            return admission
+        admission = self._validate(proposal, envelope, envelope.wrap(body_of(proposal.batch)), separable=True)
+        admission.work_bytes += _work_bytes(envelope, headers)
+        return admission
+
+    def _validate(self, proposal: Proposal, envelope: Envelope, batch: bytes, separable: bool) -> Admission:
+        keys = read_keys(envelope, batch) if self._versions else ()
+        verdict = self._judge.verdict(batch, keys, merged=bool(envelope.flags & MERGED_FLAG))
+        if verdict[0] is Kind.RECORDS:
+            return self._write(envelope, batch, keys)
+        if not separable or verdict[0] is Kind.UNMERGED:
+            return self._note(envelope, verdict[0], printable(verdict[1]))
+        sifting = Sifting(self._judge, read_columns(envelope, batch), envelope.first_position, verdict)
+        return self._sift(_Undecided(proposal, envelope, sifting), envelope.append_ms)
+
+    def _sift(self, undecided: _Undecided, append_ms: int) -> Admission:
+        envelope, sifting = undecided.envelope, undecided.sifting
+        finished, judged = sifting.advance()
+        if finished:
+            envelope.append_ms = append_ms
+            admission = self._log_sifted(envelope, undecided.proposal.batch, sifting)
+        else:
+            self._undecided = undecided
+            admission = Admission(None, Done(), undecided=True)
+        admission.work_bytes = 1 + _work_bytes(envelope) * judged // envelope.count
+        return admission
+
+    def _log_sifted(self, envelope: Envelope, sent: bytes, sifting: Sifting) -> Admission:
+        """The records that passed are logged without a producer, and then a note that has the batch's numbering."""
+        written, judged = sum(sifting.kept), len(sifting.kept)
+        if written == envelope.count:  # the validator minded only their being together
+            return self._write(envelope, envelope.wrap(body_of(sent)), sifting.columns.keys)
+        if sifting.reason is not None and envelope.payload_format == KAFKA_FORMAT:  # its answer is for all or none
+            which = f"the batch's record {judged} (counting from 0): " if envelope.count > 1 else ""
+            return self._reject_kafka(envelope, Failure(Code.REJECTED, which + sifting.reason))
+        if not written and sifting.reason is None:
+            return self._note(envelope, Kind.SKIPPED, "")
+        records = self._write_part(sifting.columns.picked(sifting.kept), envelope.append_ms) if written else None
+        sifted = Sifted(written, judged - written, sifting.reason)
+        admission = self._note_sifted(envelope, sifted)
+        if records:
+            admission.records, admission.newest_record_ms = records.batch, records.newest_record_ms
+        return admission
+
+    def _note_sifted(self, envelope: Envelope, sifted: Sifted) -> Admission:
+        count = envelope.count if sifted.reason is None else envelope.count + STOP_COUNT
+        return self._note(replace(envelope, count=count), Kind.SKIPPED, sifted.encode())
+
+    def _reject_kafka(self, envelope: Envelope, refusal: Failure) -> Admission:
+        """Some producers use the batch's sequence again and others go on behind it, so the note uses none up."""
+        if envelope.producer_id == NO_PRODUCER or self._state.producers.is_rejected(envelope):
+            return Admission(None, refusal)
+        return Admission(self._note(replace(envelope, count=0), Kind.REJECTED, str(envelope.count)).batch, refusal)
+
+    def _write_part(self, columns: Columns, append_ms: int) -> Admission:
+        envelope, body = pack_batch(columns)
+        envelope.first_position, envelope.append_ms, envelope.producer_id = self.end_position, append_ms, NO_PRODUCER
+        return self._write(envelope, envelope.wrap(body), columns.keys)
+
+    def _write(self, envelope: Envelope, batch: bytes, keys: Sequence[bytes | None]) -> Admission:
+        self._state.take(envelope, batch)
+        if self._versions:
+            self._versions.add(keys, self._state.end_position)
+        return Admission(batch, Appended(Kind.RECORDS, envelope.first_position), envelope.newest_ms)
+
+    def _note(self, envelope: Envelope, kind: Kind, reason: str) -> Admission:
+        """Log the batch's outcome without its records."""
+        envelope.first_position = self.end_position
+        note = envelope.wrap_note(kind, reason.encode())
+        self._state.take(Envelope.of(note), note)
+        return Admission(note, Appended(kind, envelope.first_position, reason))
 
     def _check(self, envelope: Envelope, batch: bytes, proposal: Proposal) -> tuple[Kind, str] | None:
         """The batch's own bytes and conditions. A source's resend is a duplicate even if its condition now fails."""
@@ -160,34 +244,13 @@ class RecordSequencer:
                 return Kind.CONFLICT, str(version)
         return None
 
-    def _validate(self, envelope: Envelope, batch: bytes) -> tuple[Kind, str]:
-        machine = self._machine
-        if machine.validator is None:
-            return Kind.RECORDS, ""
-        if envelope.flags & MERGED_FLAG:
-            return Kind.UNMERGED, ""
-        try:
-            result = machine.validator(Batch(machine.topic, machine.partition, batch))
-        except (Exception, SystemExit) as error:
-            logger.debug("the validator raised an exception", exc_info=True)
-            return Kind.REJECTED, f"the validator raised {error!r}"
-        match result:
-            case ValidationResult(Verdict() as verdict, str() as reason):
-                return _KINDS[verdict], reason
-        return Kind.REJECTED, f"the validator returned {type(result).__name__}, and not a proper ValidationResult"
 
-
-_KINDS = {Verdict.OK: Kind.RECORDS, Verdict.SKIP: Kind.SKIPPED, Verdict.ERROR: Kind.REJECTED}
 _KAFKA_CODES: dict[type, Code] = {TooLarge: Code.TOO_LARGE, BadTimestamp: Code.BAD_TIMESTAMP}
 
 
 def _work_bytes(envelope: Envelope, headers: int = 0) -> int:
     """A native batch's headers are decoded as two columns, and cost too little to count."""
     return min(envelope.uncompressed_bytes, MAX_BATCH_BYTES) + _ITEM_WORK_BYTES * (envelope.count + headers)
-
-
-def _printable(reason: str) -> bytes:
-    return reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace")
 
 
 def deleted(topic: str) -> Failure:

@@ -12,11 +12,14 @@ MAX_PRODUCERS = 100_000
 _MAX_TURNED_BACK = 10_000
 # One entry moves the log's clock no further than this, so a leader whose date is wrong makes nobody be forgotten.
 _MAX_CLOCK_STEP_MS = 30_000
+# The outcome of a batch that stops its producer is logged with this many more records than it had. The batches behind
+# it then meet a gap in the sequence, on a leader of any version, and nothing is written until the next epoch.
+STOP_COUNT = SEQUENCE_MODULUS * 3 // 4
 
 
 class Remembered(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     sequence: int
-    count: int
+    count: int  # 0 for a Kafka batch that was rejected; `reason` is then its own count, in decimal
     kind: int
     position: int
     reason: str
@@ -65,11 +68,23 @@ class Producers:
         newest = producer.batches[-1]
         behind = (next_sequence(newest.sequence, newest.count) - envelope.sequence) % SEQUENCE_MODULUS
         if behind == 0:
+            if not newest.count:
+                self._turned_back.pop(producer.id, None)
             return None
         for batch in producer.batches:
-            if (batch.sequence, batch.count) == (envelope.sequence, envelope.count):
+            if (batch.sequence, batch.count % STOP_COUNT) == (envelope.sequence, envelope.count):
                 return Appended(batch.kind, batch.position, batch.reason)
+        passes_rejected = not newest.count and envelope.sequence == next_sequence(newest.sequence, int(newest.reason))
+        if passes_rejected and not envelope.flags & FOLLOWS_FLAG:
+            return self._judge_late_start(envelope)
         return _FORGOTTEN if behind < SEQUENCE_MODULUS // 2 else _GAP
+
+    def is_rejected(self, envelope: Envelope) -> bool:
+        """Whether the producer's latest outcome is already the rejection of a Kafka batch with this numbering."""
+        if (producer := self._by_id.get(envelope.producer_id)) is None or producer.epoch != envelope.epoch:
+            return False
+        newest = producer.batches[-1]
+        return (newest.sequence, newest.count, newest.reason) == (envelope.sequence, 0, str(envelope.count))
 
     def remember(self, envelope: Envelope, reason: str) -> None:
         if envelope.append_ms != self._last_append_ms:
@@ -85,6 +100,7 @@ class Producers:
     def _judge_late_start(self, envelope: Envelope) -> Failure | None:
         """A Kafka producer numbers on after any silence, so it may have been forgotten. Or its first batch is astray.
 
+        Some also number on after a rejection, where others renumber the batches that were under way behind it.
         A client retries its oldest open batch first, so one that comes a second time has none before it.
         """
         numbering = envelope.epoch, envelope.sequence

@@ -34,6 +34,9 @@ MAX_EPOCH = 2**15 - 1
 MERGED_FLAG = 1
 # A Kafka batch was sent behind one that is not known to be written, so it cannot be its producer's first.
 FOLLOWS_FLAG = 2
+# A client puts this in a batch's first position to ask for a verdict on each record. It is not a flag because a 0.1.0
+# leader would reject the batch, where it merely overwrites this, and a 0.1.0 gateway passes it on.
+SEPARABLE = -1
 
 _HEADER = struct.Struct("<BBBBBqqqqhiIIII")
 HEADER_BYTES = _HEADER.size
@@ -50,7 +53,7 @@ class Kind(IntEnum):
     """Clients send RECORDS. The others take no positions, and only a leader writes them."""
 
     RECORDS = 0
-    SKIPPED = 1  # dropped by the validator
+    SKIPPED = 1  # dropped by the validator; or, if there is a payload, that is a `Sifted`
     REJECTED = 2  # the payload is the reason, as UTF-8
     UNMERGED = 3  # a merged batch met a validator; its calls must be sent apart
     TRIM = 4  # the payload names the log's new start
@@ -77,6 +80,25 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
 NO_OPTIONS = Options()
 _OPTIONS = msgspec.msgpack.Decoder(Options)
+
+
+class Sifted(Struct, frozen=True, omit_defaults=True):
+    """The outcome of a batch whose records got different verdicts. It is logged, and answered, as JSON."""
+
+    written: int
+    skipped: int
+    reason: str | None = None  # why the record after those was rejected, if one was
+
+    @classmethod
+    def of(cls, reason: str) -> Self | None:
+        """From the reason of a SKIPPED outcome. None if the whole batch was skipped."""
+        try:
+            return msgspec.json.decode(reason, type=cls)
+        except msgspec.DecodeError:
+            return None
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
 
 
 class Envelope(Struct, gc=False):

@@ -6,7 +6,7 @@ record, and no header counts means that no record has headers.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, compress, islice, repeat
 from operator import add, length_hint
 from typing import Annotated
 
@@ -62,6 +62,12 @@ class Columns(Struct):
     def part(self, start: int, stop: int) -> "Columns":
         timestamps = self.timestamps[start:stop] if len(self.timestamps) > 1 else self.timestamps
         return Columns(self.keys[start:stop], self.values[start:stop], timestamps, self.headers[start:stop])
+
+    def picked(self, wanted: Sequence[bool]) -> "Columns":
+        """The records for which `wanted` is true. It may end before they do."""
+        timestamps = list(compress(self.timestamps, wanted)) if len(self.timestamps) > 1 else self.timestamps
+        keys, values = list(compress(self.keys, wanted)), list(compress(self.values, wanted))
+        return Columns(keys, values, timestamps, list(compress(self.headers, wanted)))
 
 
 def record_size(key: bytes | None, value: bytes | None, headers: Headers) -> int:

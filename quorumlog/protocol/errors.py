@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from .records import Event
+
 
 class QuorumlogError(Exception):
     """The base of every error that Quorumlog raises."""
@@ -19,6 +21,29 @@ class PartitionLost(QuorumlogError):
 
 class Rejected(QuorumlogError):
     """The request is wrong and would be refused again. Nothing was written."""
+
+
+class RecordRejected(Rejected):
+    """One of a producer's records was refused. Its partition has all that was sent to it before, and nothing after.
+
+    `index` counts the producer's sends from 0. `others` are the later records at which other partitions stopped.
+    """
+
+    def __init__(self, index: int, partition: int, record: Event, reason: str) -> None:
+        super().__init__(index, partition, record, reason)
+        self.index = index
+        self.partition = partition
+        self.record = record
+        self.reason = reason
+        self.others: list[RecordRejected] = []
+
+    def __str__(self) -> str:
+        key = "" if self.record.key is None else f"key {self.record.key!r:.60}, "
+        others = "".join(f"; partition {it.partition} stopped at record {it.index}" for it in self.others[:10])
+        return (
+            f"the producer's record {self.index} (counting from 0; {key}value {self.record.value!r:.60}) was rejected,"
+            f" and partition {self.partition} has only those before it: {self.reason}{others}"
+        )
 
 
 class TopicExists(Rejected):

@@ -1,4 +1,4 @@
-"""The EntryValidator hook: a user's check that the leader runs once on each batch, before appending it."""
+"""The EntryValidator hook: a user's check that the leader runs on each batch, before appending it."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -11,11 +11,11 @@ from .records import Record
 
 
 class Batch:
-    """A read-only view of a batch that is about to be appended."""
+    """A read-only view of records that are about to be appended: a whole batch, or a part of one."""
 
     __slots__ = ("_batch", "_partition", "_topic")
 
-    def __init__(self, topic: str, partition: int, batch: bytes) -> None:
+    def __init__(self, topic: str, partition: int, batch: bytes | list[Record]) -> None:
         self._topic = topic
         self._partition = partition
         self._batch = batch
@@ -30,7 +30,8 @@ class Batch:
 
     def records(self) -> list[Record]:
         """The records, at the positions that they will get if the batch is accepted."""
-        return list(read_batch(self._batch, self._topic, self._partition))
+        batch = self._batch
+        return list(batch if isinstance(batch, list) else read_batch(batch, self._topic, self._partition))
 
 
 class Verdict(Enum):

@@ -61,7 +61,7 @@ ERRORS = {
     Exception: "QuorumlogError",
     quorumlog.QuorumlogError: """GroupNotFound OutcomeUnknown PartitionLost PositionConflict PositionOutOfRange Rejected
         TopicNotFound Unavailable""",
-    quorumlog.Rejected: "Forbidden TopicExists Unauthenticated",
+    quorumlog.Rejected: "Forbidden RecordRejected TopicExists Unauthenticated",
 }
 
 

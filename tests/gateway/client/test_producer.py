@@ -3,7 +3,7 @@ from random import Random
 import pytest
 import trio
 
-from quorumlog import Event, OutcomeUnknown, Rejected, TopicNotFound, Unavailable
+from quorumlog import Event, Forbidden, OutcomeUnknown, Rejected, TopicNotFound, Unavailable
 from quorumlog.gateway.client.lane import BATCH_BYTES
 from quorumlog.gateway.client.outbox import BUFFER_BYTES
 from quorumlog.protocol.batch import Kind
@@ -173,21 +173,24 @@ async def test_skipped_records_are_counted(cluster, log):
 
 
 @virtual
-async def test_after_a_failure_nothing_more_is_sent_and_the_count_is_true(cluster, log):
-    cluster.validator = lambda values: Kind.REJECTED if b"bad" in values else Kind.RECORDS
+async def test_refusal_leaves_no_hole_and_names_the_first_record_that_it_hit(cluster, log):
     held = cluster.hold(Append)
-    with pytest.raises(Rejected, match="said no"):
+    with pytest.raises(Forbidden, match="from the producer's record 1 on"):
         async with log.producer("t") as producer:
-            for value in (b"bad", b"in flight", b"waiting"):
+            await producer.send(b"before")
+            await settle()
+            held.pop().serve()
+            for value in (b"refused", b"in flight", b"waiting"):
                 await producer.send(value)
                 await settle()
+            held.pop(0).fail(Code.FORBIDDEN)
             cluster.release(Append, held)
-            with pytest.raises(Rejected):
+            with pytest.raises(Forbidden):
                 await producer.flush()
-            with pytest.raises(Rejected):
+            with pytest.raises(Forbidden):
                 await producer.send(b"late")
     await trio.sleep(60)
-    assert cluster.values() == [b"in flight"] and producer.acknowledged == 1
+    assert cluster.values() == [b"before"] and producer.acknowledged == 1
 
 
 @pytest.mark.parametrize(("code", "error"), [(Code.UNAVAILABLE, Unavailable), (Code.INTERRUPTED, OutcomeUnknown)])
