@@ -193,7 +193,7 @@ class LocalCluster:
 
     def _prepare_root(self) -> None:
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise QuorumlogError(f"cannot make the directory {self._root} ({error.strerror}): choose another") from None
         founded = len(list(self._root.glob("broker-*.log")))
@@ -215,6 +215,7 @@ class LocalCluster:
         command += [f"--kafka={self.kafka_address_of(broker_id)}"] if self._kafka_ports else []
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("QUORUMLOG_")}
         environment |= {f"QUORUMLOG_{name.upper()}": str(value) for name, value in self._settings_of(broker_id).items()}
+        self.log_file(broker_id).touch(mode=0o600)
         with self.log_file(broker_id).open("ab") as log:
             self._processes[broker_id] = subprocess.Popen(
                 command,

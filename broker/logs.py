@@ -4,17 +4,14 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from ..protocol.text import printable
+
 
 def start_logging(level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
-
-
-def printable(text: str) -> str:
-    """With escapes for line breaks, a terminal's control codes, and marks that turn the direction of writing."""
-    return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
 class TextFormatter(logging.Formatter):

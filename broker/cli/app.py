@@ -1,11 +1,14 @@
 """Puts the commands together, and turns every expected failure into one line and an exit status."""
 
+import logging
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from ...protocol.errors import QuorumlogError
+from ..logs import TextFormatter
 from . import append, backup, bench, cluster, dev, export, gateway, group, inspect, read, serve, status, topic
 from .output import emit_line, tell
 
@@ -50,8 +53,14 @@ def _root(
 
 
 def main() -> None:
+    if logging.lastResort:  # which prints the client's warnings
+        logging.lastResort.setFormatter(TextFormatter())
     try:
         app(prog_name="quorumlog")
     except (QuorumlogError, OSError) as error:
         tell("error: " + " ".join(str(error).splitlines()))
+        sys.exit(1)
+    except Exception:  # a bug, whose message may hold users' text like any other
+        for line in traceback.format_exc().splitlines():
+            tell(line)
         sys.exit(1)

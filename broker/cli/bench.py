@@ -109,9 +109,10 @@ def _emit_text(results: Results, size_bytes: int, replicas: int) -> None:
     )
     emit_line(
         f"\np50 and p99 are the time from sending a batch of up to {batch_records(size_bytes):,} records to its "
-        f"acknowledgement,\nwith {BATCHES_IN_FLIGHT} batches in flight on each partition. MB are before compression.\n"
+        "acknowledgement,",
+        f"with {BATCHES_IN_FLIGHT} batches in flight on each partition. MB are before compression.",
         f"One record at a time, with nothing else in flight: p50 {results.single_p50_ms:.2f} ms, "
-        f"p99 {results.single_p99_ms:.2f} ms."
+        f"p99 {results.single_p99_ms:.2f} ms.",
     )
 
 

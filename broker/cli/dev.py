@@ -16,6 +16,7 @@ from ..local_cluster import LocalCluster
 from .output import counted, emit_line, emit_table, tell
 from .signals import interrupt_on_termination
 
+_DEFAULT_DATA = Path("quorumlog-dev")
 _DEFAULT_PORT = Address.parse(DEFAULT_ADDRESS).port
 _HTTP_OFFSET = 20
 _KAFKA_OFFSET = 30
@@ -24,9 +25,8 @@ _WATCH_INTERVAL_S = 0.2
 
 def dev(
     brokers: Annotated[int, Option(min=1, max=9, metavar="N", help="How many brokers to start.")] = 3,
-    data: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep the data here. Without this it is deleted at exit.")
-    ] = None,
+    data: Annotated[Path | None, Option(metavar="DIR", help=f"Keep the data here.  [default: {_DEFAULT_DATA}]")] = None,
+    scratch: Annotated[bool, Option("--scratch", help="Start empty, and delete the data at exit.")] = False,
     port: Annotated[
         int, Option("--port", min=1, metavar="PORT", help="The first broker's port; the others take the next ones.")
     ] = _DEFAULT_PORT,
@@ -41,6 +41,9 @@ def dev(
 
     Each broker is a process of its own, and topics are made on first use.
     """
+    if scratch and data:
+        raise BadParameter("one keeps the data and one deletes it; give only one", param_hint="--data and --scratch")
+    data = None if scratch else data or _DEFAULT_DATA
     firsts = port, http_port or port + _HTTP_OFFSET, kafka_port or port + _KAFKA_OFFSET
     ports, http_ports, kafka_ports = ranges = [range(first, first + brokers) for first in firsts]
     for number, (flag, each) in enumerate(zip(("--port", "--http-port", "--kafka-port"), ranges, strict=True)):
@@ -56,14 +59,16 @@ def dev(
     settings = {"auto_create_topics": True}
     try:
         with LocalCluster(brokers, data=data, ports=ports, settings=settings, http=http_ports, kafka=kafka) as cluster:
-            _introduce(cluster, kept=data is not None, kafka=bool(kafka))
+            if data is _DEFAULT_DATA:  # it appears unasked, often in a repository
+                (data / ".gitignore").write_text("*\n")
+            _introduce(cluster, data, kafka=bool(kafka))
             _watch(cluster)
     except KeyboardInterrupt:
         return  # the usual way to end
 
 
-def _introduce(cluster: LocalCluster, *, kept: bool, kafka: bool) -> None:
-    fate = "is kept" if kept else "is deleted at exit; pass --data DIR to keep it"
+def _introduce(cluster: LocalCluster, data: Path | None, *, kafka: bool) -> None:
+    fate = f"is kept in {data.absolute()}" if data else "is deleted at exit"
     emit_line(f"A cluster of {counted(len(cluster.ids), 'broker')} is ready. Its data {fate}.\n")
     emit_table(
         ["broker", "address", "http", "pid", "log"],
@@ -75,15 +80,15 @@ def _introduce(cluster: LocalCluster, *, kept: bool, kafka: bool) -> None:
     # A virtual environment that was never activated leaves the command off the PATH.
     command = "quorumlog" if shutil.which("quorumlog") else f"{shlex.quote(sys.executable)} -m quorumlog"
     emit_line(
-        f"\nThe dashboard is at {cluster.url_of(1)}/\n"
-        "\nIn another terminal, try:\n\n"
-        f"  export QUORUMLOG_SERVER={cluster.address}\n"
-        f"  echo hello | {command} append greetings\n"
-        f"  {command} read greetings\n"
-        f"  {command} status\n"
-        f"  curl {cluster.url_of(1)}/v1/topics/greetings/partitions/0/records\n\n"
-        f"{for_kafka}\n"
-        "Ctrl-C stops the cluster."
+        f"\nThe dashboard is at {cluster.url_of(1)}/",
+        "\nIn another terminal, try:\n",
+        f"  export QUORUMLOG_SERVER={cluster.address}",
+        f"  echo hello | {command} append greetings",
+        f"  {command} read greetings",
+        f"  {command} status",
+        f"  curl {cluster.url_of(1)}/v1/topics/greetings/partitions/0/records\n",
+        for_kafka,
+        "Ctrl-C stops the cluster.",
     )
 
 

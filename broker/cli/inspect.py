@@ -8,8 +8,7 @@ from typer import Argument, BadParameter, Option
 from ...protocol.batch import read_batch
 from ...protocol.errors import QuorumlogError
 from .options import AsJson
-from .output import counted, emit, emit_json, emit_line, emit_table, tell
-from .read import json_lines, value_lines
+from .output import counted, emit, emit_json, emit_line, emit_table, record_lines, tell
 
 if TYPE_CHECKING:
     from ..inspection.survey import DataDirectory, Found, Report
@@ -81,7 +80,7 @@ def _print_records(directory: "DataDirectory", chosen: "list[Found]", as_json: b
     from ...partitions.records.machine import RecordMachine
     from ...protocol.ids import CATALOG
 
-    render, damage = json_lines if as_json else value_lines, list[str]()
+    damage: list[str] = []
     if len({it.partition for it in chosen}) < len(chosen):
         names = ", ".join(it.name for it in chosen)
         raise QuorumlogError(f"a partition has several copies here: give --topic one of {names}")
@@ -94,7 +93,7 @@ def _print_records(directory: "DataDirectory", chosen: "list[Found]", as_json: b
         for entry in copy.entries():
             if isinstance(entry, ApplicationEntry):
                 for batch in batches_of([entry], machine.state.start.position):
-                    emit(render(list(read_batch(batch, topic, number))))
+                    emit(record_lines(list(read_batch(batch, topic, number)), as_json=as_json))
                     if doubtful is None and not (copy.mark and entry.index <= copy.mark.commit_index):
                         doubtful = entry.lowest_position
         if doubtful is not None:

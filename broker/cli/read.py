@@ -2,18 +2,16 @@
 
 import math
 import os
-from collections.abc import Callable
 from typing import Annotated
 
-import msgspec
 from typer import BadParameter, Option
 
-from ... import Consumer, Record
+from ... import Consumer
 from ...gateway.client.selection import ConsistencyName
-from ...protocol.json_records import json_record
 from .options import TopicName, check_number
-from .output import emit
+from .output import emit, record_lines
 from .places import PLACE_METAVAR, parse_place
+from .receipts import Receipts
 from .signals import interrupt_on_termination
 from .target import Target, client_command
 
@@ -59,7 +57,6 @@ def read(
     if start is not None and last is not None:
         raise BadParameter("both say where to begin; give only one", param_hint="--from and --last")
     begin = parse_place(start or "earliest", "--from")
-    render = json_lines if as_json else value_lines
     if group is not None:
         others = {"--partition": partition, "--from": start, "--last": last, "--key": key}
         others["--consistency"] = None if consistency == "linearizable" else consistency
@@ -69,9 +66,9 @@ def read(
         interrupt_on_termination()
         with (
             target.client() as client,
-            client.consumer(topic, group=group, follow=follow) as consumer,
+            client.consumer(topic, group=group, follow=follow, auto_commit=False) as consumer,
         ):
-            _consume(consumer, math.inf if limit is None else limit, render)
+            _consume(consumer, math.inf if limit is None else limit, as_json)
         return
     with target.client() as client:
         reader = client.read(
@@ -85,25 +82,14 @@ def read(
             consistency=consistency,
         )
         for records in reader.batches():
-            emit(render(records))
+            emit(record_lines(records, as_json=as_json))
 
 
-def _consume(consumer: Consumer, limit: float, render: Callable[[list[Record]], bytes]) -> None:
-    """A record is done once it has been written out."""
-    for records in consumer.batches(_GROUP_BATCH_RECORDS) if limit else ():
-        if len(records) >= limit:
-            printed = records[: int(limit)]
-            emit(render(printed))
-            for record in {record.partition: record for record in printed}.values():
-                consumer.commit(record)
-            return
-        emit(render(records))
-        limit -= len(records)
-
-
-def value_lines(records: list[Record]) -> bytes:
-    return b"\n".join([*(record.value or b"" for record in records), b""])
-
-
-def json_lines(records: list[Record]) -> bytes:
-    return msgspec.json.Encoder().encode_lines(map(json_record, records))
+def _consume(consumer: Consumer, limit: float, as_json: bool) -> None:
+    with Receipts(consumer) as receipts:
+        for batch in consumer.batches(_GROUP_BATCH_RECORDS) if limit else ():
+            records = batch[: int(min(limit, len(batch)))]
+            limit -= len(records)
+            receipts.print(records, record_lines(records, as_json=as_json), last_wanted=not limit)
+            if not limit:
+                return

@@ -7,7 +7,6 @@ from typer import Option
 
 from ...protocol.cluster import ClusterStatus, PartitionStatus, Problem
 from ...protocol.errors import QuorumlogError
-from ..logs import printable
 from .options import AsJson
 from .output import emit_json, emit_line, emit_table
 from .target import Target, client_command
@@ -50,7 +49,7 @@ def status(
             emit_partitions(cluster.partitions)
     if check and faults:
         rest = f"; and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
-        raise QuorumlogError(f"the cluster is degraded: {printable('; '.join(faults[:_FAULTS_NAMED]))}{rest}")
+        raise QuorumlogError(f"the cluster is degraded: {'; '.join(faults[:_FAULTS_NAMED])}{rest}")
 
 
 def faults_of(cluster: ClusterStatus) -> list[str]:
@@ -59,7 +58,7 @@ def faults_of(cluster: ClusterStatus) -> list[str]:
 
 def _emit_problems(problems: Iterable[Problem]) -> None:
     for it in problems:
-        emit_line(f"{it.severity + ':':<10}{printable(it.message)}\n{'':<10}{printable(it.cure)}\n")
+        emit_line(f"{it.severity + ':':<10}{it.message}", f"{'':<10}{it.cure}\n")
 
 
 def emit_partitions(partitions: Iterable[PartitionStatus]) -> None:

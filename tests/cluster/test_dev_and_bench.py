@@ -23,8 +23,9 @@ def is_free(port):
 
 @pytest.fixture
 def port():
-    """The first of three free ports in a row, with three more for HTTP and three for Kafka."""
-    return next(port for port in free_ports(20) if all(is_free(port + n) for n in (1, 2, 20, 21, 22, 30, 31, 32)))
+    """The first of six free ports in a row, with three more for HTTP and three for Kafka."""
+    others = 1, 2, 3, 4, 5, 20, 21, 22, 30, 31, 32
+    return next(port for port in free_ports(20) if all(is_free(port + n) for n in others))
 
 
 @contextlib.contextmanager
@@ -39,7 +40,8 @@ def dev(*arguments, **options):
 
 
 def test_dev_prints_commands_that_work_outlives_a_broker_and_leaves_nothing_behind(port, tmp_path):
-    with dev("--port", port, env=os.environ | {"TMPDIR": str(tmp_path)}) as (process, introduction):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with dev("--scratch", "--port", port, cwd=tmp_path, env=environment) as (process, introduction):
         commands = "\n".join(re.findall(r"^  (?!curl)(.+)", introduction, re.M))
         output = subprocess.run(["/bin/sh", "-ec", commands], capture_output=True, check=True, text=True).stdout
         assert output.startswith("hello\ncluster ")
@@ -58,7 +60,20 @@ def test_dev_prints_commands_that_work_outlives_a_broker_and_leaves_nothing_behi
 
 
 @pytest.mark.thorough
-def test_dev_keeps_its_data_on_request_and_takes_its_brokers_along_when_killed(port, tmp_path):
+def test_dev_keeps_its_records_across_ctrl_c_also_on_other_ports(port, tmp_path):
+    for first, expected in (port, [b"one"]), (port + 3, [b"one", b"two"]):
+        flags = "--port", first, "--http-port", port + 20, "--kafka-port", port + 30
+        with dev(*flags, cwd=tmp_path) as (process, introduction), connect(f"127.0.0.1:{first}") as client:
+            assert f"is kept in {tmp_path / 'quorumlog-dev'}" in introduction
+            client.append("orders", expected[-1])
+            assert values(client, "orders") == expected
+            process.send_signal(signal.SIGINT)
+            assert process.wait() == 0
+    assert (tmp_path / "quorumlog-dev").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.thorough
+def test_dev_keeps_its_data_where_it_is_told_and_takes_its_brokers_along_when_killed(port, tmp_path):
     flags = ["--brokers", 1, "--port", port, "--data", tmp_path]
     with dev(*flags), connect(f"127.0.0.1:{port}") as client:
         client.append("orders", "kept")

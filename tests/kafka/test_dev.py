@@ -18,7 +18,7 @@ def dev():
     """The address for Kafka's clients that it prints, and a native client."""
     port, http_port, kafka_port = free_ports(3)
     flags = "--brokers", 1, "--port", port, "--http-port", http_port, "--kafka-port", kafka_port
-    with started("dev", *flags) as process:
+    with started("dev", "--scratch", *flags) as process:
         found = next(filter(None, (re.search(r"bootstrap.servers=(\S+)", line.decode()) for line in process.stdout)))
         with connect(f"127.0.0.1:{port}") as client:
             yield found[1], client
