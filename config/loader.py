@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,11 @@ _PREFIX = "QUORUMLOG_"
 _NAMES = list(Settings.model_fields)
 # The first names the settings file, and the others belong to clients, which often share a broker's shell.
 _OTHER_VARIABLES = ["QUORUMLOG_CONFIG", "QUORUMLOG_SERVER", "QUORUMLOG_TIMEOUT", "QUORUMLOG_TLS", "QUORUMLOG_TOKEN"]
+# Kubernetes sets these for each Service, and Docker for each link, after its name: quorumlog, quorumlog-http and so on.
+# The value is part of the pattern wherever the name alone could be a mistyped setting, as QUORUMLOG_HTTP_PORT=7480 is.
+_SERVICE_VARIABLE = re.compile(
+    r"[^=]*_(SERVICE_HOST=|SERVICE_PORT(_[^=]+)?=|PORT_\d+_(TCP|UDP|SCTP)(_[A-Z_]+)?=|PORT=(tcp|udp|sctp)://|NAME=/)"
+)
 
 
 class SettingsError(QuorumlogError):
@@ -91,8 +97,11 @@ def _read_file(file: Path, names: list[str]) -> dict[str, object]:
 
 def _read_variables() -> dict[str, object]:
     known = [*map(_variable, _NAMES), *_OTHER_VARIABLES]
-    for variable in os.environ:
-        if variable.upper().startswith(_PREFIX) and variable.upper() not in known:
+    of_services = [name for name, value in os.environ.items() if _SERVICE_VARIABLE.match(f"{name}={value}")]
+    # A Docker link also passes on every variable of the container that it leads to.
+    linked = tuple(name.removesuffix("NAME") + "ENV_" for name in of_services if name.endswith("_NAME"))
+    for variable in sorted(os.environ.keys() - of_services):
+        if variable.upper().startswith(_PREFIX) and variable.upper() not in known and not variable.startswith(linked):
             name = variable.lower().removeprefix(_PREFIX.lower())
             close = difflib.get_close_matches(name, _NAMES, n=1)
             cure = f"did you mean {_variable(close[0])}?" if close else "unset it"

@@ -85,7 +85,6 @@ def test_pods_can_meet_before_any_is_ready():
     spec = STATEFUL_SET["spec"]
     assert spec["podManagementPolicy"] == "Parallel" and BROKERS["spec"]["publishNotReadyAddresses"]
     assert spec["serviceName"] == BROKERS["metadata"]["name"] == under_kubernetes(1).address.host.split(".")[1]
-    assert POD["enableServiceLinks"] is False
 
 
 def test_image_is_built_from_every_source_folder():

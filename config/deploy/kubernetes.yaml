@@ -49,8 +49,6 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: quorumlog}
     spec:
-      # The Service's name would become variables such as QUORUMLOG_PORT, and a broker refuses unknown settings.
-      enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
       securityContext:
