@@ -1,13 +1,17 @@
 """A process's tokens and certificates, which follow their files while it runs."""
 
+import errno
 import logging
 import ssl
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from ..protocol.cluster import Problem
 from .certificates import Identity, trusting
 from .loader import SettingsError
 from .settings import ListenerSettings, Settings
+from .token_salvage import salvage
 from .tokens import Keyring, load_keyring
 
 logger = logging.getLogger(__name__)
@@ -21,23 +25,31 @@ class Credentials:
         self.identity: Identity | None = None  # for listening, and for dialling as a broker
         self.trust: ssl.SSLContext | None = None  # for dialling as a client
 
+    def problems(self) -> list[Problem]:
+        return []
+
 
 class FileCredentials(Credentials):
-    """Raises SettingsError at first. Later, a file that is wrong is logged and changes nothing."""
+    """Raises SettingsError at first. Later, a file that is wrong is a problem, and can only take rights away."""
 
     def __init__(self, settings: ListenerSettings) -> None:
         super().__init__()
         self._settings = settings
         self._objection: str | None = None
+        self._whole: Keyring | None = None  # from the last token file that was right
         self._sources: list[_Source] = []
         if isinstance(settings, Settings) and (token_file := settings.token_file):
-            self._sources.append(_Source([token_file], lambda: self._load_tokens(token_file, settings)))
+            meanwhile = "tokens keep only those of their rights that the sound parts of the file still give"
+            self._sources.append(_Source([token_file], partial(self._load_tokens, token_file, settings), meanwhile))
         if files := [file for file in (settings.tls_cert, settings.tls_key, settings.tls_ca) if file]:
-            self._sources.append(_Source(files, self._load_certificates))
+            self._sources.append(_Source(files, self._load_certificates, "the certificates in use are kept"))
 
     @property
     def has_files(self) -> bool:
         return bool(self._sources)
+
+    def problems(self) -> list[Problem]:
+        return [problem for source in self._sources if (problem := source.problem)]
 
     def refresh(self) -> None:
         """Call it every second or so, off the event loop."""
@@ -45,14 +57,19 @@ class FileCredentials(Credentials):
             source.refresh()
 
     def _load_tokens(self, file: Path, settings: Settings) -> None:
-        keyring = load_keyring(file)
-        needed = len(settings.peers) > 1 or settings.join or (self.keyring and self.keyring.peer_secrets)
-        if needed and not keyring.peer_secrets:
-            raise SettingsError(
-                f"the token file {file} has no peer_secret, by which brokers know each other: "
-                'begin it with peer_secret = "...", the same on every broker'
-            )
-        self.keyring = keyring
+        try:
+            keyring = load_keyring(file)
+            needed = len(settings.peers) > 1 or settings.join or (self._whole and self._whole.peer_secrets)
+            if needed and not keyring.peer_secrets:
+                raise SettingsError(
+                    f"the token file {file} has no peer_secret, by which brokers know each other: "
+                    'begin it with peer_secret = "...", the same on every broker'
+                )
+        except SettingsError:
+            if self._whole:
+                self.keyring = salvage(self._whole, (_read(file) or b"").decode("utf-8-sig", errors="replace"))
+            raise
+        self.keyring = self._whole = keyring
 
     def _load_certificates(self) -> None:
         settings, identity, objection = self._settings, None, None
@@ -73,23 +90,27 @@ class FileCredentials(Credentials):
 class _Source:
     """Files that are loaded together, once a change to them has stood still, so that none is read half written."""
 
-    def __init__(self, files: list[Path], load: Callable[[], None]) -> None:
+    def __init__(self, files: list[Path], load: Callable[[], None], meanwhile: str) -> None:
+        self.problem: Problem | None = None
         self._files = files
         self._load = load
+        self._meanwhile = meanwhile
         self._loaded = self._seen = self._contents()
         load()
 
     def refresh(self) -> None:
-        before, self._seen = self._seen, self._contents()
-        if self._seen != before or self._seen == self._loaded:
-            return
-        self._loaded = self._seen
+        problem = None
         try:
+            before, self._seen = self._seen, self._contents()
+            if self._seen != before or (self._seen == self._loaded and not self.problem):
+                return
             self._load()
-        except SettingsError as error:
-            logger.error("keeping the credentials that are in use: %s", error)
-        else:
             logger.info("reloaded %s", ", ".join(map(str, self._files)))
+        except Exception as error:  # whatever it is, later changes must still be followed
+            problem = Problem("credentials", "warning", str(error), f"correct it; until then {self._meanwhile}")
+            if problem != self.problem:
+                logger.error("%s; %s", error, self._meanwhile)
+        self._loaded, self.problem = self._seen, problem
 
     def _contents(self) -> list[bytes | None]:
         return list(map(_read, self._files))
@@ -98,5 +119,7 @@ class _Source:
 def _read(file: Path) -> bytes | None:
     try:
         return file.read_bytes()
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # these say nothing about the file
+            raise
         return None

@@ -32,12 +32,15 @@ class Grant:
         self.name = name
         self.rules_cluster = EVERYTHING in admin
         self.monitors = monitor or self.rules_cluster  # it sees every topic and group, though not their records
-        self._topics = {
-            Right.READ: _compile([*read, *admin]),
-            Right.WRITE: _compile([*write, *admin]),
-            Right.ADMIN: _compile(admin),
-        }
-        self._groups = _compile([EVERYTHING] if self.rules_cluster else groups)
+        self._patterns = [*read, *admin], [*write, *admin], admin, [EVERYTHING] if self.rules_cluster else list(groups)
+        *topics, self._groups = map(_compile, self._patterns)
+        self._topics = dict(zip((Right.READ, Right.WRITE, Right.ADMIN), topics, strict=True))
+
+    def within(self, other: "Grant") -> "Grant":
+        """A grant that allows nothing but what both allow."""
+        read, write, admin, groups = map(_common, self._patterns, other._patterns)
+        monitor = self.monitors and other.monitors
+        return Grant(self.name, read=read, write=write, admin=admin, groups=groups, monitor=monitor)
 
     def allows(self, right: Right, topic: str) -> bool:
         return self._topics[right].match(topic) is not None
@@ -47,6 +50,11 @@ class Grant:
 
     def may_use(self, group: str) -> bool:
         return self._groups.match(group) is not None
+
+
+def _common(ours: list[str], theirs: list[str]) -> list[str]:
+    """A pattern that matches the text of another, stars included, matches every name that the other does."""
+    return [*filter(_compile(theirs).match, ours), *filter(_compile(ours).match, theirs)]
 
 
 def _compile(patterns: Iterable[str]) -> re.Pattern[str]:

@@ -77,15 +77,16 @@ def parse_keyring(text: str) -> Keyring:
     owners = dict.fromkeys(map(_digest, peer_secrets), "peer_secret")
     grants = {}
     for name, fields in whole.tokens.items():
-        grant, secrets = _token(name, fields)
-        for digest in map(_digest, secrets):
+        grant, digests = parse_token(name, fields)
+        for digest in digests:
             if digest in owners:
                 raise ValueError(f"token {name} has the same secret as {owners[digest]}: give each one of its own")
             owners[digest], grants[digest] = f"token {name}", grant
     return Keyring(grants, [secret.encode() for secret in peer_secrets])
 
 
-def _token(name: str, fields: dict[str, Any]) -> tuple[Grant, list[str]]:
+def parse_token(name: str, fields: dict[str, Any]) -> tuple[Grant, list[bytes]]:
+    """Its rights, and the digests of its secrets. Raises ValueError."""
     if not _NAME.fullmatch(name):
         raise ValueError("a token's name must be 1 to 64 characters from A-Za-z0-9._-")
     if "peer_secret" in fields:
@@ -100,7 +101,7 @@ def _token(name: str, fields: dict[str, Any]) -> tuple[Grant, list[str]]:
     grant = Grant(
         name, read=token.read, write=token.write, admin=token.admin, groups=token.groups, monitor=token.monitor
     )
-    return grant, _secrets(token.secret, f"the secret of token {name}")
+    return grant, list(map(_digest, _secrets(token.secret, f"the secret of token {name}")))
 
 
 def _secrets(given: str | list[str], what: str) -> list[str]:

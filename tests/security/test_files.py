@@ -100,9 +100,9 @@ def test_wrong_certificate_files_are_named(keys, tmp_path):
             credentials_of(keys, **change)
 
 
-def test_change_is_taken_once_it_stands_still_and_never_if_it_is_wrong(keys, caplog):
+def test_change_is_taken_once_it_stands_still_and_a_wrong_one_is_logged_once(keys, caplog):
     credentials = credentials_of(keys)
-    keyring, identity = credentials.keyring, credentials.identity
+    identity = credentials.identity
     for damage, reason in (
         (lambda: keys.tokens.write_text("["), "not valid TOML"),
         (lambda: keys.tokens.write_text(TABLE), "has no peer_secret"),
@@ -117,7 +117,7 @@ def test_change_is_taken_once_it_stands_still_and_never_if_it_is_wrong(keys, cap
     keys.tokens.write_text(token_file({"root": RIGHTS["root"]}))
     keys.issue(keys.authority)
     credentials.refresh()
-    assert (credentials.keyring, credentials.identity) == (keyring, identity)
+    assert (credentials.keyring.grants, credentials.identity) == ({}, identity)
     credentials.refresh()
     assert len(credentials.keyring.grants) == 1 and credentials.identity.certificate != identity.certificate
 
