@@ -9,15 +9,21 @@ from itertools import count
 
 import trio
 
+_MIN_SWEEP = 32  # so few cancelled alarms cost less than removing them
+
 
 class Alarm:
-    __slots__ = ("callback",)
+    __slots__ = ("callback", "clock")
 
-    def __init__(self, callback: Callable[[], object]) -> None:
+    def __init__(self, callback: Callable[[], object], clock: "Clock") -> None:
         self.callback: Callable[[], object] | None = callback
+        self.clock: Clock | None = clock  # while the alarm is due to ring
 
     def cancel(self) -> None:
         self.callback = None
+        if clock := self.clock:
+            self.clock = None
+            clock._note_cancelled()
 
 
 class Clock:
@@ -25,6 +31,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._alarms: list[tuple[float, int, Alarm]] = []
+        self._cancelled = 0  # of those in the heap
         self._order = count()
         self._nap = trio.CancelScope()
 
@@ -44,7 +51,7 @@ class Clock:
     def call_at(self, deadline_s: float, callback: Callable[[], object]) -> Alarm:
         if not self._alarms or deadline_s < self._alarms[0][0]:
             self._nap.cancel()
-        alarm = Alarm(callback)
+        alarm = Alarm(callback, self)
         heapq.heappush(self._alarms, (deadline_s, next(self._order), alarm))
         return alarm
 
@@ -64,16 +71,37 @@ class Clock:
         if scope.cancelled_caught:
             raise TimeoutError("no answer")
 
-    async def run(self) -> None:
+    async def run(self, on_error: Callable[[Exception], None] | None = None) -> None:
+        """Without `on_error`, an exception from an alarm's callback ends this."""
         alarms = self._alarms
         while True:
             with trio.CancelScope() as self._nap:
-                await self.sleep_until(alarms[0][0] if alarms else math.inf)
+                deadline_s = alarms[0][0] if alarms else math.inf
+                await self.sleep_until(deadline_s)
                 # The sleep may end a rounding error early, and an alarm that was slept for is due all the same.
-                due_s = max(self.now(), alarms[0][0])
+                due_s = max(self.now(), deadline_s)
                 while not self._nap.cancel_called and alarms and alarms[0][0] <= due_s:
-                    if callback := heapq.heappop(alarms)[2].callback:
-                        callback()
+                    try:
+                        self._ring(heapq.heappop(alarms)[2])
+                    except Exception as error:
+                        if on_error is None:
+                            raise
+                        on_error(error)
+
+    def _ring(self, alarm: Alarm) -> None:
+        if alarm.callback is None:
+            self._cancelled -= 1
+        else:
+            alarm.clock = None
+            alarm.callback()
+
+    def _note_cancelled(self) -> None:
+        """A heap has no cheap removal, so cancelled alarms are removed together once they are half of it."""
+        self._cancelled += 1
+        if self._cancelled > max(_MIN_SWEEP, len(self._alarms) // 2):
+            self._alarms[:] = [item for item in self._alarms if item[2].callback]
+            heapq.heapify(self._alarms)
+            self._cancelled = 0
 
 
 class Timer:
