@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from .grants import Grant
 from .tokens import Keyring, parse_token
 
 _HEADER = re.compile(r"\s*\[|[^\"#=]*tokens?\.[^=]*$")  # the second is a header that has lost its bracket
@@ -25,7 +26,8 @@ def salvage(keyring: Keyring, text: str) -> Keyring:
         named += secret if isinstance(secret, list) else [secret]
         for name, fields in tokens.items() if isinstance(tokens, dict) else ():
             tables[name] += fields.items() if isinstance(fields, dict) else ()
-    grants, doubled = {}, set()
+    grants: dict[bytes, Grant] = {}
+    doubled: set[bytes] = set()
     for name, pairs in tables.items():
         with suppress(ValueError):
             if len(fields := dict(pairs)) == len(pairs):  # nobody knows which of two values for one key was meant
@@ -39,7 +41,8 @@ def salvage(keyring: Keyring, text: str) -> Keyring:
 
 def _sound_statements(text: str) -> Iterator[dict[str, Any]]:
     """Each assignment that is valid TOML under a valid header, as a document of its own."""
-    header, lines = "", []
+    header = ""
+    lines: list[str] = []
     for line in text.splitlines():
         if _HEADER.match(line):
             header, lines = line, []

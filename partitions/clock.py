@@ -15,9 +15,9 @@ _MIN_SWEEP = 32  # so few cancelled alarms cost less than removing them
 class Alarm:
     __slots__ = ("callback", "clock")
 
-    def __init__(self, callback: Callable[[], object], clock: "Clock") -> None:
+    def __init__(self, callback: Callable[[], object], clock: "Clock | None" = None) -> None:
         self.callback: Callable[[], object] | None = callback
-        self.clock: Clock | None = clock  # while the alarm is due to ring
+        self.clock = clock  # while the alarm is due to ring
 
     def cancel(self) -> None:
         self.callback = None
