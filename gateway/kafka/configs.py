@@ -62,7 +62,12 @@ async def describe_configs(session: Session, request: Message, version: int) -> 
         return result | {"configs": [entry for entry in entries if not keys or entry["name"] in keys]}
 
     distinct = {(it.resource_type, it.resource_name): it for it in request.resources}
-    return {"results": await for_each(distinct.values(), describe)}
+    results = await for_each(distinct.values(), describe)
+    for result in results:
+        # This closes the connection. kafka-python passes over the code, and would show a topic with no settings.
+        if result.get("error_code") is Error.REQUEST_TIMED_OUT:
+            raise Refusal(Error.REQUEST_TIMED_OUT, result["error_message"] or "")
+    return {"results": results}
 
 
 async def alter_configs(session: Session, request: Message, version: int, *, incremental: bool) -> Response:

@@ -22,11 +22,14 @@ _STATES = {
 
 
 async def list_groups(session: Session, request: Message, version: int) -> Response:
-    """A client asks every broker and joins their lists, so only the first that it has been told of has any."""
+    """A client asks every broker and joins their lists, so only the first that it has been told of has any.
+
+    The others ask the coordinator all the same, so that none answers an outage with an empty list.
+    """
     try:
+        views = (await session.ask(ListGroups(), Groups)).groups
         if min(listeners_of(session.service, await session.ask(GetLayout([]), Layout))) != session.service.broker:
             return {"groups": []}
-        views = (await session.ask(ListGroups(), Groups)).groups
     except Refusal as refusal:
         return {"error_code": refusal.code, "groups": []}
     return {"groups": [{"group_id": view.name, "protocol_type": _kind(view)} for view in views]}

@@ -19,9 +19,11 @@ _POLL_S = 0.02
 async def metadata(session: Session, request: Message, version: int) -> Response:
     everything = request.topics is None or (version == 0 and not request.topics)
     names = None if everything else list(dict.fromkeys(topic.name for topic in request.topics))
+    fresh = False
     if everything:  # this brings the broker's catalog up to date, if there is a quorum
         with session.clock.move_on_after(_FRESH_S), suppress(Refusal):
             await session.ask(ListTopics(), Topics, 0)
+            fresh = True
 
     async def look_for(name: str) -> Error:
         try:
@@ -34,6 +36,9 @@ async def metadata(session: Session, request: Message, version: int) -> Response
         return Error.LEADER_NOT_AVAILABLE
 
     layout = await _layout(session, names)
+    if everything and not fresh and not layout.topics:  # only a quorum can say that the cluster has no topics
+        await session.ask(ListTopics(), Topics)
+        layout = await _layout(session, names)
     found = {topic.name for topic in layout.topics}
     missing = [name for name in names or () if name not in found]
     errors = dict(zip(missing, await for_each(missing, look_for), strict=True))
@@ -52,15 +57,20 @@ async def metadata(session: Session, request: Message, version: int) -> Response
 
 
 async def find_coordinator(session: Session, request: Message, version: int) -> Response:
-    service = session.service
-    if request.key_type == _GROUP_KEY:
+    def refuse(code: Error, message: str = "") -> Response:
+        return Refusal(code, message).fields() | {"node_id": -1, "port": -1}
+
+    if request.key_type != _GROUP_KEY:
+        return refuse(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else refuse(Error.INVALID_REQUEST)
+    try:
         layout = await _layout(session, [])
-        listeners = listeners_of(service, layout)
-        broker = service.random.choice(list(listeners)) if _is_cut_off(layout) else service.broker
-        address = listeners[broker]
-        return {"error_message": None, "node_id": broker, "host": address.host, "port": address.port}
-    refusal = Refusal(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else Refusal(Error.INVALID_REQUEST)
-    return refusal.fields() | {"node_id": -1, "port": -1}
+    except Refusal as refusal:
+        return refuse(Error.COORDINATOR_NOT_AVAILABLE, str(refusal))
+    service = session.service
+    listeners = listeners_of(service, layout)
+    broker = service.random.choice(list(listeners)) if _is_cut_off(layout) else service.broker
+    address = listeners[broker]
+    return {"error_message": None, "node_id": broker, "host": address.host, "port": address.port}
 
 
 def listeners_of(service: Service, layout: Layout) -> dict[int, Address]:

@@ -11,7 +11,7 @@ from .errors import Error, Refusal
 from .session import Session, for_each, partition_of
 from .wire import Message, Response
 
-_LATEST, _EARLIEST = -1, -2
+LATEST, EARLIEST = -1, -2
 _SEEKS_AT_ONCE = 4  # each reads a batch
 
 
@@ -36,12 +36,12 @@ async def _of_topic(session: Session, wanted: Message) -> Response:
 
 
 async def _find(session: Session, topic: Topic | Refusal, number: int, time_ms: int) -> Response:
-    if time_ms < _EARLIEST:
+    if time_ms < EARLIEST:
         raise Refusal(Error.UNSUPPORTED_VERSION)
     partition = partition_of(topic, number)
     span = await session.ask(Positions(partition, time_ms=time_ms if time_ms >= 0 else None), Span)
     if span.found is None:
-        return {"offset": span.end if time_ms == _LATEST else span.start}
+        return {"offset": span.end if time_ms == LATEST else span.start}
     if span.found >= span.end:
         return {}
     return {"offset": span.found, "timestamp": await _time_of(session, partition, span.found)}

@@ -1,0 +1,88 @@
+"""A Kafka listener in this process, in front of a real cluster, for which chosen requests find that cluster down."""
+
+import math
+import struct
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import trio
+
+from quorumlog.broker.kafka import kafka_listener
+from quorumlog.broker.local_cluster import free_ports
+from quorumlog.broker.securing import as_client
+from quorumlog.config.credentials import Credentials
+from quorumlog.config.settings import GatewaySettings
+from quorumlog.gateway.admission import Limits
+from quorumlog.gateway.kafka.apis import APIS
+from quorumlog.gateway.kafka.connection import KafkaConnection
+from quorumlog.gateway.kafka.session import Session
+from quorumlog.gateway.standalone import StandaloneGateway
+from quorumlog.partitions.clock import Clock
+from quorumlog.protocol.replies import Code, Failure
+from tests.cluster.support import wait_until
+
+
+class Outage:
+    def __init__(self, address):
+        self.address = address
+        self._due, self._failed = {}, Counter()
+
+    @contextmanager
+    def failing(self, names, times=math.inf):
+        """The first requests of each of these kinds. It gives how many of each have failed."""
+        self._due, self._failed = dict.fromkeys(names, times), Counter()
+        try:
+            yield self._failed
+        finally:
+            self._due = {}
+
+    def caller_for(self, name, caller):
+        def route(request, respond):
+            if not failed:
+                self._failed[name] += 1
+                failed.append(request)
+            respond(Failure(Code.UNAVAILABLE, "the cluster is down"))
+            return SimpleNamespace(cancel=None)
+
+        failed = []
+        if self._failed[name] < self._due.get(name, 0):
+            return SimpleNamespace(route=route, outdated=False, features=caller.features)
+        return caller
+
+
+@contextmanager
+def outages_of(cluster):
+    listen, kafka = (f"127.0.0.1:{port}" for port in free_ports(2))
+    settings, credentials = GatewaySettings(listen=listen, kafka=kafka, server=cluster.address), Credentials()
+    outage, stopping, begin = Outage(kafka), threading.Event(), KafkaConnection._begin
+    surroundings, clock = as_client(settings, credentials), Clock()
+    gateway = StandaloneGateway(settings.server, trio.sleep_forever, surroundings, clock, Limits(settings), credentials)
+
+    async def begin_with_outage(connection, frame):
+        session, api = connection._session, APIS[struct.unpack_from(">h", frame)[0]]
+        session.caller = outage.caller_for(api.name, vars(session).setdefault("real_caller", session.caller))
+        return await begin(connection, frame)
+
+    async def serve(listener):
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(gateway.run)
+            tasks.start_soon(listener)
+            await trio.to_thread.run_sync(stopping.wait)
+            tasks.cancel_scope.cancel()
+
+    with (
+        patch.object(KafkaConnection, "_begin", begin_with_outage),
+        patch.object(Session.ask, "__defaults__", (0,)),  # the listener's own retries would only slow this down
+        kafka_listener(settings, gateway, clock, credentials) as listener,
+    ):
+        thread = threading.Thread(target=trio.run, args=[serve, listener])
+        thread.start()
+        try:
+            wait_until(lambda: gateway._anonymous and gateway._anonymous._pool.was_welcomed)
+            yield outage
+        finally:
+            stopping.set()
+            thread.join()
