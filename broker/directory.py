@@ -5,6 +5,8 @@ All but the fence and the features is hints. A wrong one costs a hop or a retry,
 
 from collections.abc import Callable, Container, Iterable, Mapping
 
+from msgspec import Struct
+
 from ..config.settings import Settings
 from ..partitions.journal.metastore import Identity
 from ..protocol.addresses import Address
@@ -12,6 +14,13 @@ from ..protocol.cluster import BrokerStatus
 from ..protocol.handshake import Unwelcome
 from ..protocol.ids import PartitionId
 from .catalog.model import BrokerEntry
+
+
+class DialFailure(Struct, frozen=True):
+    """`absent` says that nothing answered there. Otherwise the broker may well be running."""
+
+    reason: str
+    absent: bool
 
 
 class Directory:
@@ -24,6 +33,7 @@ class Directory:
         self.present: dict[int, BrokerEntry] = {}  # those in touch, as they describe themselves
         self.fenced = dict.fromkeys(identity.fenced)  # the disk ids of those that have been removed
         self.features = set(identity.features)  # those that are on in the cluster
+        self.dial_failures: dict[int, DialFailure] = {}  # the latest, of each broker that is not in touch
         self._configured = settings.peers
         self._announced = {self.me: settings.address}
         self._brokers = brokers

@@ -5,8 +5,8 @@ import socket
 from typing import Protocol
 
 from ..gateway.accepting import next_connection
-from ..gateway.client.connection import ByteStream
-from ..gateway.client.sockets import SocketStream, connect_tcp
+from ..gateway.client.connection import ByteStream, Patience
+from ..gateway.client.sockets import SocketStream, client_patience, connect_tcp
 from ..protocol.addresses import Address
 from ..protocol.errors import QuorumlogError
 
@@ -16,8 +16,11 @@ _BACKLOG = 1024
 class Network(Protocol):
     """A broker's way out, and the port that it listens on."""
 
-    async def connect(self, address: Address, /) -> ByteStream:
-        """Raises ConnectionRefusedError only if the machine is up and nothing listens there."""
+    async def connect(self, address: Address, patience: Patience = ..., /) -> ByteStream:
+        """Raises ConnectionRefusedError only if the machine is up and nothing listens there.
+
+        `patience` does not cover the look-up of a name, which may take far longer than an election timeout.
+        """
 
     async def accept(self) -> ByteStream: ...
 
@@ -26,7 +29,8 @@ def listen_on(address: Address, flag: str) -> socket.socket:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, _, _, _, target = min(found, key=lambda choice: choice[0] != socket.AF_INET)
-        return socket.create_server(target, family=family, backlog=_BACKLOG)
+        both = target[0] == "::" and socket.has_dualstack_ipv6()  # every address, IPv4's too
+        return socket.create_server(target, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             cause = f"the port is in use; stop whatever holds it, or choose another with {flag}"
@@ -40,8 +44,8 @@ class TcpNetwork:
         self._listener = listen_on(listen, flag)
         self._listener.setblocking(False)
 
-    async def connect(self, address: Address, /) -> ByteStream:
-        return await connect_tcp(address)
+    async def connect(self, address: Address, patience: Patience = client_patience, /) -> ByteStream:
+        return await connect_tcp(address, patience)
 
     async def accept(self) -> ByteStream:
         return SocketStream(await next_connection(self._listener))

@@ -41,7 +41,8 @@ def as_client(settings: ListenerSettings, credentials: Credentials) -> Surroundi
     """For what passes tokens on: a gateway, and HTTP. It shows no certificate and no proof, and so has no rights."""
     exposed = isinstance(settings, GatewaySettings) and bool(settings.beyond_loopback()) and not settings.insecure
     connect = partial(_connect, credentials, settings.local_address)
-    return replace(REAL_SURROUNDINGS, connect=connect, hello=ClientHello(exposed=exposed))
+    surroundings = replace(REAL_SURROUNDINGS, connect=connect, hello=ClientHello(exposed=exposed))
+    return replace(surroundings, connect_with_token=None) if credentials.trust or settings.insecure else surroundings
 
 
 async def _connect(credentials: Credentials, own: Address, address: Address) -> ByteStream:

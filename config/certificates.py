@@ -15,7 +15,7 @@ class Identity:
 
     def __init__(self, cert: Path, key: Path, ca: Path | None) -> None:
         self.public = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        self.native = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.native = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # not the default one: see `trusting`
         self.peer = trusting(ca)
         self.asks_peers = ca is not None  # for their certificates, which public authorities do not make fit for that
         if ca:
@@ -46,10 +46,15 @@ class Identity:
 
 
 def trusting(ca: Path | None) -> ssl.SSLContext:
-    """For dialling. It trusts those authorities alone, or without them the system's."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if ca else ssl.create_default_context()
+    """For dialling. It trusts those authorities alone, or without them the system's.
+
+    From Python 3.13 `create_default_context` is strict, and refuses an authority made by plain `openssl req -x509`.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca:
         _trust(context, ca)
+    else:
+        context.load_default_certs()
     return context
 
 

@@ -61,8 +61,7 @@ class StandaloneGateway:
     ) -> None:
         self._servers = servers
         self._accept = accept
-        self._connect = surroundings.connect
-        self._hello = surroundings.hello
+        self._surroundings = surroundings
         self._clock = clock
         self.limits = limits
         self._greeter = Greeter(credentials, clock, limits.admission)
@@ -107,14 +106,15 @@ class StandaloneGateway:
             logger.info("the brokers ask for tokens, so the gateway passes its clients' on")
 
     def _pin(self, welcome: Welcome) -> None:
-        if self._hello.cluster_id is None:
-            self._hello = replace(self._hello, cluster_id=welcome.cluster_id)
+        if (hello := self._surroundings.hello).cluster_id is None:
+            self._surroundings = replace(self._surroundings, hello=replace(hello, cluster_id=welcome.cluster_id))
             logger.info("the gateway serves cluster %s", welcome.cluster_id)
 
     @asynccontextmanager
     async def _open_relay(self, token: str | None) -> AsyncIterator[tuple[_Relay, Pool]]:
         async with anyio.create_task_group() as dials:
-            pool = Pool(Scheduler(dials, math.inf), self._connect, self._servers, replace(self._hello, token=token))
+            surroundings = self._surroundings.bearing(token)
+            pool = Pool(Scheduler(dials, math.inf), surroundings.connect, self._servers, surroundings.hello)
             yield _Relay(Upstream(pool, self.limits.budget.unsent_bytes)), pool
 
     async def _gateway_for(self, token: str | None) -> Gateway:
@@ -127,7 +127,7 @@ class StandaloneGateway:
         if relay.gateway is None:
             self._pin(me)
             relay.gateway = Gateway(
-                relay.upstream, me, self._connect, self._clock, self._tasks, self.limits, Credentials()
+                relay.upstream, me, self._surroundings.connect, self._clock, self._tasks, self.limits, Credentials()
             )
             self._tasks.start_soon(relay.gateway.run)
         return relay.gateway

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from ...partitions.problems import CRITICAL, NOTICE, WARNING
 from ...protocol.cluster import BrokerStatus, PartitionStatus, Problem
+from ..directory import DialFailure
 
 _NAMED = 3  # partitions in one message
 _PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica
-_ELECT = "bring a majority of replicas up and in touch; if it is lost for good, see `quorumlog cluster force-recover`"
+_ELECT = "bring a majority of replicas up and in touch"
+_OR_RECOVER = "; if it is lost for good, see `quorumlog cluster force-recover`"
 _CATCH_UP = "a replica catches up by itself while its broker is up; if it does not, see that broker's log and disk"
 _REGAIN = (
     "if `quorumlog cluster moves` shows none on the way, add a broker with `quorumlog serve --join`,"
@@ -23,35 +25,40 @@ def diagnose(
     partitions: list[PartitionStatus],
     due: Mapping[tuple[str, int], int],
     noted: list[Problem],
+    dial_failures: Mapping[int, DialFailure],
 ) -> list[Problem]:
     """All problems, the gravest first. `noted` are those that the brokers have found in themselves.
 
     `due` is how many replicas each partition should have by now, by its topic and number.
     """
-    problems = [*_of_brokers(brokers), *_of_system(catalog, groups), *_of_topics(partitions, due), *_abridged(noted)]
+    down = [(it, dial_failures.get(it.id)) for it in brokers if not it.alive]
+    # Forced recovery can lose records, so it is not suggested while a broker may be running and only out of reach.
+    elect = _ELECT + _OR_RECOVER * all(failure is not None and failure.absent for _, failure in down)
+    problems = [*_of_brokers(down), *_of_system(catalog, groups, elect), *_of_topics(partitions, due, elect)]
+    problems += _abridged(noted)
     return sorted(problems, key=lambda it: {CRITICAL: 0, NOTICE: 2}.get(it.severity, 1))
 
 
-def _of_brokers(brokers: list[BrokerStatus]) -> Iterator[Problem]:
-    for it in brokers:
-        if not it.alive:
-            cure = f"start it, or check the way to {it.address}; if it is gone, `quorumlog cluster remove {it.id}`"
-            yield Problem("broker_down", WARNING, f"broker {it.id} is down", cure, it.id)
+def _of_brokers(down: list[tuple[BrokerStatus, DialFailure | None]]) -> Iterator[Problem]:
+    for it, failure in down:
+        way = f"{it.address} ({failure.reason})" if failure else it.address
+        cure = f"start it, or check the way to {way}; if it is gone, `quorumlog cluster remove {it.id}`"
+        yield Problem("broker_down", WARNING, f"broker {it.id} is down", cure, it.id)
 
 
-def _of_system(catalog: PartitionStatus, groups: PartitionStatus) -> Iterator[Problem]:
+def _of_system(catalog: PartitionStatus, groups: PartitionStatus, elect: str) -> Iterator[Problem]:
     if catalog.leader is None:
-        yield Problem("no_controller", CRITICAL, "no controller, so topics cannot be made, changed or deleted", _ELECT)
+        yield Problem("no_controller", CRITICAL, "no controller, so topics cannot be made, changed or deleted", elect)
     if groups.leader is None:
-        yield Problem("no_coordinator", CRITICAL, "no coordinator, so groups can neither join nor commit", _ELECT)
+        yield Problem("no_coordinator", CRITICAL, "no coordinator, so groups can neither join nor commit", elect)
     if lagging := _lagging([catalog, groups]):
         message = f"{' and '.join(it.topic for it in lagging)} out of sync on {_brokers_behind(lagging)}"
         yield Problem("system_under_replicated", WARNING, message, _CATCH_UP)
 
 
-def _of_topics(partitions: list[PartitionStatus], due: Mapping[tuple[str, int], int]) -> Iterator[Problem]:
+def _of_topics(partitions: list[PartitionStatus], due: Mapping[tuple[str, int], int], elect: str) -> Iterator[Problem]:
     if leaderless := [it for it in partitions if it.leader is None]:
-        yield Problem("leaderless", CRITICAL, _partitions(leaderless, "without a leader"), _ELECT)
+        yield Problem("leaderless", CRITICAL, _partitions(leaderless, "without a leader"), elect)
     if lagging := _lagging(partitions):
         message = _partitions(lagging, f"out of sync on {_brokers_behind(lagging)}")
         yield Problem("under_replicated", WARNING, message, _CATCH_UP)

@@ -93,7 +93,7 @@ class Surveyor:
             for name, topic in state.named.items()
             for partition, placement in topic.partitions()
         }
-        problems = diagnose(brokers, catalog, groups, partitions, due, noted)
+        problems = diagnose(brokers, catalog, groups, partitions, due, noted, self._directory.dial_failures)
         return ClusterStatus(self._cluster_id, catalog.leader, brokers, partitions, problems)
 
 

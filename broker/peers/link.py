@@ -1,6 +1,7 @@
 """Keeps a session with one other broker. The lower id dials; the higher one knocks, to be dialled sooner."""
 
 import logging
+import socket
 from functools import partial
 from random import Random
 from typing import Protocol
@@ -16,7 +17,7 @@ from ...partitions.raft.settings import RaftSettings
 from ...protocol.addresses import Address
 from ...protocol.errors import ProtocolError
 from ...protocol.handshake import Unwelcome
-from ..directory import Directory
+from ..directory import DialFailure, Directory
 from .session import Connection, Session
 from .wire import PEER_GREETINGS, Channel, Dismissal, Frame, PeerHello
 
@@ -66,7 +67,7 @@ class Link:
         self._next: Session | None = None
         self._seeking = trio.CancelScope()
         self._knock = Doorbell()
-        self._complaint = ""
+        self._complaints: dict[Address, str] = {}  # what has been logged since the last session
 
     async def run(self) -> None:
         try:
@@ -108,7 +109,8 @@ class Link:
     async def _serve(self) -> None:
         assert self._next is not None
         session = self.session = self._next
-        self._next, self._complaint, began_s = None, "", self._clock.now()
+        self._next, self._complaints, began_s = None, {}, self._clock.now()
+        self._directory.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
         self._observer.returned(self.peer, session)
         await session.run(partial(self._observer.received, self.peer))
@@ -142,15 +144,20 @@ class Link:
                 self._next = await self._dial(address)
             else:
                 (await self._open(address, self._hello)).stream.close()
-        except ConnectionRefusedError:
-            return True
-        except OSError:
-            pass
-        except (Refused, ProtocolError) as error:
-            if str(error) != self._complaint and not (isinstance(error, Refused) and error.passing):
-                self._complaint = str(error)
-                logger.error("cannot link up with broker %d at %s: %s", self.peer, address, error)
+        except (OSError, Refused, ProtocolError) as error:
+            self._note_failure(address, error)
+            return isinstance(error, ConnectionRefusedError)
         return False
+
+    def _note_failure(self, address: Address, error: OSError | Refused | ProtocolError) -> None:
+        reason = (isinstance(error, OSError) and error.strerror) or str(error)
+        absent = isinstance(error, OSError) and not isinstance(error, socket.gaierror)
+        self._directory.dial_failures[self.peer] = DialFailure(reason, absent)
+        if self._complaints.get(address) != reason:
+            self._complaints[address] = reason
+            passing = isinstance(error, OSError) or (isinstance(error, Refused) and error.passing)
+            level = logging.WARNING if passing else logging.ERROR
+            logger.log(level, "cannot link up with broker %d at %s: %s", self.peer, address, reason)
 
     async def _dial(self, address: Address) -> Session:
         hello = replace(self._hello, session=self._random.getrandbits(63))

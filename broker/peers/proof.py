@@ -68,14 +68,12 @@ class PeerNetwork:
         self._credentials = credentials
         self._patience = patience
 
-    async def connect(self, address: Address, /) -> ByteStream:
+    async def connect(self, address: Address, patience: Patience | None = None, /) -> ByteStream:
         """It may also raise TlsError, ProtocolError or Refused."""
         identity, keyring = self._credentials.identity, self._credentials.keyring
-        with self._patience():
-            stream = await self._network.connect(address)
+        stream = await self._network.connect(address, patience := patience or self._patience)
         if identity:
-            with self._patience():
-                stream = await secure(stream, identity.peer, address)
+            stream = await secure(stream, identity.peer, address, patience)
         try:
             if keyring:
                 await self._prove(stream, keyring.peer_secrets)

@@ -10,8 +10,8 @@ from ...protocol.errors import ProtocolError, QuorumlogError, Unauthenticated, U
 from ...protocol.handshake import ClientHello, Unwelcome
 from .connection import Connect, Connection, Refused
 from .scheduler import Backoff, Callback, Done, Scheduler, nothing
+from .sockets import BeyondLoopback, client_patience
 
-_DIAL_TIMEOUT_S = 5.0
 _STAGGER_S = 0.1  # how long one address may keep the next from being tried
 _REDIAL_S = 0.5  # between tries of an address, while other brokers serve
 
@@ -198,8 +198,9 @@ class Pool:
 
     async def _greet(self, address: Address) -> Connection | None:
         try:
-            with anyio.fail_after(_DIAL_TIMEOUT_S):
-                connection = await Connection.open(self._connect, address, self._hello)
+            connection = await Connection.open(self._connect, address, self._hello, client_patience)
+        except BeyondLoopback as error:  # a broker that the user named can forward to one that is only advertised
+            self._note(address, Unwelcome(str(error), denied="tls" if address in self._seeds else None))
         except OSError as error:
             self._note(address, Unwelcome(error.strerror or str(error) or "no answer", passing=True))
         except Refused as refusal:

@@ -1,4 +1,4 @@
-"""What a client's `token` and `tls` arguments mean, and the variables that stand in for them."""
+"""What a client's `token`, `tls` and `insecure` arguments mean, and the variables that stand in for them."""
 
 import os
 import ssl
@@ -7,18 +7,23 @@ from functools import partial
 from msgspec.structs import replace
 
 from ...protocol.errors import QuorumlogError
-from ...protocol.handshake import TOKEN, ClientHello
+from ...protocol.handshake import TOKEN
 from .surroundings import REAL_SURROUNDINGS, Surroundings
 from .tls import connect_tls
 
 TlsLike = bool | str | os.PathLike[str] | ssl.SSLContext | None
 
 
-def secured(token: str | None, tls: TlsLike) -> Surroundings:
-    surroundings = replace(REAL_SURROUNDINGS, hello=ClientHello(token=_token_of(token)))
+def secured(token: str | None, tls: TlsLike, insecure: bool | None = None) -> Surroundings:
+    surroundings, token = REAL_SURROUNDINGS, _token_of(token)
+    if not isinstance(insecure, bool | None):  # the text "false" would count as true
+        raise TypeError(f"insecure must be a bool, not {type(insecure).__name__}")
     if context := _context_of(tls):
-        return replace(surroundings, connect=partial(connect_tls, surroundings.connect, context))
-    return surroundings
+        connect = partial(connect_tls, surroundings.connect, context)
+        surroundings = replace(surroundings, connect=connect, connect_with_token=None)
+    elif token and (_is_on("QUORUMLOG_INSECURE") if insecure is None else insecure):
+        surroundings = replace(surroundings, connect_with_token=None)
+    return surroundings.bearing(token)
 
 
 def _token_of(token: str | None) -> str | None:
@@ -35,14 +40,17 @@ def _token_of(token: str | None) -> str | None:
 
 def _context_of(tls: TlsLike) -> ssl.SSLContext | None:
     if tls is None:
-        tls = os.environ.get("QUORUMLOG_TLS_CA") or _is_on("QUORUMLOG_TLS")
+        tls = os.environ.get("QUORUMLOG_TLS_CA") or _is_on("QUORUMLOG_TLS", "; a CA file goes in QUORUMLOG_TLS_CA")
     if isinstance(tls, ssl.SSLContext):
         return tls
-    if isinstance(tls, bool):
-        return ssl.create_default_context() if tls else None
-    if not isinstance(tls, str | os.PathLike):
+    if tls is False:
+        return None
+    if not isinstance(tls, bool | str | os.PathLike):
         raise TypeError(f"tls must be a bool, the path of a CA file or an ssl.SSLContext, not {type(tls).__name__}")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default one is stricter from Python 3.13 on
+    if isinstance(tls, bool):
+        context.load_default_certs()
+        return context
     try:
         context.load_verify_locations(tls)
     except ssl.SSLError:
@@ -52,8 +60,8 @@ def _context_of(tls: TlsLike) -> ssl.SSLContext | None:
     return context
 
 
-def _is_on(variable: str) -> bool:
+def _is_on(variable: str, hint: str = "") -> bool:
     value = os.environ.get(variable, "").strip().lower()
     if value not in ("", "0", "false", "1", "true"):
-        raise QuorumlogError(f"{variable} must be true or false; a CA file goes in QUORUMLOG_TLS_CA")
+        raise QuorumlogError(f"{variable} must be true or false{hint}")
     return value in ("1", "true")

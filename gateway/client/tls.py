@@ -6,10 +6,12 @@ from contextlib import suppress
 from ...protocol.addresses import Address
 from ...protocol.handshake import opens_tls
 from ...protocol.limits import KIB, MIB
-from .connection import ByteStream, Connect, TlsError, receive
+from .connection import ByteStream, Connect, Patience, TlsError, receive
+from .sockets import client_patience
 
 _RECORD_BYTES = 16 * KIB
 _SEND_BYTES = 256 * KIB  # encrypted at a time, which bounds the copy and the event loop's wait
+_STRICT_CODES = range(80, 95)  # OpenSSL's X509_V_ERR_* for what only VERIFY_X509_STRICT refuses
 
 
 class TlsStream:
@@ -82,14 +84,15 @@ class TlsStream:
 
 
 async def connect_tls(connect: Connect, context: ssl.SSLContext, address: Address) -> TlsStream:
-    return await secure(await connect(address), context, address)
+    return await secure(await connect(address), context, address, client_patience)
 
 
-async def secure(plain: ByteStream, context: ssl.SSLContext, address: Address) -> TlsStream:
+async def secure(plain: ByteStream, context: ssl.SSLContext, address: Address, patience: Patience) -> TlsStream:
     """It closes `plain` if it fails."""
     try:
         stream = TlsStream(plain, context, address.host)
-        await stream.shake_hands()
+        with patience():
+            await stream.shake_hands()
     except BaseException:
         plain.close()
         raise
@@ -99,6 +102,8 @@ async def secure(plain: ByteStream, context: ssl.SSLContext, address: Address) -
 def _explained(error: ssl.SSLError) -> TlsError:
     if isinstance(error, ssl.SSLCertVerificationError):
         cure = "--tls-ca, or tls= in Python, must name the authority that signed it, and it must name this host"
+        if error.verify_code in _STRICT_CODES:
+            cure = "pass the CA file itself as tls=, or take ssl.VERIFY_X509_STRICT out of your context's verify_flags"
         return TlsError(f"its certificate is not trusted ({error.verify_message.rstrip('.')}): {cure}")
     reason = (error.reason or "an error").lower().replace("_", " ")
     if "alert" in reason and ("certificate" in reason or "unknown ca" in reason):

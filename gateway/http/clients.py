@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 
 import trio
-from msgspec.structs import replace
 
 from ...protocol.errors import Forbidden
 from ..bearers import Bearers
@@ -58,8 +57,7 @@ class Clients:
 
     @asynccontextmanager
     async def _open(self, token: str | None) -> AsyncIterator[tuple[AsyncClient, Pool]]:
-        surroundings = replace(self._surroundings, hello=replace(self._surroundings.hello, token=token))
-        async with AsyncClient._create(self._servers, self._timeout_s, surroundings) as client:
+        async with AsyncClient._create(self._servers, self._timeout_s, self._surroundings.bearing(token)) as client:
             yield client, client._core.router.pool
 
 

@@ -24,13 +24,13 @@ class Ports:
         self.forward = None
         connect = Port.connect
 
-        async def connect_if_open(port, address):
+        async def connect_if_open(port, address, *patience):
             broker = int(address.host.removeprefix("broker"))
             is_client = isinstance(port._host, str)
             if address != (self.forward if is_client and self.forward else self.address_of(broker)):
                 await trio.sleep(0.001)
                 raise OSError(errno.EHOSTUNREACH, "No route to host")
-            return await connect(port, address)
+            return await connect(port, address, *patience)
 
         monkeypatch.setattr(Port, "connect", connect_if_open)
         monkeypatch.setattr(cluster_module, "address_of", lambda broker: self.forward or self.address_of(broker))

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from quorumlog.gateway.client.sockets import client_patience
 from quorumlog.partitions.doorbell import Doorbell
 from quorumlog.protocol.addresses import Address
 
@@ -122,7 +123,7 @@ class Port:
             await self._has_backlog.wait()
         return self._backlog.popleft()
 
-    async def connect(self, address):
+    async def connect(self, address, patience=client_patience):
         network, target = self._network, int(address.host.removeprefix("broker"))
         listeners, answered = [], Doorbell()
 
@@ -131,7 +132,8 @@ class Port:
             network.send_signal(target, self._host, partial(self.process.call, answered.ring))
 
         network.send_signal(self._host, target, arrived)
-        await answered.wait()
+        with patience():
+            await answered.wait()
         if listeners[0] is None:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
         return self._join(listeners[0])

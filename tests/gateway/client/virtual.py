@@ -8,6 +8,7 @@ import trio
 import trio.testing
 
 from quorumlog import AsyncClient
+from quorumlog.gateway.client.sockets import client_patience
 from quorumlog.gateway.client.surroundings import Surroundings
 
 from .fake_cluster import FakeCluster, Session
@@ -51,7 +52,8 @@ class VirtualCluster(FakeCluster):
 
     async def _connect(self, address):
         broker = int(address.host.removeprefix("broker"))
-        await trio.sleep(float("inf") if broker in self.unreachable else 0)
+        with client_patience():
+            await trio.sleep(float("inf") if broker in self.unreachable else 0)
         if broker in self.down:
             raise ConnectionRefusedError("connection refused")
         return MemoryStream(self, broker)
