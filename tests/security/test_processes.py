@@ -40,9 +40,10 @@ def bearer(token):
 
 
 class SecureCluster(LocalCluster):
-    def __init__(self, keys):
+    def __init__(self, keys, settings=()):
         # A token in a broker's environment must not become that of HTTP's callers.
-        super().__init__(3, settings=keys.tls | {"token_file": keys.tokens, "token": TOKENS["root"]}, http=True)
+        secure = keys.tls | {"token_file": keys.tokens, "token": TOKENS["root"]}
+        super().__init__(3, settings=secure | dict(settings), http=True)
         self.keys = keys
 
     def client(self, token="root", address=None):
