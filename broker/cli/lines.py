@@ -1,22 +1,31 @@
-"""Turns the input of `append` into values and keys."""
+"""Turns the input of `append` into lines, and a line into a key or a whole record."""
 
 import codecs
 import json
-import re
 from collections.abc import Iterator
-from io import BufferedReader
+from itertools import chain
+from typing import Annotated, Protocol
+
+import msgspec
+from msgspec import UNSET, Meta, Struct
 
 from ...protocol.errors import QuorumlogError
-from ...protocol.limits import MAX_RECORD_BYTES
+from ...protocol.json_records import Base64, JsonHeader, Text, bytes_of
+from ...protocol.limits import MAX_BATCH_HEADERS, MAX_RECORD_BYTES, MIB
+from ...protocol.records import Headers
+from .formats import JSON, check_lines, check_long_line, check_text
 
-_MAX_LINE_BYTES = len(codecs.BOM_UTF8) + MAX_RECORD_BYTES + len(b"\r\n")
-# Values may be binary, so a byte order mark alone proves nothing: look for ASCII characters two bytes wide.
-_UTF16 = re.compile(
-    rb"\xff\xfe([^\n].)*?[\t-~]\0 | \xfe\xff(.[^\n])*?\0[\t-~] | \0?([\t-~]\0){4}[\t-~]",
-    re.DOTALL | re.VERBOSE,
-)
-# Numbers stay as they were written, so that a key of 1.10 is not 1.1.
-_decode_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+MAX_JSON_BYTES = 8 * MAX_RECORD_BYTES  # an escape takes up to six bytes for one
+
+_CHUNK_BYTES = 256 * 1024
+_SLACK_BYTES = len(codecs.BOM_UTF8 + b"\r")
+
+Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | None:
+        """Empty at the end, and None after a pause."""
 
 
 class BadLine(QuorumlogError):
@@ -24,27 +33,94 @@ class BadLine(QuorumlogError):
         super().__init__(f"line {number} {fault}")
 
 
-def read_lines(stream: BufferedReader, *, keep_blank: bool) -> Iterator[tuple[int, bytes]]:
+class _Printed(Struct, forbid_unknown_fields=True, gc=False):
+    """A `JsonRecord` in which only the value is required."""
+
+    partition: Number | None = None
+    position: Number | None = None
+    timestamp: Number | None = None
+    key: Text = UNSET
+    key_base64: Base64 = UNSET
+    value: Text = UNSET
+    value_base64: Base64 = UNSET
+    headers: Annotated[list[JsonHeader], Meta(max_length=MAX_BATCH_HEADERS)] = []
+
+
+_decode_printed = msgspec.json.Decoder(_Printed).decode
+
+
+def chunks_of(stream: Readable) -> Iterator[bytes | None]:
+    """None stands for a pause."""
+    return iter(lambda: stream.read(_CHUNK_BYTES), b"")
+
+
+def read_lines(
+    stream: Readable, *, keep_blank: bool, checked: bool = True, max_bytes: int = MAX_RECORD_BYTES
+) -> Iterator[tuple[int, bytes]]:
     """Each line's number and its bytes, less the line ending, as soon as the line is whole."""
-    # Splitting UTF-16, or lines that end in CR, at LF would make wrong records without a sound.
-    if _UTF16.match(stream.peek()):
-        raise BadLine(1, "is UTF-16: save the input as UTF-8, or pipe it through `iconv -f UTF-16 -t UTF-8`")
-    for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE_BYTES), b""), start=1):
-        if number == 1:
-            if b"\r" in line and not line.endswith(b"\n"):
-                raise BadLine(1, r"ends in CR alone: save the input with LF, or pipe it through `tr '\r' '\n'`")
-            line = line.removeprefix(codecs.BOM_UTF8)
-        value = line[:-1].removesuffix(b"\r") if line.endswith(b"\n") else line
-        if len(value) > MAX_RECORD_BYTES:
-            raise BadLine(number, f"is over the limit of 4 MiB ({MAX_RECORD_BYTES:,} bytes) for a record")
-        if value.strip() or (keep_blank and line):
-            yield number, value
+    chunks = chunks_of(stream)
+    head = _checked_head(chunks, max_bytes) if checked else b""
+    number, rest = 0, bytearray()
+    for chunk in filter(None, chain([head], chunks)):
+        rest += chunk
+        if b"\n" in chunk:
+            *lines, unfinished = bytes(rest if number else rest.removeprefix(codecs.BOM_UTF8)).split(b"\n")
+            rest = bytearray(unfinished)
+            for line in lines:
+                number += 1
+                if len(value := line.removesuffix(b"\r")) > max_bytes:
+                    raise too_long(number, max_bytes)
+                if keep_blank or value.strip():
+                    yield number, value
+        if len(rest) > max_bytes + _SLACK_BYTES:
+            break
+    value = bytes(rest if number else rest.removeprefix(codecs.BOM_UTF8))
+    if len(value) > max_bytes:
+        raise too_long(number + 1, max_bytes)
+    if value.strip() or (keep_blank and value):
+        yield number + 1, value
+
+
+def _checked_head(chunks: Iterator[bytes | None], max_bytes: int) -> bytes:
+    """As much of the input as it takes to see that it is lines."""
+    head = bytearray()
+    for chunk in chunks:
+        head += chunk or b""
+        too_much = len(head) > max_bytes + _SLACK_BYTES
+        if chunk is None or b"\n" in chunk or too_much:
+            check_text(bytes(head))
+            if check_lines(bytes(head), ended=False, paused=chunk is None):
+                return bytes(head)
+            if too_much:
+                check_long_line(bytes(head))
+                return bytes(head)
+    check_text(bytes(head))
+    check_lines(bytes(head), ended=True, paused=False)
+    return bytes(head)
+
+
+def too_long(number: int, max_bytes: int) -> BadLine:
+    return BadLine(number, f"is over the limit of {max_bytes // MIB} MiB ({max_bytes:,} bytes) for a record")
+
+
+def record_of(number: int, line: bytes) -> tuple[int | None, int | None, bytes | None, bytes | None, Headers]:
+    """The partition, timestamp, key, value and headers in a line that `read --json` printed."""
+    try:
+        it = _decode_printed(line)
+        if it.value is UNSET and it.value_base64 is UNSET:
+            raise ValueError("it has no value")
+        key, value = bytes_of("key", it.key, it.key_base64), bytes_of("value", it.value, it.value_base64)
+        headers = tuple((each.name, bytes_of("value", each.value, each.value_base64)) for each in it.headers)
+    except (msgspec.DecodeError, ValueError) as error:
+        fault = f"is not a record as `read --json` prints it ({error}); without --json, each line is a value"
+        raise BadLine(number, fault) from None
+    return it.partition, it.timestamp, key, value, headers
 
 
 def key_of(number: int, line: bytes, field: str) -> bytes:
     """The value at the dotted path `field` of a line of JSON: a string's text, or a number or boolean as written."""
     try:
-        value = _decode_json(line.decode())
+        document = JSON.decode(line.decode())
     except UnicodeDecodeError:
         raise BadLine(number, "is not UTF-8, as JSON must be: save the input as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -52,13 +128,22 @@ def key_of(number: int, line: bytes, field: str) -> bytes:
         raise BadLine(number, fault) from None
     except RecursionError:
         raise BadLine(number, "is JSON that is nested too deeply to find a key in") from None
-    for name in field.split("."):
-        if not isinstance(value, dict) or name not in value:
-            raise BadLine(number, f"has no field {field!r} to take the key from")
-        value = value[name]
+    if (value := _find(document, field)) is UNSET:
+        raise BadLine(number, f"has no field {field!r} to take the key from")
     if isinstance(value, bool):
         value = json.dumps(value)
     if not isinstance(value, str):
         found = "null" if value is None else "an array" if isinstance(value, list) else "an object"
         raise BadLine(number, f"has {found} in field {field!r}, and a key must be a string, a number or a boolean")
     return value.encode(errors="surrogatepass")
+
+
+def _find(value: object, path: str) -> object:
+    """A name may have dots of its own. Shorter names are tried first."""
+    if not isinstance(value, dict):
+        return UNSET
+    dot = -1
+    while (dot := path.find(".", dot + 1)) >= 0:
+        if (found := _find(value.get(path[:dot]), path[dot + 1 :])) is not UNSET:
+            return found
+    return value.get(path, UNSET)
