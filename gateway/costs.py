@@ -18,6 +18,7 @@ from ..protocol.requests import (
     JoinGroup,
     ListGroups,
     ListMoves,
+    ListSources,
     ListTopics,
     Locate,
     MoveReplicas,
@@ -41,7 +42,16 @@ def cost_of(request: Request) -> int:
             return 0
         case Fetch():
             return max(MIB, min(request.max_bytes, MAX_FETCH_BYTES))
-        case GetStatus() | GetLayout() | ListTopics() | ListGroups() | DescribeGroup() | Summarize() | GetDigests():
+        case (
+            GetStatus()
+            | GetLayout()
+            | ListTopics()
+            | ListGroups()
+            | DescribeGroup()
+            | Summarize()
+            | ListSources()
+            | GetDigests()
+        ):
             return MIB
         case Restore():  # its reply is small, and its sender waits for that
             return MIB // 2

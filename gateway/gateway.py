@@ -50,6 +50,10 @@ class Gateway:
                 if caller.outdated or not awaited.isdisjoint(caller.features):
                     scope.cancel()
 
+    def own_caller(self) -> Caller:
+        """For what the broker itself asks of other brokers' partitions."""
+        return Caller(self._router)
+
     async def admit(self, token: str | None) -> Caller:
         """For every listener. Raises Unauthenticated, with the reason. Close a caller's connection once `outdated`."""
         if keyring := self._credentials.keyring:

@@ -40,6 +40,7 @@ class Metric(Enum):
     PARTITION_SIZE_BYTES = "The size of the replica's segments.", *_PLACE
     REPLICA_LAG_ENTRIES = "Committed entries that a follower has not acknowledged.", *_PLACE, "follower"
     GROUP_LAG_RECORDS = "Records that a group has yet to handle, of a partition led here.", "group", *_PLACE
+    GROUP_MISSED_RECORDS = "Records that retention deleted before a group had handled them.", "group", *_PLACE
 
 
 Sample = tuple[Metric, tuple[str, ...], int]

@@ -8,7 +8,15 @@ from ..protocol.addresses import Address
 from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.limits import MAX_PACKED_BYTES
 from ..protocol.replies import Abandon, Code, Failure, Reply, Respond
-from ..protocol.requests import Append, Consistency, Fetch, GroupRequest, Positions, Request, Restore, Summarize
+from ..protocol.requests import (
+    Append,
+    Consistency,
+    Fetch,
+    GroupRequest,
+    PartitionRequest,
+    Positions,
+    Request,
+)
 from .forwarder import Forwarder
 
 
@@ -71,8 +79,8 @@ class Routed:
 
 
 def _deciding_partition(request: Request) -> PartitionId | None:
-    if isinstance(request, Append | Summarize | Restore):
+    if isinstance(request, Positions | Fetch) and request.consistency is Consistency.LOCAL:
+        return None
+    if isinstance(request, PartitionRequest):
         return request.partition
-    if isinstance(request, Positions | Fetch):
-        return None if request.consistency is Consistency.LOCAL else request.partition
     return GROUPS if isinstance(request, GroupRequest) else CATALOG

@@ -106,6 +106,8 @@ RULES: dict[type, Rule] = {
     requests.Append: on_partition(Right.WRITE),
     requests.Fetch: on_partition(Right.READ),
     requests.Positions: _positions,
+    requests.ListSources: on_partition(Right.READ),
+    requests.ForgetSources: on_partition(Right.WRITE),
     # Topics.
     requests.Locate: lambda rights, request: rights.on_name(None, request.topic),
     requests.ListTopics: any_token,

@@ -7,13 +7,16 @@ from ...partitions.records.partition import RecordPartition
 from ...partitions.records.restoring import RESTORING_CURE, proposals_for, summary_of
 from ...protocol.cluster import Problem
 from ...protocol.replies import Respond
-from ...protocol.requests import Restore, Summarize
+from ...protocol.requests import ListSources, Restore, Summarize
 from ..catalog.model import Placement
 from ..replicas import Replicas
 
 
 def serve_backup(
-    partition: RecordPartition, placement: Placement | None, request: Summarize | Restore, respond: Respond
+    partition: RecordPartition,
+    placement: Placement | None,
+    request: Summarize | ListSources | Restore,
+    respond: Respond,
 ) -> None:
     if isinstance(request, Restore):
         for proposal in proposals_for(request, respond):

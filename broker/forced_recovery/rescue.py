@@ -6,6 +6,7 @@ not yet done, and tells the client to ask again.
 1. Every survivor fences the lost brokers, on its disk. Only then is it safe to decide anything without them.
 2. A stranded system partition's freshest copy seizes it. Other copies are set aside, since they may disagree with it.
 3. The catalog, which now has a leader, drops the lost brokers and names an heir for each other stranded partition.
+4. Each heir begins a new epoch: see epochs.py.
 """
 
 from collections import defaultdict
@@ -85,7 +86,7 @@ class Rescue:
         heard_of = {peer.disk_id for peer in peers}.union(*(inventory.disk_ids for inventory in stock.values()))
         disk_ids = sorted(heard_of - {entry.disk_id for entry in self._directory.present.values()})
         if not system and not topics and self._directory.fenced.keys().isdisjoint(disk_ids):
-            return Done()
+            return next((_wait(it.finishing) for it in stock.values() if it.finishing), Done())
         losses = [_loss(state.name_of(it), it, copies[it]) for it in system + topics]
         labels = {label_of(loss.topic, loss.partition) for loss in losses}
         if not (set(lost) <= set(request.brokers) and labels <= set(request.partitions)):

@@ -7,9 +7,11 @@ from ...partitions.journal.metastore import Founding
 from ...partitions.proposals import no_leader
 from ...partitions.raft.roles.leader import LeaderRole
 from ...partitions.raft.settings import RaftSettings
+from ...protocol.epochs import Cuts, current_epoch
 from ...protocol.errors import Rejected
+from ...protocol.features import Feature
 from ...protocol.groups import GroupView, Phase
-from ...protocol.ids import GROUPS
+from ...protocol.ids import GROUPS, PartitionId
 from ...protocol.limits import MAX_GROUPS, check_group_name
 from ...protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
 from ...protocol.requests import (
@@ -26,14 +28,24 @@ from ...protocol.requests import (
 from ..catalog.catalog import Catalog
 from ..system import SystemPartition
 from .group import Group
-from .state import Commit, ForgetTopics, GroupsMachine, RemoveGroup, has_members, too_many_groups, unknown_member
+from .state import (
+    Commit,
+    ForgetTopics,
+    GroupsMachine,
+    RemoveGroup,
+    ResetPositions,
+    Rewind,
+    has_members,
+    too_many_groups,
+    unknown_member,
+)
 
 
 class Coordinator:
     def __init__(self, host: Host, founding: Founding, settings: RaftSettings, catalog: Catalog) -> None:
         self.store = SystemPartition(GROUPS, "the coordinator of groups", GroupsMachine, host, founding, settings)
         self._catalog = catalog
-        self._clock = host.clock
+        self._host = host
         self._leadership: LeaderRole | None = None
         self._groups: dict[str, Group] = {}  # those that have members, or have only just lost the last
         self._deletions_seen = 0
@@ -76,10 +88,28 @@ class Coordinator:
                     return None
                 deleted = self._catalog.state.deleted  # these would come back after they had been forgotten
                 positions = [it for it in request.positions if it.partition.topic_id not in deleted]
-                self.store.submit(Commit(name, member, request.generation, positions, request.rewind), respond)
+                fields = name, member, request.generation, positions, request.rewind
+                if member or Feature.SOURCES not in self._host.features:
+                    self.store.submit(Commit(*fields), respond)
+                else:
+                    self.store.submit(ResetPositions(*fields, self._host.random.randrange(1, 2**48)), respond)
             case _:
                 respond(unknown_member(name))
         return None
+
+    def rewind(self, partition: PartitionId, cuts: Cuts) -> None:
+        """A forced recovery has cut the partition's log, and its leader serves nobody until this has committed.
+
+        Members know positions from before the cut, so they are dropped first, and can commit none of those afterwards.
+        """
+        if self._leadership is None or self.store.state.epochs.get(partition) == current_epoch(cuts):
+            return
+        topic = self._catalog.state.topics.get(partition.topic_id)
+        for group in list(self._groups.values()):
+            has_position = partition in self.store.state.group(group.name).positions
+            if has_position or group.may_hold(partition, topic.name if topic else None):
+                group.remove(*group.members)
+        self.store.take_report(Rewind(partition, cuts))
 
     def _join(self, request: JoinGroup, respond: Respond) -> Abandon | None:
         stored = self.store.state.groups
@@ -94,7 +124,7 @@ class Coordinator:
         return abandon
 
     def _load(self, name: str) -> Group:
-        return Group(name, self.store, self._clock, partial(self._groups.pop, name))
+        return Group(name, self.store, self._host.clock, partial(self._groups.pop, name))
 
     def _list(self, respond: Respond) -> None:
         names = sorted(self.store.state.groups.keys() | self._groups.keys())
@@ -134,5 +164,6 @@ class Coordinator:
         if self._leadership and len(deleted) != self._deletions_seen:
             self._deletions_seen = len(deleted)
             in_use = {partition.topic_id for group in self.store.state.groups.values() for partition in group.positions}
+            in_use.update(partition.topic_id for partition in self.store.state.epochs)
             if gone := sorted(in_use & deleted.keys()):
                 self.store.take_report(ForgetTopics(gone))

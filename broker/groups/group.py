@@ -12,7 +12,9 @@ from msgspec.structs import replace
 
 from ...partitions.clock import Alarm, Clock
 from ...partitions.proposals import no_leader
-from ...protocol.groups import MemberView, Offer, Phase, Share
+from ...protocol.groups import Lineage, MemberView, Offer, Phase, Share
+from ...protocol.ids import PartitionId
+from ...protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
 from ...protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS
 from ...protocol.replies import Abandon, Assigned, Code, Done, Failure, Joined, Reply, Respond
 from ...protocol.requests import GroupHeartbeat, JoinGroup, SyncGroup
@@ -124,6 +126,13 @@ class Group:
             self._rebalance()
             self._finish_joining()
 
+    def may_hold(self, partition: PartitionId, topic: str | None) -> bool:
+        """Whether a member has been given the partition. `topic` is its topic's name, if that is known."""
+        shares = [member.entry.share for member in self.members.values() if member.entry.share]
+        if self.kind == KAFKA_CONSUMER:
+            return any(topic in (name, None) for share in shares for name, _ in assigned_partitions(share.data))
+        return any(share.partitions is None or partition in share.partitions for share in shares)
+
     def views(self) -> list[MemberView]:
         return [
             MemberView(
@@ -232,9 +241,12 @@ class Group:
         return Joined(self.generation, self.protocol, self._leader.entry.id, members)
 
     def _assigned(self, member: _Member) -> Assigned:
-        share, saved = member.entry.share, self._store.state.group(self.name).positions
+        share, stored = member.entry.share, self._store.state.group(self.name)
         assert share is not None
-        return Assigned(share, [saved[partition] for partition in share.partitions or () if partition in saved])
+        held, epochs = share.partitions or (), self._store.state.epochs
+        lineages = (Lineage(it, epochs.get(it, 0), stored.resets.get(it, 0)) for it in held)
+        positions = [stored.positions[it] for it in held if it in stored.positions]
+        return Assigned(share, positions, [it for it in lineages if it.epoch or it.reset])
 
     def _hold(self, member: _Member, respond: Respond) -> Abandon:
         def abandon() -> None:

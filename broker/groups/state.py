@@ -6,8 +6,10 @@ generation is logged, so no commit from an old owner can follow that, whatever a
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
+from msgspec.structs import replace
 
 from ...partitions.state_machine import decode_versioned, encode_versioned
+from ...protocol.epochs import Cuts, current_epoch, resume_at
 from ...protocol.groups import Offer, SavedPosition, Share
 from ...protocol.ids import PartitionId
 from ...protocol.limits import MAX_GROUP_POSITIONS, MAX_GROUPS
@@ -48,12 +50,25 @@ class Commit(_Stored, frozen=True, tag=2):
     rewind: bool
 
 
+class ResetPositions(Commit, frozen=True, tag=21):
+    """A commit from outside the group. Its id is drawn at random."""
+
+    id: int
+
+
 class RemoveGroup(_Stored, frozen=True, tag=3):
     group: str
 
 
 class ForgetTopics(_Stored, frozen=True, tag=4):
     topic_ids: list[str]
+
+
+class Rewind(_Stored, frozen=True, tag=20):
+    """A forced recovery has cut the partition's log. Groups that had come further go back to the cut."""
+
+    partition: PartitionId
+    cuts: Cuts
 
 
 class _SavedGroup(_Stored, frozen=True):
@@ -67,9 +82,16 @@ class _Saved(_Stored, frozen=True):
     revision: int = 0
 
 
-Command = SetGeneration | Commit | RemoveGroup | ForgetTopics
+class _SavedLater(_Saved, frozen=True):
+    """Written only once a command has set one of these, which a broker of 0.1.0 never holds."""
 
-_SAVED = Decoder(_Saved)
+    epochs: list[tuple[PartitionId, int]] = []
+    resets: dict[str, list[tuple[PartitionId, int]]] = {}  # by group
+
+
+Command = SetGeneration | Commit | RemoveGroup | ForgetTopics | Rewind | ResetPositions
+
+_SAVED = Decoder(_SavedLater)
 _COMMAND: Decoder[Command] = Decoder(Command)
 
 
@@ -77,16 +99,28 @@ class StoredGroup:
     def __init__(self, generation: Generation, positions: list[SavedPosition]) -> None:
         self.generation = generation
         self.positions = {saved.partition: saved for saved in positions}
+        self.resets: dict[PartitionId, int] = {}  # the id of each position's latest reset
+
+    def lag(self, partition: PartitionId, start: int, end: int) -> int:
+        """Of the records that are kept."""
+        saved = self.positions.get(partition)
+        return max(0, end - max(start, saved.position if saved else 0))
 
 
 class GroupsState:
     def __init__(self, state: bytes = b"") -> None:
-        saved = decode_versioned(state, _SAVED, "the groups' snapshot") if state else _Saved()
+        saved = decode_versioned(state, _SAVED, "the groups' snapshot") if state else _SavedLater()
         self.groups = {group.name: StoredGroup(group.generation, group.positions) for group in saved.groups}
         self.revision = saved.revision
+        self.epochs = dict(saved.epochs)  # that every group's position on the partition is in, unless that is 0
+        for name, resets in saved.resets.items():
+            self.groups[name].resets.update(resets)
 
     def encode(self) -> bytes:
         groups = [_SavedGroup(name, it.generation, list(it.positions.values())) for name, it in self.groups.items()]
+        resets = {name: list(it.resets.items()) for name, it in self.groups.items() if it.resets}
+        if self.epochs or resets:
+            return encode_versioned(_SavedLater(groups, self.revision, list(self.epochs.items()), resets))
         return encode_versioned(_Saved(groups, self.revision))
 
     def group(self, name: str) -> StoredGroup:
@@ -96,6 +130,9 @@ class GroupsState:
     def execute(self, command: Command) -> Reply:
         if isinstance(command, ForgetTopics):
             self._forget(set(command.topic_ids))
+            return Done()
+        if isinstance(command, Rewind):
+            self._rewind(command.partition, command.cuts)
             return Done()
         group = self.group(command.group)
         # A generation is never refused. The coordinator has counted its group, and its members are waiting.
@@ -112,6 +149,8 @@ class GroupsState:
                     known = group.positions.get(saved.partition)
                     if command.rewind or known is None or saved.position >= known.position:
                         group.positions[saved.partition] = saved
+                        if isinstance(command, ResetPositions):
+                            group.resets[saved.partition] = command.id
             case RemoveGroup(name) if group.generation.members:
                 return has_members(name)
         self.groups[command.group] = group
@@ -124,7 +163,21 @@ class GroupsState:
         for group in self.groups.values():
             for partition in [partition for partition in group.positions if partition.topic_id in topic_ids]:
                 del group.positions[partition]
+                group.resets.pop(partition, None)
                 self.revision += 1
+        for partition in [partition for partition in self.epochs if partition.topic_id in topic_ids]:
+            del self.epochs[partition]
+            self.revision += 1
+
+    def _rewind(self, partition: PartitionId, cuts: Cuts) -> None:
+        epoch = self.epochs.get(partition, 0)
+        if epoch == current_epoch(cuts):
+            return
+        for group in self.groups.values():
+            if saved := group.positions.get(partition):
+                group.positions[partition] = replace(saved, position=resume_at(cuts, saved.position, epoch))
+        self.epochs[partition] = current_epoch(cuts)
+        self.revision += 1
 
 
 class GroupsMachine(SystemMachine[GroupsState]):

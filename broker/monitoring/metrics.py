@@ -87,9 +87,9 @@ def _of_groups(node: Node, led: dict[str, list[RecordPartition]]) -> Iterator[Sa
         held = [it for member in group.generation.members if member.share for it in member.share.partitions or ()]
         for topic_id in {partition.topic_id for partition in (*group.positions, *held)}:
             for replica in led.get(topic_id, ()):
-                state, saved = replica.machine.state, group.positions.get(replica.id)
-                position = max(state.start.position, saved.position if saved else 0)
-                yield Metric.GROUP_LAG_RECORDS, (name, *_place(replica)), max(0, state.end_position - position)
+                labels, start, saved = (name, *_place(replica)), replica.start_position, group.positions.get(replica.id)
+                yield Metric.GROUP_LAG_RECORDS, labels, group.lag(replica.id, start, replica.machine.state.end_position)
+                yield Metric.GROUP_MISSED_RECORDS, labels, max(0, start - saved.position) if saved else 0
 
 
 def _place(replica: RecordPartition) -> tuple[str, str]:

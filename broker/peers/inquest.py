@@ -5,6 +5,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from ...partitions.raft.entries import Configuration, Member
+from ...protocol.epochs import Cuts
 from ...protocol.ids import PartitionId
 
 
@@ -59,3 +60,11 @@ class Inventory(Struct, array_like=True, tag=10):
     renewing: bool  # it has lost a replica, and the catalog has yet to give it another
     copies: list[Copy]
     disk_ids: list[str]  # that its catalog knows brokers to have or to have had, and has not removed
+    finishing: str = ""  # why a partition that it has recovered serves nobody yet
+
+
+class LogWasCut(Struct, array_like=True, tag=60):
+    """From a partition's leader to the coordinator, again and again until the groups show the new epoch."""
+
+    partition: PartitionId
+    cuts: Cuts

@@ -85,7 +85,7 @@ async def _alter(session: Session, request: Message, incremental: bool, resource
             changes[it.name] = it.value if operation == _SET else None
         settings = configured(_DEFAULTS, changes, topic.replicas)
         changed = {field: getattr(settings, field) or 0 for name, field in _SETTABLE.items() if name in changes}
-        await session.change(topic.name, AlterTopic(topic.id, **changed), request.validate_only)
+        await session.change(topic.name, AlterTopic(topic.id, force=False, **changed), request.validate_only)
     except Refusal as refusal:
         return _result(resource) | refusal.fields()
     return _result(resource)

@@ -37,10 +37,10 @@ class RestoreProposal(Proposal, gc=False):
 
 
 def summary_of(state: RecordState, skip: int, history: int) -> Summary:
-    """Sources never expire and keep their order, so a page begins in the same place on any replica at any time."""
+    """Sources keep their order, so a page begins in the same place on any replica, until one is forgotten."""
     page = dict(islice(islice(state.sources.items(), skip, None), MAX_STEP_SOURCES))
     span = state.start.position, state.end_position
-    return Summary(*span, state.origin, state.restoring, len(state.sources), page, history)
+    return Summary(*span, state.origin, state.restoring, len(state.sources), page, history, state.forgettings)
 
 
 def being_restored(topic: str, code: Code) -> Failure:

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from ...protocol.batch import Envelope, Kind, body_of, options_of
+from ...protocol.epochs import Cut, Cuts, current_epoch
 from ...protocol.errors import Rejected
 from ...protocol.restoring import Begin, Finish, Sources
 from ..state_machine import decode_versioned, encode_versioned
@@ -32,7 +33,17 @@ class _Saved(Struct, array_like=True, forbid_unknown_fields=True):
     restoring: bool = False
 
 
-_SAVED = Decoder(_Saved)
+class _SavedLater(_Saved, array_like=True, forbid_unknown_fields=True):
+    """Written only once the log has a batch that sets one of these, which a broker of 0.1.0 never holds."""
+
+    cuts: Cuts = ()
+    cut_version: int = -1
+    forgettings: int = 0
+
+
+_SAVED = Decoder(_SavedLater)
+_VERSION = Decoder(int)
+_NAMES = Decoder(list[str])
 _TRIM = Decoder(Trim)
 _RESTORE_NOTE = Decoder(RestoreNote)
 _OUTCOMES = {Kind.SKIPPED, Kind.REJECTED, Kind.UNMERGED, Kind.CONFLICT, Kind.DUPLICATE}
@@ -40,7 +51,7 @@ _OUTCOMES = {Kind.SKIPPED, Kind.REJECTED, Kind.UNMERGED, Kind.CONFLICT, Kind.DUP
 
 class RecordState:
     def __init__(self, state: bytes = b"") -> None:
-        saved = _Saved(0, Trim(), False, SavedProducers())
+        saved = _SavedLater(0, Trim(), False, SavedProducers())
         if state:
             saved = decode_versioned(state, _SAVED, "a partition's snapshot")
         self.end_position = saved.end_position
@@ -50,10 +61,16 @@ class RecordState:
         self.sources = saved.sources  # the last sequence that each has written
         self.origin = saved.origin  # of the backup that it was restored from, if any
         self.restoring = saved.restoring
+        self.cuts = saved.cuts
+        self.cut_version = saved.cut_version  # the placement's, at the latest cut
+        self.forgettings = saved.forgettings  # how many times sources have been forgotten
 
     def encode(self) -> bytes:
         log = self.end_position, self.start, self.sealed
-        return encode_versioned(_Saved(*log, self.producers.save(), self.sources, self.origin, self.restoring))
+        fields = *log, self.producers.save(), self.sources, self.origin, self.restoring
+        if self.cuts or self.forgettings:
+            return encode_versioned(_SavedLater(*fields, self.cuts, self.cut_version, self.forgettings))
+        return encode_versioned(_Saved(*fields))
 
     def take(self, envelope: Envelope, batch: bytes) -> None:
         """Advance by one logged batch."""
@@ -73,6 +90,14 @@ class RecordState:
             self.sealed = True
         elif envelope.kind == Kind.RESTORE:
             self._take_step(decode_versioned(body_of(batch), _RESTORE_NOTE, "a step of a restore"))
+        elif envelope.kind == Kind.CUT:
+            if (version := decode_versioned(body_of(batch), _VERSION, "a cut")) > self.cut_version:
+                epoch = max(envelope.append_ms, current_epoch(self.cuts) + 1)
+                self.cuts, self.cut_version = (*self.cuts, Cut(epoch, self.end_position)), version
+        elif envelope.kind == Kind.FORGET:
+            self.forgettings += 1
+            for source in decode_versioned(body_of(batch), _NAMES, "a list of sources"):
+                self.sources.pop(source, None)
         elif envelope.kind in _OUTCOMES:
             self.producers.remember(envelope, str(body_of(batch), "utf-8"))
         else:
@@ -93,3 +118,11 @@ def trim_batch(trim: Trim) -> bytes:
 
 def seal_batch() -> bytes:
     return Envelope().wrap_note(Kind.SEAL)
+
+
+def cut_batch(version: int) -> bytes:
+    return Envelope().wrap_note(Kind.CUT, encode_versioned(version))
+
+
+def forget_batch(sources: list[str]) -> bytes:
+    return Envelope().wrap_note(Kind.FORGET, encode_versioned(sources))

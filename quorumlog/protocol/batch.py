@@ -61,6 +61,8 @@ class Kind(IntEnum):
     CONFLICT = 6  # its condition failed; the payload is the actual position or version, in decimal
     DUPLICATE = 7  # its source has already written that sequence
     RESTORE = 8  # the payload is a step of a restore from a backup
+    CUT = 20  # a forced recovery went on from here; the payload is its version in the catalog
+    FORGET = 21  # the payload names sources that are forgotten
 
 
 class Codec(IntEnum):

@@ -7,7 +7,7 @@ that, so brokers of two versions can run side by side during a rolling upgrade.
 from enum import StrEnum
 
 from .replies import Code, Failure
-from .requests import Request
+from .requests import ForgetSources, ListSources, Request
 
 # Names travel as plain text, so that an end can pass over those that it does not know.
 FeatureNames = tuple[str, ...]
@@ -18,6 +18,8 @@ class Feature(StrEnum):
 
     DELETED_NAMES = "deleted_names"  # the catalog remembers them, so that no read brings a topic back
     ROLLBACK_DETECTION = "rollback_detection"  # brokers tell each other what they remember of each other
+    EPOCHS = "epochs"  # a partition logs where a forced recovery cut it, and the groups are moved back to there
+    SOURCES = "sources"  # they are listed and forgotten, and each reset of a group gives its sources new names
 
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
@@ -25,6 +27,8 @@ FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
 
 def feature_of(request: Request) -> Feature | None:
     """The feature without which a broker could not decode this request, or would pass over a field that matters."""
+    if isinstance(request, ListSources | ForgetSources):
+        return Feature.SOURCES
     return None
 
 

@@ -47,6 +47,14 @@ class SavedPosition(_Part, frozen=True):
     note: Annotated[str, Meta(max_length=MAX_NOTE_CHARACTERS)] = ""
 
 
+class Lineage(_Part, frozen=True):
+    """What a group's position on a partition follows from. Either is 0 if there has been none."""
+
+    partition: PartitionId
+    epoch: int = 0  # of the partition
+    reset: int = 0  # the id of the latest reset of the position
+
+
 class MemberView(_Part, frozen=True):
     id: str
     client: str

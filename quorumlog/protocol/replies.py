@@ -7,7 +7,8 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from .cluster import BrokerStatus, ClusterStatus, Topic
-from .groups import GroupView, MemberView, SavedPosition, Share
+from .epochs import Cuts
+from .groups import GroupView, Lineage, MemberView, SavedPosition, Share
 from .membership import Loss, Move
 
 HASH_BYTES = 8
@@ -64,6 +65,7 @@ class Span(_Reply, tag=3):
     start: int
     end: int
     found: int | None = None  # if something was sought: its position, or `end` if there is none
+    cuts: Cuts = ()
 
 
 class Fetched(_Reply, tag=4):
@@ -73,6 +75,7 @@ class Fetched(_Reply, tag=4):
     start: int
     end: int
     searched_to: int = 0  # for a key: it has no other records before this position
+    cuts: Cuts = ()
 
 
 class Routes(_Reply, tag=5):
@@ -113,6 +116,7 @@ class Assigned(_Reply, tag=11):
 
     share: Share
     positions: list[SavedPosition]
+    lineages: list[Lineage] = []  # of those partitions that have had a forced recovery or a reset
 
 
 class Groups(_Reply, tag=12):
@@ -151,6 +155,13 @@ class Summary(_Reply, tag=20):
     source_count: int
     sources: dict[str, int]
     history: int = 0  # changes with each forced recovery, after which a position may hold another record
+    forgettings: int = 0  # changes whenever sources are forgotten, which moves the others to other pages
+
+
+class Forgotten(_Reply, tag=60):
+    """Those of the sources that the partition had. After a retry it may name fewer."""
+
+    names: list[str]
 
 
 class TopicLayout(Struct, array_like=True):
@@ -182,6 +193,7 @@ Reply = (
     | Assigned
     | Groups
     | Summary
+    | Forgotten
     | Digests
     | Moves
     | Losses

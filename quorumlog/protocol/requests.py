@@ -13,7 +13,7 @@ from .cluster import TopicSettings
 from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
 from .limits import MAX_GROUP_MEMBERS, MAX_MEMBER_TIMEOUT_MS, MAX_STREAM_KEY_BYTES, Count
-from .restoring import Step
+from .restoring import MAX_STEP_SOURCES, SourceName, Step
 
 StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
 _Timeout = Annotated[int, Meta(ge=1, le=MAX_MEMBER_TIMEOUT_MS)]
@@ -67,6 +67,7 @@ class Fetch(_Request, tag=3):
     consistency: Consistency = Consistency.LINEARIZABLE
     key: StreamKey | None = None
     as_stored: bool = False  # otherwise Kafka's batches are turned into native ones
+    epoch: Count | None = None  # in which `position` was reached. If that has ended, the reply has only the cuts.
 
 
 class Locate(_Request, tag=4):
@@ -114,6 +115,7 @@ class AlterTopic(_Request, tag=9):
     segment_bytes: int | None = None
     partitions: int | None = None
     replicas: int | None = None
+    force: bool = False  # add partitions even if the topic has sources, or a group lags
 
 
 class CheckAdmin(_Request, tag=42):
@@ -216,6 +218,20 @@ class Summarize(_Request, tag=33):
     skip: Count = 0
 
 
+class ListSources(_Request, tag=60):
+    """Answered like Summarize, and needs only the right to read the topic."""
+
+    partition: PartitionId
+    skip: Count = 0
+
+
+class ForgetSources(_Request, tag=61):
+    """Answered by Forgotten."""
+
+    partition: PartitionId
+    names: Annotated[list[SourceName], Meta(max_length=MAX_STEP_SOURCES)]
+
+
 class Restore(_Request, tag=34):
     """Answered by Done. `origin` names the saved records, and a partition takes steps from one origin only."""
 
@@ -267,6 +283,7 @@ class GetLayout(_Request, tag=41):
     topics: list[str] | None
 
 
+PartitionRequest = Append | Fetch | Positions | Summarize | Restore | ListSources | ForgetSources
 GroupRequest = (
     JoinGroup | SyncGroup | GroupHeartbeat | LeaveGroup | CommitPositions | DescribeGroup | ListGroups | DeleteGroup
 )
@@ -286,6 +303,8 @@ Request = (
     | TransferLeader
     | MoveReplicas
     | Summarize
+    | ListSources
+    | ForgetSources
     | Restore
     | GetDigests
     | Rebalance

@@ -9,7 +9,7 @@ from .limits import MAX_SOURCE_CHARACTERS, Count
 MAX_STEP_BATCHES = 4096
 MAX_STEP_SOURCES = 1000  # also of one Summary
 
-_Source = Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)]
+SourceName = Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARACTERS)]
 
 
 class _Step(Struct, frozen=True, array_like=True):
@@ -31,7 +31,7 @@ class Batches(_Step, frozen=True, tag=2):
 class Sources(_Step, frozen=True, tag=3):
     """Last sequences, which outlive the batches that carried them. None is lowered."""
 
-    sequences: Annotated[dict[_Source, Count], Meta(max_length=MAX_STEP_SOURCES)]
+    sequences: Annotated[dict[SourceName, Count], Meta(max_length=MAX_STEP_SOURCES)]
 
 
 class Finish(_Step, frozen=True, tag=4):

@@ -10,8 +10,9 @@ from quorumlog.protocol import replies, requests, restoring
 from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, Options, options_of, pack_batch, read_batch
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.epochs import Cut
 from quorumlog.protocol.framing import FrameReader, encode_frame
-from quorumlog.protocol.groups import GroupView, MemberView, Offer, Phase, SavedPosition, Share
+from quorumlog.protocol.groups import GroupView, Lineage, MemberView, Offer, Phase, SavedPosition, Share
 from quorumlog.protocol.handshake import ClientHello, Unwelcome, Welcome, encode_hello
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.membership import Loss, Move
@@ -73,8 +74,8 @@ REQUESTS = [
     (requests.Append(PARTITION, b"batch", age_ms=5), [1, [ID, 3], b"batch", 5]),
     (requests.Positions(PARTITION, Consistency.LEASE, time_ms=4, key=b"k", last=5), [2, [ID, 3], "lease", 4, b"k", 5]),
     (
-        requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True, key=b"k"),
-        [3, [ID, 3], 4, 5, True, "linearizable", b"k", False],
+        requests.Fetch(PARTITION, position=4, max_bytes=5, wait=True, key=b"k", epoch=6),
+        [3, [ID, 3], 4, 5, True, "linearizable", b"k", False, 6],
     ),
     (requests.Locate("t", create=True), [4, "t", False, True, False]),
     (
@@ -88,7 +89,7 @@ REQUESTS = [
     (requests.CheckAdmin("t"), [42, "t"]),
     (
         requests.AlterTopic(ID, retention_ms=1, retention_bytes=2, segment_bytes=3, partitions=4),
-        [9, ID, 1, 2, 3, 4, None],
+        [9, ID, 1, 2, 3, 4, None, False],
     ),
     (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
     (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
@@ -103,6 +104,8 @@ REQUESTS = [
     (requests.LeaveGroup("g", "m"), [16, "g", "m"]),
     (requests.CommitPositions("g", "m", 2, [SAVED], rewind=True), [17, "g", "m", 2, [SAVED_FIELDS], True]),
     (requests.Summarize(CATALOG, skip=2), [33, ["0" * 32, 0], 2]),
+    (requests.ListSources(PARTITION, skip=2), [60, [ID, 3], 2]),
+    (requests.ForgetSources(PARTITION, ["s"]), [61, [ID, 3], ["s"]]),
     (requests.Restore(CATALOG, "o", restoring.Begin(5)), [34, ["0" * 32, 0], "o", [1, 5]]),
     (requests.Restore(CATALOG, "o", restoring.Batches([b"b"])), [34, ["0" * 32, 0], "o", [2, [b"b"]]]),
     (requests.Restore(CATALOG, "o", restoring.Sources({"s": 3})), [34, ["0" * 32, 0], "o", [3, {"s": 3}]]),
@@ -120,8 +123,8 @@ REPLIES = [
     (replies.Layout(ID, [], [replies.TopicLayout("t", [None], [[1]])]), [26, ID, [], [["t", [None], [[1]]]]]),
     (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
-    (replies.Span(start=1, end=9, found=4), [3, 1, 9, 4]),
-    (replies.Fetched([b"batch"], start=1, end=9, searched_to=4), [4, [b"batch"], 1, 9, 4]),
+    (replies.Span(start=1, end=9, found=4, cuts=(Cut(6, 2),)), [3, 1, 9, 4, [[6, 2]]]),
+    (replies.Fetched([b"batch"], start=1, end=9, searched_to=4), [4, [b"batch"], 1, 9, 4, []]),
     (replies.Routes(Topic(**TOPIC), [1, None], {1: "a:1"}), [5, TOPIC, [1, None], {1: "a:1"}]),
     (replies.Topics([Topic(**TOPIC)]), [6, [TOPIC]]),
     (
@@ -129,13 +132,17 @@ REPLIES = [
         [7, {"cluster_id": ID, "controller": 1, "brokers": [BROKER], "partitions": [STATE], "problems": []}],
     ),
     (replies.Done(), [8]),
-    (replies.Summary(1, 9, "o", True, 4, {"s": 3}, 2), [20, 1, 9, "o", True, 4, {"s": 3}, 2]),
+    (replies.Summary(1, 9, "o", True, 4, {"s": 3}, 2, 5), [20, 1, 9, "o", True, 4, {"s": 3}, 2, 5]),
+    (replies.Forgotten(["s"]), [60, ["s"]]),
     (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True]),
     (replies.Pulse(), [9]),
     (replies.Moves([Move("t", 3, [1], [2], True, "why")], [1]), [13, [["t", 3, [1], [2], True, "why"]], [1]]),
     (replies.Losses([2], [Loss("t", 3, heir=1, end=9)]), [14, [2], [["t", 3, 1, 9]]]),
     (replies.Joined(2, protocol="p", leader="m", members=[MEMBER]), [10, 2, "p", "m", [MEMBER_FIELDS]]),
-    (replies.Assigned(SHARE, [SAVED]), [11, SHARE_FIELDS, [SAVED_FIELDS]]),
+    (
+        replies.Assigned(SHARE, [SAVED], [Lineage(PARTITION, 6, 7)]),
+        [11, SHARE_FIELDS, [SAVED_FIELDS], [[[ID, 3], 6, 7]]],
+    ),
     (
         replies.Groups([GroupView("g", Phase.STABLE, 2, "kind", "p", [MEMBER], [SAVED])]),
         [12, [["g", "stable", 2, "kind", "p", [MEMBER_FIELDS], [SAVED_FIELDS]]]],
@@ -208,7 +215,9 @@ def test_constants_keep_their_values():
     def values(enum):
         return " ".join(f"{each.name}={each.value}" for each in enum)
 
-    assert values(Kind) == "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5 CONFLICT=6 DUPLICATE=7 RESTORE=8"
+    assert values(Kind) == (
+        "RECORDS=0 SKIPPED=1 REJECTED=2 UNMERGED=3 TRIM=4 SEAL=5 CONFLICT=6 DUPLICATE=7 RESTORE=8 CUT=20 FORGET=21"
+    )
     assert values(Phase) == "EMPTY=empty JOINING=joining SYNCING=syncing STABLE=stable"
     assert values(Consistency) == "LINEARIZABLE=linearizable LEASE=lease LOCAL=local"
     assert values(Code) == (

@@ -103,7 +103,7 @@ def test_frame_that_holds_no_known_message_is_refused(body):
 
 
 def test_fields_that_a_later_version_adds_or_an_earlier_one_lacks_are_accepted():
-    assert fed(frame_around(packb([1, [3, 0, 9, None, "new"]]))).next(ANSWERS) == Answer(1, Span(0, 9))
+    assert fed(frame_around(packb([1, [3, 0, 9, None, [], "new"]]))).next(ANSWERS) == Answer(1, Span(0, 9))
     assert fed(frame_around(packb([1, [4, "t"]]))).next(CALLS) == Call(1, Locate("t"))
 
 

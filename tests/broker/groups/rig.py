@@ -79,8 +79,9 @@ class Rig:
         self.clock = Clock()
         self.store = Store(self.clock)
         self._catalog = SimpleNamespace(watchers=[], state=SimpleNamespace(deleted={}), leader_order=tuple)
+        host = SimpleNamespace(clock=self.clock, features=())
         with patch.object(coordinator, "SystemPartition", lambda *_: self.store):
-            self.handle = coordinator.Coordinator(SimpleNamespace(clock=self.clock), None, None, self._catalog).handle
+            self.handle = coordinator.Coordinator(host, None, None, self._catalog).handle
         self.store.elect()
 
     def delete_topic(self, topic_id):
