@@ -33,8 +33,9 @@ def check_whole(client, sample):
         assert ack.position == len(stored["records"][f"{age}-orders"][0])
 
 
-def test_this_version_has_a_sample():
-    assert version("quorumlog") in SAMPLES, "save one with `python -m tests.releases.sample`"
+def test_a_release_has_a_sample():
+    this = version("quorumlog")
+    assert ".dev" in this or this in SAMPLES, "save one with `python -m tests.releases.sample`"
 
 
 def test_data_directories_open_whole(sample):
