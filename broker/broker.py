@@ -38,12 +38,18 @@ def raft_settings(settings: Settings) -> RaftSettings:
 
 
 class Broker:
-    """`node` is None until the cluster has been founded."""
+    """`node` is None until the cluster has been founded.
+
+    `start_again` is set if `run` has returned because the data directory is an older copy. The caller then runs a new
+    Broker, which sets the replicas aside and rejoins as a new member.
+    """
 
     def __init__(
         self, settings: Settings, raft: RaftSettings, seams: Seams, validator: EntryValidator | None = None
     ) -> None:
         self.node: Node | None = None
+        self.start_again = False
+        self._stop_asked = False
         self._settings = settings
         self._raft = raft
         patience = partial(seams.clock.fail_after, raft.election_timeout_s)
@@ -55,6 +61,7 @@ class Broker:
         self._until_stopped = trio.CancelScope()
 
     def stop(self) -> None:
+        self._stop_asked = True
         self._until_stopped.cancel()
 
     async def admit(self, token: str | None) -> Caller:
@@ -78,6 +85,7 @@ class Broker:
             with self._until_stopped:
                 founding = await foundation.found()
                 node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits)
+                node.mesh.guard.on_rollback = self._until_stopped.cancel
                 await node.start()
                 self.node = node
                 logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)
@@ -85,6 +93,9 @@ class Broker:
             if self.node:
                 logger.info("stopping")
                 await self.node.stop()
+                if rollback := self.node.mesh.guard.rollback:
+                    await storage.save_rollback(rollback)
+                    self.start_again = not self._stop_asked
             tasks.cancel_scope.cancel()
         await run_job(seams.disk, storage.close)
 

@@ -93,6 +93,7 @@ class Node:
             random,
             seams.open_key_index,
             care.upkeep,
+            self.mesh.guard.witnesses,
             limits.budget,
             self.directory.features,
         )
@@ -129,6 +130,7 @@ class Node:
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
+        await self.mesh.guard.begin_run(self._host.random)
         self._tasks.start_soon(self.disk_care.run, self._host)
         self._tasks.start_soon(self._host.ration.run)
         await self._host.storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
@@ -150,6 +152,7 @@ class Node:
         with self._clock.move_on_after(self._raft.stall_s):
             for supervisor in supervisors:
                 await supervisor.wait_stopped()
+            await self.mesh.guard.save_sightings()
 
     async def _hand_over(self) -> None:
         clock, beat_s = self._clock, self._raft.heartbeat_interval_s

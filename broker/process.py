@@ -49,6 +49,11 @@ def serve(settings: Settings) -> None:
     _tune_interpreter()
     files = allow_open_files()
     settings = with_room_for_clients(settings, files)
+    while _run_broker(settings, validator, files).start_again:
+        logger.warning("starting again, as a new member")
+
+
+def _run_broker(settings: Settings, validator: EntryValidator | None, files: int) -> Broker:
     with (
         following(settings) as credentials,
         closing(TcpNetwork(settings.listen)) as network,
@@ -68,6 +73,7 @@ def serve(settings: Settings) -> None:
                 kafka,
                 _http_listener(http_socket, settings, [settings.local_address], monitor, credentials),
             )
+    return broker
 
 
 def serve_gateway(settings: GatewaySettings) -> None:

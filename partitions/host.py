@@ -20,6 +20,7 @@ from .raft.entries import Member
 from .raft.messages import Message
 from .ration import Ration
 from .upkeep import Upkeep
+from .witnesses import Witnesses
 
 _RECOVERIES_AT_ONCE = 4  # replay is Python, and more threads of it would starve the event loop
 
@@ -46,6 +47,7 @@ class Host(Struct, frozen=True):
     random: Random
     open_key_index: Callable[[PurePath], KeyIndex]
     upkeep: Upkeep
+    witnesses: Witnesses
     budget: Budget = field(default_factory=Budget)
     features: Container[str] = ()  # those that are on in the cluster. More may come, and none goes.
     ration: Ration = field(default_factory=Ration)

@@ -19,6 +19,7 @@ from .clock import Timer
 from .disk import run_job
 from .doorbell import Doorbell
 from .host import Host
+from .journal.errors import Forgotten
 from .journal.journal import Journal
 from .journal.metastore import ReplicaRow
 from .loader import Loader
@@ -38,7 +39,7 @@ from .raft.effects import (
     Write,
 )
 from .raft.entries import Member
-from .raft.log import RaftLog
+from .raft.log import LostEntries, RaftLog
 from .raft.messages import Message
 from .raft.settings import RaftSettings
 from .raft.writes import SaveSnapshot
@@ -150,6 +151,13 @@ class Partition(Generic[M]):
             self._impairments ^= {cause}
             self.post(partial(self.raft.set_impaired, bool(self._impairments)))
 
+    def face_witnesses(self) -> None:
+        """Post it whenever a peer has said what it remembers."""
+        witnesses, raft = self.host.witnesses, self.raft
+        witnesses.check(self.id, self.me.incarnation, raft.state.term, raft.log)
+        for broker, end in witnesses.take_log_ends(self.id).items():
+            raft.defer_to(broker, end.last_term, end.last_index)
+
     async def between_writes(self, job: Callable[[], T]) -> T:
         return await run_job(self._writer, job)
 
@@ -166,12 +174,16 @@ class Partition(Generic[M]):
 
     async def run(self) -> None:
         """Until `stop`, or until anything fails. Follow it with `wind_down`."""
+        self.post(self.face_witnesses)
         self.post(self.raft.start)
         while True:
             await self._doorbell.wait()
             if self.stopped:
                 return
-            self._step()
+            try:
+                self._step()
+            except LostEntries as error:
+                raise Forgotten(*error.args) from error
 
     async def wind_down(self) -> None:
         """Leave the group, fail what is under way, and wait until this replica has nothing more for the disk."""

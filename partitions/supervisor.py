@@ -64,6 +64,7 @@ class Supervisor(Generic[M, P]):
         self._last_damage = ""
         self._stopping = trio.Event()
         self._stopped = trio.Event()
+        self._hearing = trio.CancelScope()
 
     async def run(self) -> None:
         clock, pauses = self._host.clock, 1
@@ -92,6 +93,7 @@ class Supervisor(Generic[M, P]):
     def stop(self) -> None:
         self.problem = f"{self._label} is being closed"
         self._stopping.set()
+        self._hearing.cancel()
         if self.running is not None:
             self.running.stop()
 
@@ -129,7 +131,12 @@ class Supervisor(Generic[M, P]):
         opened, damage = await recovery.result()
         failures: list[Exception] = []
         try:
+            if not host.witnesses.heard.is_set() and not self._stopping.is_set():
+                with self._hearing:
+                    await host.witnesses.heard.wait()
             if not self._stopping.is_set():
+                term = max(opened.row.term, opened.log.last_term)
+                host.witnesses.check(self.id, opened.row.incarnation, term, opened.log)
                 await self._serve(self._build(opened), damage, failures)
         except Exception as error:
             failures.append(error)

@@ -16,7 +16,7 @@ from ...partitions.journal.metastore import Peer
 from ...partitions.journal.storage import Storage
 from ...partitions.partition import Partition
 from ...partitions.raft.entries import Member
-from ...partitions.raft.messages import BULK, Message
+from ...partitions.raft.messages import BULK, AppendAccepted, Message
 from ...partitions.raft.settings import RaftSettings
 from ...partitions.supervisor import Supervisor
 from ...protocol.addresses import Address
@@ -27,8 +27,9 @@ from ...protocol.ids import PartitionId
 from ..catalog.model import BrokerEntry, Placement
 from ..directory import Directory
 from .link import Link
+from .rollback import RollbackGuard
 from .session import Connection, Session
-from .wire import Addressed, Beat, Channel, Claim, Dismissal, Frame, Lost, PeerHello, Presence
+from .wire import Addressed, Advanced, Beat, Channel, Claim, Dismissal, Frame, Lost, PeerHello, Presence, Recollection
 
 
 class Mesh:
@@ -51,6 +52,8 @@ class Mesh:
     ) -> None:
         self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
+        self.guard = RollbackGuard(storage, self.replicas)
+        self.handlers |= {Advanced: self.guard.on_advanced, Recollection: self.guard.on_recollection}
         self.on_presence: Callable[[], None] = lambda: None
         self.on_dismissed: Callable[[], None] = lambda: None
         self.placement: Callable[[PartitionId], Placement | None] = lambda _: None
@@ -65,6 +68,7 @@ class Mesh:
         self._directory = directory
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
+        self._timeout_s = raft.election_timeout_s
         hello = partial(
             PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address), features=FEATURES
         )
@@ -81,6 +85,8 @@ class Mesh:
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._beat)
             tasks.start_soon(self._vet)
+            tasks.start_soon(self._admit_replicas)
+            tasks.start_soon(self.guard.run, self._clock, self._timeout_s)
             while True:
                 while self._unstarted:
                     tasks.start_soon(self._keep, self._unstarted.pop(0))
@@ -196,6 +202,7 @@ class Mesh:
 
     def returned(self, peer: int, session: Session) -> None:
         self._directory.claims[peer] = {}
+        self.guard.peer_returned(peer, session)
         session.send(Presence(self._directory.present[self._me]))
         for partition, term in self._directory.claims[self._me].items():
             session.send(Claim(partition, term))
@@ -205,7 +212,11 @@ class Mesh:
     def received(self, peer: int, frame: Frame) -> None:
         if peer not in self._directory.known:
             return  # it has just been fenced, and this was on its way
+        if peer in self.guard.ignored and not isinstance(frame, Recollection):  # both may have gone back
+            return
         if isinstance(frame, Addressed):
+            if type(frame.message) is AppendAccepted:
+                self.guard.note_accepted(peer, frame)
             # A replica that is not running has ended its vouches, and so is owed nothing.
             running = (supervisor := self.replicas.get(frame.partition)) and supervisor.running
             if running and running.me.incarnation == frame.receiver_incarnation:
@@ -230,6 +241,7 @@ class Mesh:
 
     def lost(self, peer: int, heard_at_s: float) -> None:
         del self._directory.claims[peer]
+        self.guard.peer_lost(peer)
         self._directory.present.pop(peer, None)
         for running in self.running():
             running.post(partial(running.raft.peer_lost, peer, heard_at_s))
@@ -257,6 +269,20 @@ class Mesh:
             await self._clock.sleep(self._interval_s / 10)
         if self._storage.identity.disk_id not in self._directory.fenced:
             self._vetted.set()
+
+    async def _admit_replicas(self) -> None:
+        """Any one peer may be the only one to know that this broker has gone back. But a dead one never answers."""
+
+        async def give_up() -> None:
+            await self._vetted.wait()
+            await self._clock.sleep(self._timeout_s)
+            tasks.cancel_scope.cancel()
+
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(give_up)
+            await self.guard.hear(self._links)
+            tasks.cancel_scope.cancel()
+        self.guard.admit_replicas()
 
     def _sessions(self) -> list[Session]:
         return [link.session for link in self._links.values() if link.session]

@@ -7,7 +7,9 @@ from msgspec.msgpack import Decoder
 
 from ...partitions.journal.metastore import Founding, Peer
 from ...partitions.journal.patches import Wanted
+from ...partitions.journal.progress import Progress, Sighting
 from ...partitions.raft.messages import Message
+from ...partitions.witnesses import Acknowledgement, LogEnd
 from ...protocol.cluster import Problem
 from ...protocol.features import FeatureNames
 from ...protocol.handshake import Unwelcome, Welcome
@@ -162,8 +164,22 @@ class Lost(_Frame, tag=8):
     version: int  # an asker whose configuration is older than this has been superseded itself
 
 
+class Advanced(_Frame, tag=30):
+    """How far the sender's data directory has got. It opens each session, and goes before each vote."""
+
+    progress: Progress
+
+
+class Recollection(_Frame, tag=31):
+    """What the sender remembers of the receiver, and where its own logs end. It follows the first Advanced."""
+
+    sightings: list[Sighting]
+    acknowledgements: list[Acknowledgement]
+    log_ends: list[LogEnd]
+
+
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
-_MemberFrame = Presence | Lost | Inquest | Inventory
+_MemberFrame = Presence | Lost | Inquest | Inventory | Advanced | Recollection
 Frame = _DiskFrame | _MemberFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

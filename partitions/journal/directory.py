@@ -18,6 +18,7 @@ from .segment import Segment
 SEGMENT_SUFFIX = ".log"
 SNAPSHOT_SUFFIX = ".snapshot"
 _UNFINISHED_SUFFIX = ".unfinished"
+_TRUNCATIONS_SUFFIX = ".truncations"  # of an empty file, which is named for their count
 _NAME = re.compile(r"([0-9]{20})(\.[a-z]+)")
 
 
@@ -107,6 +108,19 @@ class ReplicaDirectory:
             check_header(SNAPSHOT, file, path)
             size = file.size()
             return FrameReader(file, path, FILE_HEADER_BYTES, size, size).take(index, _STORED_SNAPSHOT)
+
+    def truncations(self) -> int:
+        return max(self.indexes(_TRUNCATIONS_SUFFIX), default=0)
+
+    def count_truncation(self) -> int:
+        """Gives the new count, once that is durable."""
+        count = self.truncations() + 1
+        if count == 1:
+            self._disk.open(self.path_of(count, _TRUNCATIONS_SUFFIX), create=True).close()
+        else:
+            self._disk.rename(self.path_of(count - 1, _TRUNCATIONS_SUFFIX), self.path_of(count, _TRUNCATIONS_SUFFIX))
+        self.sync()
+        return count
 
     def remove_before(self, start_index: int) -> None:
         """Remove, oldest first, what a log that starts at `start_index` has no use for."""

@@ -226,6 +226,7 @@ class Journal:
             raise ValueError(f"cannot truncate at {index}: entries up to {self._commit_index} are committed")
         if index > self._last_index:
             return
+        self._slot.truncations = self._directory.count_truncation()
         # The mark goes first, or a crash would leave a log that looks as if it had lost entries.
         self._slot.write_durably(Mark(self._start_index, index - 1, self._commit_index))
         # A segment goes with the entry that opened it, unless a snapshot has made its start final.

@@ -17,7 +17,7 @@ from .errors import Forgotten, StorageError, disk_failure
 from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
 from .metastore import ReplicaRow
 
-_FIELDS = struct.Struct("<QQQQQ20x")  # sequence, incarnation, then the mark
+_FIELDS = struct.Struct("<QQQQQQ12x")  # sequence, incarnation, the mark, and the count of truncations
 _COMMITS = struct.Struct("<Q")  # of the metastore. It lies in the header's padding.
 _COMMITS_OFFSET = 32
 _COPIES = (0, 1, 2)
@@ -38,6 +38,7 @@ class MarkSlot:
 
     def __init__(self, marks: "Marks", number: int, incarnation: int, mark: Mark, sequence: int, copy: int) -> None:
         self.mark = mark
+        self.truncations = 0  # of the log, ever. The replica's directory has a count too, which is never lower.
         self._marks = marks
         self._number = number
         self._incarnation = incarnation
@@ -50,7 +51,8 @@ class MarkSlot:
             copy = next(copy for copy in _COPIES if copy != self._synced and copy != self._syncing)
             self._sequence += 1
             self._newest = self._syncing  # a write that fails may leave its copy torn
-            self._marks.file.write(_offset(self._number, copy), _encode(self._sequence, self._incarnation, mark))
+            encoded = _encode(self._sequence, self._incarnation, mark, self.truncations)
+            self._marks.file.write(_offset(self._number, copy), encoded)
             self._newest = copy
             self.mark = mark
         self._marks.note_change(self)
@@ -73,6 +75,7 @@ class Marks:
         self.file = file
         self.failure: StorageError | None = None
         self.commits = 0  # the metastore had made at least this many when the file was last written
+        self.syncs = 0
         self._path = path
         self._slots: dict[int, MarkSlot] = {}
         self._changed: dict[MarkSlot, None] = {}
@@ -147,6 +150,7 @@ class Marks:
                 raise self.failure from error
             for slot in slots:
                 slot.end_sync()
+            self.syncs += 1
 
     def close(self) -> None:
         try:
@@ -163,15 +167,17 @@ class Marks:
             offset = _offset(row.slot, copy)
             data = contents[offset : offset + _COPY_BYTES]
             if len(data) == _COPY_BYTES and data == with_checksum(data[: _FIELDS.size]):
-                sequence, incarnation, *indexes = _FIELDS.unpack_from(data)
+                sequence, incarnation, *indexes, truncations = _FIELDS.unpack_from(data)
                 if incarnation == row.incarnation and sequence > newest:
                     newest = sequence
                     self._slots[row.slot] = MarkSlot(self, row.slot, incarnation, Mark(*indexes), sequence, copy)
+                    self._slots[row.slot].truncations = truncations
 
 
 def _offset(slot: int, copy: int) -> int:
     return _COPY_BYTES + slot * _SLOT_BYTES + copy * _COPY_BYTES  # the header is padded, so no copy spans two sectors
 
 
-def _encode(sequence: int, incarnation: int, mark: Mark) -> bytes:
-    return with_checksum(_FIELDS.pack(sequence, incarnation, mark.start_index, mark.last_index, mark.commit_index))
+def _encode(sequence: int, incarnation: int, mark: Mark, truncations: int = 0) -> bytes:
+    indexes = mark.start_index, mark.last_index, mark.commit_index
+    return with_checksum(_FIELDS.pack(sequence, incarnation, *indexes, truncations))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ...protocol.features import FeatureNames
 from ...protocol.ids import PartitionId
 from ..raft.entries import Member
+from .progress import Run, Sighting
 
 
 class Peer(Struct, frozen=True):
@@ -30,6 +31,9 @@ class Identity(Struct, frozen=True):
     fenced: tuple[str, ...] = ()  # the disk ids of brokers that have been removed
     commits: int = 0  # counts the metastore's. The marks file has a copy, which shows if the newest go missing.
     features: FeatureNames = ()  # those that are on in the cluster, as last known
+    runs: tuple[Run, ...] = ()  # the broker's latest starts
+    sightings: tuple[Sighting, ...] = ()  # of each data directory that a peer has run on
+    rollback: str | None = None  # how this directory is known to be an older copy, until it has taken a new disk id
 
 
 class ReplicaRow(Struct, frozen=True):

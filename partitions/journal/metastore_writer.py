@@ -37,7 +37,10 @@ Change = Amendment | ReplicaRow | Vote | Retirement
 
 
 class MetastoreWriter:
-    """Lives on the event loop. `identity` and `rows` show only what is durable."""
+    """Lives on the event loop. `identity` and `rows` show only what is durable.
+
+    `on_promise` is called after each commit that changes a row, before anyone who waits for that commit.
+    """
 
     def __init__(
         self, disk: Disk, metastore: Metastore, marks: Marks, identity: Identity, rows: Sequence[ReplicaRow]
@@ -45,6 +48,7 @@ class MetastoreWriter:
         self.identity = identity
         self.rows = {row.partition: row for row in rows}
         self.failure: StorageError | None = None
+        self.on_promise: Callable[[], None] = lambda: None
         self._disk = disk
         self._metastore = metastore
         self._marks = marks
@@ -124,6 +128,8 @@ class MetastoreWriter:
             return
         self.identity = identity
         self.rows.update(rows)
+        if rows:
+            self.on_promise()
         for done in callbacks:
             done()
         self._writing = False

@@ -60,6 +60,9 @@ class Recovery:
         directory = self._directory
         # A killed process leaves names that are visible and not yet durable, and what follows relies on them.
         directory.sync()
+        if directory.truncations() < self._slot.truncations:
+            # It may hold entries that a leader has since replaced, which the mark would pass off as committed.
+            raise Forgotten(f"{directory.path} is an older copy, from before its log was last truncated")
         saved = self._slot.mark
         snapshot_indexes = directory.indexes(SNAPSHOT_SUFFIX)
         stored = self._newest_snapshot(saved.start_index, snapshot_indexes)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ...protocol.features import FeatureNames
 from ...protocol.ids import PartitionId
+from ...protocol.limits import MIB
 from ..clock import Clock
 from ..disk import Disk, run_job
 from ..raft.entries import Entry, Member, Snapshot
@@ -25,12 +26,14 @@ from .marks import Mark, Marks
 from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
 from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
 from .names import MARKS, REPLICAS
+from .progress import MAX_RUNS, Progress, Run, Sighting
 from .recovery import Recovery
 from .shelf import Aside, Shelf, name_of, parse_name
 from .sidecars import Sidecars
 
 _MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
 _CREATION_JOBS = 8  # a file system commits syncs that overlap together
+_MIN_FREE_BYTES = 1 * MIB  # for a commit that can be done without, since one that fails stops the broker
 
 
 class NewReplica(Struct, frozen=True):
@@ -43,13 +46,15 @@ class NewReplica(Struct, frozen=True):
 class Storage:
     """Made by `open`. A replica exists from the commit of its row until the commit of its retirement.
 
-    A metastore that is missing, damaged or behind may have lost any vote. The directory then takes a new disk id, which
-    makes every replica that it held a stranger, and their files are set aside. `amnesia` says why, until a restart.
+    A metastore that is missing, damaged, behind or an older copy may have lost any vote. The directory then takes a new
+    disk id, which makes every replica that it held a stranger, and their files are set aside. `amnesia` says why, until
+    a restart.
     """
 
     def __init__(self, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> None:
         self.amnesia: str | None = None
         self._disk = disk
+        self._root = root
         self._metastore = metastore
         self._files = FileCache(disk)
         self._sidecars = Sidecars(disk)
@@ -68,11 +73,12 @@ class Storage:
             strays = [name for name in names if name not in known and name not in unfinished]
             self._orphans = [name for name in strays if shelf.has_entries(name)]
             self.strays = [shelf.path / name for name in strays if name not in self._orphans]
-            if identity is not None and self._is_behind(identity, rows):
-                self.amnesia = f"the metastore in {root} has lost its newest changes"
+            if identity is not None and (identity.rollback or self._is_behind(identity, rows)):
+                self.amnesia = identity.rollback or f"the metastore in {root} has lost its newest changes"
                 shelf.set_aside([name for name, row in known.items() if not row.retired])
                 rows = [replace(row, retired=True) for row in rows]
-                identity = replace(identity, disk_id=disk_id, commits=max(identity.commits, self._marks.commits))
+                commits = max(identity.commits, self._marks.commits)
+                identity = replace(identity, disk_id=disk_id, commits=commits, rollback=None)
                 metastore.save(identity, rows)
             elif identity is None:
                 identity = Identity(broker, disk_id, commits=self._marks.commits)
@@ -83,6 +89,7 @@ class Storage:
             elif self._orphans or shelf.aside:  # they stay as they are for now, in case the metastore is put back
                 self.amnesia = self.amnesia or f"{root} holds replicas, and its metastore is missing"
             cleanup.pop_all()
+        self.is_new = identity.disk_id == disk_id  # so it has promised nothing to anyone
         self._writer = MetastoreWriter(disk, metastore, self._marks, identity, rows)
 
     @classmethod
@@ -103,6 +110,35 @@ class Storage:
     def aside(self) -> list[Aside]:
         """Copies that no replica owns any more. Any may be the last of its records, so none is ever deleted."""
         return self._shelf.aside
+
+    @property
+    def progress(self) -> Progress:
+        identity = self.identity
+        return Progress(identity.disk_id, identity.runs, identity.commits)
+
+    @property
+    def log_changes(self) -> int:
+        """It rises whenever any replica's log has changed."""
+        return self._marks.syncs
+
+    def on_promise(self, callback: Callable[[], None]) -> None:
+        """Call it once a term, a vote or a new replica is durable, and before any message that rests on that."""
+        self._writer.on_promise = callback
+
+    async def save_progress(self, sightings: tuple[Sighting, ...], new_run_id: int | None = None) -> None:
+        """One more commit, unless the disk is full."""
+
+        def amend(identity: Identity) -> Identity:
+            runs = identity.runs if new_run_id is None else (*identity.runs, Run(new_run_id, identity.commits))
+            return replace(identity, runs=runs[-MAX_RUNS:], sightings=sightings)
+
+        with suppress(OSError):  # of the measurement
+            if (await run_job(self._disk, partial(self._disk.space, self._root)))[0] >= _MIN_FREE_BYTES:
+                await self._writer.commit([Amendment(amend)])
+
+    async def save_rollback(self, reason: str) -> None:
+        """The next `open` takes a new disk id."""
+        await self._writer.commit([Amendment(partial(replace, rollback=reason))])
 
     async def save_founding(
         self, founding: Founding, peers: tuple[Peer, ...] = (), features: FeatureNames = ()

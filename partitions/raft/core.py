@@ -119,6 +119,17 @@ class Raft:
         """While it is, hand leadership to a voter that is not, and take it only by an election."""
         self.state.impaired = impaired
 
+    def defer_to(self, broker: int, last_term: int, last_index: int) -> None:
+        """After a restart: help to elect nobody whose log is behind this one of a peer's, while that peer is in touch.
+
+        This replica may have held those entries and lost them, with no peer to say so: a leader acknowledges to none.
+        Most likely it never had them, so a peer that fails to win holds up elections only for a while.
+        """
+        state = self.state
+        if broker not in state.unreachable and (last_term, last_index) > (self.log.last_term, self.log.last_index):
+            state.peer_logs[broker] = last_term, last_index
+            state.defer_until_s = state.now_s + state.settings.stall_s
+
     def seize(self, version: int) -> None:
         """Become the only voter without anyone's consent. This is not Raft: what only the others hold is lost.
 
@@ -156,6 +167,7 @@ class Raft:
     def peer_lost(self, broker: int, heard_at_s: float) -> None:
         """Messages to and from the broker may have been lost, and none gets through until `peer_returned`."""
         self.state.unreachable.add(broker)
+        self.state.peer_logs.pop(broker, None)
         self.state.lost = {member for member in self.state.lost if member.broker != broker}  # it will say so again
         self.role.on_peer_lost(broker, heard_at_s)
 

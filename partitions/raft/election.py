@@ -64,4 +64,4 @@ def deserves_vote(state: ReplicaState, candidate: Member, request: RequestVote) 
 
 def log_is_fresh(state: ReplicaState, request: RequestVote) -> bool:
     """Every committed entry is on a majority, so this check alone keeps them all in every later leader's log."""
-    return (request.last_term, request.last_index) >= (state.log.last_term, state.log.last_index)
+    return (request.last_term, request.last_index) >= state.required_log

@@ -19,6 +19,10 @@ _index_of = attrgetter("index")
 _term_of = attrgetter("term")
 
 
+class LostEntries(Exception):
+    """The leader's message shows that this replica, or a majority of the others, has lost what it acknowledged."""
+
+
 class RaftLog:
     def __init__(
         self, terms: Sequence[TermStart], commit_index: int, configuration: Configuration, tail: Sequence[Entry]

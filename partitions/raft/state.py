@@ -38,6 +38,8 @@ class ReplicaState:
         self.priorities: tuple[int, ...] = ()  # brokers, with the preferred leader first
         self.unreachable: set[int] = set()  # brokers
         self.lost: set[Member] = set()  # their own brokers have said that these will never speak again
+        self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.defer_to`.
+        self.defer_until_s = -math.inf
         self.allowance = Allowance()
         self.catch_up_at_s = math.inf  # when the first follower that waits for the allowance may go on
         self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
@@ -58,7 +60,14 @@ class ReplicaState:
 
     @property
     def willing_to_lead(self) -> bool:
-        return not self.retiring and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
+        able = not self.retiring and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
+        return able and self.required_log == (self.log.last_term, self.log.last_index)
+
+    @property
+    def required_log(self) -> tuple[int, int]:
+        """The last term and index that a candidate must have reached, for this replica's vote."""
+        own = self.log.last_term, self.log.last_index
+        return max([own, *self.peer_logs.values()]) if self.now_s < self.defer_until_s else own
 
     def rank(self, member: Member) -> int:
         """0 is the highest priority."""

@@ -36,6 +36,7 @@ class Machine:
         self.broker = None
         self.stopping = False
         self.wiped = False  # it has, at some time, lost what was durable
+        self.started_at_s = 0.0
         self.exited = trio.Event()
         self.exited.set()
         self._cluster = cluster
@@ -72,6 +73,7 @@ class Machine:
             return
         cluster, random = self._cluster, self._random
         cluster.trace.note("start", self.id)
+        self.started_at_s = cluster.now_s
         self.process, self._scope, self._jobs = Process(), trio.CancelScope(), {}
         self._injected_before, self.stopping = self.disk.injected, False
         self._port = Port(cluster.network, self.id, self.process)
@@ -141,6 +143,9 @@ class Machine:
             exited.set()
         if process.alive:
             self.kill()
+            if broker.start_again:
+                self._cluster.trace.count("rollback detected", self.id)
+                self.start()
 
     def _submit(self, process, jobs, run, done):
         if not process.alive:

@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from quorumlog.broker.groups import state as groups_state
 from quorumlog.broker.groups.coordinator import Coordinator
+from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.rollback import RollbackGuard
 from quorumlog.broker.system import SystemPartition
 from quorumlog.gateway.client.groups.holdings import Holdings
 from quorumlog.partitions.journal.directory import ReplicaDirectory
@@ -65,6 +67,9 @@ BUGS = {
         "self.role.on_peer_dead(broker)",
         "[self.member_lost(it) for it in self.log.configuration.voters if it.broker == broker]",
     ),
+    "copy-passes-for-the-original": Bug(RollbackGuard.on_recollection, "frame.sightings", "()"),
+    "acknowledgements-not-remembered": Bug(Mesh.received, "self.guard.note_accepted(peer, frame)", "pass"),
+    "replicas-start-before-peers-are-heard": Bug(Mesh._admit_replicas, "await self.guard.hear(self._links)", "pass"),
     "dropped-member-commits": Bug(
         groups_state._refuse_commit,
         "unknown_member(commit.group)",

@@ -4,6 +4,7 @@ import math
 
 from ..election import can_take_over, election_timeout_s, may_stand, stagger_s
 from ..entries import Member
+from ..log import LostEntries
 from ..messages import (
     FROM_LEADER,
     AppendAccepted,
@@ -115,6 +116,7 @@ class FollowerRole(Role):
     def _on_append(self, leader: Member, append: AppendEntries) -> None:
         log = self.state.log
         # What has committed here is in every later leader's log, even if it has been compacted out of ours.
+        self._check_committed(append.previous_index, append.previous_term)
         if append.previous_index > log.commit_index and log.term_at(append.previous_index) != append.previous_term:
             hint_index = max(log.last_possible_match(append.previous_index - 1, append.previous_term), log.commit_index)
             hint_term = log.term_at(hint_index)
@@ -123,7 +125,9 @@ class FollowerRole(Role):
             return
         # Cut only at a real conflict: a late copy of an old append must not take back entries that came after it.
         for offset, entry in enumerate(append.entries):
-            if entry.index > log.commit_index and log.term_at(entry.index) != entry.term:
+            if entry.index <= log.commit_index:
+                self._check_committed(entry.index, entry.term)
+            elif log.term_at(entry.index) != entry.term:
                 if entry.index <= log.last_index:
                     log.truncate(entry.index)
                 log.append(append.entries[offset:])
@@ -134,6 +138,8 @@ class FollowerRole(Role):
     def _on_heartbeat(self, leader: Member, heartbeat: Heartbeat) -> None:
         state = self.state
         self._vouched = heartbeat.vouch
+        if heartbeat.commit_index > (last_index := state.log.last_index):
+            raise LostEntries(f"it acknowledged index {heartbeat.commit_index}, and its log ends at index {last_index}")
         state.log.commit(heartbeat.commit_index)
         self._declined = not can_take_over(state)
         echo = heartbeat.round, heartbeat.sent_at_s
@@ -141,6 +147,7 @@ class FollowerRole(Role):
 
     def _on_snapshot_chunk(self, leader: Member, chunk: InstallSnapshot) -> None:
         log = self.state.log
+        self._check_committed(chunk.last_index, chunk.last_term)
         if chunk.last_index > log.commit_index and log.term_at(chunk.last_index) != chunk.last_term:
             snapshot = self._snapshot.add(chunk)
             if snapshot is None:
@@ -150,6 +157,12 @@ class FollowerRole(Role):
             log.replace(snapshot)
         self._matched(chunk.last_index)
         self._learn_commit(chunk.last_index)
+
+    def _check_committed(self, index: int, leader_term: int) -> None:
+        """The term at the log's start is left out: recovery may have had to guess it."""
+        log = self.state.log
+        if log.start_index < index <= log.commit_index and log.term_at(index) != leader_term:
+            raise LostEntries(f"it has committed an entry at index {index}, and its leader was elected without it")
 
     def _matched(self, index: int) -> None:
         """The leader awaits an answer. It gets one now if the disk allows, and otherwise when the write finishes."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from quorumlog.broker.catalog.machine import CatalogMachine
+from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.partitions.journal.errors import Damaged, StorageError
 from quorumlog.partitions.journal.frames import BadSector
 from quorumlog.partitions.journal.incarnations import version_on
@@ -21,6 +22,7 @@ from .history import History
 from .ledger import Ledger
 from .links import watching_links
 from .promises import Promises
+from .suspects import Suspects
 from .violation import Violation
 from .watch import ReplicaWatch
 
@@ -31,6 +33,7 @@ class Referee:
         self.ledgers = {}  # by partition
         self.groups = WatchedGroups(self.ledgers, cluster.trace)
         self.lost = set()  # (partition, member) of each replica whose files a fault has taken
+        self.suspects = Suspects(cluster)
         self._system_machines = {CATALOG: CatalogMachine(), GROUPS: self.groups}
         self._cluster = cluster
         self._promises = {}  # by (partition, member)
@@ -42,6 +45,7 @@ class Referee:
         with (
             watching_damage(self._cluster),
             watching_links(),
+            self._watching_frames(),
             _after(Partition, "__init__", lambda partition, _: self._opened(partition)),
             _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
             _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
@@ -75,8 +79,21 @@ class Referee:
         if isinstance(error, Damaged) or not (machine.disk_has_failed or machine.stopping or machine.removed):
             raise Violation("a crash damages nothing", f"broker {machine.id}: {error!r}") from error
 
+    def _watching_frames(self):
+        received = Mesh.received
+
+        def observed(mesh, peer, frame):
+            if peer in mesh._directory.known:
+                self.suspects.note_received(mesh._clock.process, peer, frame)
+            received(mesh, peer, frame)
+
+        return patch.object(Mesh, "received", observed)
+
     def _opened(self, partition):
-        if not partition.host.clock.process.alive:
+        process, before = partition.host.clock.process, self._watches[partition.id].get(partition.me)
+        if process.alive:
+            self.suspects.judge(partition, before._raft.log.durable_index if before else 0)
+        if not process.alive:
             return
         if (ledger := self.ledgers.get(partition.id)) is None:
             machine = self._system_machines.get(partition.id)

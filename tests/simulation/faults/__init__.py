@@ -3,7 +3,7 @@
 Faults overlap. One that ends a process need not start it again, since the scenario does that.
 """
 
-from . import ambushes, disks, links, memory, processes, rot, wipes
+from . import ambushes, disks, links, memory, processes, rollbacks, rot, wipes
 
 # With how often each is drawn, in a run that has it at all.
 FAULTS = {
@@ -27,6 +27,8 @@ FAULTS = {
     rot.rot: 4,
     memory.fill_pool: 2,
     wipes.wipe: 4,
+    wipes.cut_power_and_tail: 2,
+    rollbacks.roll_back: 2,
     ambushes.ambush: 5,
     ambushes.depose_each_leader: 2,
     ambushes.wake_deposed_leader: 2,
@@ -38,6 +40,7 @@ _THEMES = [
     [ambushes.depose_each_leader],
     [ambushes.ambush],
     [wipes.wipe, ambushes.ambush],
+    [rollbacks.roll_back, wipes.cut_power_and_tail, links.isolate, processes.crash],
     [ambushes.wake_deposed_leader],
     [disks.crash_in_job, disks.fail_operation, processes.crash_all],
     [rot.rot, processes.crash],

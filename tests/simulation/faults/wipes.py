@@ -3,11 +3,14 @@
 The fault model is one loss at a time, and never of a partition's only voter.
 """
 
+from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import PurePath
 
 from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
+from quorumlog.partitions.journal.frames import FrameReader, InMemory, Rot
 from quorumlog.partitions.journal.shelf import name_of
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.protocol.ids import CATALOG
@@ -21,30 +24,39 @@ async def wipe(world):
     earlier, life = remember_metastore(machine), machine.disk.life
     if kind == "newest commits":
         await world.sleep(0.5, 3)
-    if not world.clients or not machine.node or machine.disk.life != life or not _may_lose(world.cluster, machine):
+    if not world.clients or not machine.node or machine.disk.life != life or not may_lose(world.cluster, machine):
         return
     if kind in ("directory", "tail"):
         rows = [row for row in machine.metastore._rows.values() if not row.retired]
-        partition = random.choice(rows).partition
-        if kind == "directory":
-            lose_directory(world.cluster, machine, partition)
-        elif machine.id in world.cluster.replicas(partition):  # until it has recovered from a power cut, its mark lags
-            lose_tail(world.cluster, machine, partition)
+        (lose_directory if kind == "directory" else lose_tail)(world.cluster, machine, random.choice(rows).partition)
     elif kind != "newest commits":
         {"disk": lose_disk, "metastore": lose_metastore, "marks": lose_marks}[kind](world.cluster, machine)
     elif earlier[0] and earlier[0].founding and not machine.disk_has_failed:
         lose_newest_commits(world.cluster, machine, earlier)
 
 
+async def cut_power_and_tail(world):
+    """Aimed at the entries that the mark has yet to cover."""
+    cluster, machine = world.cluster, world.cluster[world.random.choice(world.cluster.brokers)]
+
+    def just_written():
+        replicas = machine.node.mesh.running() if machine.node and may_lose(cluster, machine) else []
+        return [it.id for it in replicas if it.journal._slot in it.journal._slot._marks._changed]
+
+    if world.clients:
+        partition = world.random.choice(await cluster.until(just_written, within_s=float("inf")))
+        lose_unmarked_tail(cluster, machine, partition, entries=world.random.choice([1, 1, 2, 3]))
+
+
 def lose_disk(cluster, machine):
-    _begin(cluster, machine, "disk")
+    begin_loss(cluster, machine, "disk")
     machine.disk._root = _Directory()
     machine.metastore.set_aside()
     machine.key_indexes.images.clear()
 
 
 def lose_metastore(cluster, machine):
-    _begin(cluster, machine, "metastore")
+    begin_loss(cluster, machine, "metastore")
     machine.metastore.set_aside()
 
 
@@ -55,17 +67,17 @@ def remember_metastore(machine):
 def lose_newest_commits(cluster, machine, earlier):
     """As when SQLite's write-ahead log is deleted. `earlier` is from `remember_metastore`."""
     if earlier[0] != machine.metastore._identity:
-        _begin(cluster, machine, "newest commits")
+        begin_loss(cluster, machine, "newest commits")
         machine.metastore._identity, machine.metastore._rows = earlier
 
 
 def lose_marks(cluster, machine):
-    _begin(cluster, machine, "marks")
+    begin_loss(cluster, machine, "marks")
     machine.disk.overwrite(PurePath(machine.settings.data, "marks"), b"")
 
 
 def lose_directory(cluster, machine, partition):
-    _begin(cluster, machine, "directory", partition)
+    begin_loss(cluster, machine, "directory", partition)
     shelf = machine.disk._find(PurePath(machine.settings.data, "replicas"), _Directory)
     shelf.change({name_of(machine.metastore.row(partition)): None})
     shelf.sync()
@@ -73,29 +85,55 @@ def lose_directory(cluster, machine, partition):
 
 def lose_tail(cluster, machine, partition):
     """The second half of the last segment that holds anything."""
-    _begin(cluster, machine, "tail", partition)
-    directory = PurePath(machine.settings.data, "replicas", name_of(machine.metastore.row(partition)))
-    files = machine.disk.files(directory.parent).items()
-    segments = [(path, data) for path, data in files if path.parent == directory and path.suffix == SEGMENT_SUFFIX]
-    for path, data in [(path, data) for path, data in segments if len(data) > FILE_HEADER_BYTES][-1:]:
+    suspect_log(cluster, machine, partition)
+    begin_loss(cluster, machine, "tail", partition)
+    for path, data in _segments_with_entries(machine, partition)[-1:]:
         machine.disk.overwrite(path, data[: max(FILE_HEADER_BYTES, len(data) // 2)])
 
 
-def _begin(cluster, machine, what, partition=None):
+def lose_unmarked_tail(cluster, machine, partition, entries):
+    """A power cut takes every mark that was not synced, and the last few entries are then lost too."""
+    machine.disk.inode(PurePath(machine.settings.data, "marks")).dirty.clear()
+    machine.cut_power()
+    suspect_log(cluster, machine, partition)
+    begin_loss(cluster, machine, "unmarked tail", partition)
+    for path, data in _segments_with_entries(machine, partition)[-1:]:
+        starts, frames = [FILE_HEADER_BYTES], FrameReader(InMemory(data), path, FILE_HEADER_BYTES, len(data), len(data))
+        with suppress(Rot):
+            for index in count(int(path.stem)):
+                starts.append(starts[-1] + len(frames.take_whole(index)))
+        machine.disk.overwrite(path, data[: starts[-entries - 1 :][0]])
+
+
+def suspect_log(cluster, machine, partition):
+    """Until a replica has recovered from a power cut its mark may lag, and then only a peer can tell a loss."""
+    if machine.id not in cluster.replicas(partition):
+        member = Member(machine.id, machine.metastore.row(partition).incarnation)
+        cluster.referee.suspects.add_log(partition, member, partial(lose_directory, cluster, machine, partition))
+
+
+def _segments_with_entries(machine, partition):
+    directory = PurePath(machine.settings.data, "replicas", name_of(machine.metastore.row(partition)))
+    files = machine.disk.files(directory.parent).items()
+    segments = [(path, data) for path, data in files if path.parent == directory and path.suffix == SEGMENT_SUFFIX]
+    return [(path, data) for path, data in segments if len(data) > FILE_HEADER_BYTES]
+
+
+def begin_loss(cluster, machine, what, partition=None):
     machine.kill()
     cluster.trace.count(f"{what} lost", machine.id, partition)
     machine.wiped = True
     for row in machine.metastore._rows.values():
         if partition in (None, row.partition):
             cluster.referee.lost.add((row.partition, Member(machine.id, row.incarnation)))
-    # The marks are what tells a loss from a torn write. They reach the disk within 100 ms, and that has passed.
+    # The marks are what tells a loss from a torn write. All that were written have reached the disk by now.
     marks = PurePath(machine.settings.data, "marks")
     machine.disk.overwrite(marks, machine.disk.files()[marks])
     if len(cluster.brokers) != len(cluster.machines):
         cluster.point_at_others(machine)
 
 
-def _may_lose(cluster, machine):
+def may_lose(cluster, machine):
     referee = cluster.referee
     state = referee.ledgers[CATALOG].machine.state
     if any(each.id not in state.brokers or state.brokers[each.id].disk_id != each.disk_id for each in cluster.members):

@@ -1,0 +1,162 @@
+"""Finds out that a broker has gone back in time, which it cannot tell from its own disk. See docs/raft.md.
+
+Each broker tells its peers how far its data directory has got, and they save that. Each also keeps in memory what its
+peers' replicas last acknowledged to it. Every session opens with both, before any message of Raft's.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any
+
+from ...partitions.clock import Clock
+from ...partitions.doorbell import Doorbell
+from ...partitions.journal.storage import Storage
+from ...partitions.raft.election import may_stand
+from ...partitions.raft.messages import AppendAccepted
+from ...partitions.supervisor import Supervisor
+from ...partitions.witnesses import Acknowledgement, LogEnd, Witnesses
+from ...protocol.features import Feature
+from ...protocol.ids import PartitionId
+from .session import Session
+from .wire import Addressed, Advanced, Recollection
+
+_IDLE_TIMEOUTS = 60  # between advances of a broker that writes nothing. One that writes advances every timeout.
+
+logger = logging.getLogger(__name__)
+
+
+class RollbackGuard:
+    """`rollback` says how this broker is known to have gone back. `on_rollback` is called once, when it is set."""
+
+    def __init__(self, storage: Storage, replicas: Mapping[PartitionId, Supervisor[Any, Any]]) -> None:
+        self.witnesses = Witnesses()
+        self.rollback: str | None = None
+        self.on_rollback: Callable[[], None] = lambda: None
+        self.ignored: set[int] = set()  # peers that have gone back, for the rest of their sessions
+        self._storage = storage
+        self._replicas = replicas
+        self._sessions: dict[int, Session] = {}  # with peers that have the feature
+        self._heard: set[int] = set()  # peers, since this broker started
+        self._sightings = {seen.disk_id: seen for seen in storage.identity.sightings}
+        self._received: defaultdict[int, dict[PartitionId, Addressed]] = defaultdict(dict)  # each peer's newest ack
+        self._save_soon = Doorbell()
+        self._news = Doorbell()
+        storage.on_promise(self._announce)
+        if storage.is_new:
+            self.witnesses.heard.set()
+
+    async def begin_run(self, random: Random) -> None:
+        """Before the first session."""
+        await self._storage.save_progress(self._storage.identity.sightings, new_run_id=random.getrandbits(63))
+
+    async def hear(self, peers: Mapping[int, object]) -> None:
+        """Returns once each of the peers has said what it remembers."""
+        while not self._heard.issuperset(peers):
+            await self._news.wait()
+
+    def admit_replicas(self) -> None:
+        if self.rollback is None:
+            self.witnesses.heard.set()
+
+    async def run(self, clock: Clock, timeout_s: float) -> None:
+        """Advances the count of commits as time passes, so that a copy of a running broker falls behind it."""
+        storage = self._storage
+        advanced_at_s, log_changes = clock.now(), storage.log_changes
+        while True:
+            with clock.move_on_after(timeout_s):
+                await self._save_soon.wait()
+            interval_s = timeout_s if storage.log_changes != log_changes else _IDLE_TIMEOUTS * timeout_s
+            if clock.now() - advanced_at_s >= interval_s:
+                advanced_at_s, log_changes = clock.now(), storage.log_changes
+                await storage.save_progress(tuple(self._sightings.values()))
+                self._announce()
+                self._drop_acknowledgements_of_deleted_replicas()
+            else:
+                await self.save_sightings()
+
+    async def save_sightings(self) -> None:
+        """This commit is not announced, or two brokers would keep each other saving for ever."""
+        if (sightings := tuple(self._sightings.values())) != self._storage.identity.sightings:
+            await self._storage.save_progress(sightings)
+
+    # For the mesh.
+
+    def peer_returned(self, peer: int, session: Session) -> None:
+        if Feature.ROLLBACK_DETECTION not in session.control.features:
+            self._note_heard(peer)
+            return
+        self._sessions[peer] = session
+        session.send(Advanced(self._storage.progress))
+        sightings = [seen for seen in self._sightings.values() if seen.broker == peer]
+        acknowledgements = list(map(_acknowledgement, self._received[peer].values()))
+        session.send(Recollection(sightings, acknowledgements, self._log_ends(peer)))
+
+    def peer_lost(self, peer: int) -> None:
+        self._sessions.pop(peer, None)
+        self.ignored.discard(peer)
+        self.witnesses.log_ends.pop(peer, None)
+        self._save_soon.ring()
+
+    def note_accepted(self, peer: int, frame: Addressed) -> None:
+        """For each AppendAccepted. A replica's acknowledgements only rise, and one connection carries them in order."""
+        self._received[peer][frame.partition] = frame
+
+    def on_advanced(self, peer: int, frame: Advanced) -> None:
+        progress = frame.progress
+        before, now = self._sightings.get(progress.disk_id), progress.sighting(peer)
+        if before and progress.contradicts(before):
+            logger.error("broker %d runs on an older copy of its data directory, and is told so", peer)
+            self.ignored.add(peer)
+            return
+        self._sightings[progress.disk_id] = now
+        if before is None or before.run_id != now.run_id:
+            self._save_soon.ring()
+
+    def on_recollection(self, peer: int, frame: Recollection) -> None:
+        if any(map(self._storage.progress.contradicts, frame.sightings)):
+            self._give_up(peer)
+            return
+        self.witnesses.acknowledgements[peer] = {it.partition: it for it in frame.acknowledgements}
+        if peer not in self._heard:
+            self.witnesses.log_ends[peer] = {it.partition: it for it in frame.log_ends}
+        for supervisor in self._replicas.values():
+            if running := supervisor.running:
+                running.post(running.face_witnesses)
+        self._note_heard(peer)
+
+    def _give_up(self, peer: int) -> None:
+        if self.rollback is None:
+            self.rollback = f"broker {peer} has seen this data directory in a later state, so it is an older copy"
+            for supervisor in self._replicas.values():
+                supervisor.stop()
+            self.on_rollback()
+
+    def _note_heard(self, peer: int) -> None:
+        self._heard.add(peer)
+        self._news.ring()
+
+    def _announce(self) -> None:
+        for session in self._sessions.values():
+            session.send(Advanced(self._storage.progress))
+
+    def _log_ends(self, peer: int) -> list[LogEnd]:
+        """Of the replicas here that could win the peer's vote."""
+        ends = []
+        for partition, supervisor in self._replicas.items():
+            if (running := supervisor.running) and may_stand(running.raft.state):
+                log = running.raft.log
+                if any(member.broker == peer for member in log.configuration.members):
+                    ends.append(LogEnd(partition, log.last_term, log.last_index))
+        return ends
+
+    def _drop_acknowledgements_of_deleted_replicas(self) -> None:
+        for received in self._received.values():
+            for partition in received.keys() - self._replicas.keys():
+                del received[partition]
+
+
+def _acknowledgement(frame: Addressed) -> Acknowledgement:
+    assert isinstance(frame.message, AppendAccepted)
+    return Acknowledgement(frame.partition, frame.sender_incarnation, frame.message.term, frame.message.match_index)
