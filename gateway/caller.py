@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from ..config.credentials import Credentials
 from ..config.grants import Grant, Right
 from ..protocol.replies import Code, Failure, Reply, Respond
-from ..protocol.requests import Append, Fetch, Locate, Request
+from ..protocol.requests import Fetch, Locate, Request
 from .router import Routed, Router
-from .rules import RULES, Rights, view_for
+from .rules import RULES, Rights
+from .views import view_for
 
 _WITHDRAWN = Failure(Code.UNAUTHENTICATED, "the token has been taken out of the brokers' token file")
 
@@ -68,8 +69,8 @@ class TokenCaller(Caller):
             request = replace(request, create=False)
         if isinstance(request, Fetch) and request.wait:
             respond = partial(self._push, request, respond)
-        elif not grant.monitors and not isinstance(request, Append):
-            respond = partial(_respond_with_view, grant, respond)
+        elif not grant.rules_cluster:
+            respond = partial(_respond_with_view, Rights(grant, self._router.backend.topic_name), request, respond)
         return super().route(request, respond)
 
     def _push(self, request: Fetch, respond: Respond, reply: Reply) -> None:
@@ -89,5 +90,5 @@ class TokenCaller(Caller):
         return keyring.grants.get(self._key) if keyring else None
 
 
-def _respond_with_view(grant: Grant, respond: Respond, reply: Reply) -> None:
-    respond(view_for(grant, reply))
+def _respond_with_view(rights: Rights, request: Request, respond: Respond, reply: Reply) -> None:
+    respond(view_for(rights, request, reply))

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ..config.grants import EVERYTHING, Grant, Right
 from ..protocol import requests
 from ..protocol.ids import CATALOG
-from ..protocol.replies import Code, Failure, Groups, Layout, Reply, Status, Topics
+from ..protocol.replies import Code, Failure
 
 _MAX_QUOTED_CHARACTERS = 255
-_WITHHELD = "a token with monitor = true sees more"
 
 
 class Rights(Struct, frozen=True):
@@ -21,18 +19,20 @@ class Rights(Struct, frozen=True):
     grant: Grant
     topic_name: Callable[[str], str | Failure]
 
-    def on_name(self, right: Right | None, topic: str) -> Failure | None:
-        """A right of None asks for any."""
+    def on_name(self, right: Right | None, topic: str, called: str | None = None) -> Failure | None:
+        """A right of None asks for any. `called` stands in for a name that the caller must not learn."""
         if self.grant.allows(right, topic) if right else self.grant.sees(topic):
             return None
         cure = f"add it to the token's `{right}`" if right else "add it to the token's `read`, `write` or `admin`"
-        return self._refuse(f"has no {f'{right} ' if right else ''}right on topic", topic, cure)
+        return self._refuse(f"has no {f'{right} ' if right else ''}right on topic", called or topic, cure)
 
     def on_id(self, right: Right | None, topic_id: str) -> Failure | None:
         if topic_id == CATALOG.topic_id:
             return cluster_admin(self, None)
         name = self.topic_name(topic_id)
-        return self.on_name(right, name) if isinstance(name, str) else name
+        if not isinstance(name, str):
+            return name
+        return self.on_name(right, name, called=None if self.grant.sees(name) else "with that id")
 
     def on_group(self, group: str) -> Failure | None:
         if self.grant.may_use(group):
@@ -49,7 +49,7 @@ Rule = Callable[[Rights, Any], Failure | None]
 
 
 def any_token(rights: Rights, request: object) -> None:
-    """If the reply names topics or groups, `view_for` must cut it down."""
+    """If the reply names topics or groups, `views` must cut it down."""
 
 
 def cluster_admin(rights: Rights, request: object) -> Failure:
@@ -138,20 +138,3 @@ RULES: dict[type, Rule] = {
     requests.CancelMoves: cluster_admin,
     requests.ForceRecover: cluster_admin,
 }
-
-
-def view_for(grant: Grant, reply: Reply) -> Reply:
-    """Cuts a listing down to what its caller may see."""
-    match reply:
-        case Topics(topics):
-            return Topics([topic for topic in topics if grant.sees(topic.name)])
-        case Groups(groups):
-            return Groups([group for group in groups if grant.may_use(group.name)])
-        case Layout():
-            return replace(reply, topics=[topic for topic in reply.topics if grant.sees(topic.name)])
-        case Status(status):
-            partitions = [it for it in status.partitions if grant.sees(it.topic)]
-            # Their words name topics and paths.
-            problems = [replace(it, message=it.kind.replace("_", " "), cure=_WITHHELD) for it in status.problems]
-            return Status(replace(status, partitions=partitions, problems=problems))
-    return reply

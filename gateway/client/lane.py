@@ -11,7 +11,7 @@ from functools import partial
 
 from ...protocol.batch import MAX_EPOCH, Envelope, Kind, Sifted, next_sequence, options_of
 from ...protocol.columns import Columns
-from ...protocol.errors import OutcomeUnknown, PositionConflict, QuorumlogError, Rejected
+from ...protocol.errors import WITHHELD_VERSION, OutcomeUnknown, PositionConflict, QuorumlogError, Rejected
 from ...protocol.limits import KIB, MIB, REMEMBERED_BATCHES
 from ...protocol.records import Ack
 from ...protocol.replies import Appended, Code, Failure, Reply
@@ -95,6 +95,10 @@ class Lane:
         options, actual = options_of(Envelope.of(flight.batch), flight.batch), int(reply.reason)
         if options.expected_position not in (None, reply.position):
             found = f"its next position is {actual}, not {options.expected_position}"
+        elif actual == WITHHELD_VERSION:
+            found = (
+                f"key {options.key!r:.100} is not at version {options.expected_version}, and this token may not read"
+            )
         else:
             found = f"key {options.key!r:.100} is at version {actual}, not {options.expected_version}"
         return PositionConflict(f"not written to {self}: {found}; read what is new, and decide again", actual)

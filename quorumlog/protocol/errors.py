@@ -2,6 +2,8 @@
 
 from .records import Event
 
+WITHHELD_VERSION = -1  # not None, which as the next append's `expected_version` would drop the condition
+
 
 class QuorumlogError(Exception):
     """The base of every error that Quorumlog raises."""
@@ -59,7 +61,10 @@ class Forbidden(Rejected):
 
 
 class PositionConflict(QuorumlogError):
-    """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written."""
+    """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written.
+
+    A token that may not read the topic is not told the version, and gets -1.
+    """
 
     def __init__(self, message: str, actual: int) -> None:
         super().__init__(message, actual)

@@ -1,22 +1,86 @@
-"""Which partitions a Kafka consumer holds. They are only in its share's data, so that it may commit for any."""
+"""What Kafka's consumers tell each other through their group: each one's offer (its subscription) and share.
+
+Which partitions a member holds is only in its share's data, so that it may commit for any.
+"""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 KAFKA_CONSUMER = "consumer"  # the kind of its group
 
-_VERSION_AND_COUNT, _INT16, _INT32 = struct.Struct(">hI"), struct.Struct(">H"), struct.Struct(">I")
+_UINT16, _UINT32 = struct.Struct(">H"), struct.Struct(">I")
+_NULL = b"\xff\xff\xff\xff"
+_NONSENSE = struct.error, UnicodeDecodeError  # a member can send anything
+
+_Held = tuple[str, tuple[int, ...]]  # a topic's name, and numbers of its partitions
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data, self._at = data, 0
+
+    def number(self, kind: struct.Struct) -> int:
+        return int.from_bytes(self.take(kind.size))
+
+    def take(self, size_bytes: int) -> bytes:
+        start, self._at = self._at, self._at + size_bytes
+        if self._at > len(self._data):
+            raise struct.error("the data ends early")
+        return self._data[start : self._at]
+
+    def rest(self) -> bytes:
+        return self._data[self._at :]
+
+    def name(self) -> str:
+        return self.take(self.number(_UINT16)).decode()
+
+    def held(self) -> Iterator[_Held]:
+        for _ in range(self.number(_UINT32)):
+            name, count = self.name(), self.number(_UINT32)
+            yield name, struct.unpack(f">{count}i", self.take(4 * count))
 
 
 def assigned_partitions(data: bytes) -> Iterator[tuple[str, int]]:
     """Topics' names and partitions' numbers. A group's leader can send anything, so it ends where the sense does."""
-    with suppress(struct.error, UnicodeDecodeError):
-        at = _VERSION_AND_COUNT.size
-        for _ in range(_VERSION_AND_COUNT.unpack_from(data)[1]):
-            start = at + _INT16.size
-            at = start + _INT16.unpack_from(data, at)[0]
-            topic, [count] = data[start:at].decode(), _INT32.unpack_from(data, at)
-            for number in struct.unpack_from(f">{count}i", data, at + _INT32.size):
-                yield topic, number
-            at += _INT32.size * (1 + count)
+    with suppress(*_NONSENSE):
+        (reader := _Reader(data)).number(_UINT16)
+        yield from ((name, number) for name, numbers in reader.held() for number in numbers)
+
+
+def share_within(data: bytes, shows: Callable[[str], bool]) -> bytes:
+    """A share with only the topics that `shows` allows, and without its assignor's own data, which may name others."""
+    try:
+        version = (reader := _Reader(data)).take(_UINT16.size)
+        return version + _pack_held(it for it in reader.held() if shows(it[0])) + _NULL
+    except _NONSENSE:
+        return b""
+
+
+def offer_within(data: bytes, shows: Callable[[str], bool], keep_user_data: bool) -> bytes:
+    """The same for an offer. With `keep_user_data`, one that names no other topic is left as it is."""
+    try:
+        version = (reader := _Reader(data)).number(_UINT16)
+        names = [reader.name() for _ in range(reader.number(_UINT32))]
+        if (size := reader.take(_UINT32.size)) != _NULL:
+            reader.take(int.from_bytes(size))
+        owned = list(reader.held()) if version else []
+    except _NONSENSE:
+        return data if keep_user_data else b""
+    if keep_user_data and all(map(shows, [*names, *(name for name, _ in owned)])):
+        return data
+    shown = _pack_list([_pack_name(name) for name in names if shows(name)])
+    later_fields = _pack_held(it for it in owned if shows(it[0])) + reader.rest() if version else b""
+    return _UINT16.pack(version) + shown + _NULL + later_fields
+
+
+def _pack_held(held: Iterable[_Held]) -> bytes:
+    return _pack_list([_pack_name(name) + struct.pack(f">I{len(it)}i", len(it), *it) for name, it in held])
+
+
+def _pack_list(items: list[bytes]) -> bytes:
+    return _UINT32.pack(len(items)) + b"".join(items)
+
+
+def _pack_name(name: str) -> bytes:
+    return _UINT16.pack(len(data := name.encode())) + data
