@@ -1,10 +1,11 @@
 """Appends of every kind. Whatever the client is told of one must be so."""
 
 from collections import defaultdict
+from functools import partial
 
 import trio
 
-from quorumlog import OutcomeUnknown, Rejected, Unavailable, ValidationResult
+from quorumlog import OutcomeUnknown, RecordRejected, Rejected, Unavailable, ValidationResult
 
 from ..checks.violation import Violation
 
@@ -44,7 +45,7 @@ async def append_and_cancel(world, log):
 async def checked_append(world, log, topic, number):
     """Returns the ledger that the records went to, if they were acknowledged."""
     history, trace = world.history, world.cluster.trace
-    mark = world.random.choice([_SKIP, _FAIL, _RAISE]) if world.cluster.shape.validator and world.chance(0.2) else b""
+    mark = _some_mark(world)
     values = [world.new_value(mark) for _ in range(world.random.choice([1, 1, 2, 4]))]
     if mark:
         history.note_refused(values, "the validator's verdict")
@@ -73,16 +74,32 @@ async def checked_append(world, log, topic, number):
 
 
 async def produce(world, log):
-    topic, _ = world.some_partition()
+    topic, number = world.some_partition()
     producer, values, history = log.producer(topic.name), [], world.history
+    routes = [{}, {"partition": number}, {"key": b"a"}, {"key": b"b"}]
+    by_route = [[] for _ in routes]  # each route stays on one partition
     try:
         async with producer:
             for _ in range(world.random.randint(2, 10)):
-                values.append(world.new_value())
-                await producer.send(values[-1], key=world.random.choice([None, b"a", b"b"]))
+                way, value = world.random.randrange(len(routes)), world.new_value(_some_mark(world))
+                if not _is_good(value):
+                    history.note_refused([value], "the validator's verdict")
+                history.on_commit[value] = partial(_check_no_hole, history, value, list(by_route[way]))
+                await producer.send(value, **routes[way])
+                values.append(value)
+                by_route[way].append(value)
                 if world.chance(0.5):
                     await world.sleep(0, 0.1)
-        promised = len(values), len(values)
+        promised = producer.acknowledged, producer.acknowledged
+        _check_dealt_with(world, producer, values)
+        _check_verdict(producer.skipped == len(values) - producer.acknowledged, values, f"{producer.skipped} skipped")
+    except RecordRejected as error:
+        promised = producer.acknowledged, producer.acknowledged
+        for each in (error, *error.others):
+            _check_verdict(values[each.index] == each.record.value and _is_bad(each.record.value), values, each)
+        _check_dealt_with(world, producer, values[: error.index])
+        history.note_refused([value for value in values if value not in history.places], error)
+        world.cluster.trace.count("producer stopped at a record")
     except Unavailable as error:
         promised = producer.acknowledged, producer.acknowledged
         history.note_refused([value for value in values if value not in history.places], error)
@@ -95,6 +112,34 @@ async def produce(world, log):
         raise Violation("a producer counts what it wrote", f"it promised {promised}, and wrote {[*written.values()]}")
     if any(positions != sorted(positions) for positions in written.values()):
         raise Violation("a producer keeps its order", f"its records are at {[*written.values()]}")
+
+
+def _some_mark(world):
+    return world.random.choice([_SKIP, _FAIL, _RAISE]) if world.cluster.shape.validator and world.chance(0.2) else b""
+
+
+def _is_bad(value):
+    return value.startswith((_FAIL, _RAISE))
+
+
+def _is_good(value):
+    return not value.startswith((_SKIP, _FAIL, _RAISE))
+
+
+def _check_no_hole(history, value, earlier, position):
+    for other in earlier:
+        if other not in history.places and not other.startswith(_SKIP):
+            raise Violation("a producer leaves no hole", f"{value[:20]} commits at {position} without {other[:20]}")
+
+
+def _check_dealt_with(world, producer, values):
+    for value in values:
+        if value.startswith(_SKIP):
+            world.cluster.trace.count("producer's record skipped")
+        elif value not in world.history.places:
+            raise Violation(
+                "each record gets its own verdict", f"{value[:20]} is lost, with {producer.skipped} skipped"
+            )
 
 
 def _check_verdict(deserved, values, answer):
