@@ -5,7 +5,7 @@ import os
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from ...partitions.journal.formats import FILE_HEADER_BYTES, FileFormat
@@ -41,13 +41,26 @@ class Archive:
         path = self.root / _MANIFEST
         return decode_manifest(path, path.read_bytes()) if path.exists() else None
 
-    def check_sizes(self, topics: Sequence[SavedTopic]) -> None:
-        for partition, file in _files_of(topics):
-            self._check_size(partition, file)
+    def written_s(self) -> float | None:
+        """When the last run finished, if one has."""
+        path = self.root / _MANIFEST
+        return path.stat().st_mtime if path.exists() else None
+
+    def fault_of(self, partition: PartitionId, file: SavedFile) -> str | None:
+        """What is wrong with a file, which is read whole."""
+        try:
+            self._contents(partition, file)
+        except BadBackup as error:
+            return error.fault
+        return None
+
+    def faults(self, topics: Sequence[SavedTopic]) -> list[str]:
+        return [fault for partition, file in _files_of(topics) if (fault := self.fault_of(partition, file))]
 
     def check(self, topics: Sequence[SavedTopic], progress: Progress) -> None:
         """Read every byte."""
-        self.check_sizes(topics)
+        for partition, file in _files_of(topics):
+            self._check_size(partition, file)  # which finds some faults at once
         done, total = 0, sum(file.end - file.start for _, file in _files_of(topics))
         for partition, file in _files_of(topics):
             self._contents(partition, file)
@@ -63,7 +76,7 @@ class Archive:
             yield contents[offset - length : offset]
 
     def write(self, partition: PartitionId, batches: Sequence[bytes]) -> SavedFile:
-        """They lie past the partition's end in the manifest, so the name is never that of a file which counts."""
+        """The name is that of a file which counts only if that one is damaged, and these are its batches again."""
         parts = [BATCHES.header]
         for batch in batches:
             parts += _LENGTH.pack(len(batch)), batch
@@ -72,6 +85,17 @@ class Archive:
         file = SavedFile(start, end, len(contents), sha256(contents))
         self._write(self._path(partition, file), contents)
         return file
+
+    def take_files_from(self, other: "Archive", topic: SavedTopic) -> None:
+        """Link each of the topic's files that is missing or damaged here, and whole there."""
+        for partition, file in _files_of([topic]):
+            if self.fault_of(partition, file) and not other.fault_of(partition, file):
+                source, path = other._path(partition, file), self._path(partition, file)
+                path.unlink(missing_ok=True)
+                try:
+                    path.hardlink_to(source)
+                except OSError:  # some file systems have no links
+                    self._write(path, source.read_bytes())
 
     def commit(self, manifest: Manifest) -> None:
         """Make this the backup, and then delete the files that it has no use for."""
@@ -91,6 +115,7 @@ class Archive:
         try:
             path.unlink(missing_ok=True)  # a leftover may be a hard link into someone's copy of this backup
             with closing(self._disk.open(path, create=True)) as file:
+                _keep_private(path)
                 file.write(0, contents)
                 file.sync()
         except OSError as error:
@@ -104,8 +129,12 @@ class Archive:
             raise BadBackup(path, f"has {size_bytes:,} bytes in place of {file.size_bytes:,}")
 
     def _contents(self, partition: PartitionId, file: SavedFile) -> bytes:
+        self._check_size(partition, file)
         path = self._path(partition, file)
-        contents = path.read_bytes()
+        try:
+            contents = path.read_bytes()
+        except OSError as error:
+            raise BadBackup(path, f"cannot be read ({error.strerror})") from None
         if sha256(contents) != file.sha256:
             raise BadBackup(path, "fails its checksum")
         BATCHES.check(path, contents[:FILE_HEADER_BYTES])
@@ -122,15 +151,24 @@ def reading(root: Path) -> Iterator[Archive]:
 @contextmanager
 def writing(root: Path) -> Iterator[Archive]:
     if not root.exists():
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it will hold every record, whoever may read them
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
         LocalDisk().sync_directory(root.absolute().parent)
     with _locked(root, fcntl.LOCK_EX):
         names = {path.name for path in root.iterdir()}
         if _MANIFEST not in names and (others := sorted(names - {_RECORDS, _UNFINISHED_MANIFEST, "lost+found"})):
             raise QuorumlogError(f"{root} holds {others[0]} and no backup: choose a new or empty directory")
         (root / _RECORDS).mkdir(exist_ok=True)
+        for path in root, root / _RECORDS, *(root / _RECORDS).iterdir():
+            _keep_private(path)
         LocalDisk().sync_directory(root)
         yield Archive(root)
+
+
+def _keep_private(path: Path) -> None:
+    """A backup holds every record, whichever tokens may read them."""
+    with suppress(OSError):  # it is another user's, or its file system has no modes
+        if (mode := path.stat().st_mode) & 0o077:
+            path.chmod(mode & 0o700)
 
 
 @contextmanager

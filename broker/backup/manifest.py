@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 class BadBackup(QuorumlogError):
     def __init__(self, path: Path, fault: str) -> None:
         super().__init__(f"the backup is damaged: {path} {fault}; use another copy, or back up into a new directory")
+        self.fault = f"{path} {fault}"
 
 
 class SavedFile(Struct, frozen=True):

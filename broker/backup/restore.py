@@ -47,12 +47,13 @@ class Destination(Struct):
 
 
 def choose(manifest: Manifest, wanted: Sequence[str]) -> list[SavedTopic]:
-    """By name or id. A name is that of the newest topic that had it. With none, all that were not deleted."""
+    """By name or id. A name is that of the newest topic that had it. With none, the newest of each name."""
     if not wanted:
-        return [topic for topic in manifest.topics if not topic.deleted]
+        wanted = [topic.name for topic in manifest.topics]
+    known = {word: topic for topic in reversed(manifest.topics) for word in (topic.name, topic.id)}
     chosen: dict[str, SavedTopic] = {}
     for word in wanted:
-        if (topic := next((it for it in manifest.topics if word in (it.name, it.id)), None)) is None:
+        if (topic := known.get(word)) is None:
             raise QuorumlogError(f"the backup has no topic {word}: `quorumlog backup DIR --check` lists its topics")
         if chosen.setdefault(topic.name, topic) is not topic:
             raise QuorumlogError(f"two of those topics are named {topic.name}: restore only one")

@@ -1,6 +1,7 @@
 """Takes a backup of a running cluster, fetching only what the last one lacks."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -17,6 +18,7 @@ from ...protocol.limits import MAX_FETCH_BYTES, MIB
 from ...protocol.replies import Fetched, Summary
 from ...protocol.requests import Fetch, Summarize
 from .archive import Archive, Progress
+from .dropped import delete_copies, faults_of_copies, keep_dropped
 from .manifest import GroupPosition, Manifest, SavedFile, SavedPartition, SavedTopic, sha256
 from .remote import Remote
 
@@ -28,6 +30,7 @@ class Taken(Struct, frozen=True):
     manifest: Manifest
     new_records: int
     missed: list[str]  # the ranges that retention took before any backup had them
+    mended: list[str]  # what was wrong with each file that was fetched again
 
 
 class _Overtaken(Exception):
@@ -41,6 +44,7 @@ class Backup:
         self._progress = progress
         self._copied = self._expected = 0
         self._missed: list[str] = []
+        self._mended: list[str] = []
 
     def take(self, *, prune: bool) -> Taken:
         taken_at = datetime.now(UTC).isoformat(timespec="seconds")
@@ -72,7 +76,6 @@ class Backup:
                 self._expected += sum(
                     new.end - max(new.start, had.end) for new, had in zip(summaries, old, strict=True)
                 )
-        self._archive.check_sizes([earlier[topic.id] for topic, _, _ in surveyed if topic.id in earlier])
 
         topics = []
         for topic, summaries, old in surveyed:
@@ -84,10 +87,18 @@ class Backup:
                 earlier.pop(topic.id, None)
         # A deletion may be the very mistake that the backup is for.
         deleted = [] if prune else [replace(topic, deleted=True) for topic in earlier.values()]
-        self._archive.check_sizes(deleted)
         manifest = Manifest(cluster_id, taken_at, topics + deleted)
+        delete_copies(self._archive, prune=prune)
+        if last and not prune:
+            keep_dropped(self._archive, last, topics)
         self._archive.commit(manifest)
-        return Taken(manifest, self._copied, self._missed)
+        # Damage that cannot be mended must not keep new records out of the backup, so it is reported last.
+        if faults := self._archive.faults(deleted) + faults_of_copies(self._archive):
+            raise QuorumlogError(
+                f"the new records are backed up, but {faults[0]}, and the cluster no longer has its records:"
+                " put it back from another copy, or give up all that the cluster has dropped with --prune"
+            )
+        return Taken(manifest, self._copied, self._missed, self._mended)
 
     def _partition(self, topic: Topic, number: int, summary: Summary, old: SavedPartition) -> SavedPartition:
         partition, label = PartitionId(topic.id, number), f"{topic.name}/{number}"
@@ -100,7 +111,8 @@ class Backup:
                 if not self._continues(partition, summary, old):
                     raise self._rewound(label)
                 saved = self._copy(partition, summary, old)
-                if saved.end > old.end and self._remote.ask(Summarize(partition), Summary).history != history:
+                fetched = not set(saved.files) <= set(old.files)
+                if fetched and self._remote.ask(Summarize(partition), Summary).history != history:
                     raise QuorumlogError(f"{label} was recovered by force during the backup: run it again")
                 if old.end and saved.start > old.end:
                     self._missed.append(f"{old.end}-{saved.start - 1} of {label}")
@@ -135,25 +147,39 @@ class Backup:
         return sha256(self._fetch(partition, old.end - 1, 1)[0]) == old.last_batch_sha256
 
     def _copy(self, partition: PartitionId, summary: Summary, old: SavedPartition) -> SavedPartition:
-        files: list[SavedFile] = [file for file in old.files if file.end > summary.start]
-        position, last_batch_sha256 = max(summary.start, old.end), old.last_batch_sha256
-        while position < summary.end:
-            batches: list[bytes] = []
-            size_bytes = 0
-            while position < summary.end and size_bytes < FILE_BYTES:
-                for batch in self._fetch(partition, position, MAX_FETCH_BYTES):
-                    envelope = Envelope.of(batch)
-                    if envelope.first_position != position:
-                        raise QuorumlogError(f"the cluster gave position {envelope.first_position} for {position}")
-                    batches.append(batch)
-                    size_bytes += len(batch)
-                    self._copied += envelope.count
-                    if (position := envelope.end_position) >= summary.end:
-                        break
-                self._progress(self._copied, max(self._expected, self._copied))
-            files.append(self._archive.write(partition, batches))
-            last_batch_sha256 = sha256(batches[-1])
+        files: list[SavedFile] = []
+        for file in (it for it in old.files if it.end > summary.start):
+            if fault := self._archive.fault_of(partition, file):
+                fetches = self._fetches(partition, max(file.start, summary.start), file.end)
+                files.append(self._archive.write(partition, [batch for fetch in fetches for batch in fetch]))
+                self._mended.append(fault)
+            else:
+                files.append(file)
+        batches: list[bytes] = []
+        size_bytes, last_batch_sha256 = 0, old.last_batch_sha256
+        for fetch in self._fetches(partition, max(summary.start, old.end), summary.end):
+            batches += fetch
+            size_bytes += sum(map(len, fetch))
+            end = Envelope.of(fetch[-1]).end_position
+            self._copied += end - Envelope.of(fetch[0]).first_position
+            self._progress(self._copied, max(self._expected, self._copied))
+            if size_bytes >= FILE_BYTES or end >= summary.end:
+                files.append(self._archive.write(partition, batches))
+                batches, size_bytes, last_batch_sha256 = [], 0, sha256(batches[-1])
         return SavedPartition(summary.start, summary.end, last_batch_sha256, files, summary.sources)
+
+    def _fetches(self, partition: PartitionId, position: int, end: int) -> Iterator[list[bytes]]:
+        """The batches from `position` up to `end`, a request's worth at a time."""
+        while position < end:
+            batches = []
+            for batch in self._fetch(partition, position, MAX_FETCH_BYTES):
+                envelope = Envelope.of(batch)
+                if envelope.first_position != position:
+                    raise QuorumlogError(f"the cluster gave position {envelope.first_position} for {position}")
+                batches.append(batch)
+                if (position := envelope.end_position) >= end:
+                    break
+            yield batches
 
     def _fetch(self, partition: PartitionId, position: int, max_bytes: int) -> list[bytes]:
         if batches := self._remote.ask(Fetch(partition, position, max_bytes, as_stored=True), Fetched).batches:
