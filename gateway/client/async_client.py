@@ -2,23 +2,24 @@
 
 from collections.abc import Iterable
 from functools import partial
+from types import TracebackType
 from typing import Self
-
-import anyio
-from anyio.abc import TaskGroup
 
 from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from ...protocol.replies import Reply
 from ...protocol.requests import Request
-from .appends import draft_batch, draft_record
+from . import exiting
+from .appends import Draft, draft_batch, draft_record
 from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
 from .core import Core
 from .exchange import ask_all
 from .groups import admin
-from .groups.consumers import AsyncConsumer
+from .groups.consumers import AsyncConsumer, raise_last_commit_error
 from .groups.terms import terms_of
-from .producers import AsyncProducer
+from .host import Host
+from .openings import OPENING, Circle, note_opening, wait_for_openings
+from .producers import AsyncProducer, close_async
 from .readers import AsyncReader
 from .security import TlsLike, secured
 from .selection import ConsistencyName, StartLike, select
@@ -26,69 +27,72 @@ from .surroundings import Surroundings
 
 
 class AsyncClient:
-    """Use it in `async with`, which owns its tasks and connections. Any number of tasks may share it.
+    """Use it in `async with`, or between `connect` and `aclose`. Any number of tasks may share it.
 
     `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
     `token` defaults to QUORUMLOG_TOKEN. `tls` is a CA file, True for the system's authorities, or an SSLContext, and
-    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS.
+    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS. Beyond loopback a token is sent only over TLS, unless `insecure`,
+    which defaults to QUORUMLOG_INSECURE.
     """
 
     def __init__(
-        self, servers: str | None = None, *, timeout: float = 30, token: str | None = None, tls: TlsLike = None
+        self,
+        servers: str | None = None,
+        *,
+        timeout: float = 30,
+        token: str | None = None,
+        tls: TlsLike = None,
+        insecure: bool | None = None,
     ) -> None:
         self._seeds = seeds_of(servers)
         self._timeout_s = seconds(timeout)
-        self._surroundings = secured(token, tls)
-        self._tasks: TaskGroup | None = None
-        self._entered: Core | None = None
-        self._leaving = False
+        self._surroundings = secured(token, tls, insecure)
+        self._users = True  # and not a simulation's or a listener's
+        self._host: Host | None = None
 
     @classmethod
     def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
         """A client that takes nothing from the environment, for simulations and listeners."""
         client = cls(servers, timeout=timeout, token="", tls=False)
-        client._surroundings = surroundings
+        client._surroundings, client._users = surroundings, False
         return client
 
-    async def __aenter__(self) -> Self:
-        if self._tasks:
-            raise RuntimeError("an AsyncClient is entered once; share it as it is, or make another")
-        self._tasks = await anyio.create_task_group().__aenter__()
-        ready = anyio.Event()
-        self._tasks.start_soon(self._host, ready)
-        try:
-            await ready.wait()
-        except BaseException:
-            await self.__aexit__()
-            raise
+    async def connect(self) -> Self:
+        """Start the client in the running event loop, for code that has no single `async with` block."""
+        await self._start(in_block=False)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        assert self._tasks
-        self._leaving = True
-        if self._entered:
-            self._entered.scheduler.close()
+    async def aclose(self) -> None:
+        """Close the open producers, which waits for their records, then the consumers, and then the connections."""
+        await self._close(None)
+
+    async def __aenter__(self) -> Self:
+        await self._start(in_block=True)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        host = self._host
+        assert host
         try:
-            # The task group is not shown the body's exception, which it would wrap in an ExceptionGroup.
-            await self._tasks.__aexit__(None, None, None)
-        except BaseExceptionGroup as errors:
-            if errors.split(KeyboardInterrupt)[1] is None:  # trio raises it in whichever task happens to run
-                raise KeyboardInterrupt from None
-            raise
+            await self._close(error)
+        finally:
+            await host.leave_block()
 
     async def create_topic(
         self,
         name: str,
         *,
-        partitions: int = 1,
+        partitions: int | None = None,
         replicas: int | None = None,
         retention_ms: int | None = None,
         retention_bytes: int | None = None,
         segment_bytes: int | None = None,
-        index_keys: bool = False,
+        index_keys: bool | None = None,
         exist_ok: bool = False,
     ) -> Topic:
-        """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
+        """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
         return await self._core.create_topic(
             name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys, exist_ok
         )
@@ -142,7 +146,7 @@ class AsyncClient:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
         core, options = self._core, options_of(expected_position, expected_version, source, sequence)
         draft = draft_record(topic, value, key, partition, headers, timestamp, options, core.wall_ms)
-        return await core.scheduler.wait_for(partial(core.appender.start, draft))
+        return await self._append(core, draft)
 
     async def append_batch(
         self,
@@ -161,7 +165,7 @@ class AsyncClient:
         """Append all of the records to one partition, side by side, or none of them."""
         core, options = self._core, options_of(expected_position, expected_version, source, sequence)
         draft = draft_batch(topic, values, key, partition, headers, timestamp, options, core.wall_ms)
-        return await core.scheduler.wait_for(partial(core.appender.start, draft))
+        return await self._append(core, draft)
 
     def read(
         self,
@@ -177,14 +181,19 @@ class AsyncClient:
     ) -> AsyncReader:
         """The records up to the current end, or with `follow`, without end. Each partition's come in order.
 
-        The positions are fixed in the background. Enter the reader with `async with` to wait for that.
+        The positions are fixed in the background, before any later append from this event loop. To be sure of
+        seeing one from elsewhere, enter the reader with `async with` first.
         """
         selection = select(topic, partition, start, key, last, limit, follow, consistency)
-        return AsyncReader(self._core.scheduler, self._core.prefetch(selection))
+        prefetch = self._core.prefetch(selection)
+        note_opening(prefetch, self._circle)
+        return AsyncReader(self._core.scheduler, prefetch)
 
     def producer(self, topic: str) -> AsyncProducer:
         """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
-        return AsyncProducer(self._core, topic_name(topic))
+        if self._users:
+            exiting.cover_os_exit()
+        return AsyncProducer(self._core, self._circle, topic_name(topic))
 
     def consumer(
         self,
@@ -219,13 +228,31 @@ class AsyncClient:
         """Forget a group and its positions. It must have no members."""
         await admin.delete_group(self._core.router, name)
 
-    async def _host(self, ready: anyio.Event) -> None:
-        """The client's tasks end only when it is left, so that a consumer that is cancelled can still commit."""
-        async with anyio.create_task_group() as tasks:
-            tasks.cancel_scope.shield = True
-            if not self._leaving:
-                self._entered = Core(tasks, self._seeds, self._timeout_s, self._surroundings)
-            ready.set()
+    async def _start(self, *, in_block: bool) -> None:
+        if self._host and not self._host.over:
+            raise RuntimeError("an AsyncClient is entered once at a time; share it as it is, or make another")
+        make_core = partial(Core, seeds=self._seeds, timeout_s=self._timeout_s, surroundings=self._surroundings)
+        self._host = Host(make_core, whole_program=self._users)
+        self._circle = Circle.here(frozenset(self._seeds if self._users else [self._host]))
+        await self._host.start(in_block=in_block)
+
+    async def _close(self, error: BaseException | None) -> None:
+        host = self._host
+        if host is None or (core := host.core) is None or core.scheduler.forked:
+            return
+        host.check_loop()
+        members = list(core.members)
+        try:
+            await close_async(core.scheduler, core.wind_up, core.deliveries.all(), error)
+        finally:
+            await host.stop()
+        if error is None:
+            raise_last_commit_error(members)
+
+    async def _append(self, core: Core, draft: Draft) -> Ack:
+        if OPENING:
+            await wait_for_openings(core.scheduler, self._circle, draft.topic)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     async def _request(self, request: Request) -> Reply:
         """Send one request with the usual retries. A final failure is raised as its error."""
@@ -234,7 +261,8 @@ class AsyncClient:
 
     @property
     def _core(self) -> Core:
-        if self._entered is None:
-            raise RuntimeError("enter the client first: `async with AsyncClient(...) as client`")
-        self._entered.scheduler.check_not_forked()
-        return self._entered
+        if self._host is None or (core := self._host.core) is None:
+            raise RuntimeError("enter the client first, with `async with AsyncClient(...) as client`, or `connect` it")
+        core.scheduler.check_not_forked()
+        self._host.check_loop()
+        return core

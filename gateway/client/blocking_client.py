@@ -1,7 +1,6 @@
 """The client for blocking code."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from functools import partial
 from types import TracebackType
 from typing import Self
@@ -9,15 +8,15 @@ from typing import Self
 from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
 from ...protocol.records import Ack, Data, Event
 from .appends import Draft, draft_batch, draft_record
-from .arguments import HeadersLike, options_of, seconds, seeds_of
+from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
 from .core import Core
 from .groups import admin
-from .groups.consumers import Consumer, close_member
+from .groups.consumers import Consumer, raise_last_commit_error
 from .groups.member import Member
 from .groups.terms import terms_of
-from .loop_thread import LoopThread
+from .loop_thread import Background, LoopThread
 from .prefetch import Prefetch
-from .producers import Producer
+from .producers import Producer, close_blocking
 from .readers import Reader
 from .scheduler import Callback, Done, Start
 from .security import TlsLike, secured
@@ -25,19 +24,25 @@ from .selection import ConsistencyName, StartLike, select
 
 
 class Client:
-    """Use it in `with`, or `close` it. It keeps one background thread, and any number of threads may share it.
+    """Use it in `with`, or `close` it. Threads may share it, and each process that uses it connects for itself.
 
     `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
     `token` defaults to QUORUMLOG_TOKEN. `tls` is a CA file, True for the system's authorities, or an SSLContext, and
-    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS.
+    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS. Beyond loopback a token is sent only over TLS, unless `insecure`,
+    which defaults to QUORUMLOG_INSECURE.
     """
 
     def __init__(
-        self, servers: str | None = None, *, timeout: float = 30, token: str | None = None, tls: TlsLike = None
+        self,
+        servers: str | None = None,
+        *,
+        timeout: float = 30,
+        token: str | None = None,
+        tls: TlsLike = None,
+        insecure: bool | None = None,
     ) -> None:
-        seeds, timeout_s, surroundings = seeds_of(servers), seconds(timeout), secured(token, tls)
-        self._thread = LoopThread(lambda tasks: Core(tasks, seeds, timeout_s, surroundings))
-        self._producers: dict[Producer, None] = {}
+        seeds, timeout_s, surroundings = seeds_of(servers), seconds(timeout), secured(token, tls, insecure)
+        self._background = Background(lambda tasks: Core(tasks, seeds, timeout_s, surroundings))
 
     def close(self) -> None:
         """Close the open producers, which waits for their records, then the consumers, and then the connections."""
@@ -49,26 +54,33 @@ class Client:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with ExitStack() as closing:
-            closing.callback(self._thread.close)
-            for member in list(self._thread.core.members):
-                closing.callback(close_member, self._thread, member, error)
-            for producer in list(self._producers):
-                closing.callback(producer.__exit__, kind, error, traceback)
+        thread = self._background.started()
+        members = list(thread.core.members) if thread else []
+        try:
+            if thread:
+                close_blocking(thread.wind_up, thread.core.deliveries.all(), error)
+        except SystemExit:  # from a signal handler; the thread must go on delivering, and exit waits for it
+            raise
+        except BaseException:
+            self._background.close()
+            raise
+        self._background.close()
+        if error is None:
+            raise_last_commit_error(members)
 
     def create_topic(
         self,
         name: str,
         *,
-        partitions: int = 1,
+        partitions: int | None = None,
         replicas: int | None = None,
         retention_ms: int | None = None,
         retention_bytes: int | None = None,
         segment_bytes: int | None = None,
-        index_keys: bool = False,
+        index_keys: bool | None = None,
         exist_ok: bool = False,
     ) -> Topic:
-        """With `exist_ok`, a topic that is already there is returned as it is, whatever its settings."""
+        """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
         return self._thread.run(
             self._thread.core.create_topic,
             name,
@@ -173,15 +185,11 @@ class Client:
 
         prefetch = self._thread.wait_for(open_read)
         prefetch.check_opened()
-        return Reader(self._thread, prefetch)
+        return Reader(self._background, prefetch)
 
     def producer(self, topic: str) -> Producer:
         """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
-        outbox = self._thread.run(self._thread.core.open_outbox, topic, self._thread.post)
-        self._thread.outboxes.add(outbox)
-        producer = Producer(self._thread, outbox, self._producers.pop)
-        self._producers[producer] = None
-        return producer
+        return Producer(self._background, topic_name(topic))
 
     def consumer(
         self,
@@ -206,7 +214,7 @@ class Client:
             done(member)
             return member.close
 
-        return Consumer(self._thread, self._thread.wait_for(join))
+        return Consumer(self._background, self._thread.wait_for(join))
 
     def groups(self) -> list[Group]:
         return self._thread.run(admin.list_groups, self._thread.core.router)
@@ -224,5 +232,10 @@ class Client:
         self._thread.run(admin.delete_group, self._thread.core.router, name)
 
     def _append(self, draft: Draft) -> Ack:
-        start: Start[Ack] = partial(self._thread.core.appender.start, draft)
-        return self._thread.wait_for(start)
+        thread = self._thread
+        start: Start[Ack] = partial(thread.core.appender.start, draft)
+        return thread.wait_for(start)
+
+    @property
+    def _thread(self) -> LoopThread:
+        return self._background.thread()

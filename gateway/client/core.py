@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...protocol.addresses import Address
 from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
-from ...protocol.errors import OutcomeUnknown, TopicExists, TopicNotFound, Unavailable
+from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
 from ...protocol.groups import SavedPosition
 from ...protocol.ids import new_id
 from ...protocol.limits import DEFAULT_SEGMENT_BYTES
@@ -25,7 +25,9 @@ from ...protocol.requests import (
 )
 from .appends import Appender
 from .arguments import group_name, number, optional_number, topic_name
+from .deliveries import Deliveries, Delivery
 from .exchange import ask, ask_all, gave_up, locate
+from .existing import check_same
 from .groups.admin import save_positions
 from .groups.member import Member
 from .groups.terms import Terms
@@ -46,17 +48,32 @@ class Core:
         self.appender = Appender(self.router)
         self.wall_ms = surroundings.wall_ms
         self.members: dict[Member, None] = {}  # until they have left their groups
+        self.deliveries = Deliveries(self.scheduler, self._stop_commits)
         self._name = surroundings.name
+
+    def restart(self, tasks: TaskGroup) -> None:
+        """Go on after every task has been cancelled. Unacknowledged batches are sent again on new connections."""
+        self.scheduler.start(tasks)
+        self.router.pool.restart()
+
+    async def wind_up(self, patience_s: float) -> None:
+        """Close the producers, and then the consumers. Each of the two steps waits up to `patience_s`."""
+        for parts in (self.deliveries.all, lambda: list(self.members)):
+            closing: list[Delivery] | list[Member] = parts()
+            for part in closing:
+                part.close(patience_s)
+            for part in closing:
+                await self.scheduler.wait_for(partial(part.closed, patience_s))
 
     async def create_topic(
         self,
         name: str,
-        partitions: int,
+        partitions: int | None,
         replicas: int | None,
         retention_ms: int | None,
         retention_bytes: int | None,
         segment_bytes: int | None,
-        index_keys: bool,
+        index_keys: bool | None,
         exist_ok: bool,
     ) -> Topic:
         settings = TopicSettings(
@@ -68,7 +85,7 @@ class Core:
         request = CreateTopic(
             topic_name(name),
             new_id(self.router.random),
-            number("partitions", partitions, 1),
+            optional_number("partitions", partitions, 1) or 1,
             optional_number("replicas", replicas, 1),
             settings,
         )
@@ -80,9 +97,12 @@ class Core:
                 if not exist_ok:
                     raise
             try:
-                return (await self._locate_fresh(name, deadline)).topic
+                topic = (await self._locate_fresh(name, deadline)).topic
             except TopicNotFound:  # it is being deleted, so the name will be free
                 await backoff.sleep(deadline)
+            else:
+                check_same(topic, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys)
+                return topic
         raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 
     async def alter_topic(
@@ -145,10 +165,10 @@ class Core:
         _, spans = await self._survey(select(topic, consistency=consistency))
         return [PositionRange(number, span.start, span.end) for number, span in spans.items()]
 
-    async def open_outbox(self, topic: str, post: Callable[[Callback], None]) -> Outbox:
+    async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
         route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
         self.scheduler.check_open()
-        return Outbox(self.appender, route, self.wall_ms, post)
+        return self.deliveries.add(Outbox(self.appender, route, self.wall_ms, post), topic)
 
     def prefetch(self, selection: Selection) -> Prefetch:
         self.scheduler.check_open()
@@ -160,7 +180,7 @@ class Core:
 
     def new_member(self, route: Route, terms: Terms) -> Member:
         self.scheduler.check_open()
-        member = Member(self.router, route, terms, self._name(), self.members.pop)
+        member = Member(self.router, route, terms, self.deliveries, self._name(), self.members.pop)
         self.members[member] = None
         return member
 
@@ -177,6 +197,14 @@ class Core:
             if not isinstance(selection.start, dict) or each in selection.start
         ]
         await save_positions(self.router, name, positions, deadline)
+
+    def _stop_commits(self, failed: Delivery) -> None:
+        """The lost records may be the outputs of any record that an open consumer has handed out."""
+        kinds = (OutcomeUnknown, Rejected, TopicNotFound, Unavailable)
+        kind = next((it for it in kinds if isinstance(failed.error, it)), QuorumlogError)
+        for member in list(self.members):
+            why = f"this consumer of group {member.terms.group} commits no more, since a producer failed"
+            member.holdings.fail(kind(f"{why}: {failed.loss()}"))
 
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)

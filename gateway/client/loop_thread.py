@@ -2,94 +2,79 @@
 
 import asyncio
 import contextvars
+import math
 import os
-import threading
-import weakref
+import sys
+from _queue import SimpleQueue
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
+import sniffio
 from anyio.abc import TaskGroup
 
+from . import exiting
 from .core import Core
-from .outbox import Outbox
-from .scheduler import CLOSED, Callback, Done, Start
+from .scheduler import CLOSED, FORKED, Callback, Done, Start, nothing
+from .threads import Mailbox, new_mailbox, start_thread
 
 T = TypeVar("T")
 
-
-class _Running:
-    """What the thread holds. It does not refer to its LoopThread, so dropping the last user of that ends the thread."""
-
-    def __init__(self, make_core: Callable[[TaskGroup], Core]) -> None:
-        self.ended = False
-        self.callers: dict[SimpleQueue[Any], None] = {}
-        started: SimpleQueue[Exception | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._run, args=(make_core, started), name="quorumlog", daemon=True)
-        self.thread.start()
-        if error := started.get():
-            raise error
-
-    def post(self, callback: Callable[..., None], *args: object) -> None:
-        if not self.core.scheduler.forked:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(callback, *args, context=self._context)
-
-    def stop(self) -> None:
-        self.post(self.core.scheduler.close)
-
-    def _run(self, make_core: Callable[[TaskGroup], Core], started: SimpleQueue[Exception | None]) -> None:
-        async def main() -> None:
-            self._loop = asyncio.get_running_loop()
-            self._context = contextvars.copy_context()  # by which anyio knows its event loop outside of a task
-            async with anyio.create_task_group() as tasks:
-                self.core = make_core(tasks)
-                started.put(None)
-
-        try:
-            anyio.run(main)
-        except Exception as error:
-            started.put(error)
-            raise
-        finally:
-            self.ended = True
-            for caller in list(self.callers):
-                caller.put(RuntimeError(CLOSED))
+MakeCore = Callable[[TaskGroup], Core]
 
 
 class LoopThread:
-    def __init__(self, make_core: Callable[[TaskGroup], Core]) -> None:
-        self._running = _Running(make_core)
-        self.core = self._running.core
-        self.post: Callable[[Callback], None] = self._running.post
-        self.check_not_forked = self.core.scheduler.check_not_forked
-        self.outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
-        weakref.finalize(self, self._running.stop)
-        _THREADS.add(self)
+    """One process's core. Any thread may call these methods, and so may a signal handler that interrupts one."""
+
+    def __init__(self, make_core: MakeCore) -> None:
+        self._pid = os.getpid()
+        self._ended = False
+        self._callers: dict[Mailbox, None] = {}
+        self._new_mailbox = new_mailbox
+        started: Mailbox = SimpleQueue()  # it blocks greenlets too, or each would start a thread of its own
+        try:
+            self._thread = start_thread(partial(self._run, make_core, started), "quorumlog")
+        except RuntimeError:  # Python 3.12 starts no thread at exit
+            self._thread, self._loop = None, asyncio.new_event_loop()
+            self._new_mailbox = partial(_Turn, self._loop)
+            started = self._new_mailbox()
+            self._task = self._loop.create_task(self._main(make_core, started), context=contextvars.Context())
+        if error := started.get():
+            raise error
 
     @property
     def forked(self) -> bool:
-        return self.core.scheduler.forked
+        return self._pid != os.getpid()  # servers such as uWSGI fork without running Python's hooks
+
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise RuntimeError(FORKED)
+
+    def post(self, callback: Callable[..., object], *args: object) -> None:
+        if not self.forked:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(callback, *args, context=self._context)
 
     def wait_for(self, start: Start[T]) -> T:
         """Carry out an operation on the loop. Ctrl-C gives it up."""
         self.check_not_forked()
-        running = self._running
-        outcomes: SimpleQueue[T | Exception] = SimpleQueue()
+        if asyncio._get_running_loop() is self._loop:
+            raise RuntimeError("a finalizer or log handler cannot wait for a client on the client's own thread")
+        outcomes = self._new_mailbox()
         ways_out: list[Callback] = []
         try:
-            running.callers[outcomes] = None  # before the check: either we see the end, or the thread sees us
-            if running.ended:
+            self._callers[outcomes] = None  # before the check: either we see the end, or the thread sees us
+            if self._ended or sys.is_finalizing():  # which has stopped the thread
                 raise RuntimeError(CLOSED)
-            running.post(self._begin, start, outcomes.put, ways_out)
-            outcome = outcomes.get()
+            self.post(self._begin, start, outcomes.put, ways_out)
+            outcome: T | Exception = outcomes.get()
         except BaseException:
-            running.post(_give_up, ways_out)
+            self.post(_give_up, ways_out)
             raise
         finally:
-            running.callers.pop(outcomes, None)
+            self._callers.pop(outcomes, None)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -110,10 +95,29 @@ class LoopThread:
 
         return self.wait_for(start)
 
+    def wind_up(self, patience_s: float) -> None:
+        with suppress(RuntimeError):  # it has closed
+            self.run(self.core.wind_up, patience_s)
+
     def close(self) -> None:
-        if not self.forked:
-            self._running.stop()
-            self._running.thread.join()
+        if asyncio._get_running_loop() is self._loop:  # the garbage collector has run a finalizer here
+            self.close_unattended()
+            return
+        self.post(self.core.scheduler.close)
+        with suppress(RuntimeError):  # which is how the end is told
+            self.wait_for(lambda _: nothing)
+        if self._thread and not sys.is_finalizing():
+            self._thread.join()
+
+    def close_unattended(self) -> None:
+        """The program has dropped the client. What its producers were given is still delivered."""
+
+        async def close() -> None:
+            with suppress(RuntimeError):
+                await self.core.wind_up(math.inf)
+            self.core.scheduler.close()
+
+        self.post(lambda: None if self.core.scheduler.closed else self.core.scheduler.tasks.start_soon(close))
 
     def _begin(self, start: Start[T], done: Done[T], ways_out: list[Callback]) -> None:
         try:
@@ -122,21 +126,80 @@ class LoopThread:
         except Exception as error:
             done(error)
 
-    def _disown(self) -> None:
-        for outbox in self.outboxes:
-            outbox.lock = threading.Lock()  # a thread that did not come along may have held the old one
-            outbox.limit_bytes = 0  # which sends `send` to `wait_for`
+    def _run(self, make_core: MakeCore, started: Mailbox) -> None:
+        try:
+            self._loop = asyncio.new_event_loop()
+            try:
+                self._loop.run_until_complete(self._main(make_core, started))
+            finally:
+                self._loop.close()
+        except Exception as error:
+            started.put(error)
+            raise
+
+    async def _main(self, make_core: MakeCore, started: Mailbox) -> None:
+        sniffio.current_async_library_cvar.set("asyncio")
+        self._context = contextvars.copy_context()  # by which anyio knows its event loop outside of a task
+        try:
+            async with anyio.create_task_group() as tasks:
+                self.core = make_core(tasks)
+                exiting.watch(self.core.deliveries, self.wind_up)
+                started.put(None)
+            exiting.unwatch(self.core.deliveries)
+        finally:
+            self._ended = True
+            for caller in list(self._callers):
+                caller.put(RuntimeError(CLOSED))
+
+
+class _Turn:
+    """A mailbox for a loop that has no thread: whoever waits runs the loop meanwhile."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._items: list[Any] = []
+
+    def put(self, item: Any, /) -> None:
+        self._items.append(item)
+        self._loop.stop()
+
+    def get(self) -> Any:
+        while not self._items:
+            self._loop.run_forever()
+        return self._items[0]
+
+
+class Background:
+    """A blocking client's LoopThread in each process that uses it. Dropping the last user of this ends the thread."""
+
+    def __init__(self, make_core: MakeCore) -> None:
+        self._make_core = make_core
+        self._threads: dict[int, LoopThread] = {}  # by process
+        self._closed = False
+
+    def started(self) -> LoopThread | None:
+        return self._threads.get(os.getpid())
+
+    def thread(self) -> LoopThread:
+        """It starts at the first call, so a server that makes a client and then forks has no thread to lose."""
+        if thread := self.started():
+            return thread
+        if self._closed or sys.is_finalizing():
+            raise RuntimeError(CLOSED)
+        new = LoopThread(self._make_core)
+        # Callers may race to here. A lock would deadlock a signal handler that interrupts its holder.
+        if (thread := self._threads.setdefault(os.getpid(), new)) is new:
+            exiting.when_dropped(self, new.close_unattended)
+        else:
+            new.close_unattended()
+        return thread
+
+    def close(self) -> None:
+        self._closed = True
+        if thread := self.started():
+            thread.close()
 
 
 def _give_up(ways_out: list[Callback]) -> None:
     for give_up in ways_out:
         give_up()
-
-
-def _disown_all() -> None:
-    for thread in _THREADS:
-        thread._disown()
-
-
-_THREADS: weakref.WeakSet[LoopThread] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_all)

@@ -1,12 +1,16 @@
-"""A producer's records on their way to the lanes. All runs on the event loop, but `add` may hold `lock` instead."""
+"""A producer's records on their way to the lanes. All runs on the event loop, but any thread may call `add`.
+
+The loop never waits for a sender, which a signal handler may have interrupted in order to flush. So they share no lock:
+senders append to a queue and count what they add, and the loop takes from its front and counts what it removes.
+"""
 
 import math
-import threading
+from _thread import RLock  # `threading.RLock` gets patched by gevent and eventlet
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 from ...protocol.batch import SEPARABLE, pack_batch, read_batch
@@ -44,17 +48,29 @@ _NO_HEADERS = ()
 class _Queue:
     """One partition's records. They lie flat in `fields`, so that adding is one call and a column is one slice."""
 
-    __slots__ = ("fields", "finished", "lane", "number", "parcels", "size_bytes", "stir_at_bytes", "taken")
+    __slots__ = ("added_bytes", "fields", "finished", "lane", "number", "parcels", "removed_bytes", "stir_at", "taken")
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.fields: list[Any] = []
-        self.size_bytes = 0
-        self.stir_at_bytes = 0  # the loop wants to hear of the first record, and then of a full batch
+        self.added_bytes = 0
+        self.removed_bytes = 0
+        self.stir_at = 0.0  # in `added_bytes`: the loop wants to hear of the first record, and then of a full batch
         self.lane: Lane | None = None
         self.parcels: deque[Parcel] = deque()  # from the oldest that is open
         self.taken = 0  # records made into parcels
         self.finished = 0  # records before the oldest open parcel
+
+    @property
+    def size_bytes(self) -> int:
+        return self.added_bytes - self.removed_bytes
+
+    def remove(self, end: int) -> tuple[list[Any], int]:
+        fields = self.fields[:end]
+        del self.fields[:end]
+        size_bytes = sum(fields[_SIZE::_STRIDE])
+        self.removed_bytes += size_bytes
+        return fields, size_bytes
 
 
 class Outbox:
@@ -73,27 +89,36 @@ class Outbox:
         self._queues = [_Queue(number) for number in range(route.topic.partitions)]
         self._keyless = self._queues[route.next_in_turn()]
         self._by_key: dict[bytes, _Queue] = {}
-        self.lock = threading.Lock()  # guards each queue's fields and size, and the two below
-        self._held_bytes = 0
-        self._stirred: list[_Queue] = []
+        self._adding = RLock()  # among senders only
+        self._added = 0
+        self._added_bytes = 0
+        self._released_bytes = 0  # answered or dropped
+        self._stirred: deque[_Queue] = deque()
+        self._dispatch_due = False
         self._open_parcels = 0
         self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
         self._waiting: dict[_Queue, None] = {}  # with a part-full batch, the longest waiting first
         self._part_full: set[Parcel] = set()
         self._stuck_timer = 0
-        self._indexes = count()
         self._error: Exception | None = None
         self._rejections: dict[int, RecordRejected] = {}  # by partition. The other partitions' records still go out.
         self._waiters = Waiters()
         self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
         self._unwatch = appender.router.watch(route, self._add_queues)
 
+    @property
+    def unconfirmed(self) -> int:
+        """How many records were taken, and are not known to be written or skipped."""
+        return self._added - self.acknowledged - self.skipped
+
+    @property
+    def _held_bytes(self) -> int:
+        return self._added_bytes - self._released_bytes
+
     def add(
         self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
     ) -> bool:
         """False if the record was not taken: wait for `room`, and try again."""
-        if self._held_bytes >= self.limit_bytes:
-            return False
         self.added_ms = stamp = self._wall_ms()
         if timestamp is not None:
             stamp = arguments.number("timestamp", timestamp)
@@ -113,20 +138,23 @@ class Outbox:
         if partition is not None:
             number = arguments.number("partition", partition)
             if self._route.checked(number, () if key is None else (key,)) >= len(self._queues):
-                self._extend_queues()  # the loop has just heard of it, and is waiting for the lock
+                return False  # the loop has just heard of it, and is about to add its queue
             queue = self._queues[number]
         elif key is None:
             queue = self._keyless
         else:
             queue = self._by_key.get(key) or self._queue_for(key)
-        self._held_bytes += size_bytes
-        queue.size_bytes += size_bytes
-        queue.fields += stored, key, headers, stamp, size_bytes, next(self._indexes)
-        if queue.size_bytes >= queue.stir_at_bytes:
-            queue.stir_at_bytes = BUFFER_BYTES
-            if not self._stirred:
-                self._post(self._dispatch_stirred)
-            self._stirred.append(queue)
+        with self._adding:
+            record = stored, key, headers, stamp, size_bytes, self._added
+            # No call may come between this check and the counts: Python runs signal handlers and other threads at one.
+            if self._added_bytes - self._released_bytes >= self.limit_bytes:
+                return False
+            queue.fields += record
+            queue.added_bytes += size_bytes
+            self._added_bytes += size_bytes
+            self._added += 1
+        if queue.added_bytes >= queue.stir_at:
+            self._stir(queue)
         return True
 
     def room(self, done: Done[None]) -> Callback:
@@ -135,9 +163,11 @@ class Outbox:
 
     def flush(self, done: Done[None]) -> Callback:
         """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
-        with self.lock:
-            goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
+        goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
         self._dispatch_stirred()
+        for queue in self._queues:
+            if queue.fields:  # its sender may have been interrupted before it could stir the loop
+                self._send_full(queue)
         self._send_part_full(flushing=True)
 
         def reached() -> bool:
@@ -149,37 +179,47 @@ class Outbox:
 
     def finish(self, done: Done[None]) -> Callback:
         """Take no more, and flush. Nothing can slip in between that and `close`."""
-        with self.lock:
-            self.limit_bytes = 0
+        self.limit_bytes = 0
         return self.flush(done)
+
+    def ended(self, done: Done[None]) -> Callback:
+        """Done once it has failed or been closed, and the counters are final."""
+        return self._wait(done, lambda: False)
 
     def close(self) -> None:
         """Drop whatever is not acknowledged."""
         self._fail(self._failure() or RuntimeError("the producer is closed"))
 
     def _add_queues(self) -> None:
-        with self.lock:
-            self._extend_queues()
-
-    def _extend_queues(self) -> None:
         self._queues = self._queues + [_Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
         self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
-        self._by_key.clear()
+        self._by_key = {}
 
     def _queue_for(self, key: bytes) -> _Queue:
-        if len(self._queues) == 1:
+        by_key = self._by_key  # read first, so that a choice among the old queues is not kept with the new
+        if len(queues := self._queues) == 1:
             return self._keyless
-        queue = self._queues[partition_for_key(key, len(self._queues))]
+        queue = queues[partition_for_key(key, len(queues))]
         if len(key) <= _CACHED_KEY_BYTES:
-            if len(self._by_key) >= _CACHED_KEYS:
-                self._by_key.clear()
-            self._by_key[key] = queue
+            if len(by_key) >= _CACHED_KEYS:
+                by_key.clear()
+            by_key[key] = queue
         return queue
 
+    def _stir(self, queue: _Queue) -> None:
+        try:
+            queue.stir_at = math.inf
+            self._stirred.append(queue)
+            if not self._dispatch_due:
+                self._dispatch_due = True
+                self._post(self._dispatch_stirred)
+        except BaseException:  # Ctrl-C must not leave later records waiting for a flush
+            queue.stir_at, self._dispatch_due = 0, False
+            raise
+
     def _dispatch_stirred(self) -> None:
-        with self.lock:
-            queues, self._stirred = self._stirred, []
-        for queue in queues:
+        self._dispatch_due = False
+        for queue in [self._stirred.popleft() for _ in range(len(self._stirred))]:
             self._send_full(queue)
         self._send_part_full()
 
@@ -187,11 +227,12 @@ class Outbox:
         while queue.size_bytes >= self._full_bytes and len(queue.parcels) < REMEMBERED_BATCHES:
             self._waiting.pop(queue, None)
             self._send(queue)
-        with self.lock:
-            if len(queue.parcels) >= REMEMBERED_BATCHES:
-                return  # an answer brings us back
-            queue.stir_at_bytes = self._full_bytes if queue.fields else 0
-            if queue.fields and len(queue.parcels) < _PART_FULL_BEHIND:
+        if len(queue.parcels) >= REMEMBERED_BATCHES:
+            return  # an answer brings us back
+        queue.stir_at = 0  # before looking, so that either we see a new record or its sender sees this
+        if queue.fields:
+            queue.stir_at = queue.removed_bytes + self._full_bytes
+            if len(queue.parcels) < _PART_FULL_BEHIND:
                 self._waiting[queue] = None
 
     def _send_part_full(self, *, flushing: bool = False) -> None:
@@ -228,26 +269,20 @@ class Outbox:
 
     def _take(self, queue: _Queue) -> tuple[list[Any], int]:
         """The fields of the next batch, and its size."""
-        with self.lock:
-            size_bytes, end = queue.size_bytes, len(queue.fields)
-            if size_bytes > BATCH_BYTES:
-                # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
-                likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
-                totals = list(accumulate(queue.fields[_SIZE:likely:_STRIDE]))
-                records = max(1, bisect_right(totals, BATCH_BYTES))
-                size_bytes, end = totals[records - 1], records * _STRIDE
-            fields = queue.fields[:end]
-            del queue.fields[:end]
-            queue.size_bytes -= size_bytes
-        return fields, size_bytes
+        end = len(queue.fields)
+        if (size_bytes := queue.size_bytes) > BATCH_BYTES:
+            # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
+            likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
+            totals = list(accumulate(queue.fields[_SIZE:likely:_STRIDE]))
+            end = max(1, bisect_right(totals, BATCH_BYTES)) * _STRIDE
+        return queue.remove(end)
 
     def _answered(
         self, queue: _Queue, parcel: Parcel, indexes: list[int], watch: int, outcome: Ack | QuorumlogError
     ) -> None:
         self._scheduler.cancel(watch)
         self._open_parcels -= 1
-        with self.lock:
-            self._held_bytes -= parcel.size_bytes
+        self._released_bytes += parcel.size_bytes
         while queue.parcels and queue.parcels[0].done is None:
             queue.finished += queue.parcels.popleft().count
         if isinstance(outcome, Ack):
@@ -282,13 +317,10 @@ class Outbox:
 
     def _drop_unsent(self, queues: list[_Queue]) -> None:
         """And take no more records, for any partition."""
-        with self.lock:
-            self.limit_bytes = 0
-            for queue in queues:
-                self._held_bytes -= queue.size_bytes
-                queue.fields.clear()
-                queue.size_bytes = 0
-                self._waiting.pop(queue, None)
+        self.limit_bytes = 0
+        for queue in queues:
+            self._released_bytes += queue.remove(len(queue.fields))[1]
+            self._waiting.pop(queue, None)
 
     def _fail(self, error: Exception) -> None:
         if self._error is None:

@@ -81,6 +81,12 @@ class Pool:
             self._seeking = True
             self._scheduler.tasks.start_soon(self._seek)
 
+    def restart(self) -> None:
+        """Every task has been cancelled, and with them every connection and dial."""
+        self._dials.clear()
+        self._seeking = False
+        self._wake_waiters()
+
     def forget(self, callback: Callback) -> None:
         self._waiters.pop(callback, None)
 

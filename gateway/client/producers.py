@@ -1,26 +1,39 @@
 """Producers, which batch and pipeline records: one for async code and one for blocking code, over the same outbox."""
 
-import threading
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio
 
 from ...protocol.records import Data, Event
+from . import exiting
 from .arguments import HeadersLike
 from .core import Core
-from .loop_thread import LoopThread
+from .deliveries import Delivery, collect
+from .loop_thread import Background, LoopThread
+from .openings import OPENING, Circle, wait_for_openings
 from .outbox import Outbox
+from .scheduler import HURRY_S, Callback, Done, Scheduler, Start
+
+PRODUCER_CLOSED = "the producer is closed"
 
 
 class AsyncProducer:
-    """Use it in `async with`. Leaving waits for every acknowledgement, or raises."""
+    """Leaving `async with`, or `aclose`, waits for every acknowledgement or raises. Tasks may share a producer."""
 
-    def __init__(self, core: Core, topic: str) -> None:
+    def __init__(self, core: Core, circle: Circle, topic: str) -> None:
         self._core = core
+        self._circle = circle
         self._topic = topic
+        self._delivery: Delivery | None = None
         self._outbox: Outbox | None = None
+        self._opening = anyio.Lock(fast_acquire=True)  # first come, first served, which keeps the order of `send`
+        self._closed = False
         self._yielded_ms = 0
 
     @property
@@ -44,10 +57,10 @@ class AsyncProducer:
     ) -> None:
         """Queue a record. This waits only while the buffer is full, and raises if an earlier batch has failed."""
         outbox = self._outbox
-        if outbox is None or self._core.scheduler.forked:
-            outbox = self._opened()
+        if outbox is None or OPENING or self._core.scheduler.forked:
+            outbox = await self._open()
         while not outbox.add(value, key, partition, headers, timestamp):
-            await self._core.scheduler.wait_for(outbox.room)
+            await self._wait(outbox.room)
         # A turn of the loop costs as much as a hundred records, but nothing goes out without one.
         if outbox.added_ms != self._yielded_ms:
             self._yielded_ms = outbox.added_ms
@@ -55,53 +68,81 @@ class AsyncProducer:
 
     async def flush(self) -> None:
         """Wait until every record sent so far is acknowledged."""
-        await self._core.scheduler.wait_for(self._opened().flush)
+        await self._wait((await self._open()).flush)
+
+    async def aclose(self) -> None:
+        await self.__aexit__(None, None, None)
 
     async def __aenter__(self) -> Self:
         if self._outbox:
             raise RuntimeError("a producer is entered once; ask the client for another")
-        self._core.scheduler.check_not_forked()
-        self._outbox = await self._core.open_outbox(self._topic, self._core.scheduler.soon)
+        await self._open()
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._core.scheduler.forked:
-            return
-        outbox = self._opened()
-        try:
-            if not interrupts(error):
-                await self._core.scheduler.wait_for(outbox.finish)
-        finally:
-            outbox.close()
+        self._closed = True
+        delivery, scheduler = self._delivery, self._core.scheduler
+        if delivery and not scheduler.forked:
+            await close_async(
+                scheduler,
+                lambda patience_s: scheduler.wait_for(partial(delivery.closed, patience_s)),
+                [delivery],
+                error,
+            )
 
-    def _opened(self) -> Outbox:
-        if self._outbox is None:
-            raise RuntimeError("enter the producer first: `async with client.producer(topic) as producer`")
-        self._core.scheduler.check_not_forked()
+    async def _open(self) -> Outbox:
+        scheduler = self._core.scheduler
+        scheduler.check_not_forked()
+        async with self._opening:
+            if self._outbox is None:
+                if self._closed:
+                    raise RuntimeError(PRODUCER_CLOSED)
+                self._delivery = await self._core.open_delivery(self._topic, scheduler.soon)
+                self._outbox = self._delivery.outbox
+                exiting.when_dropped(self, scheduler.soon_from_anywhere, self._delivery.abandon)
+                if self._closed:  # by another task, meanwhile
+                    self._delivery.close()
+            await wait_for_openings(scheduler, self._circle, self._topic)
         return self._outbox
+
+    async def _wait(self, start: Start[None]) -> None:
+        assert self._delivery
+        with self._delivery.telling():
+            await self._core.scheduler.wait_for(start)
+
+
+class _Opened(NamedTuple):
+    thread: LoopThread
+    scheduler: Scheduler
+    delivery: Delivery
+    outbox: Outbox
 
 
 class Producer:
-    """Leaving `with`, or `close`, waits for every acknowledgement or raises. Threads may share a producer."""
+    """Leaving `with`, or `close`, waits for every acknowledgement or raises. Threads may share a producer.
 
-    def __init__(self, thread: LoopThread, outbox: Outbox, forget: Callable[["Producer"], object]) -> None:
-        self._thread = thread
-        self._outbox = outbox
-        self._forget = forget
+    In a forked child it starts empty, on the child's own connections.
+    """
+
+    def __init__(self, background: Background, topic: str) -> None:
+        self._background = background
+        self._topic = topic
         self._closed = False
-        self._closing = threading.RLock()  # a second closer waits for the first, unless it is a signal handler
+        self._by_process: dict[int, _Opened] = {}
+        self._checked_ms = 0
+        self._open()
 
     @property
     def acknowledged(self) -> int:
         """How many records are durable."""
-        return self._outbox.acknowledged
+        return 0 if self._opened.thread.forked else self._opened.outbox.acknowledged
 
     @property
     def skipped(self) -> int:
         """How many records the validator dropped."""
-        return self._outbox.skipped
+        return 0 if self._opened.thread.forked else self._opened.outbox.skipped
 
     def send(
         self,
@@ -113,16 +154,23 @@ class Producer:
         timestamp: int | None = None,
     ) -> None:
         """Queue a record. This blocks only while the buffer is full, and raises if an earlier batch has failed."""
-        outbox = self._outbox
         while True:
-            with outbox.lock:
-                if outbox.add(value, key, partition, headers, timestamp):
-                    return
-            self._thread.wait_for(outbox.room)
+            thread, scheduler, _, outbox = self._opened
+            if scheduler.forked:
+                self._open()
+            elif not outbox.add(value, key, partition, headers, timestamp):
+                self._wait(Outbox.room)
+            elif outbox.added_ms == self._checked_ms:
+                return
+            elif thread.forked:  # by a server that runs no hooks; asking costs too much to do for each record
+                self._open()
+            else:
+                self._checked_ms = outbox.added_ms
+                return
 
     def flush(self) -> None:
         """Wait until every record sent so far is acknowledged."""
-        self._thread.wait_for(self._outbox.flush)
+        self._wait(Outbox.flush)
 
     def close(self) -> None:
         self.__exit__(None, None, None)
@@ -133,20 +181,66 @@ class Producer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._thread.forked:
-            return
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            try:
-                if not interrupts(error):
-                    self._thread.wait_for(self._outbox.finish)
-            finally:
-                self._thread.post(self._outbox.close)
-                self._forget(self)
+        self._closed = True
+        thread, _, delivery, _ = self._opened
+        if not thread.forked:
+            close_blocking(lambda patience_s: thread.wait_for(partial(delivery.closed, patience_s)), [delivery], error)
+
+    def _open(self) -> None:
+        if self._closed:
+            raise RuntimeError(PRODUCER_CLOSED)
+        thread = self._background.thread()
+        delivery = thread.run(thread.core.open_delivery, self._topic, thread.post)
+        exiting.when_dropped(self, thread.post, delivery.abandon)
+        exiting.cover_os_exit()
+        exiting.cover_termination()
+        # A child's threads may race to here, and must all end up with the same outbox.
+        opened = _Opened(thread, thread.core.scheduler, delivery, delivery.outbox)
+        self._opened = self._by_process.setdefault(os.getpid(), opened)
+
+    def _wait(self, operation: Callable[[Outbox, Done[None]], Callback]) -> None:
+        if self._opened.thread.forked:
+            self._open()
+        thread, _, delivery, outbox = self._opened
+        with delivery.telling():
+            thread.wait_for(partial(operation, outbox))
+
+
+def close_blocking(wait: Callable[[float], None], deliveries: list[Delivery], error: BaseException | None) -> None:
+    """`wait` closes with so much patience, and `error` is what the user's block ended with."""
+    try:
+        with suppress(RuntimeError):  # another caller has closed the client
+            wait(HURRY_S if interrupts(error) else math.inf)
+    except SystemExit:  # from a signal handler; the delivery goes on, and exit waits for it
+        raise
+    except BaseException:
+        with suppress(RuntimeError):
+            wait(0 if interrupts(error) else HURRY_S)
+        collect(deliveries, interrupted=True)
+        raise
+    collect(deliveries, interrupted=interrupts(error))
+
+
+async def close_async(
+    scheduler: Scheduler,
+    wait: Callable[[float], Awaitable[None]],
+    deliveries: list[Delivery],
+    error: BaseException | None,
+) -> None:
+    """The same as `close_blocking`."""
+    interrupted = True
+    try:
+        if not interrupts(error):
+            with suppress(RuntimeError):
+                await wait(math.inf)
+            interrupted = False
+    finally:
+        if interrupted and not scheduler.closed:
+            with anyio.CancelScope(shield=True), suppress(RuntimeError):
+                await wait(HURRY_S)
+        collect(deliveries, interrupted=interrupted)
 
 
 def interrupts(error: BaseException | None) -> bool:
-    """Ctrl-C and cancellation ask to stop now. After any other exception, what was sent is still delivered."""
+    """Ctrl-C and cancellation ask to stop soon. After any other exception, closing takes as long as it needs."""
     return error is not None and not isinstance(error, Exception | SystemExit | GeneratorExit)

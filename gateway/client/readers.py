@@ -1,6 +1,5 @@
 """What `read` returns. These are objects and not generators, so that dropping one can end its fetches."""
 
-import weakref
 from collections.abc import AsyncIterator, Iterator
 from itertools import chain
 from typing import Self
@@ -9,7 +8,9 @@ import anyio
 
 from ...protocol.records import Record
 from .decoding import Decoder
-from .loop_thread import LoopThread
+from .exiting import when_dropped
+from .loop_thread import Background
+from .openings import forget_opening
 from .prefetch import Prefetch
 from .scheduler import Scheduler
 
@@ -17,11 +18,12 @@ from .scheduler import Scheduler
 class Reader:
     """An iterator of records, for one thread at a time. Any thread may `close` it, which ends the iteration."""
 
-    def __init__(self, thread: LoopThread, prefetch: Prefetch) -> None:
-        self._thread = thread
+    def __init__(self, background: Background, prefetch: Prefetch) -> None:
+        self._background = background  # which keeps the thread, should the client be dropped
+        self._thread = thread = background.thread()
         self._prefetch = prefetch
         self._decoder = Decoder(prefetch, thread.post)
-        weakref.finalize(self, self._decoder.close)
+        when_dropped(self, self._decoder.close)
 
     def __iter__(self) -> Iterator[Record]:
         # A `for` loop runs no Python code per record. It shares its place with `next` and with other loops.
@@ -63,7 +65,7 @@ class AsyncReader:
         self._scheduler = scheduler
         self._prefetch = prefetch
         self._decoder = Decoder(prefetch, lambda callback: None if scheduler.forked else callback())
-        weakref.finalize(self, _abandon, scheduler, prefetch)
+        when_dropped(self, _abandon, scheduler, prefetch)
 
     def __aiter__(self) -> Self:
         return self
@@ -82,6 +84,7 @@ class AsyncReader:
         self._decoder.close()
 
     async def __aenter__(self) -> Self:
+        forget_opening(self._prefetch)  # the caller waits, so other tasks' appends need not
         try:
             await self._scheduler.wait_for(self._prefetch.opened)
             self._prefetch.check_opened()

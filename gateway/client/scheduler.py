@@ -5,6 +5,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,7 +20,11 @@ Done = Callable[[T | Exception], None]
 Start = Callable[[Done[T]], Callback]
 
 CLOSED = "the client is closed"
-FORKED = "this client was made before a fork, and works only in the parent; make a new one in each process"
+FORKED = (
+    "this was opened before a fork, and stays the parent's; "
+    "open readers and consumers, and connect an AsyncClient, in the process that uses them"
+)
+HURRY_S = 2.0  # for what is only worth a short wait: leaving a group, and the last work after Ctrl-C or cancellation
 
 _FIRST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.1
@@ -27,6 +32,13 @@ _LONGEST_PAUSE_S = 0.1
 
 def nothing() -> None:
     pass
+
+
+def loop_entry() -> Callable[..., object]:
+    """The one way into the running event loop that is safe from anywhere; anyio's own would wait for the loop."""
+    loop: Any = anyio.lowlevel.current_token().native_token
+    enter: Callable[..., object] = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+    return enter
 
 
 class Backoff:
@@ -58,7 +70,7 @@ class Waiters:
 
     def wake(self) -> None:
         for callback, condition in list(self._conditions.items()):
-            if condition():
+            if callback in self._conditions and condition():  # an earlier callback may have woken it
                 self._remove(callback)
                 callback()
 
@@ -92,10 +104,10 @@ class Scheduler:
     """Timers and deadlines are known by number, and 0 is none."""
 
     def __init__(self, tasks: TaskGroup, timeout_s: float) -> None:
-        self.tasks = tasks
         self.timeout_s = timeout_s
         self.closed = False
         self.forked = False  # this is a child's copy, and its sockets and event loop are the parent's
+        self.restartable = False  # its owner gives it new tasks if these are cancelled
         self._last_number = 0
         self._heap: list[tuple[float, int]] = []
         self._timers: dict[int, Callback] = {}
@@ -108,11 +120,14 @@ class Scheduler:
         loop: Any = token.native_token
         self.now: Callable[[], float] = getattr(loop, "time", token.backend_class.current_time)
         self._new_future: Callable[[], Any] = getattr(loop, "create_future", _EventFuture)
-        # These are the one way into each event loop that is safe from anywhere; anyio's own would wait for the loop.
-        self._enter_loop = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+        self._enter_loop = loop_entry()
+        self.start(tasks)
+        _SCHEDULERS.add(self)
+
+    def start(self, tasks: TaskGroup) -> None:
+        self.tasks = tasks
         tasks.start_soon(self._ring)
         tasks.start_soon(self._run_soon)
-        _SCHEDULERS.add(self)
 
     def new_deadline(self) -> float:
         return self.now() + self.timeout_s
@@ -145,7 +160,8 @@ class Scheduler:
     def soon_from_anywhere(self, callback: Callback) -> None:
         """For finalizers, which the garbage collector runs on any thread and in the middle of anything."""
         if not self.closed:
-            self._enter_loop(self.soon, callback)
+            with suppress(RuntimeError):  # the loop has closed
+                self._enter_loop(self.soon, callback)
 
     def check_open(self) -> None:
         if self.closed:
@@ -200,7 +216,8 @@ class Scheduler:
                     elif expire := self._deadlines.pop(number, None):
                         expire(None)
         finally:
-            self.close()  # with this task cancelled, no deadline would ever come
+            if not self.restartable:
+                self.close()  # with this task cancelled, no deadline would ever come
 
     async def _run_soon(self) -> None:
         while True:

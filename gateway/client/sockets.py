@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import anyio
@@ -14,6 +15,7 @@ import anyio
 from ...protocol.addresses import Address
 from ...protocol.limits import KIB
 from .connection import Patience
+from .threads import in_thread
 
 # Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
 _SMALL_BYTES = 32 * KIB
@@ -135,7 +137,7 @@ async def _resolve(address: Address) -> list[_Target]:
     except ValueError:
         until_s, found = _slow_answers.get(address, (0.0, []))
         if until_s <= time.monotonic():
-            found = await anyio.to_thread.run_sync(_look_up, address, abandon_on_cancel=True)
+            found = await in_thread(partial(_look_up, address))
     else:  # a number needs no look-up, and so no thread
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     return [(family, target) for family, _, _, _, target in found]

@@ -68,15 +68,10 @@ def use_in_a_child(log, producer, reader, consumer, take, begin):
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
             return
-    for call in [
-        log.topics,
-        partial(log.describe_group, group),
-        partial(log.append, topic, "child"),
-        partial(producer.send, "child"),
-        partial(take, reader),
-        partial(take, consumer),
-        consumer.commit,
-    ]:
+    calls = [partial(take, reader), partial(take, consumer), consumer.commit]
+    if flavour != "blocking":  # a blocking client and its producers work in a child
+        calls += [log.topics, partial(log.append, topic, "child"), partial(producer.send, "child")]
+    for call in calls:
         try:
             print("no error:", begin(call), flush=True)
         except Exception as error:

@@ -210,11 +210,12 @@ def test_ctrl_c_commits_what_is_done_and_leaves_nothing_behind(shared_cluster, c
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-def test_use_after_fork_fails_at_once_with_the_reason_and_spares_the_parent(shared_cluster, client, abc, flavour):
+def test_what_stays_the_parents_fails_at_once_in_a_child_and_spares_the_parent(shared_cluster, client, abc, flavour):
     group = new_name()
     command = program("forking", flavour, shared_cluster.address, abc, group)
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     assert (done.returncode, done.stderr) == (0, "")
-    assert ["before a fork" in line for line in done.stdout.splitlines()] == [True] * 7, done.stdout
+    calls = 3 if flavour == "blocking" else 6
+    assert ["before a fork" in line for line in done.stdout.splitlines()] == [True] * calls, done.stdout
     assert values(client, abc) == [b"a", b"b", b"c", b"new client", b"parent"]
     assert saved_positions(client, group) == [2]

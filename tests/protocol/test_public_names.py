@@ -12,7 +12,7 @@ from quorumlog import testing
 
 # Each class, then its members. Only these constructors are public.
 SURFACE = """
-    Client(servers=None, *, timeout=30, token=None, tls=None)
+    Client(servers=None, *, timeout=30, token=None, tls=None, insecure=None)
         alter_topic(name, *, retention_ms=None, retention_bytes=None, segment_bytes=None, partitions=None,
             replicas=None)
         append(topic, value, *, key=None, partition=None, headers=(), timestamp=None, expected_position=None,
@@ -21,8 +21,8 @@ SURFACE = """
             expected_version=None, source=None, sequence=None)
         close()
         consumer(topic, *, group, follow=True, auto_commit=True, session_timeout=10, skip_expired=False)
-        create_topic(name, *, partitions=1, replicas=None, retention_ms=None, retention_bytes=None, segment_bytes=None,
-            index_keys=False, exist_ok=False)
+        create_topic(name, *, partitions=None, replicas=None, retention_ms=None, retention_bytes=None,
+            segment_bytes=None, index_keys=None, exist_ok=False)
         delete_group(name) delete_topic(name) describe_group(name) groups()
         positions(topic, *, consistency='linearizable') producer(topic)
         read(topic, *, partition=None, start='earliest', key=None, last=None, limit=None, follow=False,
@@ -50,10 +50,10 @@ SURFACE = """
 CLASSES = {entry.split()[0].partition("(")[0]: " ".join(entry.split()) for entry in SURFACE.split(";")}
 # The methods of each class's async twin that are awaited.
 AWAITED = {
-    "Client": """alter_topic append append_batch create_topic delete_group delete_topic describe_group groups positions
-        reset_group status topics transfer_leader""",
+    "Client": """aclose alter_topic append append_batch connect create_topic delete_group delete_topic describe_group
+        groups positions reset_group status topics transfer_leader""",
     "Consumer": "commit",
-    "Producer": "flush send",
+    "Producer": "aclose flush send",
     "Reader": "aclose",
 }
 # By their base.
@@ -96,7 +96,8 @@ def test_class_has_exactly_these_members(name):
 @pytest.mark.parametrize("name", AWAITED)
 def test_async_class_takes_the_same_calls_but_for_closing(name):
     blocking, twin = getattr(quorumlog, name), getattr(quorumlog, f"Async{name}")
-    assert set(members(blocking)) ^ set(members(twin)) == ({"close()", "aclose()"} if name == "Reader" else {"close()"})
+    own = {"Client": {"aclose()", "connect()"}, "Consumer": set()}.get(name, {"aclose()"})
+    assert set(members(blocking)) ^ set(members(twin)) == {"close()", *own}
     assert [method for method, value in public(twin).items() if iscoroutinefunction(value)] == AWAITED[name].split()
 
 

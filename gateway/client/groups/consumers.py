@@ -1,7 +1,6 @@
 """What `consumer` returns: one class for blocking code and one for async code, over the same member and handout."""
 
 import math
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from types import TracebackType
@@ -12,10 +11,12 @@ import anyio
 from ....protocol.records import Record
 from ..arguments import number, seconds_between
 from ..core import Core
-from ..loop_thread import LoopThread
+from ..exiting import when_dropped
+from ..loop_thread import Background, LoopThread
 from ..producers import interrupts
+from ..scheduler import HURRY_S
 from .handout import Handout
-from .member import HURRY_S, Member
+from .member import Member
 from .terms import Terms
 
 T = TypeVar("T")
@@ -29,11 +30,13 @@ class Consumer:
     A record is done once the next is asked for. Leaving `with`, or `close`, commits what is done and leaves the group.
     """
 
-    def __init__(self, thread: LoopThread, member: Member) -> None:
-        self._thread = thread
+    def __init__(self, background: Background, member: Member) -> None:
+        self._background = background  # which keeps the thread, should the client be dropped
+        self._thread = thread = background.thread()
+        self._scheduler = thread.core.scheduler
         self._member = member
         self._handout = Handout(member, thread.post, thread.core.scheduler.now)
-        weakref.finalize(self, thread.post, member.close)
+        when_dropped(self, thread.post, member.close)
 
     def __iter__(self) -> Iterator[Record]:
         """A new loop begins with the record at which the last one was left, unless that has been committed."""
@@ -42,7 +45,7 @@ class Consumer:
 
     def __next__(self) -> Record:
         try:
-            if not self._thread.forked and (record := self._handout.step()) is not None:
+            if not self._scheduler.forked and (record := self._handout.step()) is not None:
                 return record
             if records := self._take(1, 0):
                 return records[0]
@@ -75,7 +78,7 @@ class Consumer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        close_member(self._thread, self._member, error)
+        _close_member(self._thread, self._member, error)
 
     def _take(self, max_records: int, max_wait_s: float) -> list[Record]:
         self._thread.check_not_forked()
@@ -96,7 +99,7 @@ class Consumer:
                 raise
 
 
-def close_member(thread: LoopThread, member: Member, error: BaseException | None) -> None:
+def _close_member(thread: LoopThread, member: Member, error: BaseException | None) -> None:
     """`error` is what the user's block ended with. It is never hidden by a failure of the last commit."""
 
     def wait(patience_s: float) -> None:
@@ -113,8 +116,14 @@ def close_member(thread: LoopThread, member: Member, error: BaseException | None
             wait(math.inf)
     finally:
         wait(HURRY_S)
-    if error is None and member.last_commit_error:
-        raise member.last_commit_error
+    if error is None:
+        raise_last_commit_error([member])
+
+
+def raise_last_commit_error(members: list[Member]) -> None:
+    for member in members:
+        if member.last_commit_error:
+            raise member.last_commit_error
 
 
 class AsyncConsumer:
@@ -192,6 +201,8 @@ class AsyncConsumer:
         if self._now() >= self._turn_ends_s:
             await anyio.lowlevel.checkpoint()
             self._turn_ends_s = self._now() + _TURN_S
+        assert self._member
+        self._member.stalls.check()  # the handler may have blocked the loop
         while (records := handout.take(max_records, max_wait_s)) is None:
             await self._core.scheduler.wait_for(handout.more())
         if not records:

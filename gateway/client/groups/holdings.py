@@ -7,6 +7,7 @@ from ....protocol.errors import OutcomeUnknown, PartitionLost, Unavailable
 from ....protocol.groups import SavedPosition
 from ....protocol.replies import Assigned, Reply
 from ....protocol.requests import CommitPositions
+from ..deliveries import Deliveries
 from ..exchange import Exchange, GroupMovedOn, gave_up
 from ..routes import Route, Router
 from ..scheduler import Callback, Done, Waiters, nothing
@@ -22,17 +23,21 @@ Targets = dict[Tenure, int]
 class Holdings:
     """One commit is in flight at a time. `on_release` is called when partitions have been given up."""
 
-    def __init__(self, router: Router, route: Route, terms: Terms, feed: Feed, on_release: Callback) -> None:
+    def __init__(
+        self, router: Router, route: Route, terms: Terms, feed: Feed, deliveries: Deliveries, on_release: Callback
+    ) -> None:
         self.owes_join = False  # its share has partitions that it has given up, or the topic has gained some
         self._router = router
         self._scheduler = router.scheduler
         self._route = route
         self._terms = terms
         self._feed = feed
+        self._deliveries = deliveries
         self._on_release = on_release
         self._tenures: dict[int, Tenure] = {}
         self._member, self._generation = "", 0  # of the last assignment
         self._in_flight: Exchange | None = None
+        self._flushing = False  # the next commit is waiting for the client's producers
         self._failure: Exception | None = None
         self._waiters = Waiters()
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
@@ -105,6 +110,8 @@ class Holdings:
 
         def expire(reason: str | None) -> None:
             problem = self._in_flight.problem() if self._in_flight else "the group is sharing its partitions out again"
+            if self._flushing:
+                problem = "this client's producers have records that are not yet acknowledged"
             finish(unconfirmed(gave_up(self._router, reason, problem)))
 
         for tenure, position in targets.items():
@@ -123,13 +130,23 @@ class Holdings:
         if self._failure:
             return
         self._release()
-        if self._in_flight is None and (targets := self.uncommitted()):
+        if self._in_flight is None and not self._flushing and (targets := self.uncommitted()):
             if not routine and all(it.active and it.wanted <= it.committed for it in targets):
                 return
-            positions = [SavedPosition(self._route.partition_id(it.number), at) for it, at in targets.items()]
-            request = CommitPositions(self._terms.group, self._member, self._generation, positions)
-            answered = partial(self._answered, request, targets)
-            self._in_flight = Exchange(self._router, request, self._scheduler.new_deadline(), answered)
+            # The positions are read first, so whatever their handlers sent is among what the producers now hold.
+            self._flushing = True
+            self._deliveries.when_durable(partial(self._send, targets))
+
+    def _send(self, targets: Targets) -> None:
+        self._flushing = False
+        targets = {tenure: position for tenure, position in targets.items() if tenure.held}
+        if self._failure or not targets:
+            self.tend()
+            return
+        positions = [SavedPosition(self._route.partition_id(it.number), at) for it, at in targets.items()]
+        request = CommitPositions(self._terms.group, self._member, self._generation, positions)
+        answered = partial(self._answered, request, targets)
+        self._in_flight = Exchange(self._router, request, self._scheduler.new_deadline(), answered)
 
     def _notice_growth(self) -> None:
         self.owes_join = True

@@ -1,5 +1,6 @@
 """The event loop's half of a consumer: it joins its group, keeps its place by heartbeats, rejoins, and leaves."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,18 +15,21 @@ from ....protocol.errors import PartitionLost, QuorumlogError, Unavailable
 from ....protocol.groups import Offer
 from ....protocol.replies import Assigned, Code, Failure, Joined, Reply
 from ....protocol.requests import GroupHeartbeat, JoinGroup, LeaveGroup, SyncGroup
+from ..deliveries import Deliveries
 from ..exchange import Exchange, GroupMovedOn, ask
 from ..routes import Route, Router
-from ..scheduler import CLOSED, Backoff, Callback, Done, Waiters
+from ..scheduler import CLOSED, HURRY_S, Backoff, Callback, Done, Waiters
 from .assignment import KIND, PROTOCOL, share_out
 from .feed import Feed
 from .holdings import Holdings, unconfirmed
-from .terms import Terms
+from .stalls import Stalls
+from .terms import LONGEST_SESSION_S, Terms
 
 R = TypeVar("R")
 
+logger = logging.getLogger("quorumlog.client")
+
 CONSUMER_CLOSED = "the consumer is closed"
-HURRY_S = 2.0  # for what is only worth a short wait: leaving, and the last commit after Ctrl-C or cancellation
 
 _HEARTBEATS_PER_SESSION = 3
 
@@ -34,11 +38,18 @@ class Member:
     """None of this waits for the user's code. `name` begins each of the ids that it draws."""
 
     def __init__(
-        self, router: Router, route: Route, terms: Terms, name: str, on_left: Callable[["Member"], object]
+        self,
+        router: Router,
+        route: Route,
+        terms: Terms,
+        deliveries: Deliveries,
+        name: str,
+        on_left: Callable[["Member"], object],
     ) -> None:
         self.terms = terms
         self.feed = Feed(router, route, terms)
-        self.holdings = Holdings(router, route, terms, self.feed, lambda: self._beating.cancel())
+        self.holdings = Holdings(router, route, terms, self.feed, deliveries, lambda: self._beating.cancel())
+        self.stalls = Stalls(router.scheduler, terms.session_s, self._catch_up)
         self.left = False
         self.last_commit_error: Exception | None = None
         self._router = router
@@ -48,6 +59,8 @@ class Member:
         self._id, self._generation = self._new_id(), 0
         self._session_ms = round(terms.session_s * 1000)
         self._doubt = 0  # a timer that runs while the coordinator is out of reach
+        self._behind = False  # the event loop has stalled, and no heartbeat has been answered since
+        self._dropped_for_stall = False
         self._beating = anyio.CancelScope()
         self._patience = anyio.CancelScope()
         self._closing = anyio.Event()
@@ -80,6 +93,7 @@ class Member:
         finally:
             self.holdings.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
             self._scheduler.cancel(self._doubt)
+            self.stalls.stop()
             self.left = True
             self._on_left(self)
             self._waiters.wake()
@@ -101,6 +115,7 @@ class Member:
                     await self._beat()
                 except GroupMovedOn as news:
                     if news.code is Code.UNKNOWN_MEMBER:
+                        self._note_dropped()
                         self.holdings.lose_all()
                         self._id, self._generation = self._new_id(), 0
                     self._in_touch()
@@ -120,11 +135,38 @@ class Member:
 
     async def _beat(self) -> None:
         """Until it has given a partition up, and the group should know."""
-        wait_ms = self._session_ms // _HEARTBEATS_PER_SESSION
-        self._beating = anyio.CancelScope()
-        with self._beating:
-            while not self.holdings.owes_join:
+        while not self.holdings.owes_join:
+            wait_ms = 0 if self._behind else self._session_ms // _HEARTBEATS_PER_SESSION
+            self._beating = anyio.CancelScope()
+            with self._beating:
                 await self._stand(GroupHeartbeat(self.terms.group, self._id, self._generation, wait_ms), replies.Done)
+                if not wait_ms:
+                    self._behind, self.stalls.longest_s = False, 0
+                    self._in_touch()
+
+    def _catch_up(self) -> None:
+        """Hand out nothing until the session is renewed, or the next handler would stall the loop again first."""
+        if not self._behind:
+            self._behind = True
+            self.feed.pause(True)
+            self._beating.cancel()
+
+    def _note_dropped(self) -> None:
+        """A handler that always blocks for longer than a session would get the same record for ever."""
+        session_s, stall_s = self._session_ms / 1000, self.stalls.longest_s
+        cause = f"it was out of touch for over {session_s:g} s"
+        if stall_s >= session_s / 2:
+            cause = f"its event loop was blocked or its process paused for {stall_s:.1f} s"
+            if self._dropped_for_stall:
+                self._session_ms = round(min(3 * stall_s, LONGEST_SESSION_S) * 1000)
+                cause += f", so its session is now {self._session_ms / 1000:.1f} s"
+            self._dropped_for_stall = True
+        logger.warning(
+            "group %s dropped this consumer of %s: %s; it joins again, and uncommitted records are handled again",
+            self.terms.group,
+            self.terms.topic,
+            cause,
+        )
 
     async def _stand(self, request: JoinGroup | SyncGroup | GroupHeartbeat, expected: type[R]) -> R:
         """These are answered in the group's own time, so they have no deadline. After a failure, a probe has one."""
@@ -156,7 +198,7 @@ class Member:
     def _in_touch(self) -> None:
         self._scheduler.cancel(self._doubt)
         self._doubt = 0
-        self.feed.pause(False)
+        self.feed.pause(self._behind)
 
     def _new_id(self) -> str:
         return f"{self._name}-{self._router.random.getrandbits(64):016x}"

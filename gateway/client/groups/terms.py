@@ -5,7 +5,7 @@ from msgspec import Struct
 from .. import arguments
 
 _SHORTEST_SESSION_S = 0.1
-_LONGEST_SESSION_S = 24 * 3600
+LONGEST_SESSION_S = 24 * 3600
 
 
 class Terms(Struct, frozen=True):
@@ -25,6 +25,6 @@ def terms_of(
         arguments.group_name(group),
         bool(follow),
         bool(auto_commit),
-        arguments.seconds_between("session_timeout", session_timeout, _SHORTEST_SESSION_S, _LONGEST_SESSION_S),
+        arguments.seconds_between("session_timeout", session_timeout, _SHORTEST_SESSION_S, LONGEST_SESSION_S),
         bool(skip_expired),
     )

@@ -232,13 +232,13 @@ async def test_records_are_delivered_though_the_body_raises(cluster, log):
 
 
 @virtual
-async def test_cancellation_does_not_wait_for_acknowledgements(cluster, log):
+async def test_cancellation_waits_briefly_and_logs_what_it_drops(cluster, log, caplog):
     cluster.scripts[Append] = refuse(Code.UNAVAILABLE)
     with trio.move_on_after(1):
         async with log.producer("t") as producer:
             await producer.send(b"a")
             await trio.sleep_forever()
-    assert trio.current_time() == 1
+    assert trio.current_time() == 3 and "1 record sent to topic t may be lost" in caplog.text
     del cluster.scripts[Append]
     await log.append("t", b"b")
     assert cluster.values() == [b"b"]

@@ -211,24 +211,6 @@ with quorumlog.Client(sys.argv[1]) as log:
     assert run_python(code, broker.address).stdout == "0\n"
 
 
-def test_use_after_fork_fails_with_the_reason_and_spares_the_parent(broker):
-    code = """
-import os, sys, quorumlog
-with quorumlog.Client(sys.argv[1]) as log, log.producer("t") as producer:
-    if os.fork() == 0:
-        for call in (log.topics, lambda: producer.send(b"child")):
-            try:
-                call()
-            except RuntimeError as error:
-                print(error)
-    else:
-        assert os.wait()[1] == 0
-        producer.send(b"parent")
-"""
-    assert run_python(code, broker.address).stdout.count("before a fork") == 2
-    assert broker.values() == [b"parent"]
-
-
 def test_fork_with_calls_in_flight_disturbs_none_of_them(broker):
     code = """
 import gc, os, sys, quorumlog

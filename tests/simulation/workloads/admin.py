@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from quorumlog import OutcomeUnknown, Rejected, TopicNotFound, Unavailable
+from quorumlog import OutcomeUnknown, Rejected, TopicExists, TopicNotFound, Unavailable
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.requests import MoveReplicas
 
@@ -58,7 +58,10 @@ async def status(world, log):
 async def create_and_delete(world, log):
     """One name serves topic after topic, while clients and brokers still remember the earlier ones."""
     with suppress(*_NO_ANSWER, TopicNotFound):  # a deletion that was given up on may land at any time
-        topic = await log.create_topic("scratch", partitions=world.random.randint(1, 2), exist_ok=True)
+        try:
+            topic = await log.create_topic("scratch", partitions=world.random.randint(1, 2), exist_ok=True)
+        except TopicExists:
+            topic = await log.create_topic("scratch", exist_ok=True)
         deleted = list(world.deleted_topic_ids)
         ledger = await checked_append(world, world.random.choice(world.clients), topic, 0)
         if topic.id in deleted or (ledger and ledger.partition.topic_id in deleted):
