@@ -63,6 +63,10 @@ class Refusal(Exception):
         return {"error_code": self.code, "error_message": str(self) or None}
 
 
+class TopicDeleted(Refusal):
+    """The topic has been deleted, and a Produce would make it again."""
+
+
 # Every client gives up at once on this code. They keep retrying the one for an unsupported version.
 NO_TRANSACTIONS = Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, "Quorumlog has no transactions: unset transactional.id"
 
@@ -86,6 +90,8 @@ _ERRORS = {
 
 
 def refusal_for(request: Request, failure: Failure) -> Refusal:
+    if failure.code is Code.TOPIC_DELETED:
+        return TopicDeleted(Error.UNKNOWN_TOPIC_OR_PARTITION, failure.message)
     return Refusal(_ERRORS.get(failure.code) or _by_request(request, failure.code), failure.message)
 
 

@@ -22,6 +22,7 @@ MAX_RESPONSE_BYTES = 8 * MIB  # the first batch is sent whatever its size
 _READS_AT_ONCE = 4
 _MAX_WAIT_S = 300.0
 _HOLD_S = 0.5  # how often one that waits with records in hand looks whether others need their room
+_MISSING_PAUSE_S = 0.25
 
 _Piece = bytes | memoryview
 
@@ -123,6 +124,13 @@ class Fetcher:
             with clock.move_on_after(min(deadline_s - clock.now(), _HOLD_S if self._taken_bytes else _MAX_WAIT_S)):
                 await self._news.wait()
             patient = clock.now() < deadline_s and not (self._taken_bytes and pool.full)
+        if (
+            patient
+            and parts
+            and all(part.error is Error.UNKNOWN_TOPIC_OR_PARTITION and not part.pieces for part in parts)
+        ):
+            # Some clients ask again at once, and would spin for as long as the topic is missing.
+            await clock.sleep(max(0, min(deadline_s - clock.now(), _MISSING_PAUSE_S)))
         return {"responses": [{"topic": name, "partitions": [it.response() for it in own]} for name, own in topics]}
 
     async def _resolve(self, topics: list[tuple[str, list[_Part]]]) -> list[_Part]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from ...protocol.addresses import Address
 from ...protocol.replies import Layout, TopicLayout, Topics
 from ...protocol.requests import GetLayout, ListTopics
-from .errors import NO_TRANSACTIONS, Error, Refusal
+from .errors import NO_TRANSACTIONS, Error, Refusal, TopicDeleted
 from .session import PATIENCE_S, Service, Session, for_each
 from .wire import Message, Response
 
@@ -27,7 +27,9 @@ async def metadata(session: Session, request: Message, version: int) -> Response
 
     async def look_for(name: str) -> Error:
         try:
-            await session.locate(name, create=request.allow_auto_topic_creation)
+            await session.locate(name, create=request.allow_auto_topic_creation, unless_deleted=True)
+        except TopicDeleted:
+            return Error.NONE  # see `_describe_missing`
         except Refusal as refusal:
             if refusal.code is not Error.REQUEST_TIMED_OUT:
                 return refusal.code
@@ -46,7 +48,7 @@ async def metadata(session: Session, request: Message, version: int) -> Response
         layout = await _layout(session, names)
     me, listeners = session.service.broker, listeners_of(session.service, layout)
     alive = {broker.id for broker in layout.brokers if broker.alive}
-    topics = {name: {"name": name, "error_code": code, "partitions": []} for name, code in errors.items()}
+    topics = {name: _describe_missing(name, code, me) for name, code in errors.items()}
     topics |= {topic.name: _describe(topic, me, listeners, alive) for topic in layout.topics}
     return {
         "brokers": [{"node_id": n, "host": address.host, "port": address.port} for n, address in listeners.items()],
@@ -94,6 +96,32 @@ async def await_leaders(session: Session, name: str) -> None:
     with session.clock.move_on_after(PATIENCE_S), suppress(Refusal):
         while None in (await session.locate(name)).leaders:
             await session.clock.sleep(_POLL_S)
+
+
+async def make_for_producer(session: Session, name: str) -> bool:
+    """Whether the topic is there now."""
+    try:
+        await session.locate(name, create=True)
+    except Refusal:
+        return False
+    await await_leaders(session, name)
+    return True
+
+
+def _describe_missing(name: str, code: Error, me: int) -> Response:
+    """Without an error, it is a deleted topic that first use would make again, and is described as it would be then.
+
+    A consumer's Metadata looks like a producer's, so it must not bring the topic back. But a producer sends nothing
+    until it is told of a partition. This way its Produce makes the topic, and a consumer's Fetch finds none.
+    """
+    partition = {
+        "partition_index": 0,
+        "leader_id": me,
+        "replica_nodes": [me],
+        "isr_nodes": [me],
+        "offline_replicas": [],
+    }
+    return {"name": name, "error_code": code, "partitions": [] if code else [partition]}
 
 
 async def _layout(session: Session, names: list[str] | None) -> Layout:

@@ -20,6 +20,7 @@ from ...protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
 from ...protocol.replies import Appended, Code, Failure, Reply
 from ...protocol.requests import Append
 from .errors import NO_TRANSACTIONS, Error, Refusal, refusal_for
+from .metadata import make_for_producer
 from .session import Session, partition_of
 from .wire import Message, Response
 
@@ -91,7 +92,7 @@ class Producer:
         production = Production(self._session, request.acks)
         refusal = _refuse_request(request, version)
         for wanted in request.topic_data:
-            topic = refusal or await self._session.topic(wanted.name, (it.index for it in wanted.partition_data))
+            topic = refusal or await self._topic(wanted.name, [it.index for it in wanted.partition_data])
             outcomes: list[Response] = []
             production.topics.append({"name": wanted.name, "partition_responses": outcomes})
             for part in wanted.partition_data:
@@ -105,6 +106,14 @@ class Producer:
                     await trio.lowlevel.checkpoint()
         production.settle()
         return production
+
+    async def _topic(self, name: str, numbers: list[int]) -> Topic | Refusal:
+        """Metadata makes most topics on first use, but not one that has been deleted."""
+        topic = await self._session.topic(name, numbers)
+        missing = isinstance(topic, Refusal) and topic.code is Error.UNKNOWN_TOPIC_OR_PARTITION
+        if missing and await make_for_producer(self._session, name):
+            return await self._session.topic(name, numbers)
+        return topic
 
     def _propose(
         self, production: Production, topic: Topic | Refusal, place: _Place, records: bytes, outcome: Response

@@ -85,12 +85,14 @@ class Session:
         else:
             await self.ask(request, Topics)
 
-    async def locate(self, name: str, *, fresh: bool = False, create: bool = False) -> Routes:
+    async def locate(
+        self, name: str, *, fresh: bool = False, create: bool = False, unless_deleted: bool = False
+    ) -> Routes:
         try:
             check_topic_name(name)
         except Rejected as error:
             raise Refusal(Error.INVALID_TOPIC_EXCEPTION, str(error)) from None
-        return await self.ask(Locate(name, fresh, create), Routes)
+        return await self.ask(Locate(name, fresh, create, unless_deleted), Routes)
 
     async def topic(self, name: str, wanted: Iterable[int]) -> Topic | Refusal:
         """It is remembered until `doubt`, or until a partition is wanted that it did not have."""

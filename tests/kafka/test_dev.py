@@ -1,4 +1,4 @@
-"""Kafka's producers on `quorumlog dev`, which makes topics on first use."""
+"""Kafka's clients on `quorumlog dev`, which makes topics on first use."""
 
 import asyncio
 import re
@@ -6,9 +6,10 @@ import re
 import pytest
 
 from quorumlog.broker.local_cluster import free_ports
-from tests.cluster.support import PATIENCE_S, connect, started, values
+from tests.cluster.support import PATIENCE_S, connect, started, values, wait_until
 
 from .programs import output_of
+from .raw import Raw
 
 pytestmark = pytest.mark.thorough
 
@@ -26,7 +27,8 @@ def dev():
         assert process.wait() == 0
 
 
-def test_each_client_makes_a_topic_on_first_use(dev):
+@pytest.mark.parametrize("deleted", [False, True])
+def test_each_client_makes_a_topic_on_first_use(dev, deleted):
     from aiokafka import AIOKafkaProducer
     from confluent_kafka import Producer
     from kafka import KafkaProducer
@@ -36,6 +38,9 @@ def test_each_client_makes_a_topic_on_first_use(dev):
             await producer.send_and_wait("aiokafka", b"a")
 
     servers, client = dev
+    for topic in ("kcat", "confluent", "kafka-python", "aiokafka") if deleted else ():
+        client.create_topic(topic, exist_ok=True)
+        client.delete_topic(topic)
     output_of(["kcat", "-b", servers, "-P", "-t", "kcat"], "a\n")
     with Producer({"bootstrap.servers": servers}) as producer:
         producer.produce("confluent", b"a")
@@ -43,3 +48,36 @@ def test_each_client_makes_a_topic_on_first_use(dev):
         producer.send("kafka-python", b"a").get(PATIENCE_S)
     asyncio.run(by_aiokafka())
     assert [values(client, topic) for topic in ("kcat", "confluent", "kafka-python", "aiokafka")] == [[b"a"]] * 4
+
+
+def test_metadata_and_fetch_of_a_consumer_do_not_bring_back_a_deleted_topic(dev):
+    def described(**fields):
+        return raw.call("Metadata", 8, topics=[{"name": "gone"}], **fields).topics[0]
+
+    servers, client = dev
+    with Raw(servers) as raw:
+        assert described(allow_auto_topic_creation=True).error_code == 0
+        client.delete_topic("gone")
+        described(allow_auto_topic_creation=True)
+        assert described(allow_auto_topic_creation=False).error_code == 3
+        assert raw.fetch("gone", 0).error_code == raw.offset("gone", -1).error_code == 3
+    assert "gone" not in [topic.name for topic in client.topics()]
+
+
+def test_consumer_waits_for_its_deleted_topic_without_making_it(dev):
+    from kafka import KafkaConsumer
+
+    def polled():
+        return [record.value for records in consumer.poll(200).values() for record in records]
+
+    servers, client = dev
+    client.create_topic("watched", partitions=2)
+    client.append_batch("watched", ["old", "old"], partition=0)
+    options = {"bootstrap_servers": servers, "auto_offset_reset": "earliest", "metadata_max_age_ms": 100}
+    with KafkaConsumer("watched", **options) as consumer:
+        wait_until(polled)
+        client.delete_topic("watched")
+        wait_until(lambda: not polled() and len(consumer.assignment()) < 2)  # so it has asked for the topic again
+        assert "watched" not in [topic.name for topic in client.topics()]
+        client.append("watched", "new")
+        assert wait_until(polled) == [b"new"]
