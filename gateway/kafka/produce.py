@@ -130,7 +130,7 @@ class Producer:
             raise Refusal(_ERRORS.get(type(error), Error.INVALID_RECORD), str(error)) from None
         envelope.flags = FOLLOWS_FLAG if follows else 0
         production.open_batches += 1
-        answered = partial(self._answered, production, place, own, Append(partition, b""), outcome)
+        answered = partial(self._answered, production, place, own, Append(partition, b""), envelope.count, outcome)
         self._session.caller.route(Append(partition, envelope.wrap(records)), answered)
 
     def _follows_unsettled(self, place: _Place, batch: _Unsettled) -> bool:
@@ -149,6 +149,7 @@ class Producer:
         place: _Place,
         own: _Unsettled | None,
         sent: Append,
+        count: int,
         outcome: Response,
         reply: Reply,
     ) -> None:
@@ -160,8 +161,10 @@ class Producer:
         if isinstance(reply, Failure):
             self._session.doubt(place[0])
             outcome |= refusal_for(sent, reply).fields()
-        elif reply.kind == Kind.RECORDS:  # if any were skipped, no base gives each of the others its offset
-            outcome["base_offset"] = reply.position
+        else:
+            # Clients count up from the base, even from -1. If any record was skipped, no base gives the others their
+            # offsets, and this one gives none a number that could pass for an offset.
+            outcome["base_offset"] = reply.position if reply.kind == Kind.RECORDS else -count
         production.settle()
 
 

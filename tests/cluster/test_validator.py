@@ -54,7 +54,8 @@ def test_concurrent_calls_never_share_a_verdict(cluster, client, topic):
 
 
 def test_append_reports_what_the_validator_did(cluster, topic):
-    assert "the validator skipped 1" in run("append", topic, server=cluster.address, input=b"skip\n").stderr
+    told = run("append", topic, server=cluster.address, input=b"ok\n" * 500 + b"skip\n" + b"ok\n" * 500).stderr
+    assert "appended 1000 records" in told and "the validator skipped 1" in told
     assert "takes no error 1" in failure("append", topic, server=cluster.address, input=b"error 1\n")
 
 

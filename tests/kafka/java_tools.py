@@ -55,10 +55,12 @@ def main():
         check_logs(cluster)
     with validated_cluster(1, kafka=True) as cluster, connect(cluster.address) as log:
         log.create_topic("checked")
-        # Short records would share a batch, and so a verdict, whatever the batch's size.
+        # Short records would share a batch, and so a rejection, whatever the batch's size.
         text = "".join(f"{word:200}\n" for word in ("error", "a", "error", "b", "skip", "c"))
         tool("console-producer --topic checked --batch-size 1 --command-property enable.idempotence=true", text)
         assert [it.strip() for it in values(log, "checked")] == [b"a", b"b", b"c"]
+        tool("console-producer --topic checked --command-property enable.idempotence=true", "d\nskip\ne\n")
+        assert values(log, "checked")[3:] == [b"d", b"e"]
     print("Every tool did what it should.")
 
 
