@@ -7,6 +7,7 @@ import trio
 
 from ..partitions.clock import Clock
 from ..partitions.meters import METERS
+from ..partitions.request_errors import confined
 from ..protocol.addresses import Address
 from ..protocol.errors import ProtocolError
 from ..protocol.handshake import ClientHello, Welcome
@@ -72,7 +73,8 @@ class Forwarder:
             if connection is None:
                 queued.respond(Failure(Code.UNAVAILABLE, f"broker {self._me.broker} cannot reach leader {broker}"))
             else:
-                queued.cancel = partial(connection.cancel, connection.call(queued.request, queued.respond))
+                with confined(queued.respond):
+                    queued.cancel = partial(connection.cancel, connection.call(queued.request, queued.respond))
         if connection is not None:
             self._connections[broker] = connection
             await connection.run()

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from typing import Protocol
 
 from ..partitions.proposals import too_large
+from ..partitions.request_errors import confined, failure_of
 from ..protocol.addresses import Address
 from ..protocol.ids import CATALOG, GROUPS, PartitionId
 from ..protocol.limits import MAX_PACKED_BYTES
@@ -50,15 +51,18 @@ class Router:
         if isinstance(request, Append) and len(request.batch) > MAX_PACKED_BYTES:
             respond(too_large(request.batch))  # forwarded, it could pass the limit of a frame
             return routed
-        abandon = self.backend.handle(request, routed.answered_here)
-        routed.cancel = routed.cancel or abandon
+        try:
+            abandon = self.backend.handle(request, routed.answered_here)
+            routed.cancel = routed.cancel or abandon
+        except Exception as error:
+            routed.answer(failure_of(error))
         return routed
 
 
 class Routed:
     """One request on its way. While `cancel` is set, calling it means that no answer will come."""
 
-    __slots__ = ("_may_forward", "_request", "_respond", "_router", "cancel")
+    __slots__ = ("_answered", "_may_forward", "_request", "_respond", "_router", "cancel")
 
     def __init__(self, router: Router, request: Request, respond: Respond, *, may_forward: bool) -> None:
         self.cancel: Abandon | None = None
@@ -66,6 +70,18 @@ class Routed:
         self._request = request
         self._respond = respond
         self._may_forward = may_forward
+        self._answered = False
+
+    def answer(self, reply: Reply) -> None:
+        """Only the first counts. It raises nothing, since it runs on a task or in a callback that serves others too."""
+        if self._answered:
+            return
+        self._answered = True
+        try:
+            self._respond(reply)
+        except Exception as error:
+            with confined():
+                self._respond(failure_of(error))
 
     def answered_here(self, reply: Reply) -> None:
         router = self._router
@@ -73,9 +89,9 @@ class Routed:
             partition = _deciding_partition(self._request)
             leader = router.backend.leader_of(partition) if partition else None
             if leader is not None and leader != router.broker:
-                self.cancel = router.forwarder.forward(leader, self._request, self._respond)
+                self.cancel = router.forwarder.forward(leader, self._request, self.answer)
                 return
-        self._respond(reply)
+        self.answer(reply)
 
 
 def _deciding_partition(request: Request) -> PartitionId | None:

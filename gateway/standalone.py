@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ..config.credentials import Credentials
 from ..partitions.clock import Clock
+from ..partitions.request_errors import confined
 from ..protocol.addresses import Address
 from ..protocol.errors import ProtocolError, Unauthenticated
 from ..protocol.handshake import ClientHello, Unwelcome, Welcome
@@ -138,7 +139,7 @@ class StandaloneGateway:
 
     async def _attend(self, stream: ByteStream) -> None:
         visitor = Visitor(stream)
-        with closing(stream), suppress(OSError):
+        with closing(stream), confined(), suppress(OSError):
             if greeted := await self._greeter.greet(visitor, partial(self._read_hello, visitor)):
                 gateway, hello = greeted
                 if refusal := await gateway.serve(visitor.stream, visitor.frames, hello):

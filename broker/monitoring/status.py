@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ...partitions.host import Host
 from ...partitions.partition import Partition
 from ...partitions.records.partition import RecordPartition
+from ...partitions.request_errors import confined
 from ...protocol.cluster import ClusterStatus, PartitionStatus
 from ...protocol.ids import CATALOG, GROUPS, PartitionId
 from ...protocol.replies import Layout, Respond, Status, TopicLayout
@@ -49,10 +50,12 @@ class Surveyor:
         def ask(_: bool = False) -> None:
             if alarm.callback:
                 alarm.cancel()
-                self._calls.call_all(StatusQuery, self._own_reply, self._patience_s, answered)
+                with confined(respond):
+                    self._calls.call_all(StatusQuery, self._own_reply, self._patience_s, answered)
 
         def answered(answers: _Answers, _: bool) -> None:
-            respond(Status(self._summarise(answers)))
+            with confined(respond):
+                respond(Status(self._summarise(answers)))
 
         alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
         self._catalog.confirm(ask)

@@ -11,6 +11,7 @@ from ...protocol.limits import KIB, MAX_FETCH_BYTES
 from ...protocol.replies import Code, Failure, Fetched, Reply, Respond
 from ...protocol.requests import Fetch
 from ..disk import Disk
+from ..request_errors import confined, failure_of
 
 MAX_INLINE_BYTES = 32 * KIB  # before compression; more than this is not transcoded on the event loop
 
@@ -27,7 +28,8 @@ def answer_natively(disk: Disk, request: Fetch, respond: Respond, reply: Reply) 
 
 
 def _finished(respond: Respond, result: Outcome[Reply]) -> None:
-    respond(result.unwrap())
+    with confined(respond):
+        respond(result.unwrap())
 
 
 def _transcode(reply: Fetched, max_bytes: int) -> Reply:
@@ -36,10 +38,15 @@ def _transcode(reply: Fetched, max_bytes: int) -> Reply:
     for batch in reply.batches:
         envelope = Envelope.of(batch)
         if batches and room_bytes <= 0:
-            return replace(reply, batches=batches, searched_to=min(reply.searched_to, envelope.first_position))
+            break
         try:
             batches.append(as_native(envelope, batch))
-        except (MissingExtra, Rejected) as error:
-            return Failure(Code.NOT_LEADER, str(error))  # another replica may be able to
+        except Exception as error:
+            if batches:  # the reader gets these, and meets the error in its next fetch
+                break
+            why = str(error) if isinstance(error, MissingExtra | Rejected) else failure_of(error).message
+            return Failure(Code.NOT_LEADER, why)  # another replica may be able to
         room_bytes -= envelope.uncompressed_bytes
-    return replace(reply, batches=batches)
+    else:
+        return replace(reply, batches=batches)
+    return replace(reply, batches=batches, searched_to=min(reply.searched_to, envelope.first_position))
