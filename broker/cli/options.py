@@ -62,6 +62,7 @@ TlsCa = Annotated[
     typer.Option("--tls-ca", metavar="FILE", help="Use TLS, and trust this authority.  [default: QUORUMLOG_TLS_CA]"),
 ]
 Tls = Annotated[bool, typer.Option("--tls", help="Use TLS, and trust the system's authorities.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Send the token beyond loopback even without TLS.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC", help="The topic's name.")]

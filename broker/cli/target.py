@@ -12,7 +12,7 @@ from ... import AsyncClient, Client
 from ...protocol.addresses import DEFAULT_ADDRESS
 from ...protocol.errors import QuorumlogError
 from ...protocol.handshake import TOKEN
-from .options import DEFAULT_TIMEOUT_S, Server, Timeout, Tls, TlsCa, TokenFile
+from .options import DEFAULT_TIMEOUT_S, Insecure, Server, Timeout, Tls, TlsCa, TokenFile
 
 
 class Target(Struct, frozen=True):
@@ -22,15 +22,16 @@ class Target(Struct, frozen=True):
     timeout_s: float
     tls: Path | bool | None = False  # None leaves it to the environment
     token: str | None = None
+    insecure: bool | None = None
 
     def __repr__(self) -> str:
         return f"Target({self.server!r})"  # and never the token
 
     def client(self) -> Client:
-        return Client(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls)
+        return Client(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls, insecure=self.insecure)
 
     def async_client(self) -> AsyncClient:
-        return AsyncClient(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls)
+        return AsyncClient(self.server, timeout=self.timeout_s, token=self.token, tls=self.tls, insecure=self.insecure)
 
 
 def _target(
@@ -40,8 +41,10 @@ def _target(
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     tls: Tls = False,
+    insecure: Insecure = False,
 ) -> Target:
-    return Target(server, timeout_s, tls_ca or tls or None, _read_token(token_file) if token_file else None)
+    token = _read_token(token_file) if token_file else None
+    return Target(server, timeout_s, tls_ca or tls or None, token, insecure or None)
 
 
 def _read_token(file: Path) -> str:
