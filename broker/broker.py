@@ -14,6 +14,7 @@ from ..gateway.caller import Caller
 from ..gateway.client.connection import ByteStream
 from ..gateway.farewell import say_farewell
 from ..gateway.greeting import Greeter, Visitor
+from ..partitions.confinement import Confinement
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings
@@ -77,14 +78,17 @@ class Broker:
         storage = await Storage.open(seams.disk, seams.metastore, settings.data, settings.id, new_id(seams.random))
         for stray in storage.strays:
             logger.warning("%s belongs to no replica that this broker knows, and is left as it is", stray)
+        confinement = Confinement(seams.clock, self._raft.election_timeout_s)
         foundation = Foundation(settings, storage, seams.network.connect, seams.clock)
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(seams.clock.run)
+            tasks.start_soon(seams.clock.run, partial(confinement.report, "a timer"))
             tasks.start_soon(storage.run, seams.clock)
             tasks.start_soon(self._listen, foundation, tasks)
             with self._until_stopped:
                 founding = await foundation.found()
-                node = Node(settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits)
+                node = Node(
+                    settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits, confinement
+                )
                 node.mesh.guard.on_rollback = self._until_stopped.cancel
                 await node.start()
                 self.node = node

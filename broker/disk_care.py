@@ -66,10 +66,12 @@ class DiskCare:
     async def run(self, host: Host) -> None:
         host.problems.sources.append(self._problems)
         scrubber = Scrubber(host, self._mesh.running, self._settings.scrub_mib_per_s * MIB)
-        self.upkeep.tasks.start_soon(scrubber.run, self._raft.election_timeout_s)
+        scrub = partial(scrubber.run, self._raft.election_timeout_s)
+        self.upkeep.tasks.start_soon(host.confinement.keep_running, "the scrub", scrub)
         try:
             while True:
-                await self._measure()
+                with host.confinement.step("measuring the free space"):
+                    await self._measure()
                 await self._clock.sleep(self._raft.heartbeat_interval_s / 10)
                 with self._clock.move_on_after(self._raft.election_timeout_s):
                     await self.space.spent.wait()

@@ -46,6 +46,7 @@ from .forced_recovery.rescue import Rescue
 from .groups.coordinator import Coordinator
 from .monitoring.status import Surveyor
 from .replicas import Replicas
+from .second_cluster import SecondCluster
 from .verification.digests import Digester
 
 _ForPartition = Append | Fetch | Positions | Summarize | Restore
@@ -62,6 +63,7 @@ class Dispatcher:
         directory: Directory,
         digester: Digester,
         rescue: Rescue,
+        second_cluster: SecondCluster,
     ) -> None:
         self._catalog = catalog
         self._controller = controller
@@ -72,6 +74,7 @@ class Dispatcher:
         self._digester = digester
         self._operations = Operations(catalog, directory)
         self._rescue = rescue
+        self._second_cluster = second_cluster
 
     @property
     def features(self) -> Set[str]:
@@ -80,6 +83,9 @@ class Dispatcher:
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
         if (feature := feature_of(request)) and feature not in self._directory.features:
             respond(not_upgraded(feature))
+            return None
+        if refusal := self._second_cluster.refusal(request, self._catalog.state.named):
+            respond(refusal)
             return None
         match request:
             case Append() | Fetch() | Positions() | Summarize() | Restore():

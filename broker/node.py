@@ -13,6 +13,7 @@ from ..config.settings import Settings
 from ..gateway.admission import Limits
 from ..gateway.gateway import Gateway
 from ..partitions.clock import Clock
+from ..partitions.confinement import Confinement
 from ..partitions.disk import Disk
 from ..partitions.host import Host
 from ..partitions.journal.key_index import KeyIndex
@@ -42,6 +43,7 @@ from .peers.calls import PeerCalls
 from .peers.mesh import Mesh
 from .replicas import Replicas
 from .roster import Roster
+from .second_cluster import SecondCluster
 from .steward import Steward
 from .system import SystemPartition
 from .verification.digests import Digester
@@ -75,6 +77,7 @@ class Node:
         founding: Founding,
         tasks: trio.Nursery,
         limits: Limits,
+        confinement: Confinement,
     ) -> None:
         clock, connect, random = seams.clock, seams.network.connect, seams.random
         self._raft = raft
@@ -82,7 +85,7 @@ class Node:
         self._tasks = tasks
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms, features=FEATURES)
         self.directory: Directory = Directory(settings, storage.identity, lambda: self.catalog.brokers)
-        self.mesh = Mesh(settings, raft, storage, self.directory, connect, clock, random, limits.budget)
+        self.mesh = Mesh(settings, raft, storage, self.directory, connect, clock, random, limits.budget, confinement)
         calls = PeerCalls(self.mesh, self.directory, clock, random.getrandbits(62), raft.stall_s)
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
         host = Host(
@@ -93,6 +96,8 @@ class Node:
             random,
             seams.open_key_index,
             care.upkeep,
+            self.mesh.dates,
+            confinement,
             self.mesh.guard.witnesses,
             limits.budget,
             self.directory.features,
@@ -101,6 +106,10 @@ class Node:
         self.limits = limits
         self.problems = host.problems
         self.problems.sources.append(lambda: limits.problems(settings.id))
+        self.second_cluster = SecondCluster(seams.disk, settings.data, self.directory)
+        self.mesh.on_foreign_call = self.second_cluster.note_call
+        for part in (self.second_cluster, self.mesh.dates, confinement, seams.credentials):
+            self.problems.sources.append(part.problems)
         self.catalog = Catalog(host, founding, raft, self.mesh.common_features)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
         self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
@@ -115,7 +124,7 @@ class Node:
         me = BrokerEntry(
             settings.id, storage.identity.disk_id, str(settings.address), settings.priority, settings.listeners
         )
-        self._steward = Steward(me, self._system, *parts)
+        self._steward = Steward(me, self._system, *parts, confinement)
         survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage)
         rescue = Rescue(self.catalog, self.directory, self.mesh, calls, survivor.attend, raft.election_timeout_s)
         self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
@@ -125,20 +134,31 @@ class Node:
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, self.mesh, calls)
         dispatcher = Dispatcher(
-            self.catalog, controller, self.coordinator, self.replicas, surveyor, self.directory, digester, rescue
+            self.catalog,
+            controller,
+            self.coordinator,
+            self.replicas,
+            surveyor,
+            self.directory,
+            digester,
+            rescue,
+            self.second_cluster,
         )
         self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
         await self.mesh.guard.begin_run(self._host.random)
         self._tasks.start_soon(self.disk_care.run, self._host)
-        self._tasks.start_soon(self._host.ration.run)
+        keep_running = self._host.confinement.keep_running
+        self._tasks.start_soon(keep_running, "sharing out turns among partitions", self._host.ration.run)
+        await self.second_cluster.load()
         await self._host.storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
         self._steward.describe_broker()
         for system in self._system:
             self._tasks.start_soon(system.run, self.mesh.replicas)
-        for run in (self.mesh.run, self.replicas.run, self.gateway.run):
+        for run in (self.mesh.run, self.replicas.run):
             self._tasks.start_soon(run)
+        self._tasks.start_soon(keep_running, "watching clients' connections", self.gateway.run)
         self._tasks.start_soon(self._steward.run, self._raft)
 
     async def stop(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from ..partitions.clock import Timer
 from ..partitions.doorbell import Doorbell
 from ..partitions.host import Host
 from ..partitions.journal.errors import Forgotten, StorageError
@@ -26,7 +27,7 @@ from ..protocol.cluster import TopicSettings
 from ..protocol.ids import SYSTEM, PartitionId
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
-from .catalog.model import NoteLost, Placement
+from .catalog.model import NoteLost, Placement, TopicEntry
 from .catalog.placement import leader_order
 from .system import NOTHING, founding_snapshot
 
@@ -46,7 +47,7 @@ class Replicas:
         allowance: Allowance,
     ) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordPartition]] = {}
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[PartitionId], None] = lambda _: None
         self.on_closed: Callable[[], None] = lambda: None
         self._host = host
         self._catalog = catalog
@@ -55,6 +56,8 @@ class Replicas:
         self._addressable = addressable
         self._doorbell = Doorbell()
         self._creation_due = Doorbell()
+        self._retry = Timer(host.clock, lambda _: self._doorbell.ring())
+        self._step = partial(host.confinement.step, on_failure=self._retry_later)
         self._frozen = False
         self._allowance = allowance
         self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
@@ -99,28 +102,33 @@ class Replicas:
             tasks.start_soon(self._keep_creating)
             while True:
                 await self._doorbell.wait()
-                self._close_unwanted(tasks)
-                self._start_and_configure(tasks)
+                with self._step("closing replicas"):
+                    self._close_unwanted(tasks)
+                for topic in self._catalog.state.topics.values():
+                    with self._step(f"starting the replicas of {topic.name}"):
+                        self._start_and_configure(topic, tasks)
                 self._creation_due.ring()
+
+    def _retry_later(self) -> None:
+        self._retry.ring_by(self._host.clock.now() + self._settings.election_timeout_s)
 
     def _placements(self) -> list[tuple[PartitionId, Placement]]:
         return [pair for topic in self._catalog.state.topics.values() for pair in topic.partitions()]
 
-    def _start_and_configure(self, tasks: trio.Nursery) -> None:
+    def _start_and_configure(self, topic: TopicEntry, tasks: trio.Nursery) -> None:
         pause_s = self._settings.election_timeout_s
-        for topic in self._catalog.state.topics.values():
-            for partition, placement in topic.partitions():
-                if running := self.running(partition):
-                    self._configure(running)
-                elif self._may_start(partition, placement) and not self._frozen:
-                    label = f"{topic.name}/{partition.number}"
-                    shape = topic.settings.index_keys, len(topic.placements)
-                    machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
-                    supervisor = Supervisor(
-                        self._host, partition, label, machine, self._build, pause_s, self._doorbell.ring
-                    )
-                    self.hosted[partition] = self._addressable[partition] = supervisor
-                    tasks.start_soon(supervisor.run)
+        for partition, placement in topic.partitions():
+            if running := self.running(partition):
+                self._configure(running)
+            elif self._may_start(partition, placement) and not self._frozen:
+                label = f"{topic.name}/{partition.number}"
+                shape = topic.settings.index_keys, len(topic.placements)
+                machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
+                supervisor = Supervisor(
+                    self._host, partition, label, machine, self._build, pause_s, self._doorbell.ring
+                )
+                self.hosted[partition] = self._addressable[partition] = supervisor
+                tasks.start_soon(supervisor.run)
 
     def _member(self, placement: Placement) -> Member | None:
         identity = self._host.storage.identity
@@ -135,7 +143,8 @@ class Replicas:
 
     def _build(self, opened: Opened[RecordMachine]) -> RecordPartition:
         kind = KeyedPartition if opened.applier.machine.index_keys else RecordPartition
-        partition = kind(self._host, opened, self._settings, self.on_change, self._confirm_settings)
+        on_change = partial(self.on_change, opened.row.partition)
+        partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
         partition.raft.state.allowance = self._allowance
         self._configure(partition)
         return partition
@@ -183,11 +192,13 @@ class Replicas:
         self.on_closed()
 
     async def _attempt(self, step: Callable[[], Awaitable[object]]) -> None:
-        try:
-            await step()
-        except StorageError as error:
-            logger.error("%s", error)
-            await self._host.clock.sleep(self._settings.election_timeout_s)
+        with self._step("making or deleting the files of replicas"):
+            try:
+                await step()
+                return
+            except StorageError as error:
+                logger.error("%s", error)
+        await self._host.clock.sleep(self._settings.election_timeout_s)
 
     def _must_be_set_aside(self, row: ReplicaRow) -> bool:
         """It has lost what it promised, or a forced recovery has passed it over. It may hold what no other does."""
@@ -221,9 +232,10 @@ class Replicas:
     async def _keep_creating(self) -> None:
         while True:
             await self._creation_due.wait()
-            if missing := [new for pair in self._placements() if (new := self._missing(*pair))]:
-                await self._attempt(partial(self._host.storage.create_replicas, missing))
-                self._doorbell.ring()
+            with self._step("making replicas"):
+                if missing := [new for pair in self._placements() if (new := self._missing(*pair))]:
+                    await self._attempt(partial(self._host.storage.create_replicas, missing))
+                    self._doorbell.ring()
 
     def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
         storage = self._host.storage

@@ -11,7 +11,7 @@ import trio
 
 from ..partitions.journal.errors import StorageError
 from ..partitions.journal.storage import Storage
-from ..partitions.problems import CRITICAL, NOTICE
+from ..partitions.problems import NOTICE
 from ..protocol.cluster import Problem
 from ..protocol.features import FEATURES
 from .catalog.catalog import Catalog
@@ -55,12 +55,6 @@ class Roster:
             if awaited:
                 message = f"new features are off until brokers {awaited} run the new version"
                 yield Problem("upgrading", NOTICE, message, "upgrade and start each, or remove one that is gone")
-        # A lone founder that lost its disk founds anew if the cluster that it grew into does not call in time.
-        me, call = self._directory.me, self._mesh.foreign_call
-        if call and len(self._directory.known) == 1:
-            message = f"broker {me} is a cluster by itself, and cluster {call.cluster_id} counts it as one of its own"
-            cure = f"if it is, start it on an empty data directory with --join {call.address}"
-            yield Problem("second_cluster", CRITICAL, message, cure, me)
 
     def fence(self, disk_ids: Iterable[str]) -> None:
         """Refuse the brokers that have these data directories, from now on and after any restart."""

@@ -5,20 +5,22 @@ On the controller it also enrols brokers, and plans the moves that the catalog's
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import trio
 from msgspec.structs import replace
 
-from ..partitions.clock import Clock
+from ..partitions.clock import Clock, Timer
+from ..partitions.confinement import Confinement
 from ..partitions.doorbell import Doorbell
 from ..partitions.partition import Partition
 from ..partitions.raft.membership import MembershipGoal
 from ..partitions.raft.settings import RaftSettings
-from ..protocol.ids import CATALOG
+from ..protocol.ids import CATALOG, PartitionId
 from .catalog.catalog import Catalog
-from .catalog.model import BrokerEntry, NoteMoved, NoteSealed, Placement, QueueMoves, Report
+from .catalog.model import BrokerEntry, NoteLost, NoteMoved, NoteSealed, Placement, QueueMoves, Report
 from .catalog.planner import plan_repairs
 from .directory import Directory
 from .peers.mesh import Mesh
@@ -37,6 +39,7 @@ class Steward:
         directory: Directory,
         mesh: Mesh,
         clock: Clock,
+        confinement: Confinement,
     ) -> None:
         self._me = me
         self._system = system
@@ -45,36 +48,41 @@ class Steward:
         self._directory = directory
         self._mesh = mesh
         self._clock = clock
+        self._step = partial(confinement.step, on_failure=self._retry_soon)
         self._doorbell = Doorbell()
-        self._busy = True
+        self._retry = Timer(clock, lambda _: self._wake_for_all())
+        self._retry_s = 0.0
         self._roles: object = None
         self._planned_revision = -1
-        catalog.watchers.append(self._doorbell.ring)
+        self._surveyed: object = None  # the state and revision of the catalog that the next two were found in
+        self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
+        self._lost: list[NoteLost] = []
+        self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
+        self._all_due = True
+        catalog.watchers.append(self._wake_for_all)
         for each in system:
             each.watchers.append(self._system_changed)
-        mesh.on_presence = replicas.on_closed = self._doorbell.ring
+        mesh.on_presence = self._wake_for_all
         mesh.placement = lambda partition: catalog.state.placement(partition)
-        replicas.on_change = self._partition_changed
+        replicas.on_change, replicas.on_closed = self._partition_changed, self._replica_closed
         mesh.handlers[ToController] = lambda _, frame: catalog.take_report(frame.report)
 
     async def run(self, settings: RaftSettings) -> None:
+        self._retry_s = settings.election_timeout_s / 4
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._enforce_retention, settings.election_timeout_s)
             while True:
-                self._busy = self._do_duties()
+                with self._step("carrying out the catalog's changes"):
+                    self._do_duties()
                 await self._clock.sleep(settings.heartbeat_interval_s / 10)
-                if self._busy:  # a report may be lost, and the controller may change
-                    with self._clock.move_on_after(settings.election_timeout_s / 4):
-                        await self._doorbell.wait()
-                else:
-                    await self._doorbell.wait()
+                await self._doorbell.wait()
 
     def describe_broker(self) -> None:
         catalog, groups = self._system
         me = replace(self._me, system_versions=(catalog.version, groups.version))
         if self._directory.present.get(me.id) != me:
             self._mesh.describe_self(me)
-            self._doorbell.ring()
+            self._wake_for_all()
 
     def _system_changed(self) -> None:
         """Most changes are commits of groups' positions, which call for nothing."""
@@ -82,54 +90,86 @@ class Steward:
         if roles != self._roles:
             self._roles = roles
             self.describe_broker()
+            self._wake_for_all()
+        elif any(placement.moving for placement in self._catalog.state.system):
             self._doorbell.ring()
-        self._partition_changed()
 
-    def _partition_changed(self) -> None:
-        if self._busy:
+    def _partition_changed(self, partition: PartitionId) -> None:
+        if partition in self._unfinished:
+            self._changed[partition] = None
             self._doorbell.ring()
+
+    def _replica_closed(self) -> None:
+        self._surveyed = None
+        self._wake_for_all()
+
+    def _wake_for_all(self) -> None:
+        self._all_due = True
+        self._doorbell.ring()
+
+    def _retry_soon(self) -> None:
+        """A report may be lost, and the controller may change."""
+        self._retry.ring_by(self._clock.now() + self._retry_s)
 
     async def _enforce_retention(self, interval_s: float) -> None:
         while True:
             await self._clock.sleep(interval_s)
-            for partition in self._directory.claims[self._me.id]:
-                if running := self._replicas.running(partition):
-                    running.enforce_retention()
+            for partition in list(self._directory.claims[self._me.id]):
+                if (running := self._replicas.running(partition)) and running.has_retention:
+                    with self._step(f"the retention of {running.label}"):
+                        running.enforce_retention()
 
-    def _do_duties(self) -> bool:
-        """True while the catalog shows anything unfinished."""
-        state = self._catalog.state
-        unfinished = self._catalog.leading and self._control()
-        for loss in self._replicas.lost():
-            unfinished = True
-            self._report(loss)
+    def _do_duties(self) -> None:
+        """Only a change to the catalog, or a replica's end, costs a look at every partition."""
+        state, all_due, changed = self._catalog.state, self._all_due, self._changed
+        self._all_due, self._changed = False, {}
+        with self._step("enrolling brokers and planning moves"):
+            if all_due and self._catalog.leading and self._control():
+                self._retry_soon()
         for each, placement in zip(self._system, state.system, strict=False):
             # After a forced recovery its voters are not as the catalog has them, though no move has begun.
             if (replica := each.supervisor.running) and replica.raft.leading:
-                self._move(replica, placement)
-            unfinished |= placement.moving
+                with self._step(f"moving {each.label}"):
+                    self._move(replica, placement)
+        if self._surveyed != (state, state.revision):
+            self._survey()
+        for loss in self._lost if all_due else ():
+            self._report(loss)
+        self._attend(self._unfinished if all_due else changed)
+        if self._unfinished or self._lost or any(placement.moving for placement in state.system):
+            self._retry_soon()
+
+    def _survey(self) -> None:
+        state = self._catalog.state
+        self._unfinished = {
+            PartitionId(topic.id, number): None
+            for topic in state.topics.values()
+            for number, placement in enumerate(topic.placements)
+            if placement.moving or (topic.deleting and not placement.sealed)
+        }
+        self._lost = self._replicas.lost()
+        self._surveyed = state, state.revision
+
+    def _attend(self, partitions: Iterable[PartitionId]) -> None:
+        state = self._catalog.state
         sealed: dict[str, list[int]] = defaultdict(list)
-        for topic in state.topics.values():
-            for partition, placement in topic.partitions():
-                to_seal = topic.deleting and not placement.sealed
-                unfinished |= to_seal or placement.moving
-                if (
-                    (running := self._replicas.running(partition))
-                    and placement.moving
-                    and (seizure := placement.seizure)
-                ):
-                    running.post(partial(_seize_if_heir, running, seizure))
-                if running is None or not running.raft.leading:
+        for partition in partitions:
+            if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
+                continue
+            with self._step(f"moving or sealing {running.label}"):
+                if placement.moving and placement.seizure:
+                    running.post(partial(_seize_if_heir, running, placement.seizure))
+                if not running.raft.leading:
                     continue
                 if placement.moving:
                     self._move(running, placement)
+                to_seal = state.topics[partition.topic_id].deleting and not placement.sealed
                 if to_seal and running.machine.state.sealed:
-                    sealed[topic.id].append(partition.number)
+                    sealed[partition.topic_id].append(partition.number)
                 elif to_seal:
                     running.seal()
         for topic_id, numbers in sealed.items():
             self._report(NoteSealed(topic_id, numbers))
-        return unfinished
 
     def _control(self) -> bool:
         state = self._catalog.state

@@ -184,6 +184,9 @@ class SystemPartition(Generic[S]):
         except StorageError as error:
             logger.error("%s", error)
             return False
+        except Exception as error:
+            self._host.confinement.report(f"making the replica of {self.label} again", error)
+            return False
         return True
 
     def _propose(self, proposal: Proposal) -> None:

@@ -177,6 +177,10 @@ class Settings(ListenerSettings):
         reached_at = Address(self.address.host, self.http.port) if _is_wildcard(self.http) else self.http
         return super().listeners | {"http": f"{'https' if self.tls_cert else 'http'}://{reached_at}"}
 
+    @property
+    def peers_may_be_remote(self) -> bool:
+        return not (_is_loopback(self.listen) and _is_loopback(self.address))
+
     def guards(self) -> dict[str, object]:
         return super().guards() | {"--token-file": self.token_file}
 

@@ -24,6 +24,7 @@ class Metric(Enum):
 
     BROKER_IN_TOUCH = "1 if this broker is in touch with that one.", "broker"
     CONTROLLER = ("1 if this broker leads the catalog.",)
+    CLOCK_OFFSET_SECONDS = ("How far this broker's date is ahead of the median of the brokers in touch.",)
     ELECTIONS_WON_TOTAL = ("Times that a replica here became leader, hand-overs included.",)
     LEADERLESS_PARTITIONS = ("Partitions with no leader that this broker knows of, system partitions included.",)
     UNDER_REPLICATED_PARTITIONS = ("Partitions led here that have a voter out of sync, system partitions included.",)

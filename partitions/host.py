@@ -12,6 +12,8 @@ from ..protocol.features import Feature
 from ..protocol.ids import PartitionId
 from .budget import Budget
 from .clock import Clock
+from .confinement import Confinement
+from .dates import Dates
 from .disk import Disk
 from .journal.key_index import KeyIndex
 from .journal.storage import Storage
@@ -47,6 +49,8 @@ class Host(Struct, frozen=True):
     random: Random
     open_key_index: Callable[[PurePath], KeyIndex]
     upkeep: Upkeep
+    dates: Dates
+    confinement: Confinement
     witnesses: Witnesses
     budget: Budget = field(default_factory=Budget)
     features: Container[str] = ()  # those that are on in the cluster. More may come, and none goes.

@@ -243,7 +243,8 @@ class Partition(Generic[M]):
         if proposals.ready and self.host.ration.used_up:
             self.host.ration.enqueue(self._claim)
         elif proposals.ready:
-            proposals.propose(self.applier, self.host.clock.wall_ms(), self.max_segment_bytes)
+            append_ms = self.host.dates.latest_ms(self.raft.log.configuration)
+            proposals.propose(self.applier, append_ms, self.max_segment_bytes)
             self._carry_out_effects()
             if proposals.ready:
                 self._doorbell.ring()

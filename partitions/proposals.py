@@ -32,6 +32,7 @@ class Proposals:
         self._admitted: deque[tuple[int, Reply, Respond]] = deque()  # with the index that must commit first
         self._sequencer: Sequencer | None = None
         self._segment_bytes = 0
+        self._date_offset_ms = 0  # from the monotonic clock, when the sequencer was made
         self._progress = (self._log.commit_index, leader.state.now_s)  # the index, and since when it has held us up
         self._had_work = False
 
@@ -51,15 +52,19 @@ class Proposals:
 
     def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:
         """Put what is waiting into one entry, as far as it fits and the broker's ration lasts."""
+        now_ms = round(1000 * self.leader.state.now_s)
         if self._sequencer is None:
+            self._date_offset_ms = append_ms - now_ms
             self._sequencer, self._segment_bytes = applier.machine.sequencer(), applier.segment_bytes
+        # Batches get a time that never jumps under one leader, since producers are forgotten by it.
+        steady_ms = now_ms + self._date_offset_ms
         sequencer, index = self._sequencer, self._log.last_index + 1
         lowest_position, newest_ms = sequencer.end_position, 0
         batches: list[bytes] = []
         room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
         while self._waiting and room_bytes > 0 and not self._ration.used_up:
             proposal = self._waiting[0]
-            admission = sequencer.admit(proposal, append_ms)
+            admission = sequencer.admit(proposal, steady_ms)
             self._ration.spend(self._claim, _PROPOSAL_WORK_BYTES + (admission.work_bytes or len(proposal.batch)))
             if admission.undecided:
                 break

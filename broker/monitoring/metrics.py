@@ -19,8 +19,11 @@ from ..node import Node
 
 def broker_monitor(broker: Broker, data: Path) -> Monitor:
     def objection() -> str | None:
-        starting = "the broker is starting, or waiting for its peers: see its log"
-        return broker.node.readiness.objection() if broker.node else starting
+        if broker.node is None:
+            return "the broker is starting, or waiting for its peers: see its log"
+        if broker.node.second_cluster.objection:
+            return "the broker has founded a second cluster, and takes no writes: see its log"
+        return broker.node.readiness.objection()
 
     return Monitor(objection, lambda: samples_of(broker.node) if broker.node else (), data)
 
@@ -30,6 +33,7 @@ def samples_of(node: Node) -> Iterator[Sample]:
     for broker in list(node.catalog.brokers):
         yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.directory.claims
     yield Metric.CONTROLLER, (), node.catalog.leading
+    yield Metric.CLOCK_OFFSET_SECONDS, (), round(node.mesh.dates.own_offset_ms() / 1000)
     yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
     yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
     disk = node.disk_care.counters

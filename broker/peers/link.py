@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ...gateway.client.connection import Connect, Refused, greet
 from ...partitions.budget import Budget
 from ...partitions.clock import Clock
+from ...partitions.confinement import Confinement
 from ...partitions.doorbell import Doorbell
 from ...partitions.raft.settings import RaftSettings
 from ...protocol.addresses import Address
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 class LinkObserver(Protocol):
     """Calls for one peer come in order: `returned`, its frames, `lost`, and perhaps `dead`."""
+
+    confinement: Confinement
 
     def returned(self, peer: int, session: Session) -> None: ...
 
@@ -112,8 +115,10 @@ class Link:
         self._next, self._complaints, began_s = None, {}, self._clock.now()
         self._directory.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
-        self._observer.returned(self.peer, session)
-        await session.run(partial(self._observer.received, self.peer))
+        # A frame may have been half handled, which the end of the session makes good as it would a lost one.
+        with self._observer.confinement.step(f"the session with broker {self.peer}", session.close):
+            self._observer.returned(self.peer, session)
+            await session.run(partial(self._observer.received, self.peer))
         self.session = None
         logger.warning("lost touch with broker %d: %s", self.peer, session.ended_because)
         self._observer.lost(self.peer, session.control.heard_at_s)

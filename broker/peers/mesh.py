@@ -11,6 +11,8 @@ from ...config.settings import Settings
 from ...gateway.client.connection import ByteStream, Connect
 from ...partitions.budget import Budget
 from ...partitions.clock import Clock
+from ...partitions.confinement import Confinement
+from ...partitions.dates import Dates
 from ...partitions.doorbell import Doorbell
 from ...partitions.journal.metastore import Peer
 from ...partitions.journal.storage import Storage
@@ -49,6 +51,7 @@ class Mesh:
         clock: Clock,
         random: Random,
         budget: Budget,
+        confinement: Confinement,
     ) -> None:
         self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
@@ -57,8 +60,10 @@ class Mesh:
         self.on_presence: Callable[[], None] = lambda: None
         self.on_dismissed: Callable[[], None] = lambda: None
         self.placement: Callable[[PartitionId], Placement | None] = lambda _: None
-        # The latest from another cluster that has a broker with this id here.
-        self.foreign_call: PeerHello | None = None
+        # For a call from another cluster that has a broker with this id here.
+        self.on_foreign_call: Callable[[PeerHello], None] = lambda _: None
+        self.dates = Dates(clock, settings.id, raft.election_timeout_s)
+        self.confinement = confinement
         identity = storage.identity
         assert identity.founding is not None
         self._me = settings.id
@@ -121,7 +126,7 @@ class Mesh:
     def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
         """Why the broker that sent this may not link up."""
         if hello.cluster_id != self._cluster_id and hello.receiver == self._me:
-            self.foreign_call = hello
+            self.on_foreign_call(hello)
         if reason := self._mismatch(hello):
             return Unwelcome(reason)
         if hello.disk_id in self._directory.fenced:
@@ -202,6 +207,7 @@ class Mesh:
 
     def returned(self, peer: int, session: Session) -> None:
         self._directory.claims[peer] = {}
+        session.send(Beat(self.dates.note_own()))
         self.guard.peer_returned(peer, session)
         session.send(Presence(self._directory.present[self._me]))
         for partition, term in self._directory.claims[self._me].items():
@@ -237,10 +243,14 @@ class Mesh:
         elif isinstance(frame, Claim):
             self._directory.note_claim(peer, frame.partition, frame.term)
         elif not isinstance(frame, Beat):
-            self.handlers[type(frame)](peer, frame)
+            with self.confinement.step(f"handling a {type(frame).__name__} from broker {peer}"):
+                self.handlers[type(frame)](peer, frame)
+        elif frame.date_ms is not None:
+            self.dates.note(peer, frame.date_ms)
 
     def lost(self, peer: int, heard_at_s: float) -> None:
         del self._directory.claims[peer]
+        self.dates.lose(peer)
         self.guard.peer_lost(peer)
         self._directory.present.pop(peer, None)
         for running in self.running():
@@ -254,15 +264,17 @@ class Mesh:
         self.on_dismissed()
 
     async def _keep(self, link: Link) -> None:
-        await link.run()
+        await self.confinement.keep_running(f"the link to broker {link.peer}", link.run)
         del self._links[link.peer]
         self.follow_directory()  # its id may have been taken again
 
     async def _beat(self) -> None:
         while True:
             await self._clock.sleep(self._interval_s)
-            for session in self._sessions():
-                session.tick()
+            with self.confinement.step("sending heartbeats"):
+                beat = Beat(self.dates.note_own())
+                for session in self._sessions():
+                    session.tick(beat)
 
     async def _vet(self) -> None:
         while not all(link.tried or link.session for link in self._links.values()):

@@ -79,14 +79,14 @@ class Session:
         if self.ended_because is None and self.data.outlet.unsent_bytes < max_bytes:
             self.data.outlet.put(frame)
 
-    def tick(self) -> None:
+    def tick(self, beat: Beat) -> None:
         """Once a heartbeat interval. Silence is counted in ticks, so that our own stall is not blamed on the peer."""
         self._ticks += 1
         self.control.silent_ticks += 1
         self.data.silent_ticks += not self.data.held_back
         if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_PATIENCE) > self._patience_ticks:
             self.end("it has gone silent")
-        self.send(Beat())
+        self.send(beat)
         if self._ticks % _DATA_PATIENCE == 0:
             self.send_bulk(Beat())
 

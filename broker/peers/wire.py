@@ -85,6 +85,8 @@ class _Frame(Struct, array_like=True):
 class Beat(_Frame, tag=1):
     """The one heartbeat for every partition that two brokers share."""
 
+    date_ms: int | None = None  # the sender's. Only the control connection, which never lags, carries it.
+
 
 class Addressed(_Frame, tag=2, gc=False):
     partition: PartitionId

@@ -1,6 +1,7 @@
 """The files of one replica: their names, and how each is made and removed so that a crash leaves it whole or absent."""
 
 import re
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import PurePath
 
@@ -8,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from ..disk import Disk, File
-from ..raft.entries import Snapshot
+from ..raft.entries import Entry, Snapshot
 from . import sidecars
 from .file_cache import CachedFile, FileCache
 from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT
@@ -101,6 +102,28 @@ class ReplicaDirectory:
         self._write_snapshot(unfinished, stored)
         self._disk.rename(unfinished, self.path_of(index, SNAPSHOT_SUFFIX))
         self.sync()
+
+    def prepare_cut(self, snapshot: Snapshot, runs: Iterable[list[Entry]]) -> Segment:
+        """Write a later start for the log, under names that count for nothing until the mark has moved there."""
+        index = snapshot.index
+        self._write_snapshot(self.path_of(index, _UNFINISHED_SUFFIX), StoredSnapshot(snapshot, replaces_log=False))
+        segment = Segment(CachedFile(self._files, self.path_of(index + 1, _UNFINISHED_SUFFIX)), index + 1, position=0)
+        with closing(self._disk.open(segment.file.path, create=True)) as file:
+            file.write(0, SEGMENT.header)
+        with closing(segment.file):
+            for entries in runs:
+                segment.append(entries)
+        self.sync()
+        segment.file = CachedFile(self._files, self.path_of(index + 1, SEGMENT_SUFFIX))
+        return segment
+
+    def finish_cut(self, start_index: int) -> None:
+        """Give their names to any files that were prepared for the log's start."""
+        listing = self._listing()
+        for index, suffix in ((start_index + 1, SEGMENT_SUFFIX), (start_index, SNAPSHOT_SUFFIX)):
+            if (index, _UNFINISHED_SUFFIX) in listing and (index, suffix) not in listing:
+                self._disk.rename(self.path_of(index, _UNFINISHED_SUFFIX), self.path_of(index, suffix))
+                self.sync()
 
     def read_snapshot(self, index: int) -> StoredSnapshot:
         path = self.path_of(index, SNAPSHOT_SUFFIX)

@@ -1,7 +1,7 @@
 """One replica's stored log. It carries out changes in an order that a crash at any point cannot corrupt."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import PurePath
 from typing import TypeVar
@@ -18,6 +18,8 @@ from .segment import Gap, Point, Segment
 from .sidecars import Sidecars
 
 T = TypeVar("T")
+
+_RUN_BYTES = 4 * 1024 * 1024
 
 
 class Recovered(Struct, frozen=True):
@@ -60,6 +62,7 @@ class Journal:
         self._summaries: tuple[SegmentSummary, ...] = ()
         self._set_segments(*segments)
         self._sidecars_due = False
+        self._cut: Snapshot | None = None
         self._writable = True
         self._closed = False
         self._save_sidecars()
@@ -98,6 +101,14 @@ class Journal:
         """Never at the same time as a `write`."""
         if not segment.file.closed:
             self._sidecars.make_again(segment)
+
+    def plan_cut(self, snapshot: Snapshot) -> None:
+        """Let the log be compacted to this snapshot from the middle of a sealed segment. It does not block."""
+        self._cut = snapshot
+
+    def can_start_at(self, first_index: int) -> bool:
+        """It does not block."""
+        return bool(self.segment(first_index) or (self._cut and self._cut.index + 1 == first_index))
 
     def write(self, changes: Sequence[LogChange], commit_index: int) -> None:
         """Make the changes durable. `commit_index` is of the log as they leave it.
@@ -140,6 +151,14 @@ class Journal:
         entries = self._read(segment, lambda points: segment.read_entries(points, first_index, last_index, max_bytes))
         return entries or []
 
+    def runs(self, index: int, end_index: int) -> Iterator[list[Entry]]:
+        """All these entries, some at a time."""
+        while index < end_index:
+            if not (entries := self.read_entries(index, end_index - 1, _RUN_BYTES)):
+                raise StorageError(f"entry {index} in {self.path} has been dropped, or the journal is closed")
+            yield entries
+            index += len(entries)
+
     def read_records(self, position: int, last_index: int, max_bytes: int) -> list[ApplicationEntry]:
         """Like `read_entries`, from the entry that holds `position`, and without the entries that have no records."""
         segments = self._segments
@@ -151,12 +170,15 @@ class Journal:
         return entries if entries and entries[0].lowest_position <= position else []
 
     def find_time(self, time_ms: int, first_index: int, last_index: int) -> ApplicationEntry | None:
-        """The first entry with a record stamped at or after `time_ms`. `first_index` opens a segment, or is 0."""
+        """The first entry with a record stamped at or after `time_ms`."""
         for segment in self._segments:
-            if first_index <= segment.first_index <= last_index and segment.end.newest_record_ms >= time_ms:
-                search = partial(segment.find_time, time_ms=time_ms, last_index=last_index)
+            in_range = first_index < segment.end.index and segment.first_index <= last_index
+            if in_range and segment.end.newest_record_ms >= time_ms:
+                search = partial(segment.find_time, time_ms=time_ms, last_index=last_index, first_index=first_index)
                 if entry := self._read(segment, search):
                     return entry
+                if segment not in self._segments and segment.file.closed:  # it has been cut, and the rest is in another
+                    return self.find_time(time_ms, first_index, last_index)
         return None
 
     def read_snapshot(self, index: int) -> Snapshot | None:
@@ -256,12 +278,18 @@ class Journal:
     def _compact(self, index: int) -> None:
         if index <= self._start_index:
             return
-        if index not in self._snapshot_indexes:
-            raise ValueError(f"cannot start the log at {index}: no snapshot was saved there")
-        self._slot.write_durably(Mark(index, self._last_index, self._commit_index))
-        self._snapshot_indexes = tuple(kept for kept in self._snapshot_indexes if kept >= index)
         dropped = [segment for segment in self._segments if segment.first_index <= index]
-        self._set_segments(*self._segments[len(dropped) :])
+        rest = []  # of a segment that is cut
+        if index not in self._snapshot_indexes:
+            if (cut := self._cut) is None or cut.index != index:
+                raise ValueError(f"cannot start the log at {index}: no snapshot was saved there")
+            rest.append(self._directory.prepare_cut(cut, self.runs(index + 1, dropped[-1].end.index)))
+        self._slot.write_durably(Mark(index, self._last_index, self._commit_index))  # from here, recovery finishes it
+        if rest:
+            self._directory.finish_cut(index)
+            self._sidecars_due = True
+        self._snapshot_indexes = (index, *(kept for kept in self._snapshot_indexes if kept > index))
+        self._set_segments(*rest, *self._segments[len(dropped) :])
         self._remove(dropped, index)
 
     def _replace(self, snapshot: Snapshot) -> None:

@@ -74,11 +74,11 @@ def offer(directory: ReplicaDirectory, mark: Mark, wanted: Wanted) -> Offer:
     """Only what passes its checksums is offered."""
     place, frames = wanted.place, []
     try:
-        if place is None or place.index <= mark.start_index:
+        if place and place.index in directory.indexes(SEGMENT_SUFFIX):
+            place = Place(place.index, place.index, FILE_HEADER_BYTES)  # one that has lost whole segments cannot know
+        if place is None or place.segment <= mark.start_index:
             index = mark.start_index if place else max(wanted.last_index, mark.start_index)
             return Offer(snapshot=directory.read_snapshot(index).snapshot)
-        if place.index in directory.indexes(SEGMENT_SUFFIX):  # one that has lost whole segments cannot know that
-            place = Place(place.index, place.index, FILE_HEADER_BYTES)
         for frame in _frames(directory, place, min(wanted.last_index, mark.last_index), COPY_BYTES):
             frames.append(bytes(frame))
     except Rot as rot:

@@ -64,6 +64,7 @@ class Recovery:
             # It may hold entries that a leader has since replaced, which the mark would pass off as committed.
             raise Forgotten(f"{directory.path} is an older copy, from before its log was last truncated")
         saved = self._slot.mark
+        directory.finish_cut(saved.start_index)
         snapshot_indexes = directory.indexes(SNAPSHOT_SUFFIX)
         stored = self._newest_snapshot(saved.start_index, snapshot_indexes)
         newest = stored.snapshot

@@ -221,15 +221,19 @@ class Segment:
                     first_position = entry.highest_position + 1
         return Gap(first_position, stop.position, stop.index, stop.offset)
 
-    def find_time(self, points: list[Point], time_ms: int, last_index: int) -> ApplicationEntry | None:
+    def find_time(
+        self, points: list[Point], time_ms: int, last_index: int, first_index: int = 0
+    ) -> ApplicationEntry | None:
         """Each point has the newest timestamp before it, so the points are in order even if the records are not."""
-        point = points[max(bisect_left(points, time_ms, key=_NEWEST) - 1, 0)]
+        point = points[
+            max(bisect_left(points, time_ms, key=_NEWEST), bisect_right(points, first_index, key=_INDEX), 1) - 1
+        ]
         last_index = min(last_index, self.end.index - 1)
         with self.file.use() as file:
             frames = self._frames(file, points, point, last_index, 0)
             for index in range(point.index, last_index + 1):
                 entry = frames.take(index, ENTRY)
-                if isinstance(entry, ApplicationEntry) and entry.has_record_from(time_ms):
+                if index >= first_index and isinstance(entry, ApplicationEntry) and entry.has_record_from(time_ms):
                     return entry
         return None
 

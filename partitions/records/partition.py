@@ -8,6 +8,7 @@ from typing import TypeVar
 from outcome import Outcome
 
 from ...protocol.cluster import TopicSettings, not_indexed
+from ...protocol.features import Feature
 from ...protocol.limits import KIB, MAX_FETCH_BYTES
 from ...protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond, Span
 from ...protocol.requests import Append, Consistency, Fetch, Positions
@@ -21,10 +22,11 @@ from ..raft.messages import Message
 from ..raft.settings import RaftSettings
 from ..state_machine import Proposal
 from .committed import Committed, batches_of
+from .cutting import Cutter, find_cut
 from .machine import RecordMachine, deleted
-from .retention import due_trim, max_segment_bytes, must_roll
+from .retention import Now, Surplus, due_cut, due_trim, max_segment_bytes, must_roll
 from .room import Room
-from .state import seal_batch, trim_batch
+from .state import Trim, seal_batch, trim_batch
 from .transcoding import answer_natively
 
 T = TypeVar("T")
@@ -53,11 +55,17 @@ class RecordPartition(Partition[RecordMachine]):
         self._standing: dict[Respond, Fetch] = {}
         self._housekeeping = False  # a trim or a seal is under way
         self._checked_segments = 0
+        self._cutter = Cutter(self)
+        self._searched: object = None  # the segment that had no place to cut, and the settings at the time
         self._room = Room(host, self.label, self.me, self.raft.log)
 
     @property
     def start_position(self) -> int:
         return self.machine.state.start.position
+
+    @property
+    def has_retention(self) -> bool:
+        return bool(self._topic_settings.retention_ms or self._topic_settings.retention_bytes)
 
     def propose(self, proposal: Proposal) -> None:
         if self._proposals is None or proposal.internal or not (refusal := self._room.refusal(len(proposal.batch))):
@@ -102,17 +110,23 @@ class RecordPartition(Partition[RecordMachine]):
         settings, log, start = self._topic_settings, self.raft.log, self.machine.state.start
         self._checked_segments = len(self.journal.segments)
         leader = self.raft.leading
-        if not (settings.retention_ms or settings.retention_bytes) or not (leader and leader.established):
+        if not self.has_retention or not (leader and leader.established):
             return
         # Any other segment may be a stale tail that is about to be cut, or one that is about to be dropped.
         first_index, last_index = max(start.index, log.start_index + 1), min(log.commit_index, log.durable_index)
         segments = [segment for segment in self.journal.segments if first_index <= segment.first_index <= last_index]
-        now_ms = self.host.clock.wall_ms()
-        if due_trim(segments, settings, now_ms):
-            if not self._housekeeping:
-                self._housekeeping = True
-                self._confirm_settings(self.id.topic_id, partial(self._trim, segments, now_ms))
-        elif self.journal.segments[-1] in segments[-1:] and must_roll(segments, settings, now_ms, start.position):
+        if not segments or self._housekeeping:
+            return
+        now = Now(self.host.dates.earliest_ms(log.configuration), self.host.dates.latest_ms(log.configuration))
+        may_cut = Feature.CUT_SEGMENTS in self.host.features and self._searched != (segments[0], settings)
+        surplus = due_cut(segments, settings, now) if may_cut else None
+        if trim := due_trim(segments, settings, now):
+            self._trim(trim, settings)
+        elif surplus and len(segments) > 1:
+            self._cut(segments, surplus, settings)
+        elif segments[-1] == self.journal.segments[-1] and (
+            surplus or must_roll(segments, settings, now, start.position)
+        ):
             self.roll()
 
     def changed(self) -> None:
@@ -124,11 +138,31 @@ class RecordPartition(Partition[RecordMachine]):
             self.enforce_retention()
         super().changed()
 
-    def _trim(self, segments: list[SegmentSummary], now_ms: int, confirmed: TopicSettings | None) -> None:
+    def _must_compact(self) -> bool:
+        return super()._must_compact() and self._cutter.ready(self.machine.first_kept_index)
+
+    def _cut(self, segments: list[SegmentSummary], surplus: Surplus, settings: TopicSettings) -> None:
+        def found(trim: Trim | None) -> None:
+            self._housekeeping = False
+            if trim:
+                self._trim(trim, settings)
+            else:
+                self._searched = segments[0], settings
+
+        self._housekeeping = True
+        job = partial(find_cut, self.journal, segments[0], segments[1].first_index, surplus)
+        self._in_job(job, found, lambda _: found(None))
+
+    def _trim(self, trim: Trim, settings: TopicSettings) -> None:
         """This broker may have missed a change that turned the retention off, and a trim cannot be taken back."""
-        self._housekeeping = False
-        if confirmed and (trim := due_trim(segments, confirmed, now_ms)):
-            self._keep_house(trim_batch(trim))
+
+        def confirmed(current: TopicSettings | None) -> None:
+            self._housekeeping = False
+            if current == settings:
+                self._keep_house(trim_batch(trim))
+
+        self._housekeeping = True
+        self._confirm_settings(self.id.topic_id, confirmed)
 
     def _keep_house(self, batch: bytes) -> None:
         if not self._housekeeping:

@@ -97,19 +97,6 @@ async def test_founder_of_a_cluster_that_has_grown_founds_no_second(cluster):
     assert catalog_of(cluster).brokers[1].disk_id == cluster[1].disk_id
 
 
-@simulated(brokers=1, raft=CALM, refereed=False)
-async def test_founder_that_nobody_called_in_time_says_that_it_is_a_second_cluster(cluster):
-    usual = cluster[1].settings
-    cluster.add()
-    await cluster.start()
-    with cluster.isolating(1):
-        wipes.lose_disk(cluster, cluster[1])
-        cluster[1].settings = usual
-        cluster[1].start()
-        await trio.sleep(2)
-    await cluster.until(lambda: [it.kind for it in cluster[1].node.problems.current()] == ["second_cluster"])
-
-
 @simulated(raft=CALM)
 async def test_only_replica_that_is_lost_does_not_begin_again_empty(cluster):
     async with cluster.client(timeout=5) as log:

@@ -32,7 +32,10 @@ def test_idle_cluster_sends_as_many_frames_with_200_partitions_as_with_2():
     few = idle_frames(2)
     assert idle_frames(200) == few
     # Each of six directions has ten heartbeats a second for control, and one for data.
-    assert [(kind, count) for (kind, _), count in few.items()] == [(Beat, 6 * 11 * WATCH_S)]
+    assert [(kind, count) for (kind, _), count in sorted(few.items(), key=lambda it: it[1])] == [
+        (Beat, 6 * WATCH_S),  # on the data connections
+        (Beat, 6 * 10 * WATCH_S),
+    ]
 
 
 def test_dead_broker_keeps_no_partition_talking():

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from quorumlog.partitions.confinement import Confinement
 from quorumlog.partitions.repair.closed import ClosedRepair
 from quorumlog.partitions.repair.mender import Mender
 from quorumlog.partitions.supervisor import Supervisor
@@ -30,12 +31,13 @@ def watching_damage(cluster):
         found(repair._host, repair._need.rot, "damage found at start")
         return run(repair, *arguments)
 
-    def fail(_, error):
-        raise error
+    def fail(*arguments):
+        raise arguments[-1]
 
     with (
         patch.object(Mender, "_confirm", confirmed),
         patch.object(ClosedRepair, "run", began),
         patch.object(Supervisor, "_report_bug", fail),
+        patch.object(Confinement, "report", fail),
     ):
         yield

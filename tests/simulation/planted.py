@@ -17,6 +17,7 @@ from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.rollback import RollbackGuard
 from quorumlog.broker.system import SystemPartition
 from quorumlog.gateway.client.groups.holdings import Holdings
+from quorumlog.partitions.dates import Dates
 from quorumlog.partitions.journal.directory import ReplicaDirectory
 from quorumlog.partitions.journal.frames import FrameReader
 from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
@@ -56,6 +57,10 @@ BUGS = {
     ),
     "version-ignores-the-tail": Bug(Versions.of, " + self._totals[short_key(key)]", ""),
     "sources-missing-from-snapshot": Bug(RecordState.encode, "self.sources", "{}"),
+    "leader-alone-says-what-is-old": Bug(
+        Dates.earliest_ms, "self._steady_ms() + _reached(replicas, offsets)", "self._clock.wall_ms()"
+    ),
+    "leader-alone-stamps": Bug(Dates.latest_ms, "min(agreed_ms, max(dates.values()))", "wall_ms"),
     "record-in-hand-committed": Bug(Holdings.uncommitted, "it.done", "it.handed"),
     "wiped-broker-passes-for-its-old-self": Bug(
         SystemPartition.missing_replicas,

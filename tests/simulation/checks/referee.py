@@ -17,6 +17,7 @@ from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.replies import Appended
 
 from ..damage import watching_damage
+from .expiry import watching_expiry
 from .groups import WatchedGroups
 from .history import History
 from .ledger import Ledger
@@ -44,6 +45,7 @@ class Referee:
         count = self._cluster.trace.count
         with (
             watching_damage(self._cluster),
+            watching_expiry(self._cluster),
             watching_links(),
             self._watching_frames(),
             _after(Partition, "__init__", lambda partition, _: self._opened(partition)),

@@ -31,3 +31,7 @@ async def jump_wall_clock(world):
     machine = world.victim()
     machine.wall_offset_ms = world.random.choice([-1, 1]) * world.random.choice([500, 60_000, 400 * _DAY_MS])
     world.note("wall clock", machine.id, machine.wall_offset_ms)
+    if world.chance(0.5):
+        await world.while_it_lasts()
+        machine.wall_offset_ms = 0
+        world.note("wall clock", machine.id, 0)

@@ -14,9 +14,9 @@ _NO_ANSWER = Unavailable, OutcomeUnknown
 
 def some_retention(world, name):
     settings = {
-        "retention_bytes": world.random.choice([0, 1, 1, 1500]),
-        "retention_ms": world.random.choice([0, 0, round(1000 * world.timeouts_s(1, 8))]),
-        "segment_bytes": world.random.choice([1024, 1024, 2048]),
+        "retention_bytes": world.random.choice([0, 0, 1, 1, 1, 1500]),
+        "retention_ms": world.random.choice([0, 7 * 86_400_000, round(1000 * world.timeouts_s(1, 8))]),
+        "segment_bytes": world.random.choice([1024, 1024, 1024, 2048, 8192]),
     }
     if settings["retention_bytes"] or settings["retention_ms"]:
         world.expiring.add(name)
