@@ -30,6 +30,7 @@ COMMIT_DELAY_S = 1.0
 LAST_COMMIT_DELAY_S = 0.2  # shorter, since the command's end waits for it
 
 _TICK_S = 0.1
+_FIRST_PAUSE_S = 0.05
 _HURRY_S = 3.0  # for the last commit after Ctrl-C
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.0001, 0.02  # no system call waits for a pipe to be empty
 
@@ -44,7 +45,7 @@ class Receipts:
         self._piped = stat.S_ISFIFO(self._mode) or stat.S_ISSOCK(self._mode)
         self._taken: deque[tuple[float, dict[int, Record]]] = deque()  # when, and each partition's last record
         self._reader_busy = False  # with the last batch that it took: it has not come back for the next
-        self._wanted_no_more = False
+        self._begun = self._wanted_no_more = False
         self._failure: Exception | None = None
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -66,6 +67,9 @@ class Receipts:
         if self._piped:
             self._reader_busy = True
             self._hand_over(lines[:-1])
+            if not self._begun:  # let a `head` further on end, so that the last byte ends the program in the middle
+                self._begun = True
+                time.sleep(_FIRST_PAUSE_S)
             self._hand_over(lines[-1:])
         else:
             emit(lines)
