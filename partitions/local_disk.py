@@ -1,5 +1,6 @@
 """The real disk: POSIX files, jobs on threads, and the lock that keeps two brokers out of one directory."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -21,6 +22,7 @@ from .disk import Held
 from .journal.errors import StorageError
 from .journal.names import LOCK
 from .meters import METERS
+from .permissions import DIRECTORY_MODE, FILE_MODE, tighten
 
 MAX_RUNNING_JOBS = 64
 HUNG_AFTER_S = 1.0  # a job that has run this long no longer counts against the limit
@@ -30,7 +32,13 @@ T = TypeVar("T")
 if sys.platform == "darwin":
 
     def _sync_file(descriptor: int) -> None:
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # there, fsync stops at the drive's cache
+        except OSError as error:
+            # A network share has no such call. After any other failure, an fsync could pass with the data dropped.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL):
+                raise
+            os.fsync(descriptor)
 
     def _allocate(descriptor: int, offset: int, size: int) -> None:
         os.pwrite(descriptor, bytes(size), offset)
@@ -88,13 +96,13 @@ class LocalDisk:
         self._start_queued()
 
     def open(self, path: PurePath, *, create: bool = False) -> LocalFile:
-        return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC if create else 0), 0o666))
+        return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC if create else 0), FILE_MODE))
 
     def names(self, directory: PurePath) -> list[str]:
         return sorted(os.listdir(directory))
 
     def make_directory(self, path: PurePath) -> None:
-        Path(path).mkdir(exist_ok=True)
+        Path(path).mkdir(DIRECTORY_MODE, exist_ok=True)
 
     def sync_directory(self, path: PurePath) -> None:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -158,11 +166,12 @@ class LocalDisk:
 
 @contextmanager
 def lock_directory(path: Path) -> Iterator[None]:
-    """Make the data directory if need be, and hold it. The lock ends with the process, however that ends."""
+    """Make the data directory if need be, hold it and make it private. The lock ends with the process, in any case."""
     with ExitStack() as held:
         try:
             _make_durably(path.absolute())
             fcntl.flock(held.enter_context((path / LOCK).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            tighten(path)
         except BlockingIOError:
             raise StorageError(f"{path} is in use by another broker: stop it, or choose another directory") from None
         except (FileExistsError, NotADirectoryError):

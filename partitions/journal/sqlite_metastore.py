@@ -14,6 +14,7 @@ from sqlite_utils import Database
 
 from .errors import Damaged, StorageError, disk_failure, newer_format
 from .metastore import Identity, ReplicaRow
+from .sqlite_files import connect_privately
 
 FORMAT_VERSION = 1
 
@@ -83,7 +84,7 @@ class SqliteMetastore:
                 raise disk_failure(f"{verb} {self._path}", error) from error
 
     def _connect(self) -> Database:
-        connection = sqlite3.connect(self._path, check_same_thread=False)
+        connection = connect_privately(self._path)
         try:
             database = Database(connection, execute_plugins=False)
             (version,) = database.execute("PRAGMA user_version").fetchone()
