@@ -12,12 +12,13 @@ from .target import Target, client_command
 def verify(target: Target) -> None:
     """Compare the contents of every partition's replicas.
 
-    It reads every copy from its disk, which repairs any damage on the way. Appends may go on meanwhile.
+    It reads every copy from its disk, and checks each index of keys against its log, which repairs any damage on the
+    way. Appends may go on meanwhile.
 
     It exits 1 if replicas differ, or if one could not be compared.
     """
     findings = anyio.run(_compare, target)
-    for line in (*findings.differences, *findings.uncompared):
+    for line in (*findings.notes, *findings.differences, *findings.uncompared):
         emit_line(line)
     if findings.differences:
         raise QuorumlogError(

@@ -1,4 +1,7 @@
-"""Compares the replicas of every partition, by the hashes of their committed entries and of their snapshots."""
+"""Compares the replicas of every partition, by the hashes of their committed entries and of their snapshots.
+
+Each replica also checks its index of keys against its own log.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,8 +13,8 @@ from ...gateway.client.core import Core
 from ...gateway.client.exchange import ask
 from ...protocol.ids import CATALOG, SYSTEM, PartitionId
 from ...protocol.membership import label_of
-from ...protocol.replies import HASH_BYTES, Digests
-from ...protocol.requests import GetDigests
+from ...protocol.replies import HASH_BYTES, Digests, IndexCheck
+from ...protocol.requests import GetDigests, IndexStep
 
 _LAG_PAUSE_S = 0.1
 _LAG_PAUSES = 30  # with no progress, before a replica that is behind is left out
@@ -22,18 +25,22 @@ class Findings(Struct):
     entries: int = 0  # that at least two replicas were found to agree on, or a lone one could read
     differences: list[str] = []
     uncompared: list[str] = []
+    notes: list[str] = []  # that call for nothing
 
 
 async def compare_cluster(core: Core) -> Findings:
     """Each partition is compared as far as it had committed when its turn came, so appends may go on."""
-    status, topics = await core.status(), {topic.name: topic.id for topic in await core.topics()}
+    status, topics = await core.status(), {topic.name: topic for topic in await core.topics()}
     findings, brokers = Findings(), [broker.id for broker in status.brokers]
     for partition in SYSTEM:
         await _Comparison(core, partition, label_of("", partition.number), findings).run(brokers, expected=False)
     for it in status.partitions:
         if it.topic in topics:
-            partition, label = PartitionId(topics[it.topic], it.partition), label_of(it.topic, it.partition)
-            await _Comparison(core, partition, label, findings).run([*it.replicas, *it.learners], expected=True)
+            partition, label = PartitionId(topics[it.topic].id, it.partition), label_of(it.topic, it.partition)
+            comparison = _Comparison(core, partition, label, findings)
+            await comparison.run([*it.replicas, *it.learners], expected=True)
+            if topics[it.topic].index_keys:
+                await comparison.check_indexes([*it.replicas, *it.learners])
     return findings
 
 
@@ -43,6 +50,7 @@ class _Comparison:
         self._partition = partition
         self._label = label
         self._findings = findings
+        self._left_out: set[int] = set()
 
     async def run(self, brokers: Iterable[int], *, expected: bool) -> None:
         self._findings.partitions += 1
@@ -67,6 +75,29 @@ class _Comparison:
                 index += count
             elif answers:
                 index = min(it.first_index for it in answers.values())
+
+    async def check_indexes(self, brokers: Iterable[int]) -> None:
+        for broker in [n for n in brokers if n not in self._left_out]:
+            subject = f"the index of keys of {self._label} on broker {broker}"
+            for _ in range(_LAG_PAUSES):
+                if (answer := await self._check_index(broker)).index_check is not IndexCheck.UNAVAILABLE:
+                    break
+                await anyio.sleep(_LAG_PAUSE_S)
+            if answer.problem or answer.index_check is IndexCheck.UNAVAILABLE:
+                self._leave_out(broker, answer.problem or "its index of keys is being made, or cannot be read")
+            elif answer.index_check is IndexCheck.MADE_AGAIN:
+                self._findings.notes.append(f"{subject} was damaged, and is made again from the log")
+            elif answer.index_check is None:
+                self._findings.notes.append(f"{subject} was not checked: that needs every broker to be upgraded")
+
+    async def _check_index(self, broker: int) -> Digests:
+        router, step = self._core.router, IndexStep.FIRST
+        while True:
+            request = GetDigests(self._partition, broker, 0, 0, step)
+            answer = await ask(router, request, Digests, router.scheduler.new_deadline())
+            if answer.index_check is not IndexCheck.UNDER_WAY:
+                return answer
+            step = IndexStep.NEXT
 
     async def _compare(self, held: dict[int, Digests], index: int) -> int | None:
         """How many entries from `index` are equal, or None after a difference."""
@@ -100,6 +131,7 @@ class _Comparison:
         return {broker: digests for broker, digests in answers.items() if not digests.problem}
 
     def _leave_out(self, broker: int, why: str) -> None:
+        self._left_out.add(broker)
         self._findings.uncompared.append(f"{self._label} on broker {broker} could not be compared: {why}")
 
 

@@ -14,9 +14,10 @@ from ...partitions.journal.frames import Rot
 from ...partitions.journal.journal import Journal
 from ...partitions.partition import Partition
 from ...partitions.raft.entries import ApplicationEntry
+from ...partitions.records.keyed_partition import KeyedPartition
 from ...protocol.limits import MIB
-from ...protocol.replies import HASH_BYTES, Digests, Respond
-from ...protocol.requests import GetDigests
+from ...protocol.replies import HASH_BYTES, Digests, IndexCheck, Respond
+from ...protocol.requests import GetDigests, IndexStep
 from ..peers.calls import PeerCalls
 from ..peers.mesh import Mesh
 from ..peers.wire import DigestQuery, DigestReply
@@ -47,8 +48,20 @@ class Digester:
             done(Digests(problem="it holds no replica", absent=True))
         elif supervisor.running is None:
             done(Digests(problem=supervisor.problem))
+        elif request.index_step and isinstance(supervisor.running, KeyedPartition):
+            _check_index(supervisor.running, request.index_step, done)
         else:
             _digest_running(supervisor.running, request, done)
+
+
+def _check_index(partition: KeyedPartition, step: IndexStep, done: Callable[[Digests], None]) -> None:
+    if step is IndexStep.FIRST or partition.verification is None:
+        partition.verification = partition.new_audit()
+    audit = partition.verification
+    if audit.state is IndexCheck.UNDER_WAY:
+        audit.step(lambda: done(Digests(index_check=audit.state)))
+    else:  # the answer was lost, or two commands are running
+        done(Digests(index_check=audit.state))
 
 
 def _digest_running(partition: Partition[Any], request: GetDigests, done: Callable[[Digests], None]) -> None:

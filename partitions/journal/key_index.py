@@ -14,14 +14,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path, PurePath
+from typing import Any
 
 from sqlite_utils import Database
+
+from .sqlite_files import connect_privately
 
 FILE_NAME = "keys.db"
 FORMAT_VERSION = 1
 
 _DIGEST_BYTES = 32
-_MODULUS = 1_000_003  # a prime, so that a change to any one byte of a position shows in a sum that cannot overflow
+MODULUS = 1_000_003  # a prime, so that a change to any one byte of a position shows in a sum that cannot overflow
 _LONG_HISTORY = 128  # records; a key with more is summed once, and its version remembered
 _MAX_CHECKED_KEYS = 100_000
 _TABLES = [
@@ -32,7 +35,7 @@ _TABLES = [
 _ADD_RECORD = "INSERT INTO records VALUES (?1, ?2, coalesce(?3, (SELECT newest FROM summaries WHERE key = ?1), -1))"
 # SQLite trusts the order of its rows, so a search for a key can give rows that are not that key's.
 _SUMMARISE = f"""
-SELECT count(*), total(+key IS :key AND typeof(position) = 'integer'), coalesce(sum(position % {_MODULUS}), 0)
+SELECT count(*), total(+key IS :key AND typeof(position) = 'integer'), coalesce(sum(position % {MODULUS}), 0)
 FROM records WHERE key = :key
 """
 
@@ -99,7 +102,7 @@ class KeyIndex:
             try:
                 self.end_position = self._prepare(database)
             except UnicodeDecodeError:  # of SQLite's own message, which quotes the schema
-                raise self._damaged("its schema") from None
+                raise self.damaged("its schema") from None
             cleanup.pop_all()
         self._opened = database
 
@@ -111,7 +114,7 @@ class KeyIndex:
         for key, position in records:
             _, count, checksum, previous = summaries.get(key) or (key, 0, 0, None)
             rows.append((key, position, previous))
-            summaries[key] = key, count + 1, checksum + position % _MODULUS, position
+            summaries[key] = key, count + 1, checksum + position % MODULUS, position
         with database.atomic():
             database.conn.executemany(_ADD_RECORD, rows)
             database.conn.executemany(
@@ -139,8 +142,21 @@ class KeyIndex:
         walk = self._walk(key, start if count == last else 0, end)
         first = next(walk, end)
         if (first < end) + sum(1 for _ in walk) != count:
-            raise self._damaged("a key's last records")
+            raise self.damaged("a key's last records")
         return first
+
+    def rows_after(self, key: bytes, position: int, limit: int) -> list[tuple[Any, Any, Any]]:
+        """Each record's short key, position and previous position, unchecked."""
+        query = "SELECT key, position, previous FROM records WHERE (key, position) > (?, ?) ORDER BY 1, 2 LIMIT ?"
+        return self._database.execute(query, [key, position, limit]).fetchall()
+
+    def summary(self, key: bytes) -> Any:
+        """The short key's version, checksum and newest position, unchecked. None if it has no records."""
+        query = "SELECT version, checksum, newest FROM summaries WHERE key = ?"
+        return self._database.execute(query, [key]).fetchone()
+
+    def damaged(self, part: str) -> sqlite3.DatabaseError:
+        return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")
 
     def rest(self) -> None:
         """It may be closed to make room for another."""
@@ -182,11 +198,11 @@ class KeyIndex:
         elif version != FORMAT_VERSION:
             raise sqlite3.DatabaseError(f"{self._path} has format version {version}")
         if [sql for (sql,) in database.execute("SELECT sql FROM sqlite_master ORDER BY rowid")] != _TABLES:
-            raise self._damaged("its schema")
+            raise self.damaged("its schema")
         match database.execute("SELECT end_position, complement FROM progress").fetchall():
             case [(int(end_position), complement)] if complement == ~end_position:
                 return end_position
-        raise self._damaged("its end position")
+        raise self.damaged("its end position")
 
     def _walk(self, key: bytes, start: int, end: int) -> Iterator[int]:
         """The short key's positions. Each is given only once the next record, or the summary, has named it too."""
@@ -195,43 +211,39 @@ class KeyIndex:
         held = None
         for position, previous, is_own in self._database.execute(query, [key, start]):
             if not (is_own and type(position) is type(previous) is int):
-                raise self._damaged("a record")
+                raise self.damaged("a record")
             if not (previous < start <= position if held is None else previous == held):
-                raise self._damaged("the chain of a key's records")
+                raise self.damaged("the chain of a key's records")
             if held is not None:
                 if held >= end:
                     return
                 yield held
             held = position
         if not (newest < start if held is None else newest == held):
-            raise self._damaged("the end of a key's records")
+            raise self.damaged("the end of a key's records")
         if held is not None and held < end:
             yield held
 
     def _check(self, key: bytes) -> tuple[int, int]:
         """Returns the short key's version, and its newest position or -1."""
         execute = self._database.execute
-        summary = execute("SELECT version, checksum, newest FROM summaries WHERE key = ?", [key]).fetchone()
-        version, checksum, newest = summary or (0, 0, None)
+        version, checksum, newest = self.summary(key) or (0, 0, None)
         # Another key's damaged row can send a search astray. If one finds both ends of this key, it finds all between.
         if execute("SELECT max(position) FROM records WHERE key = ?", [key]).fetchone() != (newest,):
-            raise self._damaged("the order of its records")
+            raise self.damaged("the order of its records")
         if self._checked_versions.get(key, version) != version:
-            raise self._damaged("a key's version")
+            raise self.damaged("a key's version")
         if key not in self._checked_versions:
             if execute(_SUMMARISE, {"key": key}).fetchone() != (version, version, checksum):
-                raise self._damaged("a key's records")
+                raise self.damaged("a key's records")
             if version > _LONG_HISTORY:
                 if len(self._checked_versions) >= _MAX_CHECKED_KEYS:
                     self._checked_versions.clear()
                 self._checked_versions[key] = version
         return int(version), -1 if newest is None else newest
 
-    def _damaged(self, part: str) -> sqlite3.DatabaseError:
-        return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")
-
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, check_same_thread=False)
+        return connect_privately(self._path)
 
     def _remove(self) -> None:
         for suffix in ("-wal", ""):

@@ -29,6 +29,24 @@ _Question = tuple[Callable[[KeyIndex], Any], Callable[[Any], None]]
 logger = logging.getLogger(__name__)
 
 
+def keys_from(
+    committed: Committed, position: int, end_position: int, room_bytes: int
+) -> tuple[list[tuple[bytes, int]], int]:
+    """The short key and position of each of the next records that has a key, and the position that follows."""
+    records: list[tuple[bytes, int]] = []
+    while position < end_position and room_bytes > 0:
+        entries = committed.entries(position, room_bytes)
+        if not entries:
+            raise StorageError(f"the log does not hold position {position}")
+        for envelope, batch in with_envelopes(entries, position):
+            numbered = enumerate(read_keys(envelope, batch), envelope.first_position)
+            records += [(short_key(key), number) for number, key in numbered if key is not None]
+            position, room_bytes = envelope.end_position, room_bytes - envelope.uncompressed_bytes
+            if room_bytes <= 0:  # the entries were measured while compressed
+                break
+    return records, position
+
+
 class Indexer:
     """`end_position` is how far the index reached after the latest job.
 
@@ -86,28 +104,13 @@ class Indexer:
         try:
             index.open()
             if index.end_position < end_position:
-                self._step(committed, end_position)
+                index.add(*keys_from(committed, index.end_position, end_position, _STEP_BYTES))
             return [question(index) for question, _ in questions]
         except sqlite3.Error:
             index.discard()
             raise
         finally:
             index.rest()
-
-    def _step(self, committed: Committed, end_position: int) -> None:
-        position, room_bytes = self._index.end_position, _STEP_BYTES
-        records: list[tuple[bytes, int]] = []
-        while position < end_position and room_bytes > 0:
-            entries = committed.entries(position, room_bytes)
-            if not entries:
-                raise StorageError(f"the log does not hold position {position}")
-            for envelope, batch in with_envelopes(entries, position):
-                numbered = enumerate(read_keys(envelope, batch), envelope.first_position)
-                records += [(short_key(key), number) for number, key in numbered if key is not None]
-                position, room_bytes = envelope.end_position, room_bytes - envelope.uncompressed_bytes
-                if room_bytes <= 0:  # the entries were measured while compressed
-                    break
-        self._index.add(records, position)
 
     def _finished(self, wanted_position: int, result: Outcome[list[Any]]) -> None:
         questions, self._asked = self._asked, []

@@ -16,6 +16,7 @@ from ..proposals import MAX_WAITING_BYTES, no_leader, too_busy
 from ..raft.settings import RaftSettings
 from .committed import Committed
 from .indexer import Indexer
+from .key_audit import KeyAudit
 from .machine import RecordMachine
 from .partition import ConfirmSettings, RecordPartition
 from .versions import IndexedProposal
@@ -39,6 +40,7 @@ class KeyedPartition(RecordPartition):
         self._indexer = Indexer(self)
         self._groups: deque[_Held] = deque()  # the first is being looked up, and the second waits for that
         self._held_bytes = 0
+        self.verification: KeyAudit | None = None  # the latest for `cluster verify`
         self.post(self._indexer.advance)
 
     def append(self, request: Append, respond: Respond) -> None:
@@ -59,6 +61,9 @@ class KeyedPartition(RecordPartition):
                 self._groups.append([(proposal, key)])
                 if len(self._groups) == 1:
                     self._look_up()
+
+    def new_audit(self) -> KeyAudit:
+        return KeyAudit(self, self._indexer)
 
     def changed(self) -> None:
         self._indexer.advance()

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import trio
+
+from ...protocol.replies import IndexCheck
 from ..disk import run_job
 from ..host import Host
 from ..journal import patches, sidecars
@@ -12,6 +15,7 @@ from ..journal.errors import StorageError
 from ..journal.frames import Rot
 from ..journal.patches import Place
 from ..partition import Partition
+from ..records.keyed_partition import KeyedPartition
 
 FIRST_PAUSE_TIMEOUTS = 5  # a broker that has just started has enough to do
 PAUSE_TIMEOUTS = 60  # between passes
@@ -55,6 +59,16 @@ class Scrubber:
             for rot in await run_job(self._host.disk, partial(_check_beside, partition, first_index)):
                 await partition.mender.try_to_mend(rot)
             await self._rest(0)
+        if isinstance(partition, KeyedPartition):
+            await self._scrub_keys(partition)
+
+    async def _scrub_keys(self, partition: KeyedPartition) -> None:
+        audit = partition.new_audit()
+        while audit.state is IndexCheck.UNDER_WAY and not partition.stopped:
+            stepped = trio.Event()
+            audit.step(stepped.set)
+            await stepped.wait()
+            await self._rest(audit.cost_bytes)
 
     async def _rest(self, size_bytes: int) -> None:
         self._host.upkeep.counters.scrubbed_bytes += size_bytes

@@ -123,6 +123,15 @@ class Groups(_Reply, tag=12):
     groups: list[GroupView]
 
 
+class IndexCheck(IntEnum):
+    """How far the check of an index of keys has got."""
+
+    UNDER_WAY = 1
+    INTACT = 2
+    MADE_AGAIN = 3  # it was damaged, and is being made again
+    UNAVAILABLE = 4  # it is behind its log, or one of them cannot be read
+
+
 class Digests(_Reply, tag=23):
     """A replica has committed from `first_index` to `last_index`. With a `problem`, nothing else counts."""
 
@@ -133,6 +142,7 @@ class Digests(_Reply, tag=23):
     position: int | None = None  # of the first of them
     problem: str = ""
     absent: bool = False  # the problem is that the broker has no such replica
+    index_check: IndexCheck | None = None  # only in answer to an `index_step`
 
 
 class Moves(_Reply, tag=13):

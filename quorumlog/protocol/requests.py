@@ -3,7 +3,7 @@
 A request's fields go by position, and new ones are only ever added at the end, with a default.
 """
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -240,6 +240,13 @@ class Restore(_Request, tag=34):
     step: Step
 
 
+class IndexStep(IntEnum):
+    """Of a check of a replica's index of keys against its log."""
+
+    FIRST = 1
+    NEXT = 2
+
+
 class GetDigests(_Request, tag=37):
     """Answered by Digests of that broker's replica, whichever broker is asked."""
 
@@ -247,6 +254,7 @@ class GetDigests(_Request, tag=37):
     broker: int
     first_index: Count
     last_index: Count
+    index_step: IndexStep | None = None  # in place of any hashes
 
 
 class Rebalance(_Request, tag=21):

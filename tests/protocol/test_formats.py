@@ -93,7 +93,7 @@ REQUESTS = [
     ),
     (requests.TransferLeader(PARTITION, 2), [10, [ID, 3], 2]),
     (requests.MoveReplicas(PARTITION, [1, 2]), [11, [ID, 3], [1, 2]]),
-    (requests.GetDigests(PARTITION, 2, 5, 9), [37, [ID, 3], 2, 5, 9]),
+    (requests.GetDigests(PARTITION, 2, 5, 9), [37, [ID, 3], 2, 5, 9, None]),
     (requests.Cancel(), [12]),
     (
         requests.JoinGroup("g", "m", 2, "kind", [Offer("p", b"offer")], session_ms=3, rebalance_ms=4, client="host"),
@@ -134,7 +134,7 @@ REPLIES = [
     (replies.Done(), [8]),
     (replies.Summary(1, 9, "o", True, 4, {"s": 3}, 2, 5), [20, 1, 9, "o", True, 4, {"s": 3}, 2, 5]),
     (replies.Forgotten(["s"]), [60, ["s"]]),
-    (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True]),
+    (replies.Digests(2, 9, b"e", b"s", 4, "p", True), [23, 2, 9, b"e", b"s", 4, "p", True, None]),
     (replies.Pulse(), [9]),
     (replies.Moves([Move("t", 3, [1], [2], True, "why")], [1]), [13, [["t", 3, [1], [2], True, "why"]], [1]]),
     (replies.Losses([2], [Loss("t", 3, heir=1, end=9)]), [14, [2], [["t", 3, 1, 9]]]),

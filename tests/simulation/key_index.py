@@ -42,6 +42,7 @@ class _SimulatedKeyIndex(KeyIndex):
         except OSError as error:
             raise sqlite3.OperationalError("disk I/O error") from error
         super().add(records, end_position)
+        self._database.execute("PRAGMA wal_checkpoint").fetchall()  # an image has no write-ahead log
         self._images.append(self._database.conn.serialize())
 
     def _connect(self):
