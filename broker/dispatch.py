@@ -1,10 +1,12 @@
 """The broker as the gateway sees it: each request goes to the replica or the service that answers it."""
 
 from collections.abc import Sequence, Set
+from functools import partial
 
 from ..partitions.proposals import no_leader
 from ..partitions.records.machine import deleted
 from ..partitions.records.restoring import being_restored
+from ..partitions.records.sources import forget_sources
 from ..protocol.addresses import Address
 from ..protocol.cluster import no_such_partition
 from ..protocol.features import feature_of, not_upgraded
@@ -21,14 +23,17 @@ from ..protocol.requests import (
     DeleteTopic,
     Fetch,
     ForceRecover,
+    ForgetSources,
     GetDigests,
     GetLayout,
     GetStatus,
     GroupRequest,
     ListMoves,
+    ListSources,
     ListTopics,
     Locate,
     MoveReplicas,
+    PartitionRequest,
     Positions,
     Rebalance,
     RemoveBroker,
@@ -40,16 +45,16 @@ from ..protocol.requests import (
 from .backup.service import serve_backup
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
+from .catalog.growth import Growth
 from .catalog.operations import Operations
 from .directory import Directory
+from .forced_recovery.epochs import Epochs, answer_other_epoch, with_cuts
 from .forced_recovery.rescue import Rescue
 from .groups.coordinator import Coordinator
 from .monitoring.status import Surveyor
 from .replicas import Replicas
 from .second_cluster import SecondCluster
 from .verification.digests import Digester
-
-_ForPartition = Append | Fetch | Positions | Summarize | Restore
 
 
 class Dispatcher:
@@ -63,6 +68,8 @@ class Dispatcher:
         directory: Directory,
         digester: Digester,
         rescue: Rescue,
+        epochs: Epochs,
+        growth: Growth,
         second_cluster: SecondCluster,
     ) -> None:
         self._catalog = catalog
@@ -74,6 +81,8 @@ class Dispatcher:
         self._digester = digester
         self._operations = Operations(catalog, directory)
         self._rescue = rescue
+        self._epochs = epochs
+        self._growth = growth
         self._second_cluster = second_cluster
 
     @property
@@ -88,7 +97,7 @@ class Dispatcher:
             respond(refusal)
             return None
         match request:
-            case Append() | Fetch() | Positions() | Summarize() | Restore():
+            case _ if isinstance(request, PartitionRequest):
                 try:
                     return self._handle_records(request, respond)
                 except Exception as error:
@@ -103,7 +112,7 @@ class Dispatcher:
             case CreateTopic():
                 self._controller.create_topic(request, respond)
             case AlterTopic():
-                self._controller.alter_topic(request, respond)
+                self._growth.guard(request, partial(self._controller.alter_topic, request, respond), respond)
             case CheckAdmin():  # it has passed the check of rights to get here
                 respond(Done())
             case DeleteTopic():
@@ -138,22 +147,28 @@ class Dispatcher:
     def addresses_of(self, broker: int) -> Sequence[Address]:
         return self._directory.addresses_of(broker)
 
-    def _handle_records(self, request: _ForPartition, respond: Respond) -> Abandon | None:
+    def _handle_records(self, request: PartitionRequest, respond: Respond) -> Abandon | None:
         running = self._replicas.running(request.partition)
         if running is None:
             if self._may_not_exist(request.partition):
                 return self._refuse_unknown(request.partition, respond)
             respond(self._why_not_here(request))
+        elif recovering := self._epochs.advance(running):
+            respond(recovering)
         elif isinstance(request, Append):
             running.append(request, respond)
-        elif isinstance(request, (Summarize, Restore)):
+        elif isinstance(request, ForgetSources):
+            forget_sources(running, request.names, respond)
+        elif isinstance(request, (Summarize, ListSources, Restore)):
             serve_backup(running, self._catalog.state.placement(request.partition), request, respond)
         elif running.machine.state.restoring:  # the leader may know that it has ended
             respond(being_restored(running.machine.topic, Code.NOT_LEADER))
         elif isinstance(request, Positions):
-            running.positions(request, respond)
+            running.positions(request, with_cuts(running, respond))
+        elif answer := answer_other_epoch(running, request):
+            respond(answer)
         else:
-            return running.fetch(request, respond)
+            return running.fetch(request, with_cuts(running, respond))
         return None
 
     def _may_not_exist(self, partition: PartitionId) -> bool:
@@ -185,7 +200,7 @@ class Dispatcher:
             return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
         return Failure(Code.NOT_LEADER, f"broker {self._directory.me} has not heard of the topic")
 
-    def _why_not_here(self, request: _ForPartition) -> Failure:
+    def _why_not_here(self, request: PartitionRequest) -> Failure:
         state, partition, me = self._catalog.state, request.partition, self._directory.me
         if (topic := state.topics.get(partition.topic_id)) is None:
             return self._why_unknown(partition.topic_id)

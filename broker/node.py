@@ -29,13 +29,16 @@ from ..protocol.validation import EntryValidator
 from .backup.service import unfinished_restores
 from .catalog.catalog import Catalog
 from .catalog.controller import Controller
+from .catalog.growth import Growth
 from .catalog.model import BrokerEntry
 from .directory import Directory
 from .disk_care import DiskCare
 from .dispatch import Dispatcher
+from .forced_recovery.epochs import Epochs
 from .forced_recovery.rescue import Rescue
 from .forced_recovery.survivor import Survivor, set_aside
 from .groups.coordinator import Coordinator
+from .groups.missed import passed_by_retention
 from .monitoring.readiness import Readiness
 from .monitoring.status import Surveyor
 from .network import Network
@@ -119,13 +122,15 @@ class Node:
         self.roster = Roster(self.catalog, self.directory, self.mesh, storage)
         self.problems.sources += [self.roster.problems, lambda: set_aside(storage, self.catalog.state)]
         self.problems.sources.append(lambda: unfinished_restores(self.replicas))
+        self.problems.sources.append(lambda: passed_by_retention(self.coordinator.store.state, self.replicas))
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock
         me = BrokerEntry(
             settings.id, storage.identity.disk_id, str(settings.address), settings.priority, settings.listeners
         )
         self._steward = Steward(me, self._system, *parts, confinement)
-        survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage)
+        epochs = Epochs(self.catalog, self.coordinator, self.directory, self.mesh)
+        survivor = Survivor(self.catalog, self._system, self.replicas, self.roster, self.directory, storage, epochs)
         rescue = Rescue(self.catalog, self.directory, self.mesh, calls, survivor.attend, raft.election_timeout_s)
         self.readiness = Readiness(self.catalog, self.mesh.replicas, self.directory, clock, raft.election_timeout_s)
         surveyor = Surveyor(
@@ -133,6 +138,14 @@ class Node:
         )
         controller = Controller(self.catalog, self.directory, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, self.mesh, calls)
+        growth = Growth(
+            self.catalog,
+            self.coordinator.store,
+            lambda request, respond: self.gateway.own_caller().route(request, respond),
+            lambda: bool(seams.credentials.keyring),
+            clock,
+            tasks,
+        )
         dispatcher = Dispatcher(
             self.catalog,
             controller,
@@ -142,9 +155,11 @@ class Node:
             self.directory,
             digester,
             rescue,
+            epochs,
+            growth,
             self.second_cluster,
         )
-        self.gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
+        self.gateway: Gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
     async def start(self) -> None:
         await self.mesh.guard.begin_run(self._host.random)

@@ -19,6 +19,7 @@ from ..peers.inquest import Act, Copy, Inquest, Inventory, Order
 from ..replicas import Replicas
 from ..roster import Roster
 from ..system import SystemPartition
+from .epochs import Epochs
 
 
 class Survivor:
@@ -30,7 +31,9 @@ class Survivor:
         roster: Roster,
         directory: Directory,
         storage: Storage,
+        epochs: Epochs,
     ) -> None:
+        self._epochs = epochs
         self._catalog = catalog
         self._system = {each.id: each for each in system}
         self._replicas = replicas
@@ -56,7 +59,17 @@ class Survivor:
         state, fenced = self._catalog.state, list(self._storage.identity.fenced)
         disk_ids = [*(entry.disk_id for entry in state.brokers.values()), *state.replaced]
         in_touch, renewing = self._directory.alive(), bool(self._replicas.lost())
-        return Inventory(inquest.id, in_touch, fenced, state.revision, opening, renewing, [*copies.values()], disk_ids)
+        held = [*copies.values()]
+        return Inventory(
+            inquest.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, self._finish()
+        )
+
+    def _finish(self) -> str:
+        """Take each recovered partition a step further. Says why one is not done, unless all are."""
+        running = (it for supervisor in self._replicas.hosted.values() if (it := supervisor.running))
+        heirs = (it for it in running if it.raft.leading or it.raft.log.configuration.voters == (it.me,))
+        reasons = [refusal.message for it in heirs if (refusal := self._epochs.advance(it))]
+        return reasons[0] if reasons else ""
 
     def _obey(self, order: Order) -> None:
         partition = order.copy.partition

@@ -134,6 +134,7 @@ async def test_running_clients_pick_up_added_partitions(cluster):
         async with log.read("t", follow=True) as reader, log.consumer("t", group="g") as consumer:
             await producer.send(b"first")
             assert (await anext(consumer)).value == (await anext(reader)).value == b"first"
+            await consumer.commit()
             assert (await admin.alter_topic("t", partitions=3)).partitions == 3
             await trio.sleep(3)
             for key in keys:
@@ -142,6 +143,7 @@ async def test_running_clients_pick_up_added_partitions(cluster):
             for source in (reader, consumer):
                 got = [await anext(source) for _ in keys]
                 assert {it.key: it.partition for it in got} == {key: partition_for_key(key, 3) for key in keys}
+            await consumer.commit()
         await admin.alter_topic("t", partitions=4)
         await log.append("t", b"at once", partition=3)
         assert await values(admin, partition=3) == [b"at once"]

@@ -52,11 +52,11 @@ def fill(cluster, client, age):
     for n in range(20):
         odd_ones = [Event(None, headers=[("null", None), ("é", b"\xff")]), Event(b"", timestamp=n)]
         client.append_batch(orders, [b"order %d " % n * 30, *odd_ones], key=f"k{n}")
+    client.alter_topic(orders, partitions=3, replicas=3)
     client.append(orders, b"relayed", partition=0, source="outbox", sequence=LAST_SEQUENCE)
     assert client.append(orders, b"again", partition=0, source="outbox", sequence=LAST_SEQUENCE).duplicate
     with contextlib.suppress(PositionConflict):
         client.append(orders, b"too late", partition=0, expected_position=0)
-    client.alter_topic(orders, partitions=3, replicas=3)
     leader = wait_until_settled(client, orders)[0].leader
     client.transfer_leader(orders, 0, to=leader % 3 + 1)
 

@@ -1,0 +1,78 @@
+"""The last steps of a partition's forced recovery, before which it serves nobody.
+
+1. Its leader logs where the log was cut, which begins a new epoch.
+2. The coordinator moves every group that had come further back to the cut.
+
+Neither step is remembered as under way. Each request that finds one undone sets it going, on whichever broker leads.
+"""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from ...partitions.proposals import no_leader
+from ...partitions.records.partition import RecordPartition
+from ...partitions.records.state import cut_batch
+from ...partitions.state_machine import Proposal
+from ...protocol.epochs import current_epoch, has_epoch
+from ...protocol.features import Feature
+from ...protocol.ids import GROUPS
+from ...protocol.replies import Code, Failure, Fetched, Reply, Respond, Span
+from ...protocol.requests import Fetch
+from ..catalog.catalog import Catalog
+from ..directory import Directory
+from ..groups.coordinator import Coordinator
+from ..peers.inquest import LogWasCut
+from ..peers.mesh import Mesh
+
+
+class Epochs:
+    def __init__(self, catalog: Catalog, coordinator: Coordinator, directory: Directory, mesh: Mesh) -> None:
+        self._catalog = catalog
+        self._coordinator = coordinator
+        self._directory = directory
+        self._mesh = mesh
+        mesh.handlers[LogWasCut] = lambda _, frame: coordinator.rewind(frame.partition, frame.cuts)
+
+    def advance(self, replica: RecordPartition) -> Failure | None:
+        """Take the next step if this replica leads. Gives the answer for clients, or None once no step is left."""
+        placement, state = self._catalog.state.placement(replica.id), replica.machine.state
+        if placement is None or state.sealed or Feature.EPOCHS not in self._directory.features:
+            return None
+        configuration = replica.raft.log.configuration
+        if placement.seizure and placement.seizure.version > state.cut_version:
+            replica.propose(Proposal(cut_batch(placement.seizure.version), lambda _: None, internal=True))
+        elif state.cuts and self._coordinator.store.state.epochs.get(replica.id) != current_epoch(state.cuts):
+            if replica.raft.leading:
+                self._tell_coordinator(LogWasCut(replica.id, state.cuts))
+        # After a restart the catalog may be too far behind to show that this replica has seized the partition.
+        elif configuration.version <= placement.version or len(configuration.voters) > 1:
+            return None
+        return Failure(Code.NOT_LEADER, f"{replica.label} is finishing a forced recovery")
+
+    def _tell_coordinator(self, frame: LogWasCut) -> None:
+        coordinator = self._directory.leader_of(GROUPS)
+        if coordinator == self._directory.me:
+            self._coordinator.rewind(frame.partition, frame.cuts)
+        elif coordinator is not None:
+            self._mesh.tell(coordinator, frame)
+
+
+def answer_other_epoch(replica: RecordPartition, request: Fetch) -> Reply | None:
+    """A reader from another epoch is told the cuts at once. Its position may be one that it would wait for in vain."""
+    state = replica.machine.state
+    if request.epoch is None or request.epoch == current_epoch(state.cuts):
+        return None
+    if not has_epoch(state.cuts, request.epoch) and not ((leader := replica.raft.leading) and leader.established):
+        return no_leader(replica.label)  # this replica may only be behind
+    return Fetched([], state.start.position, state.end_position, cuts=state.cuts)
+
+
+def with_cuts(replica: RecordPartition, respond: Respond) -> Respond:
+    """For the answer to a read, which may come after a cut that was not yet there when it was asked."""
+    return partial(_add_cuts, replica, respond)
+
+
+def _add_cuts(replica: RecordPartition, respond: Respond, reply: Reply) -> None:
+    cuts = replica.machine.state.cuts
+    respond(replace(reply, cuts=cuts) if cuts and isinstance(reply, Span | Fetched) else reply)

@@ -1,0 +1,31 @@
+"""The groups that retention has passed, for `status`."""
+
+import shlex
+from collections.abc import Iterator
+
+from ...partitions.problems import WARNING
+from ...protocol.cluster import Problem
+from ..replicas import Replicas
+from .state import GroupsState
+
+
+def passed_by_retention(groups: GroupsState, replicas: Replicas) -> Iterator[Problem]:
+    """Each leader reports on its own partitions."""
+    trimmed = {
+        partition: replica
+        for partition, supervisor in replicas.hosted.items()
+        if (replica := supervisor.running) and replica.start_position and replica.raft.leading
+    }
+    for name, group in groups.groups.items() if trimmed else ():
+        for partition in sorted(group.positions.keys() & trimmed.keys()):
+            replica = trimmed[partition]
+            if (missed := replica.start_position - group.positions[partition].position) > 0:
+                records = f"{missed:,} record{'s' * (missed > 1)} of {replica.label}"
+                place = f"--topic {replica.machine.topic} --partition {partition.number}"
+                yield Problem(
+                    "group_missed_records",
+                    WARNING,
+                    f"group {name} has missed {records}: retention deleted them before it had handled them",
+                    f"to go on without them, run `quorumlog group reset {shlex.quote(name)} {place} --to earliest`;"
+                    " or delete the group, if it is no longer used",
+                )
