@@ -26,6 +26,7 @@ assert [module.OWNER for module in (broker, config, gateway, partitions)] == ["a
 assert Path(quorumlog.__file__).is_relative_to(sys.prefix)
 assert (files("quorumlog") / "py.typed").is_file()
 assert (files("quorumlog.config") / "examples" / "single.toml").is_file()
+assert all((files("quorumlog.gateway.http") / "static" / it).is_file() for it in ("index.html", "main.js", "style.css"))
 
 def command(broker_id, *arguments):
     script = Path(sys.executable).with_name("quorumlog")

@@ -1,44 +1,37 @@
-// Calls to the HTTP API, and the token that it may ask for.
+// Calls to the HTTP API. The page makes only GETs that do not wait, so it can neither change nor make anything.
 
-import { $ } from "./dom.js";
+import { askForToken, token } from "./session.js";
 
-const TOKEN = "quorumlog-token";
 const PATIENCE_MS = 10_000;
-
-let signingIn = null;
 
 export const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
-// Rejects with an Error whose message is for people. A refused token is asked for again, and the call goes on.
-export async function get(path) {
-  for (;;) {
-    const token = sessionStorage.getItem(TOKEN);
-    const headers = token ? { authorization: `Bearer ${token}` } : {};
-    let response, body;
-    try {
-      response = await fetch(`v1/${path}`, { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-      body = await response.json();
-    } catch (error) {
-      throw new Error(error.name === "TimeoutError" ? "no answer came in time" : `${location.host} does not answer`);
-    }
-    if (response.ok) return body;
-    if (response.status !== 401) throw new Error(body.error.message);
-    if (token === sessionStorage.getItem(TOKEN)) await (signingIn ??= signIn(token !== null));
+// Its message is for people. `details` is the API's error, and `passing` says that the same call may work later.
+class Failure extends Error {
+  constructor(message, passing, details = {}) {
+    super(message);
+    Object.assign(this, { passing, details });
   }
 }
 
-async function signIn(refused) {
-  $("refusal").textContent = refused ? "The cluster does not know that token." : "";
-  $("login").hidden = false;
-  $("token").focus();
-  await new Promise((done) => {
-    $("login").onsubmit = (event) => {
-      event.preventDefault();
-      done();
-    };
-  });
-  sessionStorage.setItem(TOKEN, $("token").value.trim());
-  $("login").reset();
-  $("login").hidden = true;
-  signingIn = null;
+// Gives the body and the headers, or throws a Failure. Once `cancel` has fired it gives nothing, even if that has come.
+export async function call(path, cancel = new AbortController().signal) {
+  const headers = token ? { authorization: `Bearer ${token}` } : {};
+  const signal = AbortSignal.any([cancel, AbortSignal.timeout(PATIENCE_MS)]);
+  let response, body;
+  try {
+    response = await fetch(`v1/${path}`, { headers, signal, cache: "no-store" });
+    body = await response.json();
+  } catch {
+    throw new Failure(signal.aborted ? "no answer came in time" : `${location.host} does not answer`, true);
+  }
+  cancel.throwIfAborted();
+  if (response.ok) return { body, headers: response.headers };
+  if (response.status === 401) {
+    askForToken();
+    await new Promise(() => {}); // until the page is loaded again
+  }
+  throw new Failure(body.error?.message ?? `the answer was ${response.status}`, response.status >= 500, body.error);
 }
+
+export const get = async (path) => (await call(path)).body;

@@ -5,6 +5,7 @@ export const $ = (id) => document.getElementById(id);
 export const number = (value) => Math.round(value).toLocaleString("en");
 export const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const clockTime = (date) => `${date.toJSON().slice(11, 19)} UTC`;
 
 // `kind` is a tag and its classes, such as "td.number".
 export function element(kind, children = [], attributes = {}) {
@@ -15,6 +16,9 @@ export function element(kind, children = [], attributes = {}) {
   made.append(...[children].flat());
   return made;
 }
+
+// A phone has no room for columns, and shows `label` before the cell instead.
+export const cell = (label, children, classes = "") => element(`td${classes}`, children, { "data-label": label });
 
 // Keeps the nodes that have not changed, so that a refresh takes away neither the focus nor a selection.
 export function show(parent, children) {

@@ -1,24 +1,17 @@
-// Keeps the page up to date while it is in view.
+// Keeps the page up to date while it is in view, and says so when it cannot.
 
 import { get, sleep } from "./api.js";
 import { $ } from "./dom.js";
-import { refreshGroups } from "./groups.js";
+import { refreshGroups, showGroupsStale } from "./groups.js";
 import { showMap } from "./map.js";
-import { showOverview, showVerdict } from "./overview.js";
+import { showOutage, showOverview } from "./overview.js";
 import { notePartitions } from "./records.js";
-import { showThroughput } from "./throughput.js";
+import { showThroughput, showThroughputUnknown } from "./throughput.js";
+
+const OVERDUE_MS = 4000;
 
 async function refreshStatus() {
-  let status;
-  try {
-    status = await get("status");
-  } catch (error) {
-    showVerdict("critical", "out of touch");
-    $("outage").textContent = `Cannot get the cluster's status: ${error.message}. Trying again.`;
-  }
-  $("outage").hidden = Boolean(status);
-  document.body.classList.toggle("stale", !status);
-  if (!status) return;
+  const status = await get("status");
   document.querySelector("main").hidden = false;
   showOverview(status);
   showThroughput(status.partitions);
@@ -26,14 +19,22 @@ async function refreshStatus() {
   notePartitions(status.partitions);
 }
 
-// A cluster that is slow to answer is asked less often.
-async function repeat(refresh, pauseMs) {
+function showStatusStale(reason) {
+  if (!$("login").hidden) return;
+  showOutage(reason);
+  showThroughputUnknown();
+}
+
+// `showStale` is given the reason when a refresh fails or is overdue. A cluster that is slow is asked less often.
+async function repeat(refresh, showStale, pauseMs) {
   for (;;) {
     const began = performance.now();
-    if (!document.hidden) await refresh();
+    const overdue = setTimeout(showStale, OVERDUE_MS, "the answer is overdue");
+    if (!document.hidden) await refresh().catch((error) => showStale(error.message));
+    clearTimeout(overdue);
     await sleep(Math.min(Math.max(pauseMs, 4 * (performance.now() - began)), 3 * pauseMs));
   }
 }
 
-repeat(refreshStatus, 1000);
-repeat(refreshGroups, 3000);
+repeat(refreshStatus, showStatusStale, 1000);
+repeat(refreshGroups, showGroupsStale, 2000);

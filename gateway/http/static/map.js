@@ -2,9 +2,12 @@
 
 import { $, compact, counted, element, number, show } from "./dom.js";
 import { browse } from "./records.js";
+import { token } from "./session.js";
+import { changeView, onView, view } from "./view.js";
 
 const STRIP = 25; // partitions
-const ROOMY = 8; // up to this many in a topic, cells are large enough to show their lag
+const ROOMY = 8; // a strip of up to this many has cells that are large enough for a finger, and to show their lag
+const BY_FINGER = matchMedia("(max-width: 860px), (pointer: coarse)");
 const MAX_TOPICS = 60;
 const MAX_PARTITIONS = 2000;
 const ROLES = {
@@ -24,6 +27,8 @@ const inTrouble = (it) => it.leader === null || it.in_sync.length < it.replicas.
 
 export function showMap(latest) {
   status = latest;
+  if (!status) return;
+  chosen = nameOf({ partition: 0, ...view() });
   const filter = $("filter").value.trim().toLowerCase();
   const wanted = status.partitions.filter(
     (it) => it.topic.toLowerCase().includes(filter) && (!$("troubled").checked || inTrouble(it)),
@@ -33,8 +38,8 @@ export function showMap(latest) {
   const left = wanted.length - topics.reduce((sum, [, partitions]) => sum + partitions.length, 0);
   if (left) blocks.push(element("p.quiet", `Filter to see the other ${counted(left, "partition")}.`));
   if (!wanted.length) {
-    const none = status.partitions.length ? "No partition matches." : "No topics yet: try quorumlog topic create NAME.";
-    blocks.push(element("p.quiet", none));
+    const none = token ? "This token sees no topics." : "No topics yet: try quorumlog topic create NAME.";
+    blocks.push(element("p.quiet", status.partitions.length ? "No partition matches." : none));
   }
   show($("map"), blocks);
   const partition = status.partitions.find((it) => nameOf(it) === chosen);
@@ -42,10 +47,11 @@ export function showMap(latest) {
 }
 
 function topicBlock(topic, partitions) {
-  const roomy = partitions.length <= ROOMY;
+  const roomy = partitions.length <= ROOMY || BY_FINGER.matches;
+  const length = roomy ? ROOMY : STRIP;
   const strips = [];
-  for (let first = 0; first < partitions.length; first += STRIP) {
-    const columns = partitions.slice(first, first + STRIP).map((it, index) => column(it, roomy, index));
+  for (let first = 0; first < partitions.length; first += length) {
+    const columns = partitions.slice(first, first + length).map((it, index) => column(it, roomy, index));
     const labels = [element("small"), ...status.brokers.map(({ id }) => element("i.cell", id))];
     strips.push(element("div.strip", [element("div.column.labels", labels), ...columns]));
   }
@@ -84,20 +90,30 @@ function describe(partition) {
   return [
     nameOf(partition),
     leader === null ? "no leader" : `term ${term}`,
-    `start ${number(start)}, end ${number(end)}`,
+    leader === null ? "end unknown" : `start ${number(start)}, end ${number(end)}`,
     ...[...replicas, ...learners].map(
       (id) => `broker ${id}: ${ROLES[roleOf(partition, id)]}${lag[id] ? `, lag ${number(lag[id])}` : ""}`,
     ),
   ];
 }
 
-$("filter").oninput = $("troubled").onchange = () => showMap(status);
+$("filter").oninput = $("troubled").onchange = () => {
+  changeView({ filter: $("filter").value, troubled: $("troubled").checked ? 1 : "" });
+  showMap(status);
+};
+BY_FINGER.onchange = () => showMap(status);
+addEventListener("browse", () => showMap(status));
+onView(() => {
+  $("filter").value = view().filter ?? "";
+  $("troubled").checked = Boolean(view().troubled);
+  showMap(status);
+});
 $("map").onclick = ({ target }) => {
   const button = target.closest("button");
   if (!button) return;
-  chosen = button.value;
-  showMap(status);
-  browse(...chosen.split("/"));
+  const [topic, partition] = button.value.split("/");
+  browse({ topic, partition });
+  $("records-card").scrollIntoView();
 };
 $("map").onkeydown = ({ key, target }) => {
   ({ ArrowLeft: target.previousElementSibling, ArrowRight: target.nextElementSibling })[key]?.focus();

@@ -1,6 +1,7 @@
 // Records a second, from how far the partitions' ends move between two looks.
 
-import { $, compact, element, number, show } from "./dom.js";
+import { $, compact, counted, element, number, show } from "./dom.js";
+import { token } from "./session.js";
 
 const WINDOW_MS = 120_000;
 const SHORTEST_WINDOW_MS = 15_000;
@@ -10,7 +11,13 @@ let ends = new Map();
 let seenAt = null;
 let points = [];
 
+export function showThroughputUnknown(reason = "Unknown while the page is out of touch.") {
+  $("rate").textContent = "?";
+  show($("busiest"), [new Text(reason)]);
+}
+
 export function showThroughput(partitions) {
+  if (token && !partitions.length) return showThroughputUnknown("This token sees no topics.");
   const now = performance.now();
   const rates = new Map();
   const before = ends;
@@ -28,7 +35,7 @@ export function showThroughput(partitions) {
     points = [...points.filter(({ at }) => at > now - WINDOW_MS), { at: now, rate }];
     $("rate").textContent = number(rate);
     draw(now);
-    showBusiest(rates);
+    showBusiest(rates, partitions.length - ends.size);
   }
   seenAt = now;
 }
@@ -45,8 +52,10 @@ function draw(now) {
   $("ceiling").textContent = `${compact(ceiling)}/s · last ${number(spanMs / 1000)} s`;
 }
 
-function showBusiest(rates) {
+function showBusiest(rates, leaderless) {
   const busiest = [...rates].sort((a, b) => b[1] - a[1]).slice(0, BUSIEST);
   const shown = busiest.map(([topic, rate]) => element("span", [element("b", topic), ` ${number(rate)}/s`]));
-  show($("busiest"), shown.length ? shown : [new Text("Nothing is being appended.")]);
+  if (leaderless) shown.push(element("span", `Not counted: ${counted(leaderless, "partition")} without a leader.`));
+  const idle = `Nothing is being appended${token ? " to the topics that this token sees" : ""}.`;
+  show($("busiest"), shown.length ? shown : [new Text(idle)]);
 }
