@@ -18,6 +18,8 @@ from .catalog.catalog import Catalog
 from .directory import Directory
 from .peers.mesh import Mesh
 
+_NAMED = 3  # topics in one message
+
 logger = logging.getLogger(__name__)
 
 
@@ -55,6 +57,14 @@ class Roster:
             if awaited:
                 message = f"new features are off until brokers {awaited} run the new version"
                 yield Problem("upgrading", NOTICE, message, "upgrade and start each, or remove one that is gone")
+        state = self._catalog.state
+        if self._catalog.leading and len(state.staying) > 1:
+            unnamed = (it for it in state.topics.values() if not it.deleting and not state.replicas_named.get(it.id))
+            if single := sorted(it.name for it in unnamed if it.describe().replicas == 1):
+                names = ", ".join(single[:_NAMED]) + f" and {len(single) - _NAMED} more" * (len(single) > _NAMED)
+                message = f"the cluster has {len(state.staying)} brokers, and only one copy of {names}"
+                cure = "ask for more with `quorumlog topic alter TOPIC --replicas N`, or for 1 if that is meant"
+                yield Problem("single_copy", NOTICE, message, cure)
 
     def fence(self, disk_ids: Iterable[str]) -> None:
         """Refuse the brokers that have these data directories, from now on and after any restart."""

@@ -10,7 +10,7 @@ from ...protocol.cluster import Topic, TopicSettings
 from ...protocol.errors import QuorumlogError
 from ...protocol.groups import SavedPosition
 from ...protocol.ids import CATALOG, PartitionId
-from ...protocol.limits import MIB
+from ...protocol.limits import DEFAULT_REPLICAS, MIB
 from ...protocol.replies import Done, Summary
 from ...protocol.requests import CommitPositions, Restore
 from ...protocol.restoring import MAX_STEP_BATCHES, MAX_STEP_SOURCES, Batches, Begin, Finish, Sources, Step
@@ -102,7 +102,8 @@ class Restoration:
         into.topic = into.topic or self._remote.client.create_topic(
             saved.name,
             partitions=len(saved.partitions),
-            replicas=min(saved.replicas, brokers),
+            # The default gives the same number here, and grows with the cluster.
+            replicas=None if saved.replicas >= brokers < DEFAULT_REPLICAS else min(saved.replicas, brokers),
             **msgspec.structs.asdict(saved.settings),
         )
         self._remote.ask_each([into.request(n, Begin(it.start)) for n, it in enumerate(saved.partitions)], Done)

@@ -19,6 +19,7 @@ from .model import (
     BeginMove,
     ChangeSettings,
     Command,
+    EnableFeatures,
     PreferLeader,
     TopicEntry,
 )
@@ -55,6 +56,9 @@ class Controller:
             respond(refusal)
             return
         self._catalog.enrol(self._directory.present.values())  # one that has only just joined gets its share too
+        # A new cluster has its features before its catalog says so, and what is recorded of a topic depends on them.
+        if not self._directory.features <= self._catalog.state.features:
+            self._catalog.take_report(EnableFeatures(sorted(self._directory.features)))
         shape = request.partitions, request.replicas, request.settings
         self._catalog.submit(AddTopic(request.name, request.topic_id, *shape, self._directory.alive()), respond)
 

@@ -30,6 +30,7 @@ class Saved(Struct, array_like=True, forbid_unknown_fields=True):
     replaced: dict[str, int] = {}
     features: list[str] = []
     deleted_names: list[str] = []
+    replicas_named: dict[str, bool] = {}
 
 
 class Layout:

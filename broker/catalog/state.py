@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from ...partitions.state_machine import decode_versioned, encode_versioned
 from ...protocol.cluster import TopicSettings, no_such_partition
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
+from ...protocol.features import Feature
 from ...protocol.ids import CATALOG, PartitionId
 from ...protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
 from .capacity import check_room
@@ -50,12 +51,14 @@ class CatalogState(Layout):
         self.deleted = dict.fromkeys(saved.deleted)
         self.features = set(saved.features)  # those that are on
         self.deleted_names = dict.fromkeys(saved.deleted_names)  # the oldest first; only with auto_create_topics
+        # By topic id: whether its number of replicas was asked for. Version 0.1.0 did not record that.
+        self.replicas_named = saved.replicas_named
         self._turn = saved.turn
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
         layout = self.system, self.departing, self.removed, self.replaced
-        later: list[object] = [sorted(self.features), list(self.deleted_names)]
+        later: list[object] = [sorted(self.features), list(self.deleted_names), self.replicas_named]
         while later and not later[-1]:  # 0.1.0 refuses these fields, and msgspec never leaves one out of an array
             later.pop()
         return encode_versioned((brokers, topics, list(self.deleted), self._turn, self.revision, *layout, *later))
@@ -95,10 +98,30 @@ class CatalogState(Layout):
             case NoteMoved(partition, version):
                 self._note_moved(partition, version)
             case EnableFeatures(features) if not self.features.issuperset(features):
-                self.features.update(features)
-                self.revision += 1
+                self._enable(features)
+        self._grow_default_replicas()
         self._follow_through()
         return None
+
+    def _enable(self, features: list[str]) -> None:
+        adopting = Feature.DEFAULT_REPLICAS not in self.features
+        self.features.update(features)
+        self.revision += 1
+        for topic in self.topics.values() if adopting else ():
+            # A topic of 0.1.0 that has what the default gives is taken not to have named it, which is the safer guess.
+            if all(it.replicas == len(self.staying) < DEFAULT_REPLICAS for it in topic.placements):
+                self._note_replicas(topic.id, named=False)
+
+    def _note_replicas(self, topic_id: str, *, named: bool) -> None:
+        if Feature.DEFAULT_REPLICAS in self.features and self.replicas_named.get(topic_id) != named:
+            self.replicas_named[topic_id] = named
+            self.revision += 1
+
+    def _grow_default_replicas(self) -> None:
+        """Not on two brokers, where a second replica would make each partition need both."""
+        for topic in self.topics.values() if len(self.staying) >= DEFAULT_REPLICAS else ():
+            if self.replicas_named.get(topic.id) is False and topic.placements[0].replicas < DEFAULT_REPLICAS:
+                self._place({it: replace(old, replicas=DEFAULT_REPLICAS) for it, old in topic.partitions()})
 
     def _add_topic(self, command: AddTopic) -> TopicEntry:
         if command.id in self.deleted:
@@ -117,6 +140,7 @@ class CatalogState(Layout):
         placements = self._new_placements(command.partitions, replicas, command.alive)
         self._turn += command.partitions
         self.deleted_names.pop(command.name, None)
+        self._note_replicas(command.id, named=command.replicas is not None)
         return self._put(TopicEntry(command.name, command.id, command.settings, placements))
 
     def _check_shape(self, partitions: int | None, replicas: int | None) -> None:
@@ -157,6 +181,8 @@ class CatalogState(Layout):
         if placements[0].replicas > topic.placements[0].replicas:
             self._check_room_for_copies(altered, command.alive)
         self._turn += added
+        if command.replicas is not None:
+            self._note_replicas(topic.id, named=True)
         return self._put(altered)
 
     def _check_room_for_copies(self, topic: TopicEntry, alive: list[int]) -> None:
@@ -183,6 +209,7 @@ class CatalogState(Layout):
         if topic.deleting and all(placement.sealed for placement in placements):
             del self.topics[topic.id], self.named[topic.name]
             self.deleted[topic.id] = None
+            self.replicas_named.pop(topic.id, None)
 
     def _prefer(self, partition: PartitionId, broker: int) -> None:
         placement = self._live_placement(partition)
@@ -194,6 +221,8 @@ class CatalogState(Layout):
         old = self._live_placement(partition)
         if not brokers or len(set(brokers)) < len(brokers) or not set(self.staying) >= set(brokers):
             raise Rejected(f"replicas go on one or more different brokers from {self.staying}")
+        if len(brokers) != old.replicas:
+            self._note_replicas(partition.topic_id, named=True)
         if brokers != old.target or old.queued:
             self._place({partition: replace(self._moved(with_replicas(old, len(brokers)), brokers), preferred=None)})
 

@@ -31,7 +31,7 @@ def test_cluster_grows_shrinks_replaces_and_restarts_under_load():
         def operate(*arguments):
             return call(*arguments, server=cluster.address)
 
-        with Load(client, client.create_topic("t", partitions=5)) as load:
+        with Load(client, client.create_topic("t", partitions=5, replicas=1)) as load:
             assert [cluster.add(), cluster.add()] == [2, 3]
             assert "topic alter t --replicas 3" in operate("cluster", "rebalance").stderr
             operate("topic", "alter", "t", "--replicas", 3)
