@@ -7,6 +7,7 @@ from ...protocol.batch import Kind
 from ...protocol.columns import Columns
 from ...protocol.partitioner import partition_for_key
 from ...protocol.records import Record
+from ...protocol.text import printable_lines
 from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
 
 MAX_REASON_CHARACTERS = 1000
@@ -103,4 +104,5 @@ class Sifting:
 
 
 def printable(reason: str) -> str:
-    return reason[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace").decode()
+    """A reason often quotes a record, and any client may print it on a terminal."""
+    return printable_lines(reason[:MAX_REASON_CHARACTERS])

@@ -28,6 +28,11 @@ def test_only_accepted_batches_take_positions(client, topic):
     assert values(client, topic) == [b"ok 1", b"ok 4"]
 
 
+def test_reason_reaches_a_client_with_its_control_characters_as_text(client, topic):
+    with pytest.raises(Rejected, match=r"takes no error \\x1b\[2J"):
+        client.append(topic, "error \x1b[2J")
+
+
 def test_concurrent_calls_never_share_a_verdict(cluster, client, topic):
     sent = [f"{word} {number}" for number in range(50) for word in ("ok", "skip", "ok ok", "error")]
     outcomes = {}
