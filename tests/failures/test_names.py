@@ -12,6 +12,7 @@ from quorumlog import Client
 from quorumlog.broker.local_cluster import free_ports
 from quorumlog.broker.peers import link
 from tests.cluster.support import started, values
+from tests.security.keys import TOKENS, token_file
 from tests.simulation.cluster import simulated
 from tests.simulation.network import Port
 
@@ -85,18 +86,19 @@ async def test_log_and_status_say_why_a_dial_fails(cluster, resolver, monkeypatc
 @pytest.mark.parametrize("delay_s", [1.2, 5])
 def test_cluster_of_processes_forms_and_serves_through_a_gateway(tmp_path, delay_s):
     (tmp_path / "sitecustomize.py").write_text(SLOW_RESOLVER.format(delay_s=delay_s))
+    (tokens := tmp_path / "tokens.toml").write_text(token_file())  # a gateway dials afresh for each token
     *ports, gateway = free_ports(4)
     names = [f"broker{n}.test:{port}" for n, port in enumerate(ports, 1)]
     peers = ",".join(f"{n}={name}" for n, name in enumerate(names, 1))
     commands = [f"gateway --listen 127.0.0.1:{gateway} --server {','.join(names)}"] + [
-        f"serve --id {n} --data {tmp_path}/{n} --listen 127.0.0.1:{port} --peers {peers}"
+        f"serve --id {n} --data {tmp_path}/{n} --listen 127.0.0.1:{port} --peers {peers} --token-file {tokens}"
         for n, port in enumerate(ports, 1)
     ]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     with ExitStack() as stack:
         for command in commands:
             stack.enter_context(started(*command.split(), env=environment))
-        log = stack.enter_context(Client(f"127.0.0.1:{gateway}", timeout=120))
+        log = stack.enter_context(Client(f"127.0.0.1:{gateway}", timeout=120, token=TOKENS["root"]))
         log.create_topic("t", partitions=3)
         for partition in range(3):
             log.append("t", "x", partition=partition)

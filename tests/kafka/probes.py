@@ -22,7 +22,7 @@ DIFFERENCES = {
     "produce a padded number": ([87, -1], "not in their shortest form"),
     "produce an overlong number": ([87, -1], "not in their shortest form"),
     "find a transaction's coordinator": (True, "TRANSACTIONAL_ID_AUTHORIZATION_FAILED"),
-    "commit a negative offset": (1, "cannot be negative"),
+    "commit a negative offset": (1, "Any other negative one"),
     "commit to a group with no name": (24, "never empty"),
     "join with a session of a second": (79, "from 0.1 s to a day"),
     "join as a static member": (35, "Static membership"),
