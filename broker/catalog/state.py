@@ -3,6 +3,7 @@
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
+from ...partitions.raft.membership import MembershipGoal
 from ...partitions.state_machine import decode_versioned, encode_versioned
 from ...protocol.cluster import TopicSettings, no_such_partition
 from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
@@ -176,7 +177,12 @@ class CatalogState(Layout):
             raise Rejected("a topic with --index-keys cannot gain partitions: a key's history would be split over two")
         if command.replicas is not None:  # the controller plans the moves
             placements = tuple(with_replicas(placement, command.replicas) for placement in placements)
-        placements += self._new_placements(added, placements[0].replicas, command.alive)
+        new = self._new_placements(added, placements[0].replicas, command.alive)
+        # After a forced recovery the catalog may have forgotten partitions of these numbers, in which readers still
+        # have positions. So the new ones count as recovered from nothing, and begin with an epoch of their own.
+        if added and Feature.EPOCHS in self.features and any(it.seizure for _, it in self.placements()):
+            new = tuple(replace(placement, seizure=MembershipGoal((), 0)) for placement in new)
+        placements += new
         altered = replace(topic, settings=settings, placements=placements)
         if placements[0].replicas > topic.placements[0].replicas:
             self._check_room_for_copies(altered, command.alive)

@@ -19,7 +19,7 @@ from .arguments import HeadersLike
 from .exchange import Lookup, gave_up
 from .lane import BATCH_BYTES, Lane
 from .parcels import Parcel
-from .routes import Route, Router
+from .routes import WATCH_INTERVAL_S, Route, Router
 from .scheduler import Callback, Done
 
 
@@ -138,6 +138,18 @@ class Appender:
     def start(self, draft: Draft, done: Done[Ack]) -> Callback:
         return _Call(self, draft, done).abandon
 
+    def must_look_up(self, draft: Draft, route: Route) -> bool:
+        """If keys pick the partition, the route must be recent: the topic may have gained partitions meanwhile.
+
+        One that has a source gains none, so only the first append with a source needs to be quite sure.
+        """
+        if route.gone or draft.topic in self._lookups:  # calls go on in the order in which they came
+            return True
+        if draft.partition is not None or not draft.keys or route.topic.index_keys:
+            return False
+        is_old = self.router.scheduler.now() - route.refreshed_at > WATCH_INTERVAL_S
+        return is_old or (draft.options.source is not None and not route.has_sources)
+
     def look_up(self, topic: str, call: "_Call") -> None:
         """Calls share one look-up, and go on in the order in which they came."""
         if topic not in self._lookups:
@@ -173,7 +185,7 @@ class _Call:
         self._watch = scheduler.watch(scheduler.new_deadline(), self._expire)
         route = appender.router.routes.get(draft.topic)
         # What does not fit the topic that we remember may fit the one that bears its name now.
-        if route is None or route.gone or self._place(route) is not None:
+        if route is None or appender.must_look_up(draft, route) or self._place(route) is not None:
             appender.look_up(draft.topic, self)
 
     def found(self, outcome: Route | Exception) -> None:
@@ -200,6 +212,7 @@ class _Call:
             number = self._draft.partition_on(route)
         except Rejected as error:
             return error
+        route.has_sources |= self._draft.options.source is not None
         lane = self._appender.lane(route, number)
         parcel = Parcel(self._draft.content, self._draft.size_bytes)
         self._placed = lane, parcel

@@ -31,6 +31,7 @@ class Route:
         self.refreshed_at = -math.inf
         self.refreshing = False
         self.gone = False
+        self.has_sources = False  # this client has appended with one
         self.followed = False  # by a reader or a consumer of this client
         self.merges = True  # until a validator objects
         self.watchers: dict[Callback, None] = {}  # called when the topic has gained partitions
