@@ -55,6 +55,8 @@ class Core:
         """Go on after every task has been cancelled. Unacknowledged batches are sent again on new connections."""
         self.scheduler.start(tasks)
         self.router.pool.restart()
+        for member in self.members:
+            member.restart()
 
     async def wind_up(self, patience_s: float) -> None:
         """Close the producers, and then the consumers. Each of the two steps waits up to `patience_s`."""

@@ -68,9 +68,11 @@ class _Eventlet:
         return partial(hub.remove, hub.add(hub.READ, descriptor, lambda _: callback(), lambda _: None, lambda: None))
 
     def end_hub(self) -> None:
-        self._hub().abort(wait=True)
-        if hasattr(poll := getattr(self._hub(), "poll", None), "close"):
-            poll.close()  # type: ignore[union-attr]
+        hub = self._hub()
+        if hub.running:
+            hub.abort(wait=True)
+        with suppress(AttributeError):  # only the hub that uses epoll has this
+            hub.poll.close()
 
 
 def _green() -> _Gevent | _Eventlet | None:

@@ -45,6 +45,10 @@ class Holdings:
         self._unwatch = router.watch(route, self._notice_growth)
         feed.on_start = self.tend
 
+    @property
+    def committing(self) -> bool:
+        return self._failure is None and (self._flushing or self._in_flight is not None)
+
     def claim(self) -> Claim:
         kept = sorted((it for it in self._tenures.values() if it.active), key=lambda it: it.handed <= it.done)
         leaving = [it.number for it in self._tenures.values() if not it.active]

@@ -32,6 +32,7 @@ logger = logging.getLogger("quorumlog.client")
 CONSUMER_CLOSED = "the consumer is closed"
 
 _HEARTBEATS_PER_SESSION = 3
+_RELAPSE_SESSIONS = 10  # a second stall that begins this soon after a drop is taken for the handler's habit
 
 
 class Member:
@@ -60,7 +61,8 @@ class Member:
         self._session_ms = round(terms.session_s * 1000)
         self._doubt = 0  # a timer that runs while the coordinator is out of reach
         self._behind = False  # the event loop has stalled, and no heartbeat has been answered since
-        self._dropped_for_stall = False
+        self._dropped_for_stall_at = -math.inf
+        self._restart_watch = 0
         self._beating = anyio.CancelScope()
         self._patience = anyio.CancelScope()
         self._closing = anyio.Event()
@@ -79,6 +81,12 @@ class Member:
         self.close(patience_s)
         return self._waiters.add(lambda: self.left, partial(done, None))
 
+    def restart(self) -> None:
+        """Its task was cancelled with all of the client's, and it may still have to commit and leave."""
+        self._scheduler.cancel(self._restart_watch)
+        self._patience = anyio.CancelScope(deadline=self._patience.deadline)
+        self._scheduler.tasks.start_soon(self._run)
+
     async def _run(self) -> None:
         try:
             with self._patience:
@@ -90,13 +98,21 @@ class Member:
                 with suppress(QuorumlogError, RuntimeError):  # its session will end anyway
                     deadline = self._scheduler.now() + min(HURRY_S, self._scheduler.timeout_s)
                     await ask(self._router, LeaveGroup(self.terms.group, self._id), replies.Done, deadline)
-        finally:
-            self.holdings.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
-            self._scheduler.cancel(self._doubt)
-            self.stalls.stop()
-            self.left = True
-            self._on_left(self)
-            self._waiters.wake()
+        except BaseException:
+            if self._scheduler.restartable and not self._scheduler.closed:
+                self._restart_watch = self._scheduler.watch(math.inf, lambda _: self._end())
+            else:
+                self._end()
+            raise
+        self._end()
+
+    def _end(self) -> None:
+        self.holdings.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
+        self._scheduler.cancel(self._doubt)
+        self.stalls.stop()
+        self.left = True
+        self._on_left(self)
+        self._waiters.wake()
 
     async def _commit_last(self) -> None:
         self.last_commit_error = unconfirmed("closing was cut short")
@@ -135,12 +151,16 @@ class Member:
 
     async def _beat(self) -> None:
         """Until it has given a partition up, and the group should know."""
+        backoff = Backoff()
         while not self.holdings.owes_join:
             wait_ms = 0 if self._behind else self._session_ms // _HEARTBEATS_PER_SESSION
             self._beating = anyio.CancelScope()
             with self._beating:
                 await self._stand(GroupHeartbeat(self.terms.group, self._id, self._generation, wait_ms), replies.Done)
-                if not wait_ms:
+                if not wait_ms and self.holdings.committing:  # another stall could outlast the commit's deadline
+                    await backoff.sleep()
+                elif not wait_ms:
+                    backoff.reset()
                     self._behind, self.stalls.longest_s = False, 0
                     self._in_touch()
 
@@ -157,10 +177,11 @@ class Member:
         cause = f"it was out of touch for over {session_s:g} s"
         if stall_s >= session_s / 2:
             cause = f"its event loop was blocked or its process paused for {stall_s:.1f} s"
-            if self._dropped_for_stall:
+            now = self._scheduler.now()
+            if now - stall_s - self._dropped_for_stall_at < _RELAPSE_SESSIONS * session_s:
                 self._session_ms = round(min(3 * stall_s, LONGEST_SESSION_S) * 1000)
                 cause += f", so its session is now {self._session_ms / 1000:.1f} s"
-            self._dropped_for_stall = True
+            self._dropped_for_stall_at = now
         logger.warning(
             "group %s dropped this consumer of %s: %s; it joins again, and uncommitted records are handled again",
             self.terms.group,
