@@ -28,6 +28,7 @@ class Metric(Enum):
     ELECTIONS_WON_TOTAL = ("Times that a replica here became leader, hand-overs included.",)
     LEADERLESS_PARTITIONS = ("Partitions with no leader that this broker knows of, system partitions included.",)
     UNDER_REPLICATED_PARTITIONS = ("Partitions led here that have a voter out of sync, system partitions included.",)
+    SHORT_PARTITIONS = ("Partitions of the cluster that have fewer replicas than their topic asks for.",)
     DAMAGE_FOUND_TOTAL = ("Places on the disk whose bytes were found to be bad.",)
     DAMAGE_REPAIRED_TOTAL = ("Those that have been repaired.",)
     SCRUBBED_BYTES_TOTAL = ("Bytes that the scrub has read.",)

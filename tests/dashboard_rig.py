@@ -7,6 +7,15 @@ from tests.cluster.support import connect, wait_until
 from tests.cluster.web import free_addresses, serving_http
 from tests.security.keys import TOKENS
 
+OUTAGES = {
+    "broker_down",
+    "no_controller",
+    "no_coordinator",
+    "leaderless",
+    "under_replicated",
+    "system_under_replicated",
+}
+
 
 class Site:
     """Broker 1's page. `token` is None on a cluster that has none."""
@@ -31,7 +40,7 @@ class Site:
         """Start whatever a test has ended."""
         self.cluster.start(*set(self.cluster.ids) - set(self.cluster.running()))
         with self.client() as log:
-            wait_until(lambda: all(problem.severity == "notice" for problem in log.status().problems))
+            wait_until(lambda: not OUTAGES & {problem.kind for problem in log.status().problems})
 
     def close(self):
         pass

@@ -15,6 +15,7 @@ from ...partitions.records.partition import RecordPartition
 from ...protocol.ids import CATALOG, GROUPS, PartitionId
 from ..broker import Broker
 from ..node import Node
+from .status import replicas_due
 
 
 def broker_monitor(broker: Broker, data: Path) -> Monitor:
@@ -36,6 +37,8 @@ def samples_of(node: Node) -> Iterator[Sample]:
     yield Metric.CLOCK_OFFSET_SECONDS, (), round(node.mesh.dates.own_offset_ms() / 1000)
     yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
     yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
+    placements = [it for topic in node.catalog.state.topics.values() if not topic.deleting for it in topic.placements]
+    yield Metric.SHORT_PARTITIONS, (), sum(len(it.voters) < replicas_due(it) for it in placements)
     disk = node.disk_care.counters
     yield Metric.DAMAGE_FOUND_TOTAL, (), disk.damage_found
     yield Metric.DAMAGE_REPAIRED_TOTAL, (), disk.damage_repaired

@@ -13,6 +13,7 @@ from ...protocol.cluster import ClusterStatus, PartitionStatus
 from ...protocol.ids import CATALOG, GROUPS, PartitionId
 from ...protocol.replies import Layout, Respond, Status, TopicLayout
 from ..catalog.catalog import Catalog
+from ..catalog.model import Placement
 from ..catalog.placement import leader_order
 from ..directory import Directory
 from ..peers.calls import PeerCalls
@@ -91,13 +92,18 @@ class Surveyor:
         groups = _combine("the store of groups", GROUPS, order, reports[GROUPS])
         brokers = self._directory.describe(answers)
         noted = [problem for answer in answers.values() for problem in answer.problems]
-        due = {  # replicas that have just been asked for are not missing
-            (name, partition.number): min(placement.replicas, placement.former_replicas or placement.replicas)
+        due = {
+            (name, partition.number): replicas_due(placement)
             for name, topic in state.named.items()
             for partition, placement in topic.partitions()
         }
         problems = diagnose(brokers, catalog, groups, partitions, due, noted, self._directory.dial_failures)
         return ClusterStatus(self._cluster_id, catalog.leader, brokers, partitions, problems)
+
+
+def replicas_due(placement: Placement) -> int:
+    """Replicas that have just been asked for are not missing."""
+    return min(placement.replicas, placement.former_replicas or placement.replicas)
 
 
 def _combine(

@@ -6,6 +6,7 @@ from quorumlog.broker.monitoring.metrics import samples_of
 from quorumlog.gateway.metrics import Metric
 from quorumlog.partitions.meters import METERS
 from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.requests import RemoveBroker
 from tests.simulation.cluster import simulated
 
 from .damage import QUICK, fill, flip_record, read
@@ -60,6 +61,18 @@ async def test_elections_outages_and_problems_are_counted(cluster):
     assert values(cluster, 3, Metric.LEADERLESS_PARTITIONS) == {(): 3}
     cluster[3].node.problems.note("a", Problem("rot", "critical", "", ""))
     assert values(cluster, 3, Metric.PROBLEMS) == {("critical",): 1, ("warning",): 0, ("notice",): 0}
+
+
+@simulated()
+async def test_replicas_that_a_removed_broker_leaves_missing_are_counted(cluster):
+    async with cluster.client(only=1) as log:
+        await log.create_topic("t", partitions=2, replicas=3)
+        cluster[3].kill()
+        await trio.sleep(3)
+        assert values(cluster, 1, Metric.SHORT_PARTITIONS) == {(): 0}
+        await log._request(RemoveBroker(3))
+        await cluster.until(lambda: len(cluster[1].node.catalog.brokers) == 2)
+        assert values(cluster, 1, Metric.SHORT_PARTITIONS) == {(): 2}
 
 
 @simulated(raft=QUICK)
