@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing import Pool
 
-from .runner import RARE_PATHS, run_seed
+from . import runner
 
 
 def seed_range(text):
@@ -19,8 +19,9 @@ def seed_range(text):
     return seeds
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description="Run seeds of the simulation.")
+def main(arguments=None, suite=runner):
+    """`suite` is a module with `run_seed` and `RARE_PATHS`."""
+    parser = argparse.ArgumentParser(prog=f"python -m {suite.__package__}", description="Run seeds of the simulation.")
     parser.add_argument("seeds", nargs="+", type=seed_range, help="such as 7, or 0-99")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--trace", action="store_true", help="print every fault, event and log line")
@@ -33,20 +34,20 @@ def main(arguments=None):
     counts, seeds_with, digest, passed, failed = Counter(), Counter(), hashlib.sha256(), 0, []
     with ExitStack() as stack:
         apply = stack.enter_context(Pool(options.jobs)).imap if options.jobs > 1 else map
-        for result in apply(partial(run_seed, verbose=options.trace), seeds):
+        for result in apply(partial(suite.run_seed, verbose=options.trace), seeds):
             counts += result.counts
             seeds_with.update(list(result.counts))
             digest.update(result.digest.encode())
             if result.failure:
                 failed.append(result.seed)
-                print(result.report, end="\n\n", flush=True)
+                print(result.report(suite.__package__), end="\n\n", flush=True)
                 if not options.keep_going:
                     break
             elif (passed := passed + 1) % 100 == 0:
                 print(f"{passed} of {len(seeds)} seeds have passed", file=sys.stderr)
 
     print(f"{'path':32}{'times':>9}{'seeds':>7}")
-    for name in sorted({*RARE_PATHS, *counts}):
+    for name in sorted({*suite.RARE_PATHS, *counts}):
         print(f"{name:32}{counts[name]:9}{seeds_with[name]:7}")
     print(f"trace digest {digest.hexdigest()}")
     print(f"{passed} passed, {len(failed)} failed", *failed)

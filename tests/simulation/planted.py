@@ -30,7 +30,7 @@ from quorumlog.partitions.records.machine import RecordSequencer
 from quorumlog.partitions.records.state import RecordState
 from quorumlog.partitions.records.versions import Versions
 
-from .runner import run_seed
+from . import runner
 
 
 class Bug(Struct, frozen=True):
@@ -106,29 +106,29 @@ def planted(bug):
         function.__code__ = original
 
 
-def hunt(bug, seeds):
+def hunt(bug, seeds, suite=runner):
     """The first run that breaks a rule with the bug and passes without it, or None. A mere crash is no catch."""
     for seed in seeds:
         with planted(bug):
-            result = run_seed(seed)
-        if result.broken_rule and not run_seed(seed).failure:
+            result = suite.run_seed(seed)
+        if result.broken_rule and not suite.run_seed(seed).failure:
             return result
     return None
 
 
-def main(arguments=None):
+def main(arguments=None, bugs=BUGS, suite=runner):
     parser = argparse.ArgumentParser(
-        prog="python -m tests.simulation.planted", description="Plant bugs and catch them."
+        prog=f"python -m {suite.__package__}.planted", description="Plant bugs and catch them."
     )
-    parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"by default, all of: {', '.join(BUGS)}")
+    parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"by default, all of: {', '.join(bugs)}")
     parser.add_argument("--seeds", type=int, default=500, help="how many to try on each bug")
     options = parser.parse_args(arguments)
-    if unknown := [name for name in options.bugs if name not in BUGS]:
-        parser.error(f"there is no bug {unknown[0]}: choose from {', '.join(BUGS)}")
+    if unknown := [name for name in options.bugs if name not in bugs]:
+        parser.error(f"there is no bug {unknown[0]}: choose from {', '.join(bugs)}")
 
     escaped = False
-    for name in options.bugs or BUGS:
-        if result := hunt(BUGS[name], range(options.seeds)):
+    for name in options.bugs or bugs:
+        if result := hunt(bugs[name], range(options.seeds), suite):
             print(f"{name}: caught at seed {result.seed}\n    {result.broken_rule}", flush=True)
         else:
             escaped = True

@@ -87,29 +87,30 @@ class Result(Struct, frozen=True):
     failure: str | None = None  # a traceback
     broken_rule: str | None = None  # with the details, if the failure is a Violation and not a crash
 
-    @property
-    def report(self):
-        return (
-            f"{self.failure}\nseed {self.seed} failed. Replay it with: python -m tests.simulation {self.seed} --trace"
-        )
+    def report(self, package="tests.simulation"):
+        return f"{self.failure}\nseed {self.seed} failed. Replay it with: python -m {package} {self.seed} --trace"
 
 
 def run_seed(seed, verbose=False):
+    return run_shape(draw_shape(seed), play, verbose)
+
+
+def run_shape(shape, scenario, verbose):
     gc.disable()  # a finalizer would run at a moment that no seed decides
     try:
-        return _run_seed(seed, verbose)
+        return _run_shape(shape, scenario, verbose)
     finally:
         gc.collect(0)
         gc.enable()
 
 
-def _run_seed(seed, verbose):
-    cluster = SimulatedCluster(draw_shape(seed), verbose=verbose)
+def _run_shape(shape, scenario, verbose):
+    cluster = SimulatedCluster(shape, verbose=verbose)
     cluster.trace.show(cluster.shape)
     failure = broken_rule = None
     try:
-        cluster.run(play)
+        cluster.run(scenario)
     except Exception as error:
         failure = f"{traceback.format_exc()}at {cluster.timeline.now_s:.4f} s of virtual time"
         broken_rule = str(error) if isinstance(error, Violation) else None
-    return Result(seed, cluster.trace.digest(cluster.network), cluster.trace.counts, failure, broken_rule)
+    return Result(shape.seed, cluster.trace.digest(cluster.network), cluster.trace.counts, failure, broken_rule)

@@ -22,7 +22,7 @@ result_of = cache(run_seed)
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[] if n < QUICK else pytest.mark.thorough) for n in SEEDS])
 def test_seed_breaks_no_rule(seed):
     if (result := result_of(seed)).failure:
-        pytest.fail(result.report, pytrace=False)
+        pytest.fail(result.report(), pytrace=False)
 
 
 @pytest.mark.thorough
