@@ -325,6 +325,22 @@ def test_tail_marks_a_gap_and_outlives_the_process_that_serves_it(page, expect, 
     expect(rows.first).to_contain_text("meanwhile")
 
 
+@pytest.mark.parametrize("way", ["plain"], indirect=True)
+def test_figures_of_a_broker_that_hangs_are_marked_before_any_request_fails(page, expect, site, log):
+    log.append("orders", "a")
+    log.reset_group("billing", "orders", to="earliest")
+    visit(page, site)
+    expect(page.locator("#groups")).to_contain_text("billing")
+    site.cluster.pause(1)
+    try:
+        expect(page.locator("#outage")).to_contain_text("overdue")
+        expect(page.locator("#groups-note")).to_contain_text("These figures are from")
+    finally:
+        site.cluster.resume(1)
+    expect(page.locator("#outage")).to_be_hidden()
+    expect(page.locator("#groups-note")).to_be_empty()
+
+
 def test_paging_and_seeking_do_what_one_expects_and_survive_a_reload(page, expect, expect_rows, site, log):
     sought = page.locator("#records .sought")
     log.create_topic("orders", partitions=2)

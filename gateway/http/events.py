@@ -20,12 +20,13 @@ KEEP_ALIVE_S = 15.0
 _KEEP_ALIVE = b": keep-alive\n\n"
 # The last header keeps nginx from holding events back.
 _HEADERS = {"content-type": EVENT_STREAM, "cache-control": "no-store", "x-accel-buffering": "no"}
-_ACCEPTED = re.compile(rf"{EVENT_STREAM}(?![^,]*;\s*q=0(\.0*)?\s*(,|$))", re.IGNORECASE)  # q=0 means "not this"
+_DECLINED = re.compile(r";\s*q=0(\.0*)?\s*$")  # in Accept, q=0 means "not this"
 
 
 def wants_events(request: Request) -> bool:
     reads = request.method == "GET" and re.fullmatch(rb"/v1/topics/.+/records", request.scope["raw_path"])
-    return bool(reads and _ACCEPTED.search(",".join(request.headers.getlist("accept"))))
+    kinds = ",".join(request.headers.getlist("accept")).lower().split(",")
+    return bool(reads) and any(EVENT_STREAM in kind and not _DECLINED.search(kind) for kind in kinds)
 
 
 def failure_response(request: Request, cause: Exception) -> Response:
