@@ -18,6 +18,7 @@ from ..partitions.confinement import Confinement
 from ..partitions.disk import run_job
 from ..partitions.journal.storage import Storage
 from ..partitions.raft.settings import RaftSettings
+from ..partitions.request_errors import confined
 from ..protocol.errors import Unavailable
 from ..protocol.framing import encode_frame
 from ..protocol.handshake import ClientHello, Unwelcome
@@ -110,7 +111,7 @@ class Broker:
     async def _attend(self, stream: ByteStream, foundation: Foundation) -> None:
         handed_over = False
         try:
-            with suppress(OSError):
+            with confined(), suppress(OSError):
                 handed_over = await self._greet(stream, foundation)
         finally:
             if not handed_over:

@@ -49,6 +49,7 @@ from .roster import Roster
 from .second_cluster import SecondCluster
 from .steward import Steward
 from .system import SystemPartition
+from .validators import ValidatorGuard, name_of
 from .verification.digests import Digester
 
 _HANDOVER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
@@ -122,6 +123,9 @@ class Node:
         self.roster = Roster(self.catalog, self.directory, self.mesh, storage)
         self.problems.sources += [self.roster.problems, lambda: set_aside(storage, self.catalog.state)]
         self.problems.sources.append(lambda: unfinished_restores(self.replicas))
+        validator_name = name_of(settings.validator, validator)
+        guard = ValidatorGuard(validator_name, self.catalog, self.directory, self.mesh, self.replicas)
+        self.problems.sources.append(guard.problems)
         self.problems.sources.append(lambda: passed_by_retention(self.coordinator.store.state, self.replicas))
 
         parts = self.catalog, self.replicas, self.directory, self.mesh, clock

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 import trio
 
 from ..config.credentials import Credentials
-from ..config.settings import GatewaySettings, ListenerSettings, Settings
+from ..config.settings import NO_VALIDATOR, GatewaySettings, ListenerSettings, Settings
 from ..gateway.admission import Limits
 from ..gateway.monitor import Monitor
 from ..gateway.standalone import StandaloneGateway
@@ -45,7 +45,9 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
-    validator = load_validator(settings.validator) if settings.validator else None
+    validator = (
+        load_validator(settings.validator) if settings.validator and settings.validator != NO_VALIDATOR else None
+    )
     _tune_interpreter()
     files = allow_open_files()
     settings = with_room_for_clients(settings, files)

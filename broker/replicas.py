@@ -49,6 +49,7 @@ class Replicas:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordPartition]] = {}
         self.on_change: Callable[[PartitionId], None] = lambda _: None
         self.on_closed: Callable[[], None] = lambda: None
+        self.append_refusal: str | None = None
         self._host = host
         self._catalog = catalog
         self._settings = settings
@@ -66,6 +67,12 @@ class Replicas:
 
     def running(self, partition: PartitionId) -> RecordPartition | None:
         return supervisor.running if (supervisor := self.hosted.get(partition)) else None
+
+    def refuse_appends(self, why: str | None) -> None:
+        """On every replica here, until it is called with None."""
+        self.append_refusal = why
+        for running in filter(None, map(self.running, self.hosted)):
+            running.refuse_appends(why)
 
     def freeze(self) -> None:
         """The broker is stopping: start no more."""
@@ -146,6 +153,7 @@ class Replicas:
         on_change = partial(self.on_change, opened.row.partition)
         partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
         partition.raft.state.allowance = self._allowance
+        partition.refuse_appends(self.append_refusal)
         self._configure(partition)
         return partition
 

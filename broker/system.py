@@ -17,7 +17,7 @@ from ..partitions.journal.metastore import Founding
 from ..partitions.journal.shelf import Aside
 from ..partitions.journal.storage import NewReplica
 from ..partitions.partition import Opened, Partition
-from ..partitions.proposals import no_leader
+from ..partitions.proposals import no_leader, once_current
 from ..partitions.raft.entries import ApplicationEntry, Configuration, Member, Snapshot
 from ..partitions.raft.settings import RaftSettings
 from ..partitions.state_machine import Admission, Proposal, encode_versioned
@@ -173,7 +173,7 @@ class SystemPartition(Generic[S]):
             done(False)
 
     def when_current(self, then: Callable[[], None], respond: Respond) -> None:
-        self.confirm(lambda current: then() if current else respond(no_leader(self.label)))
+        self.confirm(once_current(then, respond, self.label))
 
     async def _overhauled(self) -> bool:
         overhaul, self._overhaul = self._overhaul, None

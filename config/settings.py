@@ -23,6 +23,9 @@ class SettingsConflict(ValueError):
         self.names = names
 
 
+NO_VALIDATOR = "none"  # says that a broker is meant to run without the one that its cluster has had
+
+
 def _address(value: object) -> Address:
     return value if isinstance(value, Address) else Address.parse(str(value))
 
@@ -227,8 +230,10 @@ class Settings(ListenerSettings):
     @field_validator("validator")
     @classmethod
     def _check_validator(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
-            raise ValueError(f"{value!r} does not name a validator: expected MODULE:NAME, such as checks:only_json")
+        if value not in (None, NO_VALIDATOR) and not re.fullmatch(r"\w+(\.\w+)*:\w+", value or ""):
+            raise ValueError(
+                f"{value!r} does not name a validator: expected MODULE:NAME, such as checks:only_json, or none"
+            )
         return value
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """One leadership's proposals: they wait, go into entries together, and are answered when those commit."""
 
 from collections import deque
+from collections.abc import Callable
 
 from ..protocol.limits import KIB, MAX_PACKED_BYTES, MIB
 from ..protocol.replies import Code, Failure, Reply, Respond
@@ -9,6 +10,7 @@ from .meters import METERS, CommitMeter
 from .raft.entries import ApplicationEntry, entry_bytes
 from .raft.roles.leader import LeaderRole
 from .ration import Claim, Ration
+from .request_errors import confined
 from .state_machine import Proposal, Sequencer
 
 MAX_WAITING_BYTES = 32 * MIB
@@ -132,6 +134,19 @@ def too_large(batch: bytes) -> Failure:
 def too_busy(label: str) -> Failure:
     METERS.full_partition_refusals += 1
     return Failure(Code.UNAVAILABLE, f"{label} has more appends waiting than it can hold")
+
+
+def once_current(then: Callable[[], None], respond: Respond, label: str) -> Callable[[bool], None]:
+    """For `Partition.confirm`: goes on with a request, or answers that there is no leader."""
+
+    def confirmed(current: bool) -> None:
+        with confined(respond):
+            if current:
+                then()
+            else:
+                respond(no_leader(label))
+
+    return confirmed
 
 
 def no_leader(label: str) -> Failure:

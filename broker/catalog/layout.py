@@ -31,6 +31,7 @@ class Saved(Struct, array_like=True, forbid_unknown_fields=True):
     features: list[str] = []
     deleted_names: list[str] = []
     replicas_named: dict[str, bool] = {}
+    validators: dict[int, str] = {}
 
 
 class Layout:

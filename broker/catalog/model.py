@@ -187,6 +187,10 @@ class EnableFeatures(_Stored, frozen=True, tag=16):
     features: list[str]
 
 
+class NoteValidators(_Stored, frozen=True, tag=25):
+    validators: dict[int, str]  # by broker, for each that runs one
+
+
 class Reset(_Reported, frozen=True):
     """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
 
@@ -218,4 +222,5 @@ Command = (
     | BeginRemoval
     | UndoMoves
     | EnableFeatures
+    | NoteValidators
 )

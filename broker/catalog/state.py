@@ -27,6 +27,7 @@ from .model import (
     NoteLost,
     NoteMoved,
     NoteSealed,
+    NoteValidators,
     Placement,
     PreferLeader,
     QueueMoves,
@@ -54,12 +55,13 @@ class CatalogState(Layout):
         self.deleted_names = dict.fromkeys(saved.deleted_names)  # the oldest first; only with auto_create_topics
         # By topic id: whether its number of replicas was asked for. Version 0.1.0 did not record that.
         self.replicas_named = saved.replicas_named
+        self.validators = saved.validators  # by broker, for each that runs one
         self._turn = saved.turn
 
     def encode(self) -> bytes:
         brokers, topics = list(self.brokers.values()), list(self.topics.values())
         layout = self.system, self.departing, self.removed, self.replaced
-        later: list[object] = [sorted(self.features), list(self.deleted_names), self.replicas_named]
+        later: list[object] = [sorted(self.features), list(self.deleted_names), self.replicas_named, self.validators]
         while later and not later[-1]:  # 0.1.0 refuses these fields, and msgspec never leaves one out of an array
             later.pop()
         return encode_versioned((brokers, topics, list(self.deleted), self._turn, self.revision, *layout, *later))
@@ -100,6 +102,9 @@ class CatalogState(Layout):
                 self._note_moved(partition, version)
             case EnableFeatures(features) if not self.features.issuperset(features):
                 self._enable(features)
+            case NoteValidators(validators) if validators != self.validators:
+                self.validators = validators
+                self.revision += 1
         self._grow_default_replicas()
         self._follow_through()
         return None

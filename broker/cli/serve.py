@@ -62,7 +62,8 @@ def serve(
     kafka: Kafka = None,
     kafka_advertise: KafkaAdvertise = None,
     validator: Annotated[
-        str | None, Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended.")
+        str | None,
+        Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended, or none."),
     ] = None,
     log_format: LogFormat = None,
     tls_cert: TlsCert = None,

@@ -70,6 +70,7 @@ class Mesh:
         self._cluster_id = identity.founding.cluster_id
         self._storage = storage
         self._lease_timeout_ms = settings.election_timeout_ms if settings.leases else None
+        self.validator = ""  # its name, for the peers
         self._directory = directory
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
@@ -121,7 +122,7 @@ class Mesh:
     def describe_self(self, me: BrokerEntry) -> None:
         self._directory.present[self._me] = me
         for session in self._sessions():
-            session.send(Presence(me))
+            session.send(Presence(me, self.validator))
 
     def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
         """Why the broker that sent this may not link up."""
@@ -209,7 +210,7 @@ class Mesh:
         self._directory.claims[peer] = {}
         session.send(Beat(self.dates.note_own()))
         self.guard.peer_returned(peer, session)
-        session.send(Presence(self._directory.present[self._me]))
+        session.send(Presence(self._directory.present[self._me], self.validator))
         for partition, term in self._directory.claims[self._me].items():
             session.send(Claim(partition, term))
         for running in self.running():
@@ -239,6 +240,7 @@ class Mesh:
         elif isinstance(frame, Presence):
             self._directory.note_presence(frame.broker)
             self.follow_directory()
+            self.handlers[Presence](peer, frame)
             self.on_presence()
         elif isinstance(frame, Claim):
             self._directory.note_claim(peer, frame.partition, frame.term)

@@ -156,6 +156,7 @@ class Presence(_Frame, tag=7):
     """The sender as it is now. It opens each session, and the controller keeps the catalog in step with it."""
 
     broker: BrokerEntry
+    validator: str | None = None  # its setting, which is empty if it has none
 
 
 class Lost(_Frame, tag=8):

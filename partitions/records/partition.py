@@ -16,14 +16,16 @@ from ..host import Host
 from ..journal.errors import StorageError, Unreadable
 from ..journal.journal import SegmentSummary
 from ..partition import Opened, Partition
-from ..proposals import no_leader
+from ..proposals import no_leader, once_current
 from ..raft.entries import ApplicationEntry, Member
 from ..raft.messages import Message
 from ..raft.settings import RaftSettings
+from ..request_errors import failure_of
 from ..state_machine import Proposal
 from .committed import Committed, batches_of
 from .cutting import Cutter, find_cut
 from .machine import RecordMachine, deleted
+from .restoring import RestoreProposal
 from .retention import Now, Surplus, due_cut, due_trim, max_segment_bytes, must_roll
 from .room import Room
 from .state import Trim, seal_batch, trim_batch
@@ -55,6 +57,7 @@ class RecordPartition(Partition[RecordMachine]):
         self._standing: dict[Respond, Fetch] = {}
         self._housekeeping = False  # a trim or a seal is under way
         self._checked_segments = 0
+        self._append_refusal: str | None = None
         self._cutter = Cutter(self)
         self._searched: object = None  # the segment that had no place to cut, and the settings at the time
         self._room = Room(host, self.label, self.me, self.raft.log)
@@ -68,10 +71,19 @@ class RecordPartition(Partition[RecordMachine]):
         return bool(self._topic_settings.retention_ms or self._topic_settings.retention_bytes)
 
     def propose(self, proposal: Proposal) -> None:
-        if self._proposals is None or proposal.internal or not (refusal := self._room.refusal(len(proposal.batch))):
+        if self._proposals is None or proposal.internal:
             super().propose(proposal)
-        else:
+        elif self._append_refusal and not isinstance(proposal, RestoreProposal):
+            proposal.respond(Failure(Code.UNAVAILABLE, self._append_refusal))
+        elif refusal := self._room.refusal(len(proposal.batch)):
             proposal.respond(refusal)
+        else:
+            super().propose(proposal)
+
+    def refuse_appends(self, why: str | None) -> None:
+        """Until it is called with None. Meanwhile another replica leads, if any can."""
+        self._append_refusal = why
+        self.set_impaired("appends", why is not None)
 
     def receive(self, sender: Member, message: Message) -> None:
         if self._room.admits(message):
@@ -173,14 +185,9 @@ class RecordPartition(Partition[RecordMachine]):
         self._housekeeping = False
 
     def _when_current(self, consistency: Consistency, then: Callable[[], None], respond: Respond) -> None:
-        def confirmed(current: bool) -> None:
-            if current:
-                then()
-            else:
-                respond(no_leader(self.label))
-
+        confirmed = once_current(then, respond, self.label)
         if consistency is Consistency.LOCAL:
-            then()
+            confirmed(True)
         else:
             self.confirm(confirmed, lease=consistency is Consistency.LEASE)
 
@@ -262,11 +269,10 @@ class RecordPartition(Partition[RecordMachine]):
                 problem = f"broker {self.me.broker} cannot read {self.label}: {error}"
                 logger.error("%s", problem)
                 respond(Failure(Code.UNAVAILABLE, problem))
+            except Exception as error:
+                respond(failure_of(error))
             else:
-                if self.stopped:
-                    respond(no_leader(self.label))
-                else:
-                    then(found)
+                once_current(partial(then, found), respond, self.label)(not self.stopped)
 
         self.reader.read(job, finished)
 

@@ -19,6 +19,7 @@ class Feature(StrEnum):
     CUT_SEGMENTS = "cut_segments"  # a trim may name an entry in the middle of a segment
     DEFAULT_REPLICAS = "default_replicas"  # the catalog remembers which topics never named a number of replicas
     DELETED_NAMES = "deleted_names"  # the catalog remembers them, so that no read brings a topic back
+    KNOWN_VALIDATOR = "known_validator"  # the catalog records the brokers' validators
     ROLLBACK_DETECTION = "rollback_detection"  # brokers tell each other what they remember of each other
     EPOCHS = "epochs"  # a partition logs where a forced recovery cut it, and the groups are moved back to there
     SOURCES = "sources"  # they are listed and forgotten, and each reset of a group gives its sources new names

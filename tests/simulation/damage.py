@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from quorumlog.partitions import request_errors
 from quorumlog.partitions.confinement import Confinement
 from quorumlog.partitions.repair.closed import ClosedRepair
 from quorumlog.partitions.repair.mender import Mender
@@ -38,6 +39,7 @@ def watching_damage(cluster):
         patch.object(Mender, "_confirm", confirmed),
         patch.object(ClosedRepair, "run", began),
         patch.object(Supervisor, "_report_bug", fail),
+        patch.object(request_errors, "report", lambda error: fail(None, error)),
         patch.object(Confinement, "report", fail),
     ):
         yield

@@ -24,6 +24,7 @@ class Machine:
     def __init__(self, cluster, settings, random):
         self.id = settings.id
         self.settings = settings
+        self.validator = cluster.shape.validator
         self.disk = SimulatedDisk(random)
         self.metastore = SimulatedMetastore(self.disk)
         self.key_indexes = KeyIndexes(self.disk, cluster.trace)
@@ -83,7 +84,7 @@ class Machine:
         seams = Seams(
             clock, self.disk, self.metastore, self._port, Random(random.getrandbits(64)), self.key_indexes.open
         )
-        self.broker = Broker(self.settings, cluster.shape.raft, seams, cluster.shape.validator)
+        self.broker = Broker(self.settings, cluster.shape.raft, seams, self.validator)
         earlier, self.exited = self.exited, trio.Event()
         cluster.tasks.start_soon(self._live, self.broker, self.process, self._scope, earlier, self.exited)
 
