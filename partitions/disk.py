@@ -62,6 +62,9 @@ class Disk(Jobs, Protocol):
     def remove_directory(self, path: PurePath) -> None:
         """It must be empty."""
 
+    def evict(self, path: PurePath) -> None:
+        """Ask that the file's next reads come from the drive, and not from the page cache. It raises nothing."""
+
     def space(self, directory: PurePath) -> tuple[int, int]:
         """The bytes that are free on its file system, and the size of that."""
 

@@ -120,6 +120,11 @@ class LocalDisk:
     def remove_directory(self, path: PurePath) -> None:
         os.rmdir(path)
 
+    def evict(self, path: PurePath) -> None:
+        if sys.platform != "darwin":  # which has no such call
+            with suppress(OSError), open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def space(self, directory: PurePath) -> tuple[int, int]:
         usage = shutil.disk_usage(directory)
         return usage.free, usage.total

@@ -85,6 +85,7 @@ def _digest_running(partition: Partition[Any], request: GetDigests, done: Callab
 def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests) -> None:
     """It reads the files and never the memory. Damage that it meets is mended, and it runs again."""
     if segment := journal.segment(first_index):
+        journal.directory.evict(first_index)
         # A file that is open reads well even after it has been deleted or replaced.
         if isinstance(found := patches.check(journal.directory, patches.Place(first_index, first_index, 0), 0), Rot):
             raise found

@@ -55,6 +55,12 @@ class ReplicaDirectory:
     def sync(self) -> None:
         self._disk.sync_directory(self.path)
 
+    def evict(self, first_index: int) -> None:
+        """Before a check of a segment, its sidecar and the snapshot before it: a cached page would hide rot."""
+        self._disk.evict(self.path_of(first_index - 1, SNAPSHOT_SUFFIX))
+        self._disk.evict(self.path_of(first_index, SEGMENT_SUFFIX))
+        self._disk.evict(self.path_of(first_index, sidecars.SUFFIX))
+
     def create(self, start: Snapshot) -> None:
         """The caller syncs the parent. Nothing here counts until the replica's row commits, so order is no matter."""
         self._disk.make_directory(self.path)

@@ -9,7 +9,7 @@ from outcome import Outcome
 
 from ...protocol.replies import IndexCheck
 from ..journal.errors import StorageError
-from ..journal.key_index import KeyIndex
+from ..journal.key_index import FILE_NAME, KeyIndex
 from ..journal.key_scan import KeyScan, digest_of
 from ..partition import Partition
 from .committed import Committed
@@ -69,6 +69,7 @@ class KeyAudit:
         try:
             if self._scan is None:
                 index.close()  # SQLite's cache would hide what has happened to the file
+                self._partition.host.disk.evict(self._partition.journal.path / FILE_NAME)
                 index.open()
                 self._scan = KeyScan(self._end_position, self._log_digest)
             if index.end_position < self._end_position:

@@ -53,6 +53,7 @@ class Scrubber:
 
     async def _scrub(self, partition: Partition[Any]) -> None:
         for first_index in [summary.first_index for summary in partition.journal.segments]:
+            await run_job(self._host.disk, partial(partition.journal.directory.evict, first_index))
             await partition.mender.examine(Place(first_index, first_index, 0), self._rest)
             if partition.stopped:
                 return

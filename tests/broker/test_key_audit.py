@@ -90,6 +90,18 @@ async def test_index_that_grows_while_it_is_checked_is_found_intact(cluster):
 
 
 @simulated(brokers=1, raft=QUICK)
+async def test_scrub_and_verify_read_past_the_page_cache(cluster):
+    async with cluster.client() as log:
+        await fill(cluster, log)
+    counters = cluster[1].node.disk_care.counters
+    passes = counters.scrub_passes
+    for check in (lambda: verify(cluster), lambda: cluster.until(lambda: counters.scrub_passes > passes + 1)):
+        with patch.object(cluster[1].disk, "evict") as evict:
+            await check()
+        assert {call.args[0].suffix for call in evict.call_args_list} == {".log", ".snapshot", ".index", ".db"}
+
+
+@simulated(brokers=1, raft=QUICK)
 async def test_verify_says_that_an_index_which_cannot_be_opened_was_not_checked(cluster):
     async with cluster.client() as log:
         await fill(cluster, log)

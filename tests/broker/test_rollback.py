@@ -7,6 +7,7 @@ import trio
 
 from quorumlog import OutcomeUnknown, Unavailable
 from quorumlog.broker.peers.rollback import RollbackGuard
+from quorumlog.protocol.ids import CATALOG
 from tests.failures.support import CALM, writing
 from tests.simulation.cluster import simulated
 from tests.simulation.faults import wipes
@@ -114,6 +115,7 @@ async def test_copy_waits_for_the_peer_that_knows_though_another_answers_first(c
         await rejoins(cluster, 2)
 
 
+@thorough
 @simulated(raft=CALM, refereed=False)
 async def test_copy_that_ran_unnoticed_is_found_out_when_the_peer_that_knows_returns(cluster):
     """By then it has made more commits than the original did."""
@@ -157,6 +159,8 @@ async def test_records_that_nobody_could_vouch_for_are_set_aside_when_their_hold
     await trio.sleep(10)
     [holder] = [path for path, data in cluster[1].disk.files().items() if b"lost" in data]
     assert holder.parent.suffix == ".aside"
+    async with cluster.client() as log:
+        assert await values(log) == [b"successor"]
 
 
 @simulated(raft=CALM)
@@ -242,6 +246,24 @@ async def test_honest_restarts_under_load_replace_no_member(cluster, end):
             await cluster.until(lambda brokers=brokers: not any(cluster[n].up for n in brokers))
             await cluster.start()
     assert members(cluster) == before
+
+
+@simulated(raft=CALM)
+async def test_vote_is_known_to_the_peers_as_soon_as_it_is_given(cluster):
+    await trio.sleep(5)
+    copy, leader = Copy(cluster[3]), cluster.leader(CATALOG)
+    cluster[leader].kill()
+    await cluster.until(lambda: cluster.leader(CATALOG))
+    copy.put_back(cluster)
+    await rejoins(cluster, 3)
+
+
+@simulated(brokers=1, raft=CALM)
+async def test_full_disk_is_asked_for_no_commit_that_can_be_done_without(cluster):
+    await trio.sleep(2)
+    cluster[1].disk.full, commits = True, cluster[1].metastore._identity.commits
+    await trio.sleep(62)
+    assert cluster[1].metastore._identity.commits == commits
 
 
 @simulated(raft=CALM)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.thorough
 
 
 def test_broker_started_from_a_copy_rejoins_in_the_same_process_and_loses_nothing(tmp_path):
-    with LocalCluster(3) as cluster, connect(cluster.address) as client:
+    with LocalCluster(3, http=True, kafka=True) as cluster, connect(cluster.address) as client:
         client.create_topic("t", index_keys=True)
         client.append("t", b"before", key="k")
         directory = cluster.directory(2)

@@ -96,6 +96,14 @@ class TestContract:
 
 
 class TestLocalDisk:
+    def test_eviction_drops_the_whole_file_from_the_page_cache_and_minds_no_missing_one(self, tmp_path, monkeypatch):
+        advice = []
+        monkeypatch.setattr(os, "posix_fadvise", lambda _, *given: advice.append(given))
+        put(LocalDisk(), tmp_path / "file", b"cached")
+        for name in ("file", "missing"):
+            LocalDisk().evict(tmp_path / name)
+        assert advice == [(0, 0, os.POSIX_FADV_DONTNEED)]
+
     def test_short_reads_and_writes_are_continued(self, tmp_path, monkeypatch):
         pread, pwrite = os.pread, os.pwrite
         monkeypatch.setattr(os, "pread", lambda descriptor, size, offset: pread(descriptor, min(size, 3), offset))

@@ -293,6 +293,9 @@ class SimulatedDisk:
             raise _error(errno.ENOTEMPTY, path)
         self._find(path.parent, _Directory).change({path.name: None})
 
+    def evict(self, path):
+        """Only a power cut empties this cache."""
+
     def space(self, directory):
         """It is not an operation, and nor is `hold`."""
         return 0 if self.full else self.free_bytes, 1 << 40

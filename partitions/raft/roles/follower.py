@@ -162,7 +162,10 @@ class FollowerRole(Role):
         """The term at the log's start is left out: recovery may have had to guess it."""
         log = self.state.log
         if log.start_index < index <= log.commit_index and log.term_at(index) != leader_term:
-            raise LostEntries(f"it has committed an entry at index {index}, and its leader was elected without it")
+            raise LostEntries(
+                f"its leader was elected without the committed entry at index {index},"
+                " so this copy may be the last of some acknowledged records, and is set aside"
+            )
 
     def _matched(self, index: int) -> None:
         """The leader awaits an answer. It gets one now if the disk allows, and otherwise when the write finishes."""

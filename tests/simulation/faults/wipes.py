@@ -11,6 +11,7 @@ from pathlib import PurePath
 from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
 from quorumlog.partitions.journal.frames import FrameReader, InMemory, Rot
+from quorumlog.partitions.journal.marks import Marks
 from quorumlog.partitions.journal.shelf import name_of
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.protocol.ids import CATALOG
@@ -36,16 +37,24 @@ async def wipe(world):
 
 
 async def cut_power_and_tail(world):
-    """Aimed at the entries that the mark has yet to cover."""
-    cluster, machine = world.cluster, world.cluster[world.random.choice(world.cluster.brokers)]
+    """Aimed at the entries that no synced mark covers, and mostly at a follower's."""
+    cluster, leaders_too = world.cluster, world.chance(0.25)
 
-    def just_written():
-        replicas = machine.node.mesh.running() if machine.node and may_lose(cluster, machine) else []
-        return [it.id for it in replicas if it.journal._slot in it.journal._slot._marks._changed]
+    def targets():
+        machines = [machine for machine in cluster.members if machine.node and may_lose(cluster, machine)]
+        replicas = [(machine, it) for machine in machines for it in machine.node.mesh.running()]
+        return [(m, it) for m, it in replicas if _unmarked_entries(m, it) > 0 and (leaders_too or not it.raft.leading)]
 
     if world.clients:
-        partition = world.random.choice(await cluster.until(just_written, within_s=float("inf")))
-        lose_unmarked_tail(cluster, machine, partition, entries=world.random.choice([1, 1, 2, 3]))
+        machine, replica = world.random.choice(await cluster.until(targets, within_s=float("inf")))
+        lose_unmarked_tail(cluster, machine, replica.id, world.random.randint(1, _unmarked_entries(machine, replica)))
+
+
+def _unmarked_entries(machine, replica):
+    path, row = PurePath(machine.settings.data, "marks"), machine.metastore.row(replica.id)
+    synced = Marks(None, path)
+    synced._load(row, bytes(machine.disk.inode(path).platter))
+    return replica.raft.log.durable_index - synced.slot(row).mark.last_index
 
 
 def lose_disk(cluster, machine):
