@@ -5,15 +5,18 @@ from .gateway.client.blocking_client import Client
 from .gateway.client.groups.consumers import AsyncConsumer, Consumer
 from .gateway.client.producers import AsyncProducer, Producer
 from .gateway.client.readers import AsyncReader, Reader
+from .protocol.checkpoint import Checkpoint
 from .protocol.cluster import (
     BrokerStatus,
     ClusterStatus,
     Group,
     GroupPartition,
+    GroupReset,
     GroupStatus,
     PartitionStatus,
     PositionRange,
     Problem,
+    Source,
     Topic,
 )
 from .protocol.errors import (
@@ -26,6 +29,7 @@ from .protocol.errors import (
     QuorumlogError,
     RecordRejected,
     Rejected,
+    StaleCheckpoint,
     TopicExists,
     TopicNotFound,
     Unauthenticated,
@@ -42,6 +46,7 @@ __all__ = [
     "AsyncReader",
     "Batch",
     "BrokerStatus",
+    "Checkpoint",
     "Client",
     "ClusterStatus",
     "Consumer",
@@ -51,6 +56,7 @@ __all__ = [
     "Group",
     "GroupNotFound",
     "GroupPartition",
+    "GroupReset",
     "GroupStatus",
     "OutcomeUnknown",
     "PartitionLost",
@@ -65,6 +71,8 @@ __all__ = [
     "Record",
     "RecordRejected",
     "Rejected",
+    "Source",
+    "StaleCheckpoint",
     "Topic",
     "TopicExists",
     "TopicNotFound",

@@ -114,6 +114,9 @@ def alter(
     replicas: Annotated[
         int | None, Option(min=1, callback=check_number, metavar="N", help="Copies of each partition.")
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Add partitions even if the topic has sources, or a group lags on it.")
+    ] = False,
 ) -> None:
     """Change a topic's retention, segment size, partitions or replicas.
 
@@ -126,7 +129,7 @@ def alter(
         raise BadParameter(f"nothing to change: give {flags}")
     with target.client() as client:
         before = find_topic(client, name) if partitions else None
-        topic = client.alter_topic(name, **changes)
+        topic = client.alter_topic(name, force=force, **changes)
     if before and topic.partitions > before.partitions:
         tell(f"warning: most keys of {name} move to another partition now, so their order holds only from here on")
     if replicas:

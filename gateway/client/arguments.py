@@ -64,6 +64,14 @@ def topic_name(name: str) -> str:
     return name
 
 
+def source_name(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"source must be a str, not {type(name).__name__}")
+    if not 1 <= len(name) <= MAX_SOURCE_CHARACTERS or not name.isprintable():
+        raise Rejected(f"a source's name is from 1 to {MAX_SOURCE_CHARACTERS} printable characters")
+    return name
+
+
 def number(what: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
@@ -85,10 +93,7 @@ def options_of(
     if (source is None) != (sequence is None):
         raise ValueError("source and sequence go together: give both, or neither")
     if source is not None:
-        if not isinstance(source, str):
-            raise TypeError(f"source must be a str, not {type(source).__name__}")
-        if not 1 <= len(source) <= MAX_SOURCE_CHARACTERS or not source.isprintable():
-            raise Rejected(f"a source's name is from 1 to {MAX_SOURCE_CHARACTERS} printable characters")
+        source_name(source)
     return Options(
         expected_position=optional_number("expected_position", expected_position),
         expected_version=optional_number("expected_version", expected_version),

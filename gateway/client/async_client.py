@@ -5,7 +5,8 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
+from ...protocol.checkpoint import Checkpoint
+from ...protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
 from ...protocol.records import Ack, Data, Event
 from ...protocol.replies import Reply
 from ...protocol.requests import Request
@@ -23,6 +24,7 @@ from .producers import AsyncProducer, close_async
 from .readers import AsyncReader
 from .security import TlsLike, secured
 from .selection import ConsistencyName, StartLike, select
+from .sources import forget_sources, list_sources
 from .surroundings import Surroundings
 
 
@@ -106,12 +108,16 @@ class AsyncClient:
         segment_bytes: int | None = None,
         partitions: int | None = None,
         replicas: int | None = None,
+        force: bool = False,
     ) -> Topic:
         """None leaves a setting as it is, and 0 turns a retention off.
 
-        With more `partitions`, most keys go to another than before. Replicas are added or dropped in the background.
+        With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
+        a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
         """
-        return await self._core.alter_topic(name, retention_ms, retention_bytes, segment_bytes, partitions, replicas)
+        return await self._core.alter_topic(
+            name, retention_ms, retention_bytes, segment_bytes, partitions, replicas, force
+        )
 
     async def delete_topic(self, name: str) -> None:
         await self._core.delete_topic(name)
@@ -128,6 +134,18 @@ class AsyncClient:
 
     async def positions(self, topic: str, *, consistency: ConsistencyName = "linearizable") -> list[PositionRange]:
         return await self._core.positions(topic, consistency)
+
+    async def checkpoint(self, topic: str, *, at: StartLike = "earliest") -> Checkpoint:
+        """A place in every partition, to read from, advance and save. `at` is like a read's `start`."""
+        return await self._core.checkpoint(topic, at)
+
+    async def sources(self, topic: str, *, partition: int | None = None) -> list[Source]:
+        """The sources that the topic's partitions remember, each with its last sequence."""
+        return await list_sources(self._core.router, topic, partition)
+
+    async def forget_sources(self, topic: str, *names: str, partition: int | None = None) -> list[str]:
+        """Let these names start afresh, so that a resend is written again. Gives those that the topic had."""
+        return await forget_sources(self._core.router, topic, names, partition)
 
     async def append(
         self,
@@ -220,9 +238,9 @@ class AsyncClient:
         """A group's members, and its position and lag on each partition."""
         return await admin.describe_group(self._core.router, name)
 
-    async def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> None:
+    async def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> GroupReset:
         """Set where a group without members goes on from, making it if need be. `to` is like a read's `start`."""
-        await self._core.reset_group(name, topic, to, partition)
+        return await self._core.reset_group(name, topic, to, partition)
 
     async def delete_group(self, name: str) -> None:
         """Forget a group and its positions. It must have no members."""

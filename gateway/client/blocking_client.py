@@ -5,7 +5,8 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from ...protocol.cluster import ClusterStatus, Group, GroupStatus, PositionRange, Topic
+from ...protocol.checkpoint import Checkpoint
+from ...protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
 from ...protocol.records import Ack, Data, Event
 from .appends import Draft, draft_batch, draft_record
 from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
@@ -21,6 +22,7 @@ from .readers import Reader
 from .scheduler import Callback, Done, Start
 from .security import TlsLike, secured
 from .selection import ConsistencyName, StartLike, select
+from .sources import forget_sources, list_sources
 
 
 class Client:
@@ -102,13 +104,22 @@ class Client:
         segment_bytes: int | None = None,
         partitions: int | None = None,
         replicas: int | None = None,
+        force: bool = False,
     ) -> Topic:
         """None leaves a setting as it is, and 0 turns a retention off.
 
-        With more `partitions`, most keys go to another than before. Replicas are added or dropped in the background.
+        With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
+        a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
         """
         return self._thread.run(
-            self._thread.core.alter_topic, name, retention_ms, retention_bytes, segment_bytes, partitions, replicas
+            self._thread.core.alter_topic,
+            name,
+            retention_ms,
+            retention_bytes,
+            segment_bytes,
+            partitions,
+            replicas,
+            force,
         )
 
     def delete_topic(self, name: str) -> None:
@@ -126,6 +137,18 @@ class Client:
 
     def positions(self, topic: str, *, consistency: ConsistencyName = "linearizable") -> list[PositionRange]:
         return self._thread.run(self._thread.core.positions, topic, consistency)
+
+    def checkpoint(self, topic: str, *, at: StartLike = "earliest") -> Checkpoint:
+        """A place in every partition, to read from, advance and save. `at` is like a read's `start`."""
+        return self._thread.run(self._thread.core.checkpoint, topic, at)
+
+    def sources(self, topic: str, *, partition: int | None = None) -> list[Source]:
+        """The sources that the topic's partitions remember, each with its last sequence."""
+        return self._thread.run(list_sources, self._thread.core.router, topic, partition)
+
+    def forget_sources(self, topic: str, *names: str, partition: int | None = None) -> list[str]:
+        """Let these names start afresh, so that a resend is written again. Gives those that the topic had."""
+        return self._thread.run(forget_sources, self._thread.core.router, topic, names, partition)
 
     def append(
         self,
@@ -223,9 +246,9 @@ class Client:
         """A group's members, and its position and lag on each partition."""
         return self._thread.run(admin.describe_group, self._thread.core.router, name)
 
-    def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> None:
+    def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> GroupReset:
         """Set where a group without members goes on from, making it if need be. `to` is like a read's `start`."""
-        self._thread.run(self._thread.core.reset_group, name, topic, to, partition)
+        return self._thread.run(self._thread.core.reset_group, name, topic, to, partition)
 
     def delete_group(self, name: str) -> None:
         """Forget a group and its positions. It must have no members."""

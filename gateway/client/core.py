@@ -8,8 +8,18 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from ...protocol.addresses import Address
-from ...protocol.cluster import ClusterStatus, PositionRange, Topic, TopicSettings
-from ...protocol.errors import OutcomeUnknown, QuorumlogError, Rejected, TopicExists, TopicNotFound, Unavailable
+from ...protocol.checkpoint import Checkpoint
+from ...protocol.cluster import ClusterStatus, GroupReset, PositionRange, Topic, TopicSettings
+from ...protocol.epochs import current_epoch
+from ...protocol.errors import (
+    OutcomeUnknown,
+    QuorumlogError,
+    Rejected,
+    StaleCheckpoint,
+    TopicExists,
+    TopicNotFound,
+    Unavailable,
+)
 from ...protocol.groups import SavedPosition
 from ...protocol.ids import new_id
 from ...protocol.limits import DEFAULT_SEGMENT_BYTES
@@ -115,6 +125,7 @@ class Core:
         segment_bytes: int | None,
         partitions: int | None,
         replicas: int | None,
+        force: bool,
     ) -> Topic:
         changes = (
             optional_number("retention_ms", retention_ms),
@@ -125,7 +136,7 @@ class Core:
         )
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(name, deadline)
-        [altered] = (await ask(self.router, AlterTopic(route.topic.id, *changes), Topics, deadline)).topics
+        [altered] = (await ask(self.router, AlterTopic(route.topic.id, *changes, bool(force)), Topics, deadline)).topics
         route.update(altered)
         return altered
 
@@ -165,7 +176,11 @@ class Core:
 
     async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
         _, spans = await self._survey(select(topic, consistency=consistency))
-        return [PositionRange(number, span.start, span.end) for number, span in spans.items()]
+        return [PositionRange(number, span.start, span.end, current_epoch(span.cuts)) for number, span in spans.items()]
+
+    async def checkpoint(self, topic: str, at: StartLike) -> Checkpoint:
+        selection = replace(select(topic), start=place("at", at))
+        return selection.checkpoint(*await self._survey(selection))
 
     async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
         route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
@@ -186,9 +201,10 @@ class Core:
         self.members[member] = None
         return member
 
-    async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> None:
+    async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> GroupReset:
         name, selection = group_name(name), replace(select(topic, partition), start=place("to", to))
-        if isinstance(selection.start, dict) and not any(partition in (None, each) for each in selection.start):
+        named = selection.start.positions if isinstance(selection.start, Checkpoint) else selection.start
+        if isinstance(named, dict) and not any(partition in (None, each) for each in named):
             wanted = "any partition" if partition is None else f"partition {partition}"
             raise ValueError(f"to has no position for {wanted}, so the reset would move nothing")
         deadline = self.scheduler.new_deadline()
@@ -196,9 +212,9 @@ class Core:
         positions = [
             SavedPosition(route.partition_id(each), selection.first_position(each, span)[0])
             for each, span in (await self._spans(route, selection, deadline)).items()
-            if not isinstance(selection.start, dict) or each in selection.start
+            if not isinstance(named, dict) or each in named
         ]
-        await save_positions(self.router, name, positions, deadline)
+        return await save_positions(self.router, name, positions, deadline)
 
     def _stop_commits(self, failed: Delivery) -> None:
         """The lost records may be the outputs of any record that an open consumer has handed out."""
@@ -226,8 +242,8 @@ class Core:
         route = await self._locate_to_read(request, selection.follow, deadline)
         try:
             return route, await self._spans(route, selection, deadline)
-        except TopicNotFound:  # the broker was behind, and the name may belong to a new topic
-            route = await self._locate_to_read(Locate(selection.topic), selection.follow, deadline)
+        except (TopicNotFound, StaleCheckpoint):  # the broker was behind, and the name may belong to a new topic
+            route = await self._locate_to_read(Locate(selection.topic, fresh=True), selection.follow, deadline)
             return route, await self._spans(route, selection, deadline)
 
     async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
+from ...protocol.epochs import current_epoch
 from ...protocol.errors import (
     Forbidden,
     OutcomeUnknown,
@@ -24,6 +25,7 @@ from ...protocol.requests import (
     GroupHeartbeat,
     ListGroups,
     ListMoves,
+    ListSources,
     ListTopics,
     Locate,
     Positions,
@@ -59,6 +61,7 @@ _CHANGE_NOTHING = (
     ListGroups,
     GroupHeartbeat,
     Summarize,
+    ListSources,
 )
 
 
@@ -84,6 +87,8 @@ def gave_up(router: Router, reason: str | None, last_problem: str) -> str:
 def _refuse_if_behind(request: Request, reply: Reply) -> Reply:
     """A copy that does not reach the position yet is waited for like any other passing failure."""
     if isinstance(request, Fetch) and isinstance(reply, Fetched) and reply.end <= request.position:
+        if request.epoch not in (None, current_epoch(reply.cuts)):  # the log may never reach that position again
+            return reply
         return Failure(Code.UNAVAILABLE, f"the broker's copy ends at {reply.end}, before position {request.position}")
     return reply
 

@@ -1,5 +1,6 @@
 """The event loop's half of a read: it fetches each partition's batches ahead of the reader, within a budget."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,6 +14,7 @@ from msgspec import Struct
 
 from ...protocol.batch import Envelope, read_batch
 from ...protocol.cluster import PositionRange
+from ...protocol.epochs import current_epoch, epoch_at, incarnation, resume_at
 from ...protocol.errors import QuorumlogError, Unavailable
 from ...protocol.limits import KIB, MIB
 from ...protocol.records import Record
@@ -32,6 +34,8 @@ _BYTES_PER_WANTED = 16 * KIB  # a guess, which costs only round trips if it is l
 
 Opened = tuple[Route, dict[int, Span]]
 
+logger = logging.getLogger(__name__)
+
 
 class Piece(Struct, gc=False):
     """A batch, of which the records from `start` up to `end` are wanted."""
@@ -40,9 +44,10 @@ class Piece(Struct, gc=False):
     batch: bytes
     start: int
     end: int
+    incarnation: str
 
     def records(self, topic: str, envelope: Envelope) -> Iterable[Record]:
-        whole = read_batch(self.batch, topic, self.partition)
+        whole = read_batch(self.batch, topic, self.partition, self.incarnation)
         if self.end - self.start == envelope.count:
             return whole
         return islice(whole, self.start - envelope.first_position, self.end - envelope.first_position)
@@ -51,9 +56,10 @@ class Piece(Struct, gc=False):
 class Cursor:
     """A `floating` one means "as early as there is", so it follows retention up."""
 
-    def __init__(self, number: int, end: int, position: int, floating: bool) -> None:
+    def __init__(self, number: int, end: int, position: int, floating: bool, epoch: int = 0) -> None:
         self.number = number
         self.position = position
+        self.epoch = epoch  # of the partition, when the position was reached
         self.floating = floating
         self.end = end  # as far as we know
         self.active = True
@@ -123,6 +129,10 @@ class Fetcher(ABC, Generic[C]):
     @abstractmethod
     def _out_of_range(self, position: int, held: PositionRange) -> Exception: ...
 
+    @abstractmethod
+    def _was_cut(self, cursor: C, position: int) -> None:
+        """A forced recovery has lost records that the cursor had passed, from this position on."""
+
     def _pump(self) -> None:
         if self.turns and not self._held_bytes and not self._fetching:
             self.turns.end()
@@ -146,7 +156,7 @@ class Fetcher(ABC, Generic[C]):
     def _request(self, cursor: C, max_bytes: int, *, wait: bool) -> Fetch:
         assert self._route
         partition = self._route.partition_id(cursor.number)
-        return Fetch(partition, cursor.position, max_bytes, wait, self._consistency, self._key)
+        return Fetch(partition, cursor.position, max_bytes, wait, self._consistency, self._key, epoch=cursor.epoch)
 
     def _fetch(self, cursor: C) -> None:
         self._fetching[cursor] = None
@@ -171,7 +181,14 @@ class Fetcher(ABC, Generic[C]):
         self.wake()
 
     def _advance(self, cursor: C, fetched: Fetched) -> None:
+        assert self._route
         cursor.backoff.reset()
+        if (epoch := current_epoch(fetched.cuts)) != cursor.epoch:
+            position = resume_at(fetched.cuts, cursor.position, cursor.epoch)
+            cursor.epoch, cursor.end = epoch, min(cursor.end, fetched.end)
+            if position < cursor.position:
+                self._was_cut(cursor, position)
+                return
         if self._following:
             cursor.end = max(cursor.end, fetched.end)
         if not fetched.batches and cursor.position < fetched.start:
@@ -187,7 +204,8 @@ class Fetcher(ABC, Generic[C]):
                 self._held_bytes += len(batch)
                 self._wanted -= end - start
                 cursor.position, cursor.floating = end, False
-                self._deliver(cursor, Piece(cursor.number, batch, start, end))
+                origin = incarnation(self._route.topic.id, epoch_at(fetched.cuts, start))
+                self._deliver(cursor, Piece(cursor.number, batch, start, end, origin))
         cursor.position = max(cursor.position, fetched.searched_to)
         self._ready.append(cursor)
         if self._wanted <= 0:
@@ -244,7 +262,10 @@ class Prefetch(Fetcher[Cursor]):
         with self._opening:
             try:
                 route, spans = await open_read()
-                self._cursors = {n: Cursor(n, at.end, *selection.first_position(n, at)) for n, at in spans.items()}
+                self._cursors = {
+                    n: Cursor(n, at.end, *selection.first_position(n, at), current_epoch(at.cuts))
+                    for n, at in spans.items()
+                }
             except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
                 self.stop(error)
                 return
@@ -274,6 +295,12 @@ class Prefetch(Fetcher[Cursor]):
 
     def _deliver(self, cursor: Cursor, piece: Piece) -> None:
         self.pieces.append(piece)
+
+    def _was_cut(self, cursor: Cursor, position: int) -> None:
+        lost = f"positions {position}-{cursor.position - 1} of {self.selection.topic}/{cursor.number}"
+        logger.warning("a forced recovery has lost %s, so the read goes back to the records that now get those", lost)
+        cursor.position = position
+        self._ready.append(cursor)
 
     def _reached_end(self, cursor: Cursor) -> None:
         self._unfinished -= 1

@@ -1,13 +1,16 @@
 """Which records a read covers: its checked arguments, and where they put it in each partition."""
 
 from collections.abc import Mapping
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from msgspec import Struct
 
-from ...protocol.cluster import PositionRange, not_indexed
-from ...protocol.errors import PositionOutOfRange, Rejected
+from ...protocol.checkpoint import Checkpoint
+from ...protocol.cluster import PositionRange, Topic, not_indexed
+from ...protocol.epochs import current_epoch, resume_at
+from ...protocol.errors import PositionOutOfRange, Rejected, StaleCheckpoint
 from ...protocol.ids import PartitionId
 from ...protocol.partitioner import partition_for_key
 from ...protocol.records import Data
@@ -16,7 +19,8 @@ from ...protocol.requests import Consistency, Positions
 from . import arguments
 from .routes import Route
 
-StartLike = Literal["earliest", "latest"] | int | datetime | Mapping[int, int]
+StartLike = Literal["earliest", "latest"] | int | datetime | Mapping[int, int] | Checkpoint
+_Start = str | int | datetime | dict[int, int] | Checkpoint
 ConsistencyName = Literal["linearizable", "lease", "local"]
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -26,7 +30,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 class Selection(Struct, frozen=True):
     topic: str
     partition: int | None
-    start: str | int | datetime | dict[int, int]
+    start: _Start
     key: bytes | None
     last: int | None
     limit: int | None
@@ -35,6 +39,8 @@ class Selection(Struct, frozen=True):
     create: bool = False  # a cluster that makes topics on first use may make this one
 
     def partitions(self, route: Route) -> list[int]:
+        if isinstance(self.start, Checkpoint):
+            check_topic(self.start, route.topic)
         if isinstance(self.start, dict):
             for number in self.start:
                 route.checked(number)
@@ -64,12 +70,28 @@ class Selection(Struct, frozen=True):
             return held.found, True
         if self.last is not None:
             return max(held.start, held.end - self.last), True
-        position = self.start.get(number, "earliest") if isinstance(self.start, dict) else self.start
+        if isinstance(self.start, Checkpoint):  # a partition that it lacks has been added since
+            position: object = resume_at(held.cuts, *self.start._places.get(number, (0, 0)))
+        else:
+            position = self.start.get(number, "earliest") if isinstance(self.start, dict) else self.start
         if not isinstance(position, int):
             return (held.end, False) if position == "latest" else (held.start, True)
         if not held.start <= position <= held.end:
             raise out_of_range(self.topic, position, PositionRange(number, held.start, held.end))
         return position, False
+
+    def checkpoint(self, route: Route, spans: dict[int, Span]) -> Checkpoint:
+        """Where the read would begin."""
+        places = {n: (self.first_position(n, span)[0], current_epoch(span.cuts)) for n, span in spans.items()}
+        return Checkpoint._of(route.topic.id, places)
+
+
+def check_topic(checkpoint: Checkpoint, topic: Topic) -> None:
+    if checkpoint.topic_id != topic.id:
+        raise StaleCheckpoint(
+            f"the checkpoint is of a topic with id {checkpoint.topic_id}, and {topic.name} has id {topic.id}:"
+            " it has been made again or restored, or is another topic; drop the checkpoint, and read from earliest"
+        )
 
 
 def select(
@@ -103,17 +125,19 @@ def suits_new_topic(start: object) -> bool:
     return not any(start.values()) if isinstance(start, dict) else isinstance(start, str | datetime) or start == 0
 
 
-def place(name: str, value: StartLike) -> str | int | datetime | dict[int, int]:
+def place(name: str, value: StartLike) -> _Start:
     """Checks the argument of that name, which says where to begin."""
     if isinstance(value, str):
         if value not in ("earliest", "latest"):
-            kinds = "'earliest', 'latest', a datetime, a position or {partition: position}"
+            kinds = "'earliest', 'latest', a datetime, a position, a Checkpoint or {partition: position}"
             raise ValueError(f"{name} must be {kinds}, not {value!r}")
         return value
     if isinstance(value, datetime):
         if value.utcoffset() is None:
             raise ValueError(f"{name} must say its time zone, such as with tzinfo=datetime.UTC; {value} does not")
         return value
+    if isinstance(value, Checkpoint):
+        return copy(value)  # the caller goes on advancing its own
     if isinstance(value, Mapping):
         return {arguments.number("partition", n): arguments.number("a position", at) for n, at in value.items()}
     return arguments.number("a position to start from", value)

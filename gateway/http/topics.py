@@ -1,6 +1,6 @@
 """The routes that manage topics, and the cluster's status."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
@@ -33,13 +33,17 @@ class NewTopic(Input):
 
 
 class TopicChanges(Input):
-    """A setting that is left out stays as it is, and null turns a retention off."""
+    """A setting that is left out stays as it is, and null turns a retention off.
+
+    `force` adds partitions even if the topic has sources, or a group lags on it.
+    """
 
     retention_ms: Positive | UnsetType | None = UNSET
     retention_bytes: Positive | UnsetType | None = UNSET
     segment_bytes: SegmentBytes | UnsetType = UNSET
     partitions: PartitionCount | UnsetType = UNSET
     replicas: Positive | UnsetType = UNSET
+    force: bool = False
 
 
 class TopicList(Struct):
@@ -72,7 +76,7 @@ async def describe_topic(service: Service, at: InTopic) -> TopicDescription:
 
 async def alter_topic(service: Service, at: InTopic, body: TopicChanges) -> Topic:
     """Change a topic's retention, segment size, partitions or replicas."""
-    changes = {name: value or 0 for name, value in asdict(body).items() if value is not UNSET}
+    changes: dict[str, Any] = {name: value or 0 for name, value in asdict(body).items() if value is not UNSET}
     return await service.client.alter_topic(at.topic, **changes)
 
 

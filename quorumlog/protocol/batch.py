@@ -265,10 +265,10 @@ def read_keys(envelope: Envelope, batch: bytes) -> Sequence[bytes | None]:
     return unpack_keys(_payload(envelope, batch))
 
 
-def read_batch(batch: bytes, topic: str, partition: int) -> Iterable[Record]:
+def read_batch(batch: bytes, topic: str, partition: int, incarnation: str = "") -> Iterable[Record]:
     """The records of a batch of kind RECORDS that `check_batch` has passed."""
     envelope = Envelope.of(batch)
-    return read_columns(envelope, batch).records(topic, partition, envelope.first_position)
+    return read_columns(envelope, batch).records(topic, partition, envelope.first_position, incarnation)
 
 
 def _check_size(count: int, size_bytes: int) -> None:

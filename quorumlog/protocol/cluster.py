@@ -35,11 +35,23 @@ def not_indexed(topic: str) -> str:
 
 
 class PositionRange(Struct, frozen=True):
-    """A partition holds the positions from `start` up to but not including `end`."""
+    """A partition holds the positions from `start` up to but not including `end`.
+
+    `epoch` changes with each forced recovery, after which a position may hold another record.
+    """
 
     partition: int
     start: int
     end: int
+    epoch: int = 0
+
+
+class Source(Struct, frozen=True):
+    """A named writer, and the last sequence that one partition has from it."""
+
+    name: str
+    partition: int
+    sequence: int
 
 
 class Problem(Struct, frozen=True):
@@ -98,7 +110,10 @@ class Group(Struct, frozen=True):
 
 
 class GroupPartition(Struct, frozen=True):
-    """`position` is the next that the group is to handle, and `lag` counts the records that are kept from there on."""
+    """`position` is the next that the group is to handle, and `lag` counts the records that are kept from there on.
+
+    `missed` counts those that retention has deleted before the group had handled them.
+    """
 
     topic: str
     partition: int
@@ -107,9 +122,18 @@ class GroupPartition(Struct, frozen=True):
     end: int
     lag: int
     member: str | None
+    missed: int = 0
 
 
 class GroupStatus(Group, frozen=True):
     members: list[str]
     lag: int
     partitions: list[GroupPartition]
+    missed: int = 0
+
+
+class GroupReset(Struct, frozen=True):
+    """If the reset `created` the group, `similar` has the names of other groups that may have been meant."""
+
+    created: bool
+    similar: list[str]

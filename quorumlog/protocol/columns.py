@@ -47,7 +47,7 @@ class Columns(Struct):
     timestamps: Sequence[int]
     headers: Sequence[Headers] = ()
 
-    def records(self, topic: str, partition: int, first_position: int) -> Iterable[Record]:
+    def records(self, topic: str, partition: int, first_position: int, incarnation: str = "") -> Iterable[Record]:
         return map(
             Record,
             repeat(topic),
@@ -57,6 +57,7 @@ class Columns(Struct):
             self.keys or repeat(None),
             self.values,
             self.headers or repeat(()),
+            repeat(incarnation),
         )
 
     def part(self, start: int, stop: int) -> "Columns":

@@ -60,6 +60,10 @@ class Forbidden(Rejected):
     """The token lacks the right that the request needs."""
 
 
+class StaleCheckpoint(Rejected):
+    """The checkpoint is of another topic than the one that has the name now, so its positions mean nothing there."""
+
+
 class PositionConflict(QuorumlogError):
     """The append's condition failed: `actual` is the partition's end, or the key's version. Nothing was written.
 

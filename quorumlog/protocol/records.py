@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Data = bytes | str | None
 Headers = tuple[tuple[str, bytes | None], ...]
@@ -18,7 +19,11 @@ class Event(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, gc=False):
-    """A record in the log. `timestamp` is the producer's, in milliseconds."""
+    """A record in the log. `timestamp` is the producer's, in milliseconds.
+
+    A position is given to another record when a topic is made again, restored or recovered by force. That record then
+    has another `incarnation`. Comparison leaves this out, so that a restored record equals its original.
+    """
 
     topic: str
     partition: int
@@ -27,6 +32,16 @@ class Record(Struct, frozen=True, gc=False):
     key: bytes | None
     value: bytes | None
     headers: Headers
+    incarnation: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        return astuple(self)[:-1] == astuple(other)[:-1] if isinstance(other, Record) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(astuple(self)[:-1])
 
 
 class Ack(Struct, frozen=True, gc=False):

@@ -30,7 +30,8 @@ def test_following_read_is_a_member_until_it_is_terminated(cluster, client, topi
         [member] = described["members"]
         assert f"-{reader.pid}-" in member
         place = {"topic": topic, "partition": 0, "position": 1, "start": 0, "end": 1, "lag": 0, "member": member}
-        assert described == {"name": group, "state": "stable", "members": [member], "lag": 0, "partitions": [place]}
+        whole = {"name": group, "state": "stable", "members": [member], "lag": 0, "missed": 0}
+        assert described == whole | {"partitions": [place | {"missed": 0}]}
         for command in (["delete", group], ["reset", group, "--topic", topic, "--to", 0]):
             assert f"group {group} has members: stop its" in failure("group", *command, by=call, server=cluster.address)
         reader.send_signal(signal.SIGTERM)

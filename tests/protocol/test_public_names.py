@@ -14,35 +14,40 @@ from quorumlog import testing
 SURFACE = """
     Client(servers=None, *, timeout=30, token=None, tls=None, insecure=None)
         alter_topic(name, *, retention_ms=None, retention_bytes=None, segment_bytes=None, partitions=None,
-            replicas=None)
+            replicas=None, force=False)
         append(topic, value, *, key=None, partition=None, headers=(), timestamp=None, expected_position=None,
             expected_version=None, source=None, sequence=None)
         append_batch(topic, values, *, key=None, partition=None, headers=(), timestamp=None, expected_position=None,
             expected_version=None, source=None, sequence=None)
-        close()
+        checkpoint(topic, *, at='earliest') close()
         consumer(topic, *, group, follow=True, auto_commit=True, session_timeout=10, skip_expired=False)
         create_topic(name, *, partitions=None, replicas=None, retention_ms=None, retention_bytes=None,
             segment_bytes=None, index_keys=None, exist_ok=False)
-        delete_group(name) delete_topic(name) describe_group(name) groups()
+        delete_group(name) delete_topic(name) describe_group(name) forget_sources(topic, *names, partition=None)
+        groups()
         positions(topic, *, consistency='linearizable') producer(topic)
         read(topic, *, partition=None, start='earliest', key=None, last=None, limit=None, follow=False,
             consistency='linearizable')
-        reset_group(name, topic, *, to, partition=None) status() topics() transfer_leader(topic, partition, *, to);
-    Consumer batches(max_records=500, max_wait=0) close() commit(record=None) stop();
+        reset_group(name, topic, *, to, partition=None) sources(topic, *, partition=None) status() topics()
+        transfer_leader(topic, partition, *, to);
+    Consumer batches(max_records=500, max_wait=0) close() commit(record=None) source(record, output=0) stop();
+    Checkpoint(text) advance(record) positions topic_id;
+    Source name partition sequence;
+    GroupReset created similar;
     Producer acknowledged close() flush() send(value, *, key=None, partition=None, headers=(), timestamp=None) skipped;
     Reader batches() close();
     Event(value, key=None, headers=(), timestamp=None) headers key timestamp value;
     Ack count duplicate partition position;
-    Record headers key partition position timestamp topic value;
+    Record headers incarnation key partition position timestamp topic value;
     Topic id index_keys name partitions replicas retention_bytes retention_ms segment_bytes;
-    PositionRange end partition start;
+    PositionRange end epoch partition start;
     ClusterStatus brokers cluster_id controller partitions problems;
     BrokerStatus address alive id listeners;
     PartitionStatus end in_sync lag leader learners partition replicas start term topic;
     Problem broker cure kind message severity;
     Group name state;
-    GroupStatus lag members name partitions state;
-    GroupPartition end lag member partition position start topic;
+    GroupStatus lag members missed name partitions state;
+    GroupPartition end lag member missed partition position start topic;
     Batch partition records() topic;
     ValidationResult OK SKIP error(reason);
     LocalCluster(brokers=3) add() address kill(id) leader(topic, partition=0) pause(id) resume(id) start(id)
@@ -50,8 +55,8 @@ SURFACE = """
 CLASSES = {entry.split()[0].partition("(")[0]: " ".join(entry.split()) for entry in SURFACE.split(";")}
 # The methods of each class's async twin that are awaited.
 AWAITED = {
-    "Client": """aclose alter_topic append append_batch connect create_topic delete_group delete_topic describe_group
-        groups positions reset_group status topics transfer_leader""",
+    "Client": """aclose alter_topic append append_batch checkpoint connect create_topic delete_group delete_topic
+        describe_group forget_sources groups positions reset_group sources status topics transfer_leader""",
     "Consumer": "commit",
     "Producer": "aclose flush send",
     "Reader": "aclose",
@@ -61,7 +66,7 @@ ERRORS = {
     Exception: "QuorumlogError",
     quorumlog.QuorumlogError: """GroupNotFound OutcomeUnknown PartitionLost PositionConflict PositionOutOfRange Rejected
         TopicNotFound Unavailable""",
-    quorumlog.Rejected: "Forbidden RecordRejected TopicExists Unauthenticated",
+    quorumlog.Rejected: "Forbidden RecordRejected StaleCheckpoint TopicExists Unauthenticated",
 }
 
 

@@ -1,10 +1,13 @@
 """Looking at groups from outside, moving their positions, and deleting them."""
 
+from difflib import get_close_matches
+from heapq import nlargest
 from itertools import groupby
+from operator import eq
 
 from msgspec import Struct
 
-from ....protocol.cluster import Group, GroupPartition, GroupStatus, Topic
+from ....protocol.cluster import Group, GroupPartition, GroupReset, GroupStatus, Topic
 from ....protocol.errors import GroupNotFound, TopicNotFound
 from ....protocol.groups import GroupView, Phase, SavedPosition
 from ....protocol.ids import PartitionId
@@ -15,6 +18,7 @@ from ..arguments import group_name
 from ..exchange import ask, ask_all
 from ..routes import Router
 
+_COMPARED = 200
 _STATES = {Phase.EMPTY: "empty", Phase.JOINING: "rebalancing", Phase.SYNCING: "rebalancing", Phase.STABLE: "stable"}
 
 
@@ -67,12 +71,18 @@ async def describe_group(router: Router, name: str) -> GroupStatus:
         for it, span in zip(places, spans, strict=True):
             assert isinstance(span, Span)
             lag = max(0, span.end - max(span.start, it.position or 0))
-            partitions.append(GroupPartition(it.topic, it.partition, it.position, span.start, span.end, lag, it.member))
-    return GroupStatus(group.name, group.state, group.members, sum(it.lag for it in partitions), partitions)
+            missed = 0 if it.position is None else max(0, span.start - it.position)
+            place = it.topic, it.partition, it.position
+            partitions.append(GroupPartition(*place, span.start, span.end, lag, it.member, missed))
+    lag, missed = sum(it.lag for it in partitions), sum(it.missed for it in partitions)
+    return GroupStatus(group.name, group.state, group.members, lag, partitions, missed)
 
 
-async def save_positions(router: Router, name: str, positions: list[SavedPosition], deadline: float) -> None:
+async def save_positions(router: Router, name: str, positions: list[SavedPosition], deadline: float) -> GroupReset:
+    created = not (await ask(router, DescribeGroup(name), Groups, deadline)).groups
+    similar = await _similar(router, name, deadline) if created else []
     await ask(router, CommitPositions(name, "", 0, positions, rewind=True), Done, deadline)
+    return GroupReset(created, similar)
 
 
 async def delete_group(router: Router, name: str) -> None:
@@ -93,4 +103,20 @@ def _holders(view: GroupView, topics: list[Topic]) -> dict[PartitionId, str]:
 async def _find(router: Router, name: str, deadline: float) -> GroupView:
     for view in (await ask(router, DescribeGroup(group_name(name)), Groups, deadline)).groups:
         return view
-    raise GroupNotFound(f"there is no group {name}: `quorumlog group list` shows those that exist")
+    hint = "".join(f" (did you mean {other}?)" for other in (await _similar(router, name, deadline))[:1])
+    raise GroupNotFound(f"there is no group {name}{hint}: `quorumlog group list` shows those that exist")
+
+
+async def _similar(router: Router, name: str, deadline: float) -> list[str]:
+    """The groups whose names are most like this one, the likest first. Case does not count."""
+    names = [view.name for view in (await ask(router, ListGroups(), Groups, deadline)).groups]
+    folded = name.casefold()
+    # Comparing two names is slow, and a cluster may have very many.
+    candidates = nlargest(_COMPARED, names, lambda other: _shared_ends(folded, other.casefold()))
+    close = get_close_matches(folded, {other.casefold() for other in candidates}, cutoff=0.7)
+    return [other for match in close for other in candidates if other.casefold() == match]
+
+
+def _shared_ends(one: str, other: str) -> int:
+    """How many characters agree, counted from the front and from the back."""
+    return sum(map(eq, one, other)) + sum(map(eq, reversed(one), reversed(other)))

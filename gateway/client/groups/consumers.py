@@ -64,6 +64,13 @@ class Consumer:
         """Save the group's place: after all that has been handed out, or after `record` on its partition."""
         self._thread.wait_for(self._handout.commit(record))
 
+    def source(self, record: Record, output: int = 0) -> str:
+        """The `source` for an append that this record causes, whose `sequence` is the record's position.
+
+        If one record causes several appends, number them with `output`.
+        """
+        return self._handout.source(record, output)
+
     def stop(self) -> None:
         """End the iteration when the next record is asked for. Any thread or signal handler may call this."""
         self._member.feed.halted = True
@@ -161,6 +168,13 @@ class AsyncConsumer:
     async def commit(self, record: Record | None = None) -> None:
         """Save the group's place: after all that has been handed out, or after `record` on its partition."""
         await self._core.scheduler.wait_for(self._opened().commit(record))
+
+    def source(self, record: Record, output: int = 0) -> str:
+        """The `source` for an append that this record causes, whose `sequence` is the record's position.
+
+        If one record causes several appends, number them with `output`.
+        """
+        return self._opened().source(record, output)
 
     def stop(self) -> None:
         """End the iteration when the next record is asked for. Any task, thread or signal handler may call this."""

@@ -5,7 +5,9 @@ from collections import deque
 from functools import partial
 
 from ....protocol.cluster import PositionRange
+from ....protocol.epochs import Cuts, current_epoch, resume_at
 from ....protocol.errors import PositionOutOfRange
+from ....protocol.groups import Lineage
 from ....protocol.replies import Reply, Span
 from ....protocol.requests import Consistency, Positions
 from ..prefetch import Cursor, Fetcher, Piece
@@ -23,8 +25,10 @@ class Tenure(Cursor):
     at `active`; the loop clears `active`, and only then looks at `handed`. So one of them always sees the other.
     """
 
-    def __init__(self, number: int, saved: int) -> None:
-        super().__init__(number, 0, saved, floating=saved == NOWHERE)
+    def __init__(self, number: int, saved: int, lineage: Lineage | None = None) -> None:
+        super().__init__(number, 0, saved, saved == NOWHERE, lineage.epoch if lineage else 0)
+        self.cuts: Cuts = ()  # as of when it began
+        self.reset = lineage.reset if lineage else 0
         # Written by the consumer.
         self.handed = saved
         self.done = saved
@@ -106,6 +110,10 @@ class Feed(Fetcher[Tenure]):
             self.stop(span)
             return
         assert isinstance(span, Span)
+        if (position := resume_at(span.cuts, tenure.position, tenure.epoch)) < tenure.position:
+            self._was_cut(tenure, position)
+            return
+        tenure.epoch, tenure.cuts = current_epoch(span.cuts), span.cuts
         if tenure.position == NOWHERE:
             tenure.wanted = span.start  # saved at once, or retention could pass the group here unnoticed
             self.on_start()
@@ -120,6 +128,9 @@ class Feed(Fetcher[Tenure]):
     def _deliver(self, cursor: Tenure, piece: Piece) -> None:
         cursor.floating = self._terms.skip_expired
         self.pieces.append((cursor, piece))
+
+    def _was_cut(self, cursor: Tenure, position: int) -> None:
+        """Fetch no more. The coordinator has dropped this member, which gets the right position when it joins again."""
 
     def _reached_end(self, cursor: Tenure) -> None:
         del self._unfinished[cursor]

@@ -7,10 +7,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from hashlib import sha256
 
 from ....protocol.batch import Envelope
+from ....protocol.epochs import epoch_at, split_incarnation
 from ....protocol.limits import MIB
 from ....protocol.records import Record
+from ..arguments import number
 from ..decoding import CHUNK_BYTES
 from ..scheduler import Callback, Start
 from .feed import Tenure
@@ -18,6 +21,7 @@ from .holdings import Targets, lost
 from .member import CONSUMER_CLOSED, Member
 
 MAX_GATHERED_BYTES = 64 * MIB  # a batch stops waiting for more records at about this size
+_NAME_CHARACTERS = 80  # of a group's and of a topic's name, so that a source's stays within its limit
 
 
 class _Chunk:
@@ -114,14 +118,30 @@ class Handout:
             tenure.done = max(tenure.done, position)
         return partial(self._member.holdings.commit, targets)
 
+    def source(self, record: Record, output: int) -> str:
+        """A name under which positions only ever rise, unless a record comes again that was handled before."""
+        if not isinstance(record, Record):
+            raise TypeError(f"source takes a Record, not {type(record).__name__}")
+        group, reset = self._member.terms.group, self._server_of(record).reset
+        if len(group) > _NAME_CHARACTERS:
+            group = group[: _NAME_CHARACTERS - 16] + sha256(group.encode()).hexdigest()[:16]
+        stream = f"{group}/{record.topic[:_NAME_CHARACTERS]}/{record.partition}/{number('output', output)}"
+        return f"{stream}/{record.incarnation}/{reset:x}" if reset else f"{stream}/{record.incarnation}"
+
     def _tenure_of(self, record: Record) -> Tenure:
         if not isinstance(record, Record):
             raise TypeError(f"commit takes a Record or nothing, not {type(record).__name__}")
+        tenure = self._server_of(record)
+        # It has since got the partition back, further behind or with other records in those positions.
+        _, epoch = split_incarnation(record.incarnation)
+        if record.position >= tenure.handed or epoch != epoch_at(tenure.cuts, record.position):
+            raise lost(self._member.terms, [record.partition])
+        return tenure
+
+    def _server_of(self, record: Record) -> Tenure:
         tenure = self._served.get(record.partition)
         if tenure is None or record.topic != self._member.terms.topic:
             raise ValueError(f"this consumer has had no records of {record.topic}/{record.partition}")
-        if record.position >= tenure.handed:
-            raise lost(self._member.terms, [record.partition])  # and has since got it back, further behind
         return tenure
 
     def _let_go(self) -> None:

@@ -59,6 +59,7 @@ class Holdings:
         grant = GRANTS.decode(assigned.share.data)
         numbers = dict.fromkeys(partition.number for partition in assigned.share.partitions or ())
         saved = {it.partition.number: it.position for it in assigned.positions}
+        lineages = {it.partition.number: it for it in assigned.lineages}
         leaving = set(grant.leaving)
         self._member, self._generation = member, generation
         self._feed.settle(False)
@@ -68,7 +69,7 @@ class Holdings:
                 if number in leaving:
                     self._feed.drop(tenure)
             elif number not in leaving:
-                self._tenures[number] = Tenure(number, saved.get(number, NOWHERE))
+                self._tenures[number] = Tenure(number, saved.get(number, NOWHERE), lineages.get(number))
                 self._feed.add(self._tenures[number])
         self.owes_join = len(self._tenures) < len(numbers) or self._claimed_partitions < self._route.topic.partitions
         self._feed.settle(not grant.awaits)
