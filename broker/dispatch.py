@@ -128,7 +128,7 @@ class Dispatcher:
             case ForceRecover():
                 self._rescue.handle(request, respond)
             case GetLayout():
-                respond(self._surveyor.layout(request.topics))
+                self._surveyor.layout(request.topics, respond)
             case GetStatus():
                 self._surveyor.survey(respond)
             case CommitPositions() if doubts := [it for it in request.positions if self._may_not_exist(it.partition)]:

@@ -1,6 +1,7 @@
 """Answers `status` by asking every broker that is in touch. It needs no quorum."""
 
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from ...protocol.cluster import ClusterStatus, PartitionStatus
 from ...protocol.ids import CATALOG, GROUPS, PartitionId
 from ...protocol.replies import Layout, Respond, Status, TopicLayout
 from ..catalog.catalog import Catalog
-from ..catalog.model import Placement
+from ..catalog.model import Placement, TopicEntry
 from ..catalog.placement import leader_order
 from ..directory import Directory
 from ..peers.calls import PeerCalls
@@ -22,6 +23,7 @@ from ..peers.wire import ReplicaStatus, StatusQuery, StatusReply
 from .diagnosis import diagnose
 
 _Answers = dict[int, StatusReply]
+_Reports = dict[PartitionId, dict[int, ReplicaStatus]]  # and by broker
 
 
 class Surveyor:
@@ -61,25 +63,43 @@ class Surveyor:
         alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
         self._catalog.confirm(ask)
 
-    def layout(self, names: list[str] | None) -> Layout:
-        """Unlike a survey it asks no other broker, so Kafka's clients can have it as often as they like."""
-        named, leader_of = self._catalog.state.named, self._directory.leader_of
-        topics = [
-            TopicLayout(name, [leader_of(id) for id, _ in topic.partitions()], [it.brokers for it in topic.placements])
-            for name in (sorted(named) if names is None else dict.fromkeys(names))
-            if (topic := named.get(name)) and not topic.deleting
-        ]
-        return Layout(self._cluster_id, self._directory.describe(self._directory.alive()), topics)
+    def layout(self, names: list[str] | None, respond: Respond) -> None:
+        """Only a leader knows which replicas are in sync, so the brokers are asked, about these topics alone."""
+        named = self._catalog.state.named
+        wanted = sorted(named) if names is None else dict.fromkeys(names)
+        topics = [topic for name in wanted if (topic := named.get(name)) and not topic.deleting]
+
+        def answered(answers: _Answers, _: bool) -> None:
+            with confined(respond):
+                reports, brokers = _by_partition(answers), self._directory.describe(self._directory.alive())
+                respond(Layout(self._cluster_id, brokers, [self._lay_out(topic, reports) for topic in topics]))
+
+        if partitions := [partition for topic in topics for partition, _ in topic.partitions()]:
+            query = partial(StatusQuery, partitions=partitions)
+            self._calls.call_all(query, self._own_reply, self._patience_s, answered)
+        else:
+            answered({}, True)
+
+    def _lay_out(self, topic: TopicEntry, reports: _Reports) -> TopicLayout:
+        layout = TopicLayout(topic.name, [], [])
+        for partition, placement in topic.partitions():
+            leader, replicas = self._directory.leader_of(partition), placement.brokers
+            in_sync = {leader, *_combine(topic.name, partition, replicas, reports[partition]).in_sync}
+            layout.leaders.append(leader)
+            layout.replicas.append(replicas)
+            layout.in_sync.append([broker for broker in replicas if broker in in_sync])
+            layout.offline.append([broker for broker in replicas if broker not in (leader, *reports[partition])])
+        return layout
 
     def _own_reply(self, query: StatusQuery) -> StatusReply:
+        if query.partitions is not None:
+            hosted = filter(None, map(self._mesh.replicas.get, query.partitions))
+            return StatusReply(query.id, [_describe(it.running) for it in hosted if it.running], [])
         problems = [replace(it, broker=it.broker or self._directory.me) for it in self._problems.current()]
         return StatusReply(query.id, list(map(_describe, self._mesh.running())), problems)
 
     def _summarise(self, answers: _Answers) -> ClusterStatus:
-        reports: dict[PartitionId, dict[int, ReplicaStatus]] = defaultdict(dict)
-        for broker, answer in answers.items():
-            for replica in answer.replicas:
-                reports[replica.partition][broker] = replica
+        reports = _by_partition(answers)
         state = self._catalog.state
         partitions = [
             _combine(name, partition, list(leader_order(placement, state.brokers)), reports[partition])
@@ -104,6 +124,14 @@ class Surveyor:
 def replicas_due(placement: Placement) -> int:
     """Replicas that have just been asked for are not missing."""
     return min(placement.replicas, placement.former_replicas or placement.replicas)
+
+
+def _by_partition(answers: _Answers) -> _Reports:
+    reports: _Reports = defaultdict(dict)
+    for broker, answer in answers.items():
+        for replica in answer.replicas:
+            reports[replica.partition][broker] = replica
+    return reports
 
 
 def _combine(

@@ -108,6 +108,7 @@ class ToController(_Frame, tag=4):
 
 class StatusQuery(_Frame, tag=5):
     id: int
+    partitions: list[PartitionId] | None = None  # only these are wanted, and no problems
 
 
 class StatusReply(_Frame, tag=6):

@@ -130,14 +130,17 @@ async def _layout(session: Session, names: list[str] | None) -> Layout:
 
 
 def _describe(topic: TopicLayout, me: int, listeners: dict[int, Address], alive: set[int]) -> Response:
+    # A broker of version 0.1.0 says only which brokers are alive.
+    in_sync = topic.in_sync or [[broker for broker in replicas if broker in alive] for replicas in topic.replicas]
+    offline = topic.offline or [[broker for broker in replicas if broker not in alive] for replicas in topic.replicas]
     partitions = [
         {
             "error_code": Error.LEADER_NOT_AVAILABLE if leader is None else Error.NONE,
             "partition_index": number,
             "leader_id": -1 if leader is None else leader if leader in listeners else me,
             "replica_nodes": replicas,
-            "isr_nodes": [broker for broker in replicas if broker in alive],
-            "offline_replicas": [broker for broker in replicas if broker not in alive],
+            "isr_nodes": in_sync[number],
+            "offline_replicas": offline[number],
         }
         for number, (leader, replicas) in enumerate(zip(topic.leaders, topic.replicas, strict=True))
     ]

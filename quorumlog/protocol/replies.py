@@ -175,9 +175,13 @@ class Forgotten(_Reply, tag=60):
 
 
 class TopicLayout(Struct, array_like=True):
+    """Each list has an item for each partition. Version 0.1.0 sends neither of the last two."""
+
     name: str
     leaders: list[int | None]
     replicas: list[list[int]]
+    in_sync: list[list[int]] = []
+    offline: list[list[int]] = []
 
 
 class Layout(_Reply, tag=26):

@@ -120,7 +120,7 @@ REQUESTS = [
     (requests.ForceRecover([2], ["t/0"]), [25, [2], ["t/0"]]),
 ]
 REPLIES = [
-    (replies.Layout(ID, [], [replies.TopicLayout("t", [None], [[1]])]), [26, ID, [], [["t", [None], [[1]]]]]),
+    (replies.Layout(ID, [], [replies.TopicLayout("t", [None], [[1]])]), [26, ID, [], [["t", [None], [[1]], [], []]]]),
     (replies.Failure(Code.NOT_LEADER, "why"), [1, 20, "why"]),
     (replies.Appended(kind=Kind.REJECTED, position=9, reason="why"), [2, 2, 9, "why"]),
     (replies.Span(start=1, end=9, found=4, cuts=(Cut(6, 2),)), [3, 1, 9, 4, [[6, 2]]]),
