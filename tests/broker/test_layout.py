@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import trio
 
 from quorumlog.gateway.kafka.metadata import metadata
@@ -24,6 +25,7 @@ async def replicas_at(cluster, broker):
     return set(partition["isr_nodes"]), set(partition["offline_replicas"])
 
 
+@pytest.mark.thorough
 @simulated()
 async def test_replica_that_lags_is_not_in_sync_and_one_that_is_down_is_offline(cluster):
     async with cluster.client() as log:
