@@ -28,6 +28,7 @@ from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.machine import RecordSequencer
 from quorumlog.partitions.records.state import RecordState
+from quorumlog.partitions.records.verdicts import Sifting
 from quorumlog.partitions.records.versions import Versions
 
 from . import runner
@@ -75,6 +76,8 @@ BUGS = {
     "copy-passes-for-the-original": Bug(RollbackGuard.on_recollection, "frame.sightings", "()"),
     "acknowledgements-not-remembered": Bug(Mesh.received, "self.guard.note_accepted(peer, frame)", "pass"),
     "replicas-start-before-peers-are-heard": Bug(Mesh._admit_replicas, "await self.guard.hear(self._links)", "pass"),
+    "verdict-shared-by-a-batch": Bug(Sifting._sift, "self.kept.append(False)", "self.kept = [False] * count"),
+    "producer-goes-on-behind-a-rejection": Bug(RecordSequencer._note_sifted, " + STOP_COUNT", ""),
     "dropped-member-commits": Bug(
         groups_state._refuse_commit,
         "unknown_member(commit.group)",
