@@ -11,8 +11,8 @@ from ...protocol.errors import QuorumlogError
 from ...protocol.groups import SavedPosition
 from ...protocol.ids import CATALOG, PartitionId
 from ...protocol.limits import DEFAULT_REPLICAS, MIB
-from ...protocol.replies import Done, Summary
-from ...protocol.requests import CommitPositions, Restore
+from ...protocol.replies import Done, Forgotten, Summary
+from ...protocol.requests import CommitPositions, ForgetSources, Restore, Summarize
 from ...protocol.restoring import MAX_STEP_BATCHES, MAX_STEP_SOURCES, Batches, Begin, Finish, Sources, Step
 from .archive import Archive, Progress
 from .manifest import Manifest, SavedPartition, SavedTopic, sha256
@@ -115,9 +115,20 @@ class Restoration:
             self._remote.ask(into.request(number, Batches(batches)), Done)
             self._sent += Envelope.of(batches[-1]).end_position - Envelope.of(batches[0]).first_position
             self._progress(self._sent, self._expected)
+        # Batches bring their sources along, even those that had been forgotten since.
+        forgotten = [name for name in self._source_names(into.partition(number)) if name not in saved.sources]
+        for first in range(0, len(forgotten), MAX_STEP_SOURCES):
+            request = ForgetSources(into.partition(number), forgotten[first : first + MAX_STEP_SOURCES])
+            self._remote.ask(request, Forgotten)
         sources = list(saved.sources.items())
         for first in range(0, len(sources), MAX_STEP_SOURCES):
             self._remote.ask(into.request(number, Sources(dict(sources[first : first + MAX_STEP_SOURCES]))), Done)
+
+    def _source_names(self, partition: PartitionId) -> list[str]:
+        names: list[str] = []
+        while page := self._remote.ask(Summarize(partition, len(names)), Summary).sources:
+            names += page
+        return names
 
     def _steps(self, partition: PartitionId, saved: SavedPartition, position: int) -> Iterator[list[bytes]]:
         batches: list[bytes] = []

@@ -59,10 +59,7 @@ class Backup:
         earlier = {topic.id: topic for topic in last.topics} if last else {}
 
         # Groups come before the ends, so that whatever a group has handled is in the backup.
-        positions: dict[str, list[tuple[str, SavedPosition]]] = defaultdict(list)
-        for group in self._remote.groups():
-            for saved in group.positions:
-                positions[saved.partition.topic_id].append((group.name, saved))
+        handled = self._positions()
         # Every end is taken before any copying, so that they are close in time and a busy topic cannot run away.
         surveyed = []
         for topic in self._remote.client.topics():
@@ -76,6 +73,14 @@ class Backup:
                 self._expected += sum(
                     new.end - max(new.start, had.end) for new, had in zip(summaries, old, strict=True)
                 )
+
+        # A forced recovery since then has moved groups back, and new records may already have their positions.
+        recovered = any(summary.history for _, summaries, _ in surveyed for summary in summaries)
+        later = self._positions() if recovered else {}
+        positions: dict[str, list[tuple[str, SavedPosition]]] = defaultdict(list)
+        for (name, partition), saved in handled.items():
+            lower = min(saved, later.get((name, partition), saved), key=lambda it: it.position)
+            positions[partition.topic_id].append((name, lower))
 
         topics = []
         for topic, summaries, old in surveyed:
@@ -99,6 +104,10 @@ class Backup:
                 " put it back from another copy, or give up all that the cluster has dropped with --prune"
             )
         return Taken(manifest, self._copied, self._missed, self._mended)
+
+    def _positions(self) -> dict[tuple[str, PartitionId], SavedPosition]:
+        """By group and partition."""
+        return {(group.name, saved.partition): saved for group in self._remote.groups() for saved in group.positions}
 
     def _partition(self, topic: Topic, number: int, summary: Summary, old: SavedPartition) -> SavedPartition:
         partition, label = PartitionId(topic.id, number), f"{topic.name}/{number}"
@@ -135,6 +144,9 @@ class Backup:
         while len(sources) < page.source_count:
             page = self._remote.ask(Summarize(partition, len(sources)), Summary)
             sources |= page.sources
+            if page.forgettings != first.forgettings:  # the others have moved between pages, so begin again
+                first = page = self._remote.ask(Summarize(partition), Summary)
+                sources = dict(first.sources)
         if page.start > first.end:
             raise _Overtaken
         return replace(page, sources=sources)

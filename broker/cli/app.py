@@ -9,7 +9,7 @@ import typer
 
 from ...protocol.errors import QuorumlogError
 from ..logs import TextFormatter
-from . import append, backup, bench, cluster, dev, export, gateway, group, inspect, read, serve, status, topic
+from . import append, backup, bench, cluster, dev, export, gateway, group, inspect, read, serve, sources, status, topic
 from .output import emit_line, tell
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ app.command()(status.status)
 app.command()(bench.bench)
 app.add_typer(topic.app, name="topic")
 app.add_typer(group.app, name="group")
+app.add_typer(sources.app, name="source")
 app.add_typer(cluster.app, name="cluster")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ... import Client, PositionOutOfRange, QuorumlogError, Reader, Record, Rejected, Topic
+from ... import Client, PositionOutOfRange, QuorumlogError, Reader, Record, Rejected, StaleCheckpoint, Topic
 from ...protocol.columns import record_size
 from ...protocol.limits import MIB, check_topic_name
 from .options import TopicName
@@ -52,23 +52,28 @@ def export(
         described = find_topic(client, topic)
         ranges = client.positions(topic)
         with open_table(file, table_name or topic, described, ranges) as table:
-            expected = sum(held.end - table.positions[held.partition] for held in ranges)
-            with progress_bar(topic) as progress:
-                count = _copy(client, described, table, lambda done: progress(done, expected))
+            positions = table.checkpoint.positions
+            expected = sum(max(0, held.end - positions[held.partition]) for held in ranges)
+            try:
+                with progress_bar(topic) as progress:
+                    count = _copy(client, described, table, lambda done: progress(done, max(done, expected)))
+            finally:
+                if table.lost:
+                    lost = f"a forced recovery has lost {counted(table.lost, 'record')} that had been exported"
+                    tell(f'{lost}: those rows are now in table "{table.lost_name}"')
     tell(f"exported {counted(count, 'record')} to {table}")
 
 
 def _copy(client: Client, topic: Topic, table: "ExportTable", progress: Callable[[int], None]) -> int:
     count = 0
     try:
-        with client.read(topic.name, start=table.positions) as reader:
-            # A read goes by name, and stays with the topic that had the name when it began.
-            if find_topic(client, topic.name).id != topic.id:
-                raise QuorumlogError(f"topic {topic.name} was made again as the export began; run it again")
+        with client.read(topic.name, start=table.checkpoint) as reader:
             for records in _steps(reader):
                 table.add(records)
                 count += len(records)
                 progress(count)
+    except StaleCheckpoint:
+        raise QuorumlogError(f"topic {topic.name} was made again as the export began; run it again") from None
     except PositionOutOfRange as error:
         cause = str(error).partition(";")[0]  # without its cure, which is for `read`
         raise QuorumlogError(

@@ -3,27 +3,33 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from copy import copy
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
 from sqlite_utils import Database
 
-from ... import PositionRange, QuorumlogError, Record, Topic
+from ... import Checkpoint, PositionRange, QuorumlogError, Record, Topic
 from ...protocol.json_records import json_headers
 
 LOCK_WAIT_S = 5.0
 
 _COLUMNS = {"partition": int, "position": int, "timestamp": int, "key": str, "value": str, "headers": str}
+_NAMES = ", ".join(f'"{name}"' for name in _COLUMNS)
 _PROGRESS = "quorumlog exports"  # no topic's name has a space
 _PROGRESS_COLUMNS = {"name": str, "partition": int, "topic": str, "topic_id": str, "next_position": int}
 _ELSEWHERE = "name another table with --table, or use another file"
 
 
 class ExportTable:
-    """`positions` has, for each partition, the next to be exported."""
+    """`checkpoint` is where to go on from. `lost` counts the rows that have been moved to the table `lost_name`."""
 
     def __init__(self, database: Database, path: Path, name: str, topic: Topic) -> None:
-        self.positions: dict[int, int] = {}
+        self.checkpoint = Checkpoint._of(topic.id, {})
+        self.lost = 0
+        self.lost_name = f"{name} lost"
         self._database = database
         self._path = path
         self._name = name
@@ -41,32 +47,48 @@ class ExportTable:
                 raise QuorumlogError(f"{self._path} keeps text as UTF-16, which would alter some; use another file")
             progress = database.table(_PROGRESS)
             progress.create(_PROGRESS_COLUMNS, pk=("name", "partition"), if_not_exists=True)
+            if "epoch" not in progress.columns_dict:
+                database.conn.execute(f'ALTER TABLE "{_PROGRESS}" ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0')
             query = "SELECT type FROM sqlite_master WHERE lower(name) = ? AND type != 'trigger'"
             if found := database.execute(query, [self._folded_name]).fetchone():
                 self._check_origin(found[0])
             else:
                 progress.delete_where("name = ?", [self._folded_name])  # of a table that was dropped or renamed
                 database.table(self._name).create(_COLUMNS, pk=("partition", "position"))
-            rows = ((self._folded_name, held.partition, topic.name, topic.id, held.start) for held in ranges)
-            database.conn.executemany(f'INSERT OR IGNORE INTO "{_PROGRESS}" VALUES (?, ?, ?, ?, ?)', rows)
-            self.positions = self._saved_positions()
+            rows = (
+                (self._folded_name, held.partition, topic.name, topic.id, held.start, held.epoch) for held in ranges
+            )
+            database.conn.executemany(f'INSERT OR IGNORE INTO "{_PROGRESS}" VALUES (?, ?, ?, ?, ?, ?)', rows)
+            self.checkpoint = self._saved_checkpoint()
 
     def add(self, records: Sequence[Record]) -> None:
         if not records:
             return
         connection = self._database.conn
-        moved = {record.partition: record.position + 1 for record in records}
-        rows = list(map(_row, records))
+        checkpoint, lost = copy(self.checkpoint), 0
+        runs = [list(run) for _, run in groupby(records, attrgetter("partition", "incarnation"))]
+        rows = [list(map(_row, run)) for run in runs]
         with self._transaction():
-            if self._saved_positions() != self.positions:
+            if self._saved_checkpoint() != self.checkpoint:
                 raise QuorumlogError(f"another export is writing to {self}; run one at a time")
-            names = ", ".join(f'"{name}"' for name in _COLUMNS)
-            connection.executemany(f'INSERT INTO "{self._name}" ({names}) VALUES (?, ?, ?, ?, ?, ?)', rows)
+            for run, its_rows in zip(runs, rows, strict=True):
+                if run[0].position < checkpoint._places.get(run[0].partition, (0, 0))[0]:
+                    lost += self._move_lost(run[0])
+                connection.executemany(f'INSERT INTO "{self._name}" ({_NAMES}) VALUES (?, ?, ?, ?, ?, ?)', its_rows)
+                checkpoint.advance(run[-1])
             connection.executemany(
-                f'UPDATE "{_PROGRESS}" SET next_position = ? WHERE name = ? AND "partition" = ?',
-                ((position, self._folded_name, partition) for partition, position in moved.items()),
+                f'UPDATE "{_PROGRESS}" SET next_position = ?, epoch = ? WHERE name = ? AND "partition" = ?',
+                ((*place, self._folded_name, partition) for partition, place in checkpoint._places.items()),
             )
-        self.positions = self.positions | moved
+        self.checkpoint, self.lost = checkpoint, self.lost + lost
+
+    def _move_lost(self, successor: Record) -> int:
+        """A forced recovery has given these rows' positions to new records. The rows may be the only copy left."""
+        execute, place = self._database.conn.execute, (successor.partition, successor.position)
+        rows = f'FROM "{self._name}" WHERE "partition" = ? AND position >= ?'
+        execute(f'CREATE TABLE IF NOT EXISTS "{self.lost_name}" AS SELECT {_NAMES} FROM "{self._name}" LIMIT 0')
+        execute(f'INSERT INTO "{self.lost_name}" ({_NAMES}) SELECT {_NAMES} {rows}', place)
+        return int(execute(f"DELETE {rows}", place).rowcount)
 
     def _check_origin(self, kind: str) -> None:
         query = f'SELECT topic, topic_id FROM "{_PROGRESS}" WHERE name = ?'
@@ -82,9 +104,10 @@ class ExportTable:
             return
         raise QuorumlogError(f"{problem}; {_ELSEWHERE}")
 
-    def _saved_positions(self) -> dict[int, int]:
-        query = f'SELECT "partition", next_position FROM "{_PROGRESS}" WHERE name = ? AND topic_id = ?'
-        return dict(self._database.execute(query, [self._folded_name, self._topic.id]).fetchall())
+    def _saved_checkpoint(self) -> Checkpoint:
+        query = f'SELECT "partition", next_position, epoch FROM "{_PROGRESS}" WHERE name = ? AND topic_id = ?'
+        rows = self._database.execute(query, [self._folded_name, self._topic.id]).fetchall()
+        return Checkpoint._of(self._topic.id, {partition: (position, epoch) for partition, position, epoch in rows})
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

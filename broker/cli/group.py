@@ -1,5 +1,6 @@
 """`quorumlog group`: showing, moving and deleting consumer groups."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -39,7 +40,8 @@ def describe(target: Target, name: GroupName, as_json: AsJson = False) -> None:
     if as_json:
         emit_json(group)
         return
-    emit_line(f"group {name} is {group.state}, with {counted(len(group.members), 'member')} and a lag of {group.lag}")
+    state = f"group {name} is {group.state}, with {counted(len(group.members), 'member')} and a lag of {group.lag}"
+    emit_line(f"{state}; it has missed {counted(group.missed, 'record')}" if group.missed else state)
     if group.partitions:
         emit_line()
         emit_table(["topic", "partition", "position", "start", "end", "lag", "member"], map(_row, group.partitions))
@@ -47,7 +49,7 @@ def describe(target: Target, name: GroupName, as_json: AsJson = False) -> None:
     if idle := [member for member in group.members if member not in busy]:
         emit_line(f"\nwithout a partition: {', '.join(idle)}")
     for it in group.partitions:
-        if it.position is not None and it.position < it.start:
+        if it.missed:
             tell(f"retention deleted positions {it.position}-{it.start - 1} of {it.topic}/{it.partition} unhandled")
 
 
@@ -68,7 +70,12 @@ def reset(
     """
     place = parse_place(to, "--to")
     with target.client() as client:
-        client.reset_group(name, topic, to=place, partition=partition)
+        done = client.reset_group(name, topic, to=place, partition=partition)
+    if done.created:
+        tell(f"made a new group {name}, since there was none of that name")
+    if done.similar:
+        undo = f"`quorumlog group delete {shlex.quote(name)}` removes the new one"
+        tell(f"did you mean {' or '.join(done.similar)}? That was not reset, and {undo}")
     tell(f"group {name} goes on from {to} on {topic if partition is None else f'{topic}/{partition}'}")
 
 

@@ -10,13 +10,13 @@ from starlette.routing import Route
 
 from ...protocol.errors import QuorumlogError
 from ..monitor import Monitor
-from . import appends, dashboard, groups, probes, reads, topics
+from . import appends, dashboard, groups, probes, reads, sources, topics
 from .errors import ErrorCode, Refusal, error_response, json_response
 from .events import failure_response
 from .openapi import document
 from .operation import Operation, Service
 
-OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS, *groups.OPERATIONS]
+OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS, *groups.OPERATIONS, *sources.OPERATIONS]
 
 
 def make_app(service: Service, monitor: Monitor) -> Starlette:

@@ -15,6 +15,7 @@ from ...protocol.errors import (
     PositionOutOfRange,
     QuorumlogError,
     Rejected,
+    StaleCheckpoint,
     TopicExists,
     TopicNotFound,
     Unauthenticated,
@@ -37,6 +38,7 @@ class ErrorCode(StrEnum):
     TOO_SLOW = "too_slow"
     TOPIC_EXISTS = "topic_exists"
     POSITION_CONFLICT = "position_conflict"
+    STALE_CHECKPOINT = "stale_checkpoint"
     TOO_LARGE = "too_large"
     POSITION_OUT_OF_RANGE = "position_out_of_range"
     PARTLY_WRITTEN = "partly_written"
@@ -60,6 +62,7 @@ STATUSES = {
     ErrorCode.TOO_SLOW: 408,
     ErrorCode.TOPIC_EXISTS: 409,
     ErrorCode.POSITION_CONFLICT: 409,
+    ErrorCode.STALE_CHECKPOINT: 409,
     ErrorCode.TOO_LARGE: 413,
     ErrorCode.POSITION_OUT_OF_RANGE: 416,
     # 207 would pass for success, and a 5xx invites a blind retry of what was written.
@@ -126,6 +129,8 @@ def error_of(cause: Exception) -> Error:
     match cause:
         case Refusal():
             return error(cause.code)
+        case StaleCheckpoint():
+            return error(ErrorCode.STALE_CHECKPOINT)
         case TopicNotFound():
             return error(ErrorCode.TOPIC_NOT_FOUND, "over HTTP, GET and POST /v1/topics list and make topics")
         case GroupNotFound():

@@ -1,4 +1,4 @@
-"""Records as server-sent events. An event's id is its record's position."""
+"""Records as server-sent events. An event's id is the checkpoint that follows its record."""
 
 import re
 
@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...protocol.checkpoint import Checkpoint
 from ...protocol.errors import QuorumlogError
 from ...protocol.json_records import json_record
 from ...protocol.records import Record
@@ -42,12 +43,12 @@ def failure_response(request: Request, cause: Exception) -> Response:
 class EventStream(Response):
     """It closes the reader. Starlette's StreamingResponse wants an async generator, which could not when cancelled."""
 
-    def __init__(self, service: Service, reader: AsyncReader, first_id: int | None) -> None:
+    def __init__(self, service: Service, reader: AsyncReader, first_id: Checkpoint | None) -> None:
         self.status_code = 200
         self.init_headers(_HEADERS)
         self._service = service
         self._reader = reader
-        self._opening = _KEEP_ALIVE if first_id is None else b"id: %d\n\n" % first_id
+        self._opening = _KEEP_ALIVE if first_id is None else f"id: {first_id}\n\n".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunk, farewell = self._opening, b""
@@ -75,4 +76,4 @@ def _error_event(cause: Exception) -> bytes:
 
 
 def _event(record: Record) -> bytes:
-    return b"id: %d\ndata: %b\n\n" % (record.position, msgspec.json.encode(json_record(record)))
+    return b"id: %b\ndata: %b\n\n" % (str(Checkpoint._after(record)).encode(), msgspec.json.encode(json_record(record)))

@@ -1,8 +1,10 @@
 """The routes that show, reset and delete consumer groups."""
 
 from typing import Annotated
+from urllib.parse import quote
 
 from msgspec import Meta, Struct
+from starlette.responses import Response
 
 from ...protocol.cluster import Group, GroupStatus
 from ...protocol.limits import MAX_GROUP_CHARACTERS
@@ -43,10 +45,14 @@ async def show_positions(service: Service, at: InGroup) -> GroupPositions:
     return await group_positions(core.router, at.group, core.scheduler.new_deadline())
 
 
-async def reset_group(service: Service, at: InGroup, body: Reset) -> None:
+async def reset_group(service: Service, at: InGroup, body: Reset) -> Response:
     """Set where a group without members goes on from, making it if need be."""
     to = body.to if isinstance(body.to, int) else parse_place(body.to, "to")
-    await service.client.reset_group(at.group, body.topic, to=to, partition=body.partition)
+    reset = await service.client.reset_group(at.group, body.topic, to=to, partition=body.partition)
+    headers = {"quorumlog-group-created": "true"} if reset.created else {}
+    if reset.similar:
+        headers["quorumlog-similar-groups"] = ", ".join(quote(name, safe="") for name in reset.similar)
+    return Response(status_code=204, headers=headers)
 
 
 async def delete_group(service: Service, at: InGroup) -> None:

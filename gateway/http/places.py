@@ -6,15 +6,18 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from ...protocol.checkpoint import CHECKPOINT_PATTERN
 from ...protocol.places import Place, place_from_text
 from .operation import bad_request
 
 PlaceText = Annotated[
     str,
     Meta(
-        description="A position, earliest, latest, or an ISO 8601 time with its zone.",
+        description="A checkpoint, a position, earliest, latest, or an ISO 8601 time with its zone.",
         examples=["earliest", "latest", "0", "2026-03-01T09:30:00Z"],
-        extra_json_schema={"anyOf": [{"pattern": "^(earliest|latest|[0-9]{1,18})$"}, {"format": "date-time"}]},
+        extra_json_schema={
+            "anyOf": [{"pattern": f"^(earliest|latest|[0-9]{{1,18}}|{CHECKPOINT_PATTERN})$"}, {"format": "date-time"}]
+        },
     ),
 ]
 
@@ -25,5 +28,5 @@ def parse_place(text: str, name: str) -> Place:
         place = place_from_text(text.replace(" ", "+") if "T" in text else text)
         if not isinstance(place, datetime) or place.tzinfo is not None:
             return place
-    expected = "a position, earliest, latest or a time with its zone, such as 2026-03-01T09:30:00Z"
+    expected = "a checkpoint, a position, earliest, latest or a time with its zone, such as 2026-03-01T09:30:00Z"
     raise bad_request(f"{name} must be {expected}, not {text!r:.100}")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ...protocol.checkpoint import Checkpoint
 from ...protocol.errors import Rejected
 from ...protocol.json_records import Base64, JsonRecord, bytes_of, json_record
 from ...protocol.limits import MIB
@@ -21,7 +22,7 @@ from ...protocol.replies import Span
 from ...protocol.requests import Locate
 from ..client.readers import AsyncReader
 from ..client.routes import Route
-from ..client.selection import select, suits_new_topic
+from ..client.selection import check_topic, select, suits_new_topic
 from .errors import ErrorCode, Refusal, json_response
 from .events import EventStream, wants_events
 from .memory import PoolTurns
@@ -50,10 +51,11 @@ class ReadingPartition(Reading, kw_only=True):
 
 
 class Page(Struct):
-    """Pass `next` as `from` to go on. Only a page without records says that the end is reached."""
+    """Pass `checkpoint` as `from` to go on. Only a page without records says that the end is reached."""
 
     records: list[JsonRecord]
-    next: int
+    next: Annotated[int, Meta(description="The checkpoint's position.")]
+    checkpoint: str
 
 
 async def read_partition(service: Service, query: ReadingPartition, request: Request) -> Response:
@@ -70,9 +72,7 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
     streams = wants_events(request)
     place = parse_place(query.start, "from")
     if streams and (last_id := request.headers.get("last-event-id")):
-        if not re.fullmatch(r"-1|[0-9]{1,18}", last_id):
-            raise bad_request(f"Last-Event-ID must be the id of an event of this stream, not {last_id!r:.100}")
-        place = int(last_id) + 1
+        place = _place_after(last_id)
     try:
         key = bytes_of("key", query.key, query.key_base64)
     except ValueError as error:
@@ -81,9 +81,13 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
     # Nothing tells a reader's first request from its next, so none may make a topic that has been deleted.
     create = (streams or query.wait_s > 0) and suits_new_topic(place) and "last-event-id" not in request.headers
     route = Route((await service.locate(Locate(query.topic, create=create, unless_deleted=True))).topic, 0)
+    if isinstance(place, Checkpoint) and place.topic_id != route.topic.id:  # this broker may only be behind
+        route = Route((await service.locate(Locate(query.topic, fresh=True))).topic, 0)
+    if isinstance(place, Checkpoint):
+        check_topic(place, route.topic)
     partition = _partition_of(route, named_partition, key)
-    position = await _position_of(service, route, partition, place)
-    start: Place = "earliest" if place == "earliest" else position  # which follows a trim that comes in between
+    checkpoint = await _checkpoint_at(service, route, partition, place)
+    start: Place = "earliest" if place == "earliest" else checkpoint  # which follows a trim that comes in between
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
         core, selection = service.client._core, select(query.topic, partition, start, key, limit=limit, follow=follow)
@@ -93,11 +97,21 @@ async def _read(service: Service, query: Reading, named_partition: int | None, r
 
     if streams:
         # These places move, so a client that reconnects before its first record would miss some.
-        first_id = position - 1 if place == "latest" or isinstance(place, datetime) else None
+        first_id = checkpoint if place == "latest" or isinstance(place, datetime) else None
         return EventStream(service, await reader(query.limit or None, True).__aenter__(), first_id)
-    page = await _page(service, reader, position, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
+    page = await _page(service, reader, checkpoint, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
     page.headers["quorumlog-topic-id"] = route.topic.id
     return page
+
+
+def _place_after(event_id: str) -> Place:
+    """An event's position will do too, though nothing then shows whether it is of this topic."""
+    if re.fullmatch(r"-1|[0-9]{1,18}", event_id):
+        return int(event_id) + 1
+    try:
+        return Checkpoint(event_id)
+    except ValueError:
+        raise bad_request(f"Last-Event-ID must be the id of an event of this stream, not {event_id!r:.100}") from None
 
 
 def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
@@ -117,27 +131,26 @@ def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
     return named
 
 
-async def _position_of(service: Service, route: Route, partition: int, place: Place) -> int:
+async def _checkpoint_at(service: Service, route: Route, partition: int, place: Place) -> Checkpoint:
     """A reader does not say where it began, and a page without records must."""
-    if isinstance(place, int):
-        return place
     selection = select(route.topic.name, partition, place)
     span = await service.client._request(selection.positions_request(route.partition_id(partition)))
     assert isinstance(span, Span)
-    return selection.first_position(partition, span)[0]
+    return selection.checkpoint(route, {partition: span})
 
 
 async def _page(
-    service: Service, reader: Callable[[int, bool], AsyncReader], position: int, limit: int, wait_s: float
+    service: Service, reader: Callable[[int, bool], AsyncReader], checkpoint: Checkpoint, limit: int, wait_s: float
 ) -> Response:
     encoded: list[Raw] = []
     size_bytes = 0
+    last: Record | None = None
 
     def add(record: Record) -> bool:
         """False once the page is full."""
-        nonlocal position, size_bytes
+        nonlocal last, size_bytes
         encoded.append(Raw(msgspec.json.encode(json_record(record))))
-        position, size_bytes = record.position + 1, size_bytes + len(encoded[-1])
+        last, size_bytes = record, size_bytes + len(encoded[-1])
         return size_bytes < MAX_PAGE_BYTES
 
     async with reader(limit, False) as present:
@@ -148,7 +161,9 @@ async def _page(
         with service.wait(wait_s):
             async with reader(limit, True) as coming:
                 all(map(add, await anext(coming.batches())))
-    return json_response({"records": encoded, "next": position})
+    checkpoint = Checkpoint._after(last) if last else checkpoint
+    [position] = checkpoint.positions.values()
+    return json_response({"records": encoded, "next": position, "checkpoint": str(checkpoint)})
 
 
 OPERATIONS = [

@@ -8,6 +8,7 @@ import trio
 from ...partitions.doorbell import Doorbell
 from ...partitions.records.transcoding import MAX_INLINE_BYTES
 from ...protocol.batch import KAFKA_FORMAT, Envelope, body_of, read_columns
+from ...protocol.epochs import Cuts
 from ...protocol.ids import PartitionId
 from ...protocol.kafka_batch import placed
 from ...protocol.kafka_records import build_batch
@@ -36,12 +37,15 @@ class _Tail:
         self.end = -1  # until the leader has been asked
         self.current = False
         self.refusal: Refusal | None = None  # of the request that stood
+        self._cuts: Cuts = ()
         self._session = session
         self._news = news
         self._abandon: Abandon | None = None
 
     def note(self, span: Span | Fetched) -> None:
-        """A follower may have answered, and its range lags."""
+        """A follower may have answered, and its range lags. A forced recovery takes the range back."""
+        if span.cuts != self._cuts:
+            self._cuts, self.start, self.end = span.cuts, span.start, span.end
         self.start, self.end = max(self.start, span.start), max(self.end, span.end)
 
     def follow(self) -> None:

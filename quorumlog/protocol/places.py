@@ -4,7 +4,9 @@ import re
 from datetime import datetime
 from typing import Literal
 
-Place = int | datetime | Literal["earliest", "latest"]
+from .checkpoint import CHECKPOINT_PATTERN, Checkpoint
+
+Place = int | datetime | Checkpoint | Literal["earliest", "latest"]
 
 
 def place_from_text(text: str) -> Place:
@@ -13,4 +15,6 @@ def place_from_text(text: str) -> Place:
         return "earliest"
     if text == "latest":
         return "latest"
+    if re.fullmatch(CHECKPOINT_PATTERN, text):
+        return Checkpoint(text)
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else datetime.fromisoformat(text)

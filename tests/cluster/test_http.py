@@ -3,6 +3,7 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 from urllib.parse import quote, urlencode
 
 from quorumlog import Event
@@ -77,7 +78,7 @@ def test_binary_and_non_ascii_data_survive_every_route(cluster, client, web):
 
     expected = [it | {"partition": 0, "position": position} for position, it in enumerate(as_json * 2)]
     assert [(it.key, it.value, it.headers, it.timestamp) for it in client.read(topic)] == native * 2
-    assert web.get(records_path(topic)) == {"records": expected, "next": 8}
+    assert web.get(records_path(topic)) == {"records": expected, "next": 8, "checkpoint": ANY}
     with web.events(records_path(topic, "limit=8")) as blocks:
         assert [block["data"] for block in blocks if "data" in block] == expected
     assert list(map(json.loads, run("read", topic, "--json", server=cluster.address).stdout.splitlines())) == expected

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -35,7 +36,7 @@ def test_broker_says_which_partitions_were_written_and_stops_with_streams_open(t
                 assert next_record(blocks)["value"] == "c"
                 broker.terminate()
                 assert list(blocks) == []
-            assert json.load(poll.getresponse()) == {"records": [], "next": 2}
+            assert json.load(poll.getresponse()) == {"records": [], "next": 2, "checkpoint": ANY}
         assert broker.wait(PATIENCE_S) == 0
         assert b"Traceback" not in broker.stderr.read()
 

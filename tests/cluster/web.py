@@ -6,6 +6,7 @@ import json
 import socket
 from urllib.parse import urlsplit
 
+from quorumlog import Checkpoint
 from quorumlog.broker.local_cluster import free_ports
 from quorumlog.gateway.http.listener import HttpListener
 from quorumlog.gateway.monitor import Monitor
@@ -70,7 +71,7 @@ def blocks_of(lines):
 
 def next_record(blocks):
     block = next(block for block in blocks if "data" in block)
-    assert block["id"] == str(block["data"]["position"])
+    assert Checkpoint(block["id"]).positions == {block["data"]["partition"]: block["data"]["position"] + 1}
     return block["data"]
 
 

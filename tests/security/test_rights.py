@@ -50,6 +50,8 @@ async def test_knowing_an_id_gives_no_right(cluster, rig):
         *(requests.Fetch(partition, 0, 1000) for partition in (other, CATALOG, GROUPS)),
         requests.Append(other, b""),
         requests.Positions(other),
+        requests.ListSources(other),
+        requests.ForgetSources(other, ["outbox"]),
         requests.CreateTopic("orders", "1" * 32),
         requests.AlterTopic(own.topic_id, retention_ms=1),
         requests.DeleteTopic(own.topic_id),

@@ -24,14 +24,14 @@ def path(tmp_path):
 
 
 def record(position, value=b"v", key=None, headers=(), partition=0, timestamp=1):
-    return Record("orders", partition, position, timestamp, key, value, headers)
+    return Record("orders", partition, position, timestamp, key, value, headers, TOPIC.id)
 
 
 def export(path, *records, topic=TOPIC, name=None):
     """The positions from which it began."""
     with open_table(path, name or topic.name, topic, RANGES) as table:
-        began = dict(table.positions)
-        table.add(records)
+        began = table.checkpoint.positions
+        table.add([replace(it, incarnation=it.incarnation.replace(TOPIC.id, topic.id)) for it in records])
     return began
 
 
@@ -186,3 +186,14 @@ def test_name_that_sqlite_takes_for_no_file_is_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     export(Path(":memory:"), record(0))
     assert sql(tmp_path / ":memory:", "SELECT count(*) FROM orders") == [(1,)]
+
+
+def test_rows_that_a_forced_recovery_lost_make_way_and_are_kept(path):
+    export(path, record(0, b"kept"), record(1, b"lost"), record(5, b"other", partition=1))
+    sql(path, 'ALTER TABLE "quorumlog exports" DROP COLUMN epoch')  # as 0.1.0 made it
+    new = Record("orders", 0, 1, 1, None, b"new", (), f"{TOPIC.id}-77")
+    export(path, record(2, b"lost too"), new)
+    assert sql(path, "SELECT value FROM orders ORDER BY partition, position") == [("kept",), ("new",), ("other",)]
+    assert sql(path, 'SELECT position, value FROM "orders lost"') == [(1, "lost"), (2, "lost too")]
+    with open_table(path, "orders", TOPIC, RANGES) as table:
+        assert str(table.checkpoint) == f"{TOPIC.id}.0-2-77.1-6"

@@ -13,6 +13,7 @@ WORKLOADS = [
     (writes.produce, 0.35, 2.0),
     (conditions.race_for_position, 0.3, 1.5),
     (conditions.relay, 0.35, 0.9),
+    (conditions.forget, 0.2, 2.0),
     (reads.read, 0.7, 1.0),
     (reads.positions, 0.6, 0.7),
     (reads.follow, 0.4, 1.0),

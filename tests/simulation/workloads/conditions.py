@@ -1,11 +1,14 @@
 """Writers that race on a position or on a key's version, and relays that crash and resend under a source's name."""
 
+from contextlib import suppress
+
 import trio
 
 from quorumlog import OutcomeUnknown, PositionConflict, Unavailable
 from quorumlog.protocol.partitioner import partition_for_key
 
 from ..checks.conditions import Attempt
+from ..checks.violation import Violation
 from .streams import some_stream
 
 
@@ -35,6 +38,30 @@ async def relay(world, log):
             ):
                 return
             world.relayed[ledger, source] = row + 1
+
+
+async def forget(world, log):
+    """Each step has a source of its own, so that a request which arrives late cannot disturb another's."""
+    (topic, number), source = world.some_partition(), f"brief {world.random.getrandbits(64)}"
+
+    async def write(sequence):
+        return await _attempt(world, log, topic, number, partition=number, source=source, sequence=sequence)
+
+    async def check_listed():
+        sources = await log.sources(topic.name, partition=number)
+        listed = next((it.sequence for it in sources if it.name == source), None)
+        if listed != ledger.sources.get(source):
+            raise Violation("a source is listed until it is forgotten", f"{source} of {ledger.label} is at {listed}")
+
+    ledger = world.ledger(topic, number)
+    with suppress(Unavailable, OutcomeUnknown):
+        if await write(5):
+            await check_listed()
+            await log.forget_sources(topic.name, source)
+            ledger.sources.pop(source, None)
+            await check_listed()
+            world.cluster.trace.count("source forgotten")
+            await write(1)
 
 
 async def _race(world, topic, number, condition, count, **options):
