@@ -19,6 +19,7 @@ FAULTS = {
     processes.stop: 2,
     processes.pause: 3,
     processes.jump_wall_clock: 1,
+    processes.misdate_leader: 2,
     disks.crash_in_job: 3,
     disks.slow_disk: 1,
     disks.hang_job: 2,
@@ -44,6 +45,7 @@ _THEMES = [
     [ambushes.wake_deposed_leader],
     [disks.crash_in_job, disks.fail_operation, processes.crash_all],
     [rot.rot, processes.crash],
+    [processes.misdate_leader],
 ]
 
 

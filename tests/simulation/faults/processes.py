@@ -1,5 +1,10 @@
 """Faults of processes and their clocks."""
 
+from contextlib import suppress
+
+from quorumlog import OutcomeUnknown, Unavailable
+from quorumlog.protocol.ids import PartitionId
+
 _DAY_MS = 86_400_000
 
 
@@ -35,3 +40,22 @@ async def jump_wall_clock(world):
         await world.while_it_lasts()
         machine.wall_offset_ms = 0
         world.note("wall clock", machine.id, 0)
+
+
+async def misdate_leader(world):
+    """A leader's date is a month off for a while, and its topic has a retention of a week."""
+    if not world.clients:
+        return
+    topic, number = world.some_partition()
+    if topic.index_keys or not (leader := world.cluster.leader(PartitionId(topic.id, number))):
+        return
+    machine = world.cluster[leader]
+    machine.wall_offset_ms = world.random.choice([-30, 30]) * _DAY_MS
+    world.note("wall clock", machine.id, machine.wall_offset_ms)
+    world.expiring.add(topic.name)
+    try:
+        with suppress(Unavailable, OutcomeUnknown):
+            await world.clients[0].alter_topic(topic.name, retention_ms=7 * _DAY_MS, retention_bytes=0)
+        await world.while_it_lasts()
+    finally:
+        machine.wall_offset_ms = 0

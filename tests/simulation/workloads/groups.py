@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import trio
 
-from quorumlog import GroupNotFound, OutcomeUnknown, PartitionLost, PositionOutOfRange, Unavailable
+from quorumlog import GroupNotFound, OutcomeUnknown, PartitionLost, PositionOutOfRange, Rejected, Unavailable
 from quorumlog.partitions.doorbell import Doorbell
 
 from ..checks.member import MemberWatch
@@ -92,6 +92,10 @@ async def _belong(world, log, session_s, on_handed=lambda: None):
                 await _consume(world, consumer, watch, on_handed, commit_chance=0.1 if auto_commit else 0.6)
         world.cluster.trace.count("member left")
     except (Unavailable, OutcomeUnknown):
+        world.cluster.trace.count("member gave up")
+    except Rejected as error:
+        if "since a producer failed" not in str(error):  # other workloads' producers share its client
+            raise
         world.cluster.trace.count("member gave up")
     except PositionOutOfRange as error:
         if skip_expired or not any(
