@@ -22,6 +22,9 @@ from ..peers.mesh import Mesh
 from ..peers.wire import ReplicaStatus, StatusQuery, StatusReply
 from .diagnosis import diagnose
 
+_START_S = 3.0
+_POLL_S = 0.05
+
 _Answers = dict[int, StatusReply]
 _Reports = dict[PartitionId, dict[int, ReplicaStatus]]  # and by broker
 
@@ -45,6 +48,7 @@ class Surveyor:
         self._clock = host.clock
         self._problems = host.problems
         self._patience_s = patience_s
+        self._awaited_until_s: dict[PartitionId, float] = {}  # empty partitions that were last seen out of sync
         mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query))
 
     def survey(self, respond: Respond) -> None:
@@ -72,7 +76,11 @@ class Surveyor:
         def answered(answers: _Answers, _: bool) -> None:
             with confined(respond):
                 reports, brokers = _by_partition(answers), self._directory.describe(self._directory.alive())
-                respond(Layout(self._cluster_id, brokers, [self._lay_out(topic, reports) for topic in topics]))
+                layouts = [self._lay_out(topic, reports) for topic in topics]
+                if sum(self._is_starting(*each, reports) for each in zip(topics, layouts, strict=True)):
+                    self._clock.call_at(self._clock.now() + _POLL_S, partial(self.layout, names, respond))
+                else:
+                    respond(Layout(self._cluster_id, brokers, layouts))
 
         if partitions := [partition for topic in topics for partition, _ in topic.partitions()]:
             query = partial(StatusQuery, partitions=partitions)
@@ -90,6 +98,20 @@ class Surveyor:
             layout.in_sync.append([broker for broker in replicas if broker in in_sync])
             layout.offline.append([broker for broker in replicas if broker not in (leader, *reports[partition])])
         return layout
+
+    def _is_starting(self, topic: TopicEntry, layout: TopicLayout, reports: _Reports) -> bool:
+        """Whether to wait a moment for its replicas. Kafka's clients expect a new topic to be wholly in sync."""
+        now_s, starting, alive = self._clock.now(), False, set(self._directory.alive())
+        for (partition, _), replicas, in_sync in zip(topic.partitions(), layout.replicas, layout.in_sync, strict=True):
+            if (
+                in_sync == replicas
+                or not alive.issuperset(replicas)
+                or any(it.end for it in reports[partition].values())
+            ):
+                self._awaited_until_s.pop(partition, None)
+            else:
+                starting |= now_s < self._awaited_until_s.setdefault(partition, now_s + _START_S)
+        return starting
 
     def _own_reply(self, query: StatusQuery) -> StatusReply:
         if query.partitions is not None:

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from quorumlog.gateway.kafka.metadata import metadata
+from quorumlog.protocol.ids import CATALOG
 from tests.simulation.cluster import simulated
 from tests.simulation.network import address_of
 from tests.simulation.raw import Raw
@@ -50,3 +51,17 @@ async def test_replica_that_lags_is_not_in_sync_and_one_that_is_down_is_offline(
         cluster[leader].kill()
         await trio.sleep(5)
         assert await replicas_at(cluster, other) == (set(), {leader, slow})
+
+
+@simulated()
+async def test_new_topic_is_waited_for_but_not_for_long(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        assert await replicas_at(cluster, cluster.leader(CATALOG)) == ({1, 2, 3}, set())
+        await log.delete_topic("t")
+        slow, other = set(cluster.brokers) - {cluster.leader(CATALOG)}
+        cluster[slow].hangs_s = [60] * 50
+        await log.create_topic("t")
+        await trio.sleep(5)
+        with trio.fail_after(10):
+            assert slow not in (await replicas_at(cluster, other))[0]
