@@ -234,7 +234,8 @@ class RecordSequencer:
             if options.sequence <= state.sources.get(options.source, -1):
                 return Kind.DUPLICATE, ""
             if options.source not in state.sources and len(state.sources) >= MAX_SOURCES:
-                raise Rejected(f"the partition has {MAX_SOURCES:,} sources, which is the limit, and they never expire")
+                cure = "`quorumlog source forget` removes those that are no longer used"
+                raise Rejected(f"the partition has {MAX_SOURCES:,} sources, which is the limit: {cure}")
         if options.expected_position not in (None, state.end_position):
             return Kind.CONFLICT, str(state.end_position)
         if options.key is not None:
