@@ -63,13 +63,15 @@ class RollbackGuard:
     async def run(self, clock: Clock, timeout_s: float) -> None:
         """Advances the count of commits as time passes, so that a copy of a running broker falls behind it."""
         storage = self._storage
-        advanced_at_s, log_changes = clock.now(), storage.log_changes
+        idle_timeouts, log_changes = 0, storage.log_changes
         while True:
             with clock.move_on_after(timeout_s):
-                await self._save_soon.wait()
-            interval_s = timeout_s if storage.log_changes != log_changes else _IDLE_TIMEOUTS * timeout_s
-            if clock.now() - advanced_at_s >= interval_s:
-                advanced_at_s, log_changes = clock.now(), storage.log_changes
+                while True:
+                    await self._save_soon.wait()
+                    await self.save_sightings()
+            idle_timeouts += 1
+            if storage.log_changes != log_changes or idle_timeouts == _IDLE_TIMEOUTS:
+                idle_timeouts, log_changes = 0, storage.log_changes
                 await storage.save_progress(tuple(self._sightings.values()))
                 self._announce()
                 self._drop_acknowledgements_of_deleted_replicas()
@@ -91,7 +93,7 @@ class RollbackGuard:
         session.send(Advanced(self._storage.progress))
         sightings = [seen for seen in self._sightings.values() if seen.broker == peer]
         acknowledgements = list(map(_acknowledgement, self._received[peer].values()))
-        session.send(Recollection(sightings, acknowledgements, self._log_ends(peer)))
+        session.send(Recollection(sightings, acknowledgements, self._log_ends()))
 
     def peer_lost(self, peer: int) -> None:
         self._sessions.pop(peer, None)
@@ -141,14 +143,13 @@ class RollbackGuard:
         for session in self._sessions.values():
             session.send(Advanced(self._storage.progress))
 
-    def _log_ends(self, peer: int) -> list[LogEnd]:
-        """Of the replicas here that could win the peer's vote."""
+    def _log_ends(self) -> list[LogEnd]:
+        """Of the replicas here that could win an election. They may all be waiting to start, as the peer's are."""
         ends = []
-        for partition, supervisor in self._replicas.items():
-            if (running := supervisor.running) and may_stand(running.raft.state):
-                log = running.raft.log
-                if any(member.broker == peer for member in log.configuration.members):
-                    ends.append(LogEnd(partition, log.last_term, log.last_index))
+        for partition, mark in self._storage.marks().items():
+            running = (supervisor := self._replicas.get(partition)) and supervisor.running
+            if not running or may_stand(running.raft.state):
+                ends.append(LogEnd(partition, mark.last_term, mark.last_index))
         return ends
 
     def _drop_acknowledgements_of_deleted_replicas(self) -> None:

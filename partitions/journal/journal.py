@@ -138,7 +138,7 @@ class Journal:
         if self._sidecars_due:
             self._save_sidecars()
         self._commit_index = max(self._commit_index, min(commit_index, self._last_index))
-        mark = Mark(self._start_index, self._last_index, self._commit_index)
+        mark = Mark(self._start_index, self._last_index, self._commit_index, self._segments[-1].last_term)
         if mark != self._slot.mark:
             self._slot.write(mark)
         self._writable = True

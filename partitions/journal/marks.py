@@ -17,7 +17,7 @@ from .errors import Forgotten, StorageError, disk_failure
 from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
 from .metastore import ReplicaRow
 
-_FIELDS = struct.Struct("<QQQQQQ12x")  # sequence, incarnation, the mark, and the count of truncations
+_FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the mark, and the count of truncations
 _COMMITS = struct.Struct("<Q")  # of the metastore. It lies in the header's padding.
 _COMMITS_OFFSET = 32
 _COPIES = (0, 1, 2)
@@ -31,6 +31,7 @@ class Mark(Struct, frozen=True, gc=False):
     start_index: int  # files before it may be deleted, and files after it must be there
     last_index: int
     commit_index: int
+    last_term: int = 0  # of the entry at `last_index`, if that is known
 
 
 class MarkSlot:
@@ -179,5 +180,5 @@ def _offset(slot: int, copy: int) -> int:
 
 
 def _encode(sequence: int, incarnation: int, mark: Mark, truncations: int = 0) -> bytes:
-    indexes = mark.start_index, mark.last_index, mark.commit_index
+    indexes = mark.start_index, mark.last_index, mark.commit_index, mark.last_term
     return with_checksum(_FIELDS.pack(sequence, incarnation, *indexes, truncations))

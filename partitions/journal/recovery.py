@@ -91,7 +91,8 @@ class Recovery:
         directory.remove_before(start_index)
         self._repair_end(newest.index)
         # The tail is durable now, and the replica is about to acknowledge it.
-        mark = Mark(start_index, self._segments[-1].end.index - 1, mark.commit_index)
+        last = self._segments[-1]
+        mark = Mark(start_index, last.end.index - 1, mark.commit_index, last.last_term)
         if mark != self._slot.mark:
             self._slot.write(mark)
 

@@ -70,6 +70,11 @@ class Segment:
         self.size_is_known = True  # not if its last entries are lost, since the file may have been cut short
 
     @property
+    def last_term(self) -> int:
+        """0 if it is empty."""
+        return self.terms[-1].term if self.terms else 0
+
+    @property
     def empty(self) -> bool:
         return self.end.index == self.first_index
 

@@ -18,7 +18,7 @@ from ..clock import Clock
 from ..disk import Disk, run_job
 from ..raft.entries import Entry, Member, Snapshot
 from .directory import ReplicaDirectory
-from .errors import Damaged, StorageError, disk_failure
+from .errors import Damaged, Forgotten, StorageError, disk_failure
 from .file_cache import FileCache
 from .incarnations import version_on
 from .journal import Journal, Recovered
@@ -222,6 +222,15 @@ class Storage:
         """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
         directory = self._shelf.directory(name_of(row))
         return Recovery(directory, self._sidecars, self._marks.slot(row), lost).run(restore, replay)
+
+    def marks(self) -> dict[PartitionId, Mark]:
+        """Of each replica that has one, whether or not its journal is open."""
+        found = {}
+        for row in self.replicas.values():
+            with suppress(Forgotten):
+                if not row.retired:
+                    found[row.partition] = self._marks.slot(row).mark
+        return found
 
     def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Mark]:
         """To read from, whether or not its journal is open."""

@@ -14,6 +14,7 @@ from tests.simulation.faults import wipes
 from tests.simulation.faults.rollbacks import Copy
 
 from .changes import at_rest, values
+from .test_rescue import recover
 
 thorough = pytest.mark.thorough
 
@@ -81,7 +82,7 @@ async def test_peer_that_missed_the_records_and_was_restarted_still_knows(cluste
 async def test_copy_of_an_idle_broker_falls_behind_within_a_minute(cluster):
     await trio.sleep(5)
     copy = Copy(cluster[2])
-    await trio.sleep(63)
+    await trio.sleep(62)
     copy.put_back(cluster)
     await rejoins(cluster, 2)
 
@@ -105,7 +106,7 @@ async def test_copy_waits_for_the_peer_that_knows_though_another_answers_first(c
         cluster[3].kill()
         copy = Copy(cluster[2])
         await writer.write()
-        await trio.sleep(2 * cluster.timeout_s)
+        await trio.sleep(3 * cluster.timeout_s)  # one for broker 2 to advance, and one for broker 1 to save that
         cluster[1].kill()
         copy.put_back(cluster)
         cluster[3].start()
@@ -160,6 +161,8 @@ async def test_records_that_nobody_could_vouch_for_are_set_aside_when_their_hold
     [holder] = [path for path, data in cluster[1].disk.files().items() if b"lost" in data]
     assert holder.parent.suffix == ".aside"
     async with cluster.client() as log:
+        if cluster.leader(cluster.partition_id("t")) is None:  # both were set aside before either had been replaced
+            await recover(log)
         assert await values(log) == [b"successor"]
 
 
@@ -230,6 +233,29 @@ async def test_leader_that_lost_a_tail_helps_nobody_win_without_it_while_the_fol
             cluster[1].start()
             await log.append("t", b"next")
         assert await values(log) == [b"kept", b"next"]
+
+
+@simulated(raft=CALM, refereed=False)
+async def test_copy_that_no_peer_can_tell_helps_nobody_win_against_a_longer_log_that_is_still_being_opened(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        await trio.sleep(3)
+        cluster[3].kill()
+        await trio.sleep(3)
+        copy = Copy(cluster[2])
+        with patch.object(RollbackGuard, "_announce"):
+            await log.append("t", b"kept")
+        cluster[1].kill()
+        copy.put_back(cluster)
+    cluster[1].disk_latency_s = 0.2
+    cluster[1].start()
+    await cluster.until(lambda: cluster[1].node)
+    cluster[1].hangs_s = [3] * 4
+    cluster[2].start()
+    cluster[3].start()
+    async with cluster.client() as log:
+        assert await values(log) == [b"kept"]
+    assert not cluster.trace.counts["rollback detected"]
 
 
 @pytest.mark.parametrize(
