@@ -14,7 +14,7 @@ from ...protocol.ids import PartitionId
 from ...protocol.limits import MAX_TOPIC_PARTITIONS
 from ...protocol.replies import Code, Failure, Reply, Respond, Summary
 from ...protocol.requests import AlterTopic, Request, Summarize
-from ..groups.state import GroupsState
+from ..groups.state import GroupsState, may_hold
 from ..system import SystemPartition
 from .catalog import Catalog
 from .model import TopicEntry
@@ -69,7 +69,7 @@ class Growth:
         for tries_left in reversed(range(_CATCH_UP_TRIES)):
             if isinstance(ranges := await self._ranges(topic), Failure):
                 return ranges
-            if isinstance(lags := await self._lags(ranges), Failure):
+            if isinstance(lags := await self._lags(topic, ranges), Failure):
                 return lags
             if not lags:
                 return None
@@ -107,7 +107,7 @@ class Growth:
                 ranges[partition] = range(reply.start, reply.end)
         return ranges
 
-    async def _lags(self, ranges: dict[PartitionId, range]) -> dict[str, int] | Failure:
+    async def _lags(self, topic: TopicEntry, ranges: dict[PartitionId, range]) -> dict[str, int] | Failure:
         """Of the groups that have one."""
         current = _Awaited[bool]()
         self._groups.confirm(current.set)
@@ -115,7 +115,8 @@ class Growth:
             return Failure(Code.UNAVAILABLE, f"{self._groups.label} has no leader, so the groups' lag is not known")
         lags = {}
         for name, group in self._groups.state.groups.items():
-            if not group.positions.keys().isdisjoint(ranges.keys()):
+            reads = may_hold(group.generation.kind, group.generation.members, topic.id, topic.name)
+            if reads or not group.positions.keys().isdisjoint(ranges.keys()):
                 lags[name] = sum(group.lag(partition, held.start, held.stop) for partition, held in ranges.items())
         return {name: lag for name, lag in lags.items() if lag}
 

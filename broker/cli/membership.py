@@ -123,7 +123,7 @@ def force_recover(target: Target, yes: Yes = False, dry_run: DryRun = False) -> 
     if accepted == ForceRecover():
         tell("every partition has its majority, so nothing was changed; `cluster remove` takes out a dead broker")
     else:
-        tell("recovered: restart the clients, and check the groups' positions; new brokers get replicas as they join")
+        tell("recovered: groups go on from where each log was cut, and new brokers get replicas as they join")
 
 
 def _stake(loss: Loss) -> tuple[str, str]:

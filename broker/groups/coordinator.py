@@ -107,7 +107,7 @@ class Coordinator:
         topic = self._catalog.state.topics.get(partition.topic_id)
         for group in list(self._groups.values()):
             has_position = partition in self.store.state.group(group.name).positions
-            if has_position or group.may_hold(partition, topic.name if topic else None):
+            if has_position or group.may_hold(partition.topic_id, topic.name if topic else None):
                 group.remove(*group.members)
         self.store.take_report(Rewind(partition, cuts))
 

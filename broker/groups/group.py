@@ -13,13 +13,11 @@ from msgspec.structs import replace
 from ...partitions.clock import Alarm, Clock
 from ...partitions.proposals import no_leader
 from ...protocol.groups import Lineage, MemberView, Offer, Phase, Share
-from ...protocol.ids import PartitionId
-from ...protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
 from ...protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS
 from ...protocol.replies import Abandon, Assigned, Code, Done, Failure, Joined, Reply, Respond
 from ...protocol.requests import GroupHeartbeat, JoinGroup, SyncGroup
 from ..system import SystemPartition
-from .state import Generation, GroupsState, MemberEntry, SetGeneration, stale_generation, unknown_member
+from .state import Generation, GroupsState, MemberEntry, SetGeneration, may_hold, stale_generation, unknown_member
 
 
 class _Member:
@@ -126,12 +124,8 @@ class Group:
             self._rebalance()
             self._finish_joining()
 
-    def may_hold(self, partition: PartitionId, topic: str | None) -> bool:
-        """Whether a member has been given the partition. `topic` is its topic's name, if that is known."""
-        shares = [member.entry.share for member in self.members.values() if member.entry.share]
-        if self.kind == KAFKA_CONSUMER:
-            return any(topic in (name, None) for share in shares for name, _ in assigned_partitions(share.data))
-        return any(share.partitions is None or partition in share.partitions for share in shares)
+    def may_hold(self, topic_id: str, topic: str | None) -> bool:
+        return may_hold(self.kind, [member.entry for member in self.members.values()], topic_id, topic)
 
     def views(self) -> list[MemberView]:
         return [

@@ -12,6 +12,7 @@ from ...partitions.state_machine import decode_versioned, encode_versioned
 from ...protocol.epochs import Cuts, current_epoch, resume_at
 from ...protocol.groups import Offer, SavedPosition, Share
 from ...protocol.ids import PartitionId
+from ...protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
 from ...protocol.limits import MAX_GROUP_POSITIONS, MAX_GROUPS
 from ...protocol.replies import Code, Done, Failure, Reply
 from ..system import SystemMachine
@@ -186,6 +187,14 @@ class GroupsMachine(SystemMachine[GroupsState]):
 
     def execute(self, command: bytes) -> Reply:
         return self.state.execute(decode_versioned(command, _COMMAND, "a command for the groups"))
+
+
+def may_hold(kind: str, members: list[MemberEntry], topic_id: str, topic: str | None) -> bool:
+    """Whether one of a group's members has been given a partition of the topic. Its name may not be known."""
+    shares = [member.share for member in members if member.share]
+    if kind == KAFKA_CONSUMER:
+        return any(topic in (name, None) for share in shares for name, _ in assigned_partitions(share.data))
+    return any(it.partitions is None or topic_id in {held.topic_id for held in it.partitions} for it in shares)
 
 
 def has_members(group: str) -> Failure:

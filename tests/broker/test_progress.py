@@ -9,8 +9,10 @@ import trio
 from quorumlog import Checkpoint, GroupNotFound, GroupReset, Rejected, Source, StaleCheckpoint
 from quorumlog.broker.monitoring.metrics import samples_of
 from quorumlog.gateway.metrics import Metric
+from quorumlog.protocol.groups import Offer, Share
 from quorumlog.protocol.partitioner import partition_for_key
 from quorumlog.protocol.records import Record
+from quorumlog.protocol.requests import JoinGroup, SyncGroup
 from tests.failures.support import CALM
 from tests.simulation.cluster import simulated
 
@@ -160,6 +162,17 @@ async def test_topic_gains_no_partitions_while_a_group_lags(cluster):
             await log.alter_topic("t", partitions=2)
         await log.append("t", b"new", key=MOVES)
         assert (await log.alter_topic("t", partitions=3, force=True)).partitions == 3
+
+
+@lone
+async def test_group_that_has_yet_to_commit_lags_too(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        await log.append("t", b"old", key=MOVES)
+        joined = await log._request(JoinGroup("g", "m", 0, "any", [Offer("p", b"")], 60_000, 60_000))
+        await log._request(SyncGroup("g", "m", joined.generation, [Share("m", [cluster.partition_id("t")])]))
+        with pytest.raises(Rejected, match="group g has a lag of 1"):
+            await log.alter_topic("t", partitions=2)
 
 
 @pytest.mark.parametrize(("idle_s", "options"), [(0, {"source": "outbox", "sequence": 1}), (5, {})])

@@ -36,3 +36,22 @@ def test_backup_is_not_finished_across_a_forced_recovery(tmp_path):
         assert archive.manifest_if_any() is None
         [saved] = Backup(Remote(log), archive, recover_once).take(prune=False).manifest.topics[1].partitions
         assert (saved.end, saved.files[-1].end, saved.sources) == (2, 2, {})
+
+
+@pytest.mark.thorough
+def test_group_is_not_saved_past_records_that_took_the_place_of_lost_ones(tmp_path):
+    class Recovering(Remote):
+        def summaries(self, topic):
+            """The groups have been read by now."""
+            cluster.kill(3)
+            wait_until(lambda: not log.status().brokers[2].alive)
+            call("cluster", "force-recover", "--yes", server=cluster.address_of(1))
+            log.append_batch("t", [b"new", b"newer"])
+            return super().summaries(topic)
+
+    with LocalCluster(3) as cluster, connect(cluster.address_of(1)) as log, writing(tmp_path / "backup") as archive:
+        Remote(log).ask(MoveReplicas(PartitionId(log.create_topic("t", replicas=1).id, 0), [3]), Done)
+        log.append("t", b"lost")
+        log.reset_group("g", "t", to="latest")
+        [topic] = Backup(Recovering(log), archive, lambda *_: None).take(prune=False).manifest.topics
+        assert (topic.partitions[0].end, topic.groups["g"][0].position) == (2, 0)
