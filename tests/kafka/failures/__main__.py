@@ -54,7 +54,7 @@ def running(kind, libraries, address):
 def check_reset(kafka, log):
     prepare(log)
     for partitions in (1, 3):
-        log.alter_topic("t", partitions=partitions)
+        log.alter_topic("t", partitions=partitions, force=True)
         kafka.reset_to_latest()
         assert saved_positions(log, "g") == [20, 0, 0][:partitions]
         kafka.reset_to_earliest()

@@ -19,9 +19,9 @@ ADMIN = {
     "retention": (["DescribeConfigs"], "-1"),
     "commit": (["OffsetCommit"], None),
     "alter": (["AlterConfigs", "IncrementalAlterConfigs"], None),
-    "grow": (["CreatePartitions"], None),
     "create": (["CreateTopics"], None),
     "delete_group": (["DeleteGroups"], None),
+    "grow": (["CreatePartitions"], None),  # once no group lags on the topic
     "delete_topic": (["DeleteTopics"], None),
 }
 
