@@ -1,7 +1,7 @@
 """Keeps the replicas on this broker in step with the catalog: makes, runs, configures and deletes them."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,8 @@ from ..protocol.cluster import TopicSettings
 from ..protocol.ids import SYSTEM, PartitionId
 from ..protocol.validation import EntryValidator
 from .catalog.catalog import Catalog
-from .catalog.model import NoteLost, Placement, TopicEntry
+from .catalog.changes import Changes
+from .catalog.model import NoteLost, Placement
 from .catalog.placement import leader_order
 from .system import NOTHING, founding_snapshot
 
@@ -48,7 +49,8 @@ class Replicas:
     ) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordPartition]] = {}
         self.on_change: Callable[[PartitionId], None] = lambda _: None
-        self.on_closed: Callable[[], None] = lambda: None
+        # For the partitions whose placement has changed, or whose replica here has been made or closed.
+        self.on_review: Callable[[Iterable[PartitionId]], None] = lambda _: None
         self.append_refusal: str | None = None
         self._host = host
         self._catalog = catalog
@@ -57,7 +59,11 @@ class Replicas:
         self._addressable = addressable
         self._doorbell = Doorbell()
         self._creation_due = Doorbell()
-        self._retry = Timer(host.clock, lambda _: self._doorbell.ring())
+        self._changes = Changes()
+        self._circumstances: object = None  # what bears on every partition, as of the last review
+        self._to_review: dict[PartitionId, None] = {}
+        self._to_create: dict[PartitionId, None] = {}  # those that may be missing
+        self._retry = Timer(host.clock, lambda _: self._review_all())
         self._step = partial(host.confinement.step, on_failure=self._retry_later)
         self._frozen = False
         self._allowance = allowance
@@ -84,10 +90,10 @@ class Replicas:
         pending = (self._missing(*pair) or self._may_start(*pair) for pair in self._placements())
         return not self._closing and not self._to_salvage and not any(pending)
 
-    def lost(self) -> list[NoteLost]:
+    def lost(self, among: Iterable[PartitionId] | None = None) -> list[NoteLost]:
         """The members that the catalog still counts on, and that this broker has retired."""
         storage = self._host.storage
-        own = ((it, placement, self._member(placement)) for it, placement in self._placements())
+        own = ((it, placement, self._member(placement)) for it, placement in self._placements(among))
         return [
             NoteLost(partition, member)
             for partition, placement, member in own
@@ -97,7 +103,7 @@ class Replicas:
     def forget(self, partition: PartitionId) -> None:
         """Set a replica that cannot start aside, as if it had lost what it promised."""
         self.hosted[partition].forgotten = Forgotten("it has been given up")
-        self._doorbell.ring()
+        self._review(partition)
 
     def salvage(self, copy: Aside) -> None:
         self._to_salvage.append(copy)
@@ -109,33 +115,55 @@ class Replicas:
             tasks.start_soon(self._keep_creating)
             while True:
                 await self._doorbell.wait()
-                with self._step("closing replicas"):
-                    self._close_unwanted(tasks)
-                for topic in self._catalog.state.topics.values():
-                    with self._step(f"starting the replicas of {topic.name}"):
-                        self._start_and_configure(topic, tasks)
-                self._creation_due.ring()
+                with self._step("following the catalog"):
+                    self._follow_catalog(tasks)
+
+    def _follow_catalog(self, tasks: trio.Nursery) -> None:
+        state, storage = self._catalog.state, self._host.storage
+        due, self._to_review = [*self._changes.take(state.topics), *self._to_review], {}
+        circumstances = state, dict(state.brokers), len(state.deleted), storage.identity.fenced
+        if circumstances != self._circumstances:
+            self._circumstances = circumstances
+            due += [*storage.replicas, *(partition for partition, _ in self._placements())]
+        due = [partition for partition in dict.fromkeys(due) if partition not in SYSTEM]
+        self.on_review(due)
+        with self._step("closing replicas"):
+            self._close_unwanted(due, tasks)
+        for partition, placement in self._placements(due):
+            label = f"{state.name_of(partition)}/{partition.number}"
+            with self._step(f"starting or configuring {label}"):
+                if running := self.running(partition):
+                    self._configure(running)
+                elif self._may_start(partition, placement) and not self._frozen:
+                    self._start(partition, label, tasks)
+        self._to_create.update(dict.fromkeys(due))
+        self._creation_due.ring()
+
+    def _review(self, *partitions: PartitionId) -> None:
+        self._to_review.update(dict.fromkeys(partitions))
+        self._doorbell.ring()
+
+    def _review_all(self) -> None:
+        self._circumstances = None
+        self._doorbell.ring()
 
     def _retry_later(self) -> None:
         self._retry.ring_by(self._host.clock.now() + self._settings.election_timeout_s)
 
-    def _placements(self) -> list[tuple[PartitionId, Placement]]:
-        return [pair for topic in self._catalog.state.topics.values() for pair in topic.partitions()]
+    def _placements(self, among: Iterable[PartitionId] | None = None) -> list[tuple[PartitionId, Placement]]:
+        state = self._catalog.state
+        if among is None:
+            return [pair for topic in state.topics.values() for pair in topic.partitions()]
+        return [(partition, placement) for partition in among if (placement := state.placement(partition))]
 
-    def _start_and_configure(self, topic: TopicEntry, tasks: trio.Nursery) -> None:
-        pause_s = self._settings.election_timeout_s
-        for partition, placement in topic.partitions():
-            if running := self.running(partition):
-                self._configure(running)
-            elif self._may_start(partition, placement) and not self._frozen:
-                label = f"{topic.name}/{partition.number}"
-                shape = topic.settings.index_keys, len(topic.placements)
-                machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
-                supervisor = Supervisor(
-                    self._host, partition, label, machine, self._build, pause_s, self._doorbell.ring
-                )
-                self.hosted[partition] = self._addressable[partition] = supervisor
-                tasks.start_soon(supervisor.run)
+    def _start(self, partition: PartitionId, label: str, tasks: trio.Nursery) -> None:
+        topic, pause_s = self._catalog.state.topics[partition.topic_id], self._settings.election_timeout_s
+        shape = topic.settings.index_keys, len(topic.placements)
+        machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
+        on_forgotten = partial(self._review, partition)
+        supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s, on_forgotten)
+        self.hosted[partition] = self._addressable[partition] = supervisor
+        tasks.start_soon(supervisor.run)
 
     def _member(self, placement: Placement) -> Member | None:
         identity = self._host.storage.identity
@@ -170,7 +198,7 @@ class Replicas:
             partition.configure(state.topics[partition.id.topic_id].settings)
             partition.set_priorities(leader_order(placement, state.brokers))
 
-    def _close_unwanted(self, tasks: trio.Nursery) -> None:
+    def _close_unwanted(self, due: list[PartitionId], tasks: trio.Nursery) -> None:
         storage = self._host.storage
 
         def close(partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
@@ -178,7 +206,7 @@ class Replicas:
                 self._closing.update(partitions)
                 tasks.start_soon(self._close, partitions, then)
 
-        rows = [row for row in storage.replicas.values() if row.partition not in self._closing]
+        rows = [row for it in due if (row := storage.replicas.get(it)) and it not in self._closing]
         kept = [row.partition for row in rows if self._must_be_set_aside(row)]
         close(kept, partial(storage.retire_replicas, kept, keep_files=True))
         surplus = [row.partition for row in rows if row.partition not in self._closing and self._is_surplus(row)]
@@ -196,8 +224,7 @@ class Replicas:
             del self.hosted[supervisor.id], self._addressable[supervisor.id]
         await self._attempt(then)
         self._closing.difference_update(partitions)
-        self._doorbell.ring()
-        self.on_closed()
+        self._review(*partitions)
 
     async def _attempt(self, step: Callable[[], Awaitable[object]]) -> None:
         with self._step("making or deleting the files of replicas"):
@@ -241,9 +268,10 @@ class Replicas:
         while True:
             await self._creation_due.wait()
             with self._step("making replicas"):
-                if missing := [new for pair in self._placements() if (new := self._missing(*pair))]:
+                due, self._to_create = self._to_create, {}
+                if missing := [new for pair in self._placements(due) if (new := self._missing(*pair))]:
                     await self._attempt(partial(self._host.storage.create_replicas, missing))
-                    self._doorbell.ring()
+                    self._review(*(new.partition for new in missing))
 
     def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
         storage = self._host.storage

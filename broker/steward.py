@@ -54,9 +54,9 @@ class Steward:
         self._retry_s = 0.0
         self._roles: object = None
         self._planned_revision = -1
-        self._surveyed: object = None  # the state and revision of the catalog that the next two were found in
+        self._to_survey: dict[PartitionId, None] = {}  # those that may have entered or left the next two
         self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
-        self._lost: list[NoteLost] = []
+        self._lost: dict[PartitionId, NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
         self._all_due = True
         catalog.watchers.append(self._wake_for_all)
@@ -64,7 +64,7 @@ class Steward:
             each.watchers.append(self._system_changed)
         mesh.on_presence = self._wake_for_all
         mesh.placement = lambda partition: catalog.state.placement(partition)
-        replicas.on_change, replicas.on_closed = self._partition_changed, self._replica_closed
+        replicas.on_change, replicas.on_review = self._partition_changed, self._reviewed
         mesh.handlers[ToController] = lambda _, frame: catalog.take_report(frame.report)
 
     async def run(self, settings: RaftSettings) -> None:
@@ -99,8 +99,8 @@ class Steward:
             self._changed[partition] = None
             self._doorbell.ring()
 
-    def _replica_closed(self) -> None:
-        self._surveyed = None
+    def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
+        self._to_survey.update(dict.fromkeys(partitions))
         self._wake_for_all()
 
     def _wake_for_all(self) -> None:
@@ -120,7 +120,6 @@ class Steward:
                         running.enforce_retention()
 
     def _do_duties(self) -> None:
-        """Only a change to the catalog, or a replica's end, costs a look at every partition."""
         state, all_due, changed = self._catalog.state, self._all_due, self._changed
         self._all_due, self._changed = False, {}
         with self._step("enrolling brokers and planning moves"):
@@ -131,9 +130,8 @@ class Steward:
             if (replica := each.supervisor.running) and replica.raft.leading:
                 with self._step(f"moving {each.label}"):
                     self._move(replica, placement)
-        if self._surveyed != (state, state.revision):
-            self._survey()
-        for loss in self._lost if all_due else ():
+        self._survey()
+        for loss in self._lost.values() if all_due else ():
             self._report(loss)
         self._attend(self._unfinished if all_due else changed)
         if self._unfinished or self._lost or any(placement.moving for placement in state.system):
@@ -141,14 +139,15 @@ class Steward:
 
     def _survey(self) -> None:
         state = self._catalog.state
-        self._unfinished = {
-            PartitionId(topic.id, number): None
-            for topic in state.topics.values()
-            for number, placement in enumerate(topic.placements)
-            if placement.moving or (topic.deleting and not placement.sealed)
-        }
-        self._lost = self._replicas.lost()
-        self._surveyed = state, state.revision
+        for partition in self._to_survey:
+            self._lost.pop(partition, None)
+            placement = state.placement(partition)
+            if placement and (placement.moving or (state.topics[partition.topic_id].deleting and not placement.sealed)):
+                self._unfinished[partition] = None
+            else:
+                self._unfinished.pop(partition, None)
+        self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_survey))
+        self._to_survey = {}
 
     def _attend(self, partitions: Iterable[PartitionId]) -> None:
         state = self._catalog.state

@@ -91,7 +91,7 @@ class StandaloneGateway:
         with self._until_stopped:
             async with trio.open_nursery() as self._tasks:
                 self._bearers = Bearers(self._tasks, self._open_relay)
-                self._tasks.start_soon(self._clock.run)
+                self._tasks.start_soon(self._clock.run, lambda error: logger.error("a timer failed", exc_info=error))
                 self._tasks.start_soon(self._listen)
                 self._anonymous = (await self._bearers.anonymous()).way.upstream
                 await self._meet_cluster(self._anonymous)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -168,9 +169,14 @@ class Layout:
 
     def _follow_through(self) -> None:
         """What any change may have made due: queued moves, the system partitions' members, and the end of a removal."""
-        room = MAX_MOVES - sum(bool(placement.origin) for _, placement in self._of_topics())
-        due = [(it, old) for it, old in self._of_topics() if old.queued and self.brokers.keys() >= set(old.queued)]
-        self._place({partition: self._moved(old, old.queued) for partition, old in due[: max(0, room)]})
+        room = MAX_MOVES - sum(1 for topic in self.topics.values() for it in topic.placements if it.origin)
+        due = (
+            (PartitionId(topic.id, number), self._moved(old, old.queued))
+            for topic in self.topics.values()
+            for number, old in enumerate(topic.placements)
+            if old.queued and self.brokers.keys() >= set(old.queued)
+        )
+        self._place(dict(islice(due, max(0, room))))
         # Until both have moved, a departing broker may still be needed for a majority.
         self._place_system()
         for broker in self.departing:
@@ -199,7 +205,10 @@ class Layout:
                 self.revision += 1
         for topic_id, changed in by_topic.items():
             topic = self.topics[topic_id]
-            self._put(replace(topic, placements=tuple(changed.get(n, it) for n, it in enumerate(topic.placements))))
+            placements = list(topic.placements)
+            for number, placement in changed.items():
+                placements[number] = placement
+            self._put(replace(topic, placements=tuple(placements)))
 
     def _put(self, topic: TopicEntry) -> TopicEntry:
         if self.topics.get(topic.id) != topic:

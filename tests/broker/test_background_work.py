@@ -103,3 +103,14 @@ async def test_stuck_move_costs_no_look_at_other_partitions(cluster):
                 await trio.sleep(0.02)
         assert "idle" not in [call.args[0].name for call in scans.call_args_list]
         assert looks.call_count < 100
+
+
+@simulated(refereed=False)
+async def test_move_of_one_partition_costs_no_look_at_the_others(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=40, replicas=1)
+        await trio.sleep(2)
+        partition = cluster.partition_id("t", 7)
+        with patch.object(Replicas, "running", autospec=True, side_effect=Replicas.running) as looks:
+            await log._request(MoveReplicas(partition, [cluster.leader(partition) % 3 + 1]))
+        assert {call.args[1] for call in looks.call_args_list} == {partition}
