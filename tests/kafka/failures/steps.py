@@ -55,6 +55,8 @@ def check_admin(kafka, outage, log):
     passed_for_success = {}
     for step, (requests, result) in ADMIN.items():
         if step in kafka.lacks:
+            if step == "delete_group":
+                log.delete_group("g")
             continue
         with outage.failing(requests) as failed:
             try:
