@@ -20,7 +20,7 @@ from ..partitions.raft.membership import MembershipGoal
 from ..partitions.raft.settings import RaftSettings
 from ..protocol.ids import CATALOG, PartitionId
 from .catalog.catalog import Catalog
-from .catalog.model import BrokerEntry, NoteLost, NoteMoved, NoteSealed, Placement, QueueMoves, Report
+from .catalog.model import BrokerEntry, NoteLost, NoteMoved, NoteSealed, Placement, QueueMoves, RegisterBroker, Report
 from .catalog.planner import plan_repairs
 from .directory import Directory
 from .peers.mesh import Mesh
@@ -131,10 +131,12 @@ class Steward:
                 with self._step(f"moving {each.label}"):
                     self._move(replica, placement)
         self._survey()
-        for loss in self._lost.values() if all_due else ():
-            self._report(loss)
+        # Two brokers that join at once do not know each other, and one of them may become the controller.
+        newcomers = [it for it in self._directory.present.values() if state.brokers and it.id not in state.brokers]
+        for report in [*self._lost.values(), *map(RegisterBroker, newcomers)] if all_due else ():
+            self._report(report)
         self._attend(self._unfinished if all_due else changed)
-        if self._unfinished or self._lost or any(placement.moving for placement in state.system):
+        if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()
 
     def _survey(self) -> None:
