@@ -50,7 +50,8 @@ def shared_cluster():
 def environment(cluster, topic):
     """The short form of its address is looked up like a name, which needs a thread, and leads nowhere else."""
     server = cluster.address.replace("127.0.0.1", "127.1")
-    return {**os.environ, "QUORUMLOG_SERVER": server, "TOPIC": topic, "BROKER_PID": str(cluster.pid(1))}
+    own = {"QUORUMLOG_SERVER": server, "TOPIC": topic, "BROKER_PID": str(cluster.pid(1))}
+    return {**os.environ, **own, "EVENTLET_NO_GREENDNS": "yes"}  # eventlet's resolver would ask a name server
 
 
 @pytest.fixture
