@@ -1,0 +1,44 @@
+"""Runs the blocking backup and restore against a simulated cluster.
+
+Their thread and the event loop take turns, so virtual time stands still while the thread works, and a seed replays.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+import outcome
+
+from quorumlog.broker.backup.remote import Remote
+
+
+class _Client:
+    def __init__(self, log):
+        self.calls, self._results = SimpleQueue(), SimpleQueue()
+        self._log = log
+
+    def __getattr__(self, name):
+        return partial(self._call, getattr(self._log, name))
+
+    def _call(self, method, *arguments, **options):
+        self.calls.put(partial(method, *arguments, **options))
+        return self._results.get().unwrap()
+
+    async def serve(self):
+        while call := self.calls.get():
+            self._results.put(await outcome.acapture(call))
+
+
+class _Remote(Remote):
+    def ask_each(self, requests, expected):
+        return [self.client._request(request) for request in requests]
+
+
+async def with_remote(log, work):
+    """The result of `work(remote)`."""
+    client = _Client(log)
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(work, _Remote(client))
+        job.add_done_callback(lambda _: client.calls.put(None))
+        await client.serve()
+    return job.result()
