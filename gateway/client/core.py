@@ -113,7 +113,15 @@ class Core:
             except TopicNotFound:  # it is being deleted, so the name will be free
                 await backoff.sleep(deadline)
             else:
-                check_same(topic, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys)
+                check_same(
+                    topic,
+                    partitions=partitions,
+                    replicas=replicas,
+                    retention_ms=retention_ms,
+                    retention_bytes=retention_bytes,
+                    segment_bytes=segment_bytes,
+                    index_keys=index_keys,
+                )
                 return topic
         raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Self
 
 import anyio
+from msgspec import Struct
 
 from ...protocol.records import Data, Event
 from . import exiting
@@ -113,7 +114,7 @@ class AsyncProducer:
             await self._core.scheduler.wait_for(start)
 
 
-class _Opened(NamedTuple):
+class _Opened(Struct, frozen=True):
     thread: LoopThread
     scheduler: Scheduler
     delivery: Delivery
@@ -155,14 +156,15 @@ class Producer:
     ) -> None:
         """Queue a record. This blocks only while the buffer is full, and raises if an earlier batch has failed."""
         while True:
-            thread, scheduler, _, outbox = self._opened
-            if scheduler.forked:
+            opened = self._opened
+            outbox = opened.outbox
+            if opened.scheduler.forked:
                 self._open()
             elif not outbox.add(value, key, partition, headers, timestamp):
                 self._wait(Outbox.room)
             elif outbox.added_ms == self._checked_ms:
                 return
-            elif thread.forked:  # by a server that runs no hooks; asking costs too much to do for each record
+            elif opened.thread.forked:  # by a server that runs no hooks; asking costs too much for each record
                 self._open()
             else:
                 self._checked_ms = outbox.added_ms
@@ -182,7 +184,7 @@ class Producer:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._closed = True
-        thread, _, delivery, _ = self._opened
+        thread, delivery = self._opened.thread, self._opened.delivery
         if not thread.forked:
             close_blocking(lambda patience_s: thread.wait_for(partial(delivery.closed, patience_s)), [delivery], error)
 
@@ -201,9 +203,9 @@ class Producer:
     def _wait(self, operation: Callable[[Outbox, Done[None]], Callback]) -> None:
         if self._opened.thread.forked:
             self._open()
-        thread, _, delivery, outbox = self._opened
-        with delivery.telling():
-            thread.wait_for(partial(operation, outbox))
+        opened = self._opened
+        with opened.delivery.telling():
+            opened.thread.wait_for(partial(operation, opened.outbox))
 
 
 def close_blocking(wait: Callable[[float], None], deliveries: list[Delivery], error: BaseException | None) -> None:
