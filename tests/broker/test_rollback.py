@@ -28,6 +28,14 @@ async def copy_while_stopped(cluster, broker):
     return copy
 
 
+async def copy_unknown_to_broker_3(cluster, log):
+    await log.create_topic("t")
+    await trio.sleep(3)
+    cluster[3].kill()
+    await trio.sleep(3)
+    return Copy(cluster[2])
+
+
 async def rejoins(cluster, broker, times=1):
     """As a new member, by itself. Had the referee stepped in, no peer would have told it."""
     disk_id = cluster[broker].disk_id
@@ -144,10 +152,7 @@ async def test_copy_that_ran_unnoticed_is_found_out_when_the_peer_that_knows_ret
 @simulated(raft=CALM, refereed=False)
 async def test_records_that_nobody_could_vouch_for_are_set_aside_when_their_holder_returns(cluster):
     async with cluster.client() as log:
-        await log.create_topic("t")
-        await trio.sleep(3)
-        cluster[3].kill()
-        copy = Copy(cluster[2])
+        copy = await copy_unknown_to_broker_3(cluster, log)
         await log.append("t", b"lost")
         await trio.sleep(1)
         cluster[1].kill()
@@ -238,11 +243,7 @@ async def test_leader_that_lost_a_tail_helps_nobody_win_without_it_while_the_fol
 @simulated(raft=CALM, refereed=False)
 async def test_copy_that_no_peer_can_tell_helps_nobody_win_against_a_longer_log_that_is_still_being_opened(cluster):
     async with cluster.client() as log:
-        await log.create_topic("t")
-        await trio.sleep(3)
-        cluster[3].kill()
-        await trio.sleep(3)
-        copy = Copy(cluster[2])
+        copy = await copy_unknown_to_broker_3(cluster, log)
         with patch.object(RollbackGuard, "_announce"):
             await log.append("t", b"kept")
         cluster[1].kill()

@@ -1,13 +1,12 @@
 """One entry can hold many batches that are far larger once unpacked, so limits are applied batch by batch."""
 
 from random import Random
-from types import SimpleNamespace
 
 from quorumlog.partitions.journal.key_index import KeyIndex
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, TermStart
 from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.records.committed import Committed
-from quorumlog.partitions.records.indexer import Indexer
+from quorumlog.partitions.records.indexer import _STEP_BYTES, keys_from
 from quorumlog.protocol.batch import pack_batch, read_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import KIB, MAX_FRAME_BYTES, MIB
@@ -43,11 +42,9 @@ def test_records_of_one_key_come_in_replies_that_fit_a_frame():
 
 def test_index_takes_a_large_entry_in_bounded_steps(tmp_path):
     committed, index = one_entry(), KeyIndex(tmp_path)
-    host = SimpleNamespace(open_key_index=lambda _: index)
-    indexer = Indexer(SimpleNamespace(host=host, journal=SimpleNamespace(path=tmp_path)))
     index.open()
     while (before := index.end_position) < END:
-        indexer._step(committed, END)
+        index.add(*keys_from(committed, before, END, _STEP_BYTES))
         assert 0 < index.end_position - before <= 2 * COUNT
     assert index.positions(b"b", 0, END, END) == list(range(1, END, 2))
     index.close()

@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from quorumlog.partitions.journal.shelf import name_of
 from quorumlog.partitions.raft.entries import Member
+from quorumlog.protocol.ids import CATALOG
 
 from ..disk import _Directory
 from .wipes import begin_loss, lose_disk, may_lose, remember_metastore, suspect_log
@@ -23,6 +24,8 @@ async def roll_back(world):
     for _ in range(random.choice([1, 1, 2])):
         await world.sleep(*random.choice([(0.05, 1), (1, 5)]))
         await cluster.until(lambda: machine.node and may_lose(cluster, machine), within_s=float("inf"))
+        if copy.metastore[0].disk_id in cluster.referee.ledgers[CATALOG].machine.state.removed:
+            return  # it would be refused by name, as any removed directory is, until an operator empties it
         if row is None:
             copy.put_back(cluster)
         elif (now := machine.metastore.row(row.partition)) and not now.retired and now.incarnation == row.incarnation:
