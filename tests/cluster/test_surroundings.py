@@ -282,12 +282,12 @@ def test_greenlets_share_clients_and_run_while_one_waits(run, client, topic, gre
             wait(each)
         assert wait(reading) == 2000
         asyncio.run(asyncio.sleep(0))  # no loop of a client's counts as running here
-        def descriptors():
+        before = len(os.listdir("/dev/fd"))
+        for _ in range(40):
             with quorumlog.Client() as log:
                 log.topics()
-            return len(os.listdir("/dev/fd"))
-        counts = [descriptors() for _ in range(40)]
-        assert min(counts[-10:]) <= counts[0] + 4, counts
+        while len(os.listdir("/dev/fd")) > before:  # each thread closes its loop just after `close` has returned
+            first.topics()
         send_all(first.producer(TOPIC))
     """
     run("" if patch_first else "import quorumlog", GREEN[green], code)

@@ -82,6 +82,7 @@ def test_task_that_asyncio_run_cancels_as_it_ends_delivers_first(broker):
         async with AsyncClient(broker.address) as log, log.producer("t") as producer:
             for value in VALUES:
                 await producer.send(value)
+            await asyncio.to_thread(broker.wait_until, lambda: broker.seen(Append))
             sent.set()
             await asyncio.Event().wait()
 
@@ -90,6 +91,7 @@ def test_task_that_asyncio_run_cancels_as_it_ends_delivers_first(broker):
         await sent.wait()
 
     tasks = []
+    broker.script(Append, lambda _: None)  # so the first batch must be sent again after the cancellation
     asyncio.run(main())
     assert broker.values() == VALUES
 
