@@ -94,7 +94,7 @@ def test_examples_run(page, name):
 
 def test_every_link_leads_to_a_page_and_a_heading():
     broken = []
-    for path in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]:
+    for path in [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", BLOCK.sub("", path.read_text())):
             target = path.parent / name if name else path
             if not target.exists() or (anchor and anchor not in anchors(target)):

@@ -38,6 +38,8 @@ class Evidence:
             if lost := due[topic] - self.excused[topic] - set(values):
                 raise Violation("nothing is lost", f"{topic} lacks {_some(lost)}")
             doubled = {value for value, count in Counter(values).items() if count > 1}
+            if topic == INVOICES:  # a row that was destroyed before its relay had the answer is a new input when resent
+                doubled -= {it for value in self.excused[INPUTS] for it in invoices_for(value)}
             if doubled and (topic == INPUTS or (topic == INVOICES and not self.invoices_may_repeat)):
                 raise Violation("nothing is doubled", f"{topic} has {_some(doubled)} more than once")
             self.due[topic].update(values)

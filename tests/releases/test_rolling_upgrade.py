@@ -80,6 +80,8 @@ def check_other_listeners(cluster, client, serials):
         web.append("others", value)
         assert web.get(records_path("others"))["records"][-1]["value"] == value
     with Raw(cluster.kafka_address_of(cluster.leader("others"))) as raw:
+        [topic] = raw.call("Metadata", 8, topics=[{"name": "others"}], allow_auto_topic_creation=False).topics
+        assert sorted(topic.partitions[0].replica_nodes) == cluster.ids
         value = b"from kafka %d" % next(serials)
         assert not raw.produce("others", raw_batch(record(0, value), 1)).error_code
     assert values(client, "others", last=1) == [value]
@@ -130,7 +132,7 @@ def test_upgrade_under_load_loses_nothing(release, order, tmp_path):
         run("backup", tmp_path / "backup", "--check")
         for broker in cluster.ids:
             said = cluster.log_file(broker).read_text()
-            assert "Traceback" not in said and "newer" not in said and "cannot link up" not in said, said
+            assert "Traceback" not in said and "newer" not in said and " ERROR " not in said, said[-5000:]
             assert not list(cluster.directory(broker).rglob("*.aside"))
 
 
