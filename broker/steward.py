@@ -133,8 +133,11 @@ class Steward:
         self._survey()
         # Two brokers that join at once do not know each other, and one of them may become the controller.
         newcomers = [it for it in self._directory.present.values() if state.brokers and it.id not in state.brokers]
-        for report in [*self._lost.values(), *map(RegisterBroker, newcomers)] if all_due else ():
-            self._report(report)
+        if all_due:
+            for loss in self._lost.values():
+                self._report(loss)
+            for newcomer in newcomers:
+                self._report(RegisterBroker(newcomer))
         self._attend(self._unfinished if all_due else changed)
         if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()

@@ -18,9 +18,9 @@ def dialled(monkeypatch):
     """Every address that a client of this process has tried since the last `clear`."""
     addresses, open_connection = set(), Connection.open
 
-    def note(connect, address, hello):
+    def note(connect, address, *rest):
         addresses.add(str(address))
-        return open_connection(connect, address, hello)
+        return open_connection(connect, address, *rest)
 
     monkeypatch.setattr(Connection, "open", note)
     return addresses
