@@ -57,3 +57,4 @@ class Host(Struct, frozen=True):
     ration: Ration = field(default_factory=Ration)
     problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))
+    cuts: trio.Lock = field(default_factory=trio.Lock)  # held by the replica that is cutting a segment

@@ -11,7 +11,9 @@ not yet done, and tells the client to ask again.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 
+from ...partitions.journal.shelf import parse_name
 from ...partitions.proposals import no_leader
 from ...partitions.raft.entries import Member
 from ...protocol.ids import CATALOG, SYSTEM, PartitionId
@@ -189,11 +191,21 @@ def _is_stranded(copies: Sequence[Copy], stock: _Stock) -> bool:
 def _heir(copies: Sequence[Copy]) -> Copy | None:
     """The freshest log, or failing any a damaged one, or else the replica whose broker has set aside the longest."""
     best = max(copies, key=lambda copy: (copy.freshness, copy.damaged, copy.aside_reach), default=None)
-    if best and best.last_index and not best.configuration.is_voter(best.member):
-        # It may have been far from catching up, so what has been set aside is read, and then compared with it.
-        unread = (it for it in copies if it.aside_reach and not (it.last_index or it.damaged or it.salvage_failed))
-        best = max(unread, key=lambda copy: copy.aside_reach, default=best)
+    if best and best.last_index:
+        best = max((it for it in copies if _may_be_ahead(it, best)), key=lambda copy: copy.aside_reach, default=best)
     return best if best and (best.last_index or best.damaged or best.aside_reach) else None
+
+
+def _may_be_ahead(copy: Copy, best: Copy) -> bool:
+    """Whether what its broker has set aside must be read, and then compared with `best`.
+
+    A learner may have been far from catching up. A voter may have been away while the other voters went on.
+    """
+    if not copy.aside_reach or copy.last_index or copy.damaged or copy.salvage_failed:
+        return False
+    is_voter = best.configuration.is_voter
+    _, incarnation = parse_name(PurePath(copy.aside).stem) or (None, 0)
+    return not is_voter(best.member) or is_voter(Member(copy.member.broker, incarnation))
 
 
 def _loss(topic: str, partition: PartitionId, copies: Sequence[Copy]) -> Loss:

@@ -82,6 +82,10 @@ class Journal:
         return self._directory
 
     @property
+    def slot(self) -> MarkSlot:
+        return self._slot
+
+    @property
     def snapshot_indexes(self) -> tuple[int, ...]:
         return self._snapshot_indexes
 
@@ -102,7 +106,7 @@ class Journal:
         if not segment.file.closed:
             self._sidecars.make_again(segment)
 
-    def plan_cut(self, snapshot: Snapshot) -> None:
+    def plan_cut(self, snapshot: Snapshot | None) -> None:
         """Let the log be compacted to this snapshot from the middle of a sealed segment. It does not block."""
         self._cut = snapshot
 

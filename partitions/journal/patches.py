@@ -74,11 +74,10 @@ def offer(directory: ReplicaDirectory, mark: Mark, wanted: Wanted) -> Offer:
     """Only what passes its checksums is offered."""
     place, frames = wanted.place, []
     try:
-        if place and place.index in directory.indexes(SEGMENT_SUFFIX):
-            place = Place(place.index, place.index, FILE_HEADER_BYTES)  # one that has lost whole segments cannot know
-        if place is None or place.segment <= mark.start_index:
+        if place is None or place.index <= mark.start_index:
             index = mark.start_index if place else max(wanted.last_index, mark.start_index)
             return Offer(snapshot=directory.read_snapshot(index).snapshot)
+        place = _own_place(directory, mark, place)
         for frame in _frames(directory, place, min(wanted.last_index, mark.last_index), COPY_BYTES):
             frames.append(bytes(frame))
     except Rot as rot:
@@ -154,6 +153,19 @@ def _still_bad_after_failure(file: File, offset: int, bad: bytes) -> Iterator[No
         with suppress(OSError):
             file.write(offset, bad)
         raise
+
+
+def _own_place(directory: ReplicaDirectory, mark: Mark, place: Place) -> Place:
+    """It differs from the asker's if only one of the two has cut that segment, or the asker has lost whole segments."""
+    firsts = (first for first in directory.indexes(SEGMENT_SUFFIX) if mark.start_index < first <= place.index)
+    if (first_index := max(firsts, default=place.segment)) == place.segment:
+        return place
+    path = directory.path_of(first_index, SEGMENT_SUFFIX)
+    with directory.open(path) as file:
+        frames = FrameReader(file, path, FILE_HEADER_BYTES, file.size(), CHECK_BYTES)
+        for index in range(first_index, place.index):
+            frames.skip(index)
+    return Place(first_index, place.index, frames.offset)
 
 
 def _follows(directory: ReplicaDirectory, snapshot: Snapshot) -> bool:

@@ -7,13 +7,14 @@ for a snapshot, and its journal copies the rest into a segment of its own. All a
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
+import trio
 from msgspec.structs import replace
 from outcome import Outcome
 
 from ..applier import Applier
-from ..disk import Disk
+from ..disk import run_job
 from ..journal.errors import StorageError
 from ..journal.journal import Journal, SegmentSummary
 from ..partition import Partition
@@ -42,50 +43,82 @@ def find_cut(journal: Journal, segment: SegmentSummary, end_index: int, surplus:
 
 
 class Cutter:
-    """One replica's part."""
+    """One replica's part. A broker's replicas take turns, since copies that each fit could together fill its disk."""
 
     def __init__(self, partition: Partition[RecordMachine]) -> None:
         self._partition = partition
+        self._settings = partition.raft.state.settings
         self._busy = False
 
     def ready(self, first_index: int) -> bool:
         """Whether the journal can be told to start at this committed entry. If not, the partition is woken for it."""
         journal, log = self._partition.journal, self._partition.raft.log
-        stored_index = min(log.commit_index, log.durable_index)
-        if first_index <= stored_index and journal.can_start_at(first_index):
+        if first_index <= min(log.commit_index, log.durable_index) and journal.can_start_at(first_index):
             return True
-        firsts = [it.first_index for it in journal.segments if it.first_index <= stored_index]
-        # An earlier compaction must have reached the disk first, since it may be a cut of the same segment.
-        if not self._busy and firsts and log.start_index < firsts[0] < first_index < firsts[-1]:
+        if not self._busy and self._segment_around(first_index):
             self._busy = True
-            around = max(it for it in firsts if it < first_index), min(it for it in firsts if it > first_index)
-            job = partial(_snapshot_before, first_index, *around, journal, self._partition.host.disk, self._new_machine)
-            self._partition.reader.read(job, self._prepared)
+            self._partition.host.upkeep.tasks.start_soon(self._cut_in_turn)
         return False
 
-    def _new_machine(self) -> RecordMachine:
-        return RecordMachine(self._partition.machine.topic, self._partition.id.number, None)
+    def _segment_around(self, index: int) -> tuple[int, int] | None:
+        """The first index of the sealed segment that has the entry in its middle, and that of the next."""
+        log = self._partition.raft.log
+        stored_index = min(log.commit_index, log.durable_index)
+        firsts = [it.first_index for it in self._partition.journal.segments if it.first_index <= stored_index]
+        if not firsts or firsts[0] <= log.start_index:  # a compaction is on its way, and may cut the same segment
+            return None
+        return next(((first, end) for first, end in pairwise(firsts) if first < index < end), None)
 
-    def _prepared(self, result: Outcome[Snapshot]) -> None:
-        partition, clock = self._partition, self._partition.host.clock
+    async def _cut_in_turn(self) -> None:
+        partition = self._partition
         try:
-            partition.journal.plan_cut(result.unwrap())
+            async with partition.host.cuts:
+                first_index = partition.machine.first_kept_index
+                if not partition.stopped and (segment := self._segment_around(first_index)):
+                    await self._cut(await self._prepare(first_index, *segment))
         except (OSError, StorageError) as error:
             if not partition.stopped:
                 logger.warning("cannot yet free what retention has dropped of %s: %s", partition.label, error)
-                pause_s = _PAUSE_TIMEOUTS * partition.raft.state.settings.election_timeout_s
-                clock.call_at(clock.now() + pause_s, partial(partition.post, self._finish))
-        else:
-            partition.post(self._finish)
-
-    def _finish(self) -> None:
+                await partition.host.clock.sleep(_PAUSE_TIMEOUTS * self._settings.election_timeout_s)
+        except Exception as error:
+            partition.fail(error)
         self._busy = False
+        self._wake()
+
+    async def _prepare(self, index: int, first_index: int, end_index: int) -> Snapshot:
+        partition, disk = self._partition, self._partition.host.disk
+        machine = partial(RecordMachine, partition.machine.topic, partition.id.number, None)
+        send, results = trio.open_memory_channel[Outcome[tuple[Snapshot, int]]](1)
+        job = partial(_snapshot_before, index, first_index, end_index, partition.journal, machine)
+        partition.reader.read(job, send.send_nowait)
+        snapshot, kept_bytes = (await results.receive()).unwrap()
+        if (await run_job(disk, partial(disk.space, partition.journal.path)))[0] < 2 * kept_bytes:
+            raise StorageError(f"there is no room for a copy of the {kept_bytes:,} bytes that stay")
+        return snapshot
+
+    async def _cut(self, snapshot: Snapshot) -> None:
+        """Returns once the copy is written. It gives up its turn if the write hangs, or a follower holds it up."""
+        partition, clock = self._partition, self._partition.host.clock
+        journal, raft = partition.journal, partition.raft
+        journal.plan_cut(snapshot)
+        self._wake()
+        give_up_at_s = clock.now() + self._settings.stall_s
+        while not partition.stopped and journal.segments[0].first_index <= snapshot.index:
+            if raft.log.start_index < snapshot.index and clock.now() > give_up_at_s:
+                journal.plan_cut(None)
+                return
+            if clock.now() - raft.state.disk_busy_since_s > _PAUSE_TIMEOUTS * self._settings.election_timeout_s:
+                return
+            await clock.sleep(self._settings.heartbeat_interval_s / 10)
+
+    def _wake(self) -> None:
+        self._partition.post(lambda: None)
 
 
 def _snapshot_before(
-    index: int, first_index: int, end_index: int, journal: Journal, disk: Disk, new_machine: Callable[[], RecordMachine]
-) -> Snapshot:
-    """It reads the whole segment, so that any damage is mended now, and not met by the write that copies it."""
+    index: int, first_index: int, end_index: int, journal: Journal, new_machine: Callable[[], RecordMachine]
+) -> tuple[Snapshot, int]:
+    """With the size of what stays. It reads that too, so that damage is mended now and not met by the copy."""
     if (start := journal.read_snapshot(first_index - 1)) is None:
         raise StorageError("the snapshot before its segment is not there")
     applier, kept_bytes = Applier(new_machine()), 0
@@ -97,9 +130,7 @@ def _snapshot_before(
             kept_bytes += entry_bytes(entry)
             if entry.index == index and isinstance(entry, ApplicationEntry):
                 applier.apply(replace(entry, opens_segment=True))  # which takes the snapshot
-    if disk.space(journal.path)[0] < 2 * kept_bytes:
-        raise StorageError(f"there is no room for a copy of the {kept_bytes:,} bytes that stay")
-    return applier.unsaved[-1]
+    return applier.unsaved[-1], kept_bytes
 
 
 def _entries(journal: Journal, index: int, end_index: int) -> Iterator[Entry]:

@@ -13,8 +13,10 @@ from ..journal.directory import SEGMENT_SUFFIX, StoredSnapshot
 from ..journal.errors import StorageError, Unreadable
 from ..journal.frames import Rot
 from ..journal.patches import Offer, Place, Wanted
+from ..journal.recovery import NeedsCopy
 from ..journal.segment import Segment
 from ..problems import CRITICAL, WARNING
+from ..raft.entries import Snapshot
 from .refetch import Lack, refetch
 
 if TYPE_CHECKING:
@@ -159,15 +161,24 @@ class Mender:
             segment.file.reopen()
         elif place.index <= (last_index := self._last_index(place.segment)):
             self._confirm(case)
-            return await refetch(donors, partition.id, Wanted(place, last_index), partial(self._use, segment, place))
+            return await refetch(donors, partition.id, Wanted(place, last_index), partial(self._use, segment, rot))
         return None
 
-    async def _use(self, segment: Segment, place: Place, offer: Offer) -> object:
+    async def _use(self, segment: Segment, rot: Rot, offer: Offer) -> object:
         """An entry with our index and our term is our entry, whether or not its holder knows that it has committed."""
+        place = Place.of(rot)
+        if offer.snapshot and self._was_cut_at(segment, offer.snapshot):
+            # Without the damaged entry it cannot cut the segment itself, so it starts again from the other's snapshot.
+            slot = self._journal.slot
+            self._partition.fail(NeedsCopy(rot, self._journal.directory, slot, slot.mark))
         indexes = range(place.index, place.index + len(offer.frames))
         terms = dict(zip(indexes, map(self._partition.raft.log.term_at, indexes), strict=True))
         job = partial(patches.patch, self._journal.directory, place, offer, lambda it: it.term == terms[it.index])
         return offer.frames and await self._change(segment, job)
+
+    def _was_cut_at(self, segment: Segment, start: Snapshot) -> bool:
+        """Whether that log begins inside the segment. The mark must cover all of it, or it could not be had back."""
+        return segment.first_index < start.index + 1 < segment.end.index <= self._journal.slot.mark.commit_index
 
     async def _use_snapshot(self, index: int, offer: Offer) -> bool:
         def save(stored: StoredSnapshot) -> None:
