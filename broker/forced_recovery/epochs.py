@@ -16,13 +16,13 @@ from ...partitions.records.state import cut_batch
 from ...partitions.state_machine import Proposal
 from ...protocol.epochs import current_epoch, has_epoch
 from ...protocol.features import Feature
-from ...protocol.ids import GROUPS
+from ...protocol.ids import GROUPS, PartitionId
 from ...protocol.replies import Code, Failure, Fetched, Reply, Respond, Span
 from ...protocol.requests import Fetch
 from ..catalog.catalog import Catalog
 from ..directory import Directory
 from ..groups.coordinator import Coordinator
-from ..peers.inquest import LogWasCut
+from ..peers.inquest import GroupsRewound, LogWasCut
 from ..peers.mesh import Mesh
 
 
@@ -32,7 +32,9 @@ class Epochs:
         self._coordinator = coordinator
         self._directory = directory
         self._mesh = mesh
-        mesh.handlers[LogWasCut] = lambda _, frame: coordinator.rewind(frame.partition, frame.cuts)
+        self._rewound: dict[PartitionId, int] = {}  # the epoch of the groups, as the coordinator last gave it
+        mesh.handlers[LogWasCut] = self._rewind
+        mesh.handlers[GroupsRewound] = lambda _, frame: self._rewound.update({frame.partition: frame.epoch})
 
     def advance(self, replica: RecordPartition) -> Failure | None:
         """Take the next step if this replica leads. Gives the answer for clients, or None once no step is left."""
@@ -40,15 +42,28 @@ class Epochs:
         if placement is None or state.sealed or Feature.EPOCHS not in self._directory.features:
             return None
         configuration = replica.raft.log.configuration
+        # After a restart the catalog may be too far behind to show that this replica has seized the partition.
+        seized_unseen = configuration.version > placement.version and len(configuration.voters) <= 1
         if placement.seizure and placement.seizure.version > state.cut_version:
             replica.propose(Proposal(cut_batch(placement.seizure.version), lambda _: None, internal=True))
-        elif state.cuts and self._coordinator.store.state.epochs.get(replica.id) != current_epoch(state.cuts):
-            if replica.raft.leading:
-                self._tell_coordinator(LogWasCut(replica.id, state.cuts))
-        # After a restart the catalog may be too far behind to show that this replica has seized the partition.
-        elif configuration.version <= placement.version or len(configuration.voters) > 1:
+        elif (not state.cuts or self._groups_are_rewound(replica)) and not seized_unseen:
             return None
         return Failure(Code.NOT_LEADER, f"{replica.label} is finishing a forced recovery")
+
+    def _groups_are_rewound(self, replica: RecordPartition) -> bool:
+        """Until the replica of the groups here shows it, the coordinator is told again: it may have lost the step."""
+        cuts = replica.machine.state.cuts
+        if self._coordinator.store.state.epochs.get(replica.id) == current_epoch(cuts):
+            self._rewound.pop(replica.id, None)
+            return True
+        if (leader := replica.raft.leading) and leader.established:  # before that, its state may lack the latest cut
+            self._tell_coordinator(LogWasCut(replica.id, cuts))
+        return self._rewound.get(replica.id) == current_epoch(cuts)
+
+    def _rewind(self, peer: int, frame: LogWasCut) -> None:
+        self._coordinator.rewind(frame.partition, frame.cuts)
+        epoch = self._coordinator.store.state.epochs.get(frame.partition, 0)
+        self._mesh.tell(peer, GroupsRewound(frame.partition, epoch))
 
     def _tell_coordinator(self, frame: LogWasCut) -> None:
         coordinator = self._directory.leader_of(GROUPS)

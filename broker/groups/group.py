@@ -238,9 +238,9 @@ class Group:
         share, stored = member.entry.share, self._store.state.group(self.name)
         assert share is not None
         held, epochs = share.partitions or (), self._store.state.epochs
-        lineages = (Lineage(it, epochs.get(it, 0), stored.resets.get(it, 0)) for it in held)
+        lineages = [Lineage(it, epochs.get(it, 0), stored.resets.get(it, 0)) for it in held]
         positions = [stored.positions[it] for it in held if it in stored.positions]
-        return Assigned(share, positions, [it for it in lineages if it.epoch or it.reset])
+        return Assigned(share, positions, lineages)
 
     def _hold(self, member: _Member, respond: Respond) -> Abandon:
         def abandon() -> None:

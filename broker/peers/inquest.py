@@ -68,3 +68,10 @@ class LogWasCut(Struct, array_like=True, tag=60):
 
     partition: PartitionId
     cuts: Cuts
+
+
+class GroupsRewound(Struct, array_like=True, tag=61):
+    """Answers LogWasCut with the epoch that the groups are in. The leader's own replica of the groups may be stuck."""
+
+    partition: PartitionId
+    epoch: int

@@ -17,7 +17,7 @@ from ...protocol.ids import PartitionId
 from ...protocol.replies import Digests
 from ...protocol.requests import GetDigests
 from ..catalog.model import BrokerEntry, Report
-from .inquest import Inquest, Inventory, LogWasCut
+from .inquest import GroupsRewound, Inquest, Inventory, LogWasCut
 
 
 class Introduction(Struct, tag="founder"):
@@ -183,7 +183,7 @@ class Recollection(_Frame, tag=31):
 
 
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
-_MemberFrame = Presence | Lost | Inquest | Inventory | LogWasCut | Advanced | Recollection
+_MemberFrame = Presence | Lost | Inquest | Inventory | LogWasCut | GroupsRewound | Advanced | Recollection
 Frame = _DiskFrame | _MemberFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

@@ -116,7 +116,7 @@ class Assigned(_Reply, tag=11):
 
     share: Share
     positions: list[SavedPosition]
-    lineages: list[Lineage] = []  # of those partitions that have had a forced recovery or a reset
+    lineages: list[Lineage] = []  # one for each partition, unless a broker or gateway of 0.1.0 was on the way
 
 
 class Groups(_Reply, tag=12):

@@ -28,7 +28,7 @@ class Tenure(Cursor):
     def __init__(self, number: int, saved: int, lineage: Lineage | None = None) -> None:
         super().__init__(number, 0, saved, saved == NOWHERE, lineage.epoch if lineage else 0)
         self.cuts: Cuts = ()  # as of when it began
-        self.reset = lineage.reset if lineage else 0
+        self.lineage = lineage  # None if a broker or gateway of 0.1.0 has left it out
         # Written by the consumer.
         self.handed = saved
         self.done = saved
@@ -50,7 +50,7 @@ class Feed(Fetcher[Tenure]):
         self.at_end = False  # of all its partitions, with no more of them to come
         self.paused = False
         self.halted = False  # for good; any thread may set it
-        self.on_start: Callback = nothing
+        self.on_change: Callback = nothing
         self._terms = terms
         self._route = route
         self._partition_id = route.partition_id
@@ -110,13 +110,13 @@ class Feed(Fetcher[Tenure]):
             self.stop(span)
             return
         assert isinstance(span, Span)
-        if (position := resume_at(span.cuts, tenure.position, tenure.epoch)) < tenure.position:
+        if tenure.lineage and (position := resume_at(span.cuts, tenure.position, tenure.epoch)) < tenure.position:
             self._was_cut(tenure, position)
             return
         tenure.epoch, tenure.cuts = current_epoch(span.cuts), span.cuts
         if tenure.position == NOWHERE:
             tenure.wanted = span.start  # saved at once, or retention could pass the group here unnoticed
-            self.on_start()
+            self.on_change()
         tenure.floating |= self._terms.skip_expired
         if tenure.position > span.end or (tenure.position < span.start and not tenure.floating):
             self.stop(self._out_of_range(tenure.position, PositionRange(tenure.number, span.start, span.end)))
@@ -130,7 +130,13 @@ class Feed(Fetcher[Tenure]):
         self.pieces.append((cursor, piece))
 
     def _was_cut(self, cursor: Tenure, position: int) -> None:
-        """Fetch no more. The coordinator has dropped this member, which gets the right position when it joins again."""
+        """Give the partition up, and get the right position by joining again.
+
+        The coordinator has dropped this member too, unless the cut is an old one that a gateway of 0.1.0 had hidden.
+        """
+        self._settled = False
+        self.drop(cursor)
+        self.on_change()
 
     def _reached_end(self, cursor: Tenure) -> None:
         del self._unfinished[cursor]

@@ -11,6 +11,7 @@ from hashlib import sha256
 
 from ....protocol.batch import Envelope
 from ....protocol.epochs import epoch_at, split_incarnation
+from ....protocol.errors import Unavailable
 from ....protocol.limits import MIB
 from ....protocol.records import Record
 from ..arguments import number
@@ -122,7 +123,12 @@ class Handout:
         """A name under which positions only ever rise, unless a record comes again that was handled before."""
         if not isinstance(record, Record):
             raise TypeError(f"source takes a Record, not {type(record).__name__}")
-        group, reset = self._member.terms.group, self._server_of(record).reset
+        if (lineage := self._server_of(record).lineage) is None:
+            raise Unavailable(
+                "a source's name must change when the group is reset, which a broker or gateway of 0.1.0 does not tell:"
+                " upgrade every broker and gateway"
+            )
+        group, reset = self._member.terms.group, lineage.reset
         if len(group) > _NAME_CHARACTERS:
             group = group[: _NAME_CHARACTERS - 16] + sha256(group.encode()).hexdigest()[:16]
         stream = f"{group}/{record.topic[:_NAME_CHARACTERS]}/{record.partition}/{number('output', output)}"

@@ -43,7 +43,7 @@ class Holdings:
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
         self._claimed_partitions = 0
         self._unwatch = router.watch(route, self._notice_growth)
-        feed.on_start = self.tend
+        feed.on_change = self.tend
 
     @property
     def committing(self) -> bool:

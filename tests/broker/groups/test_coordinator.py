@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from quorumlog.broker.groups.state import Commit
-from quorumlog.protocol.groups import Offer, Phase, SavedPosition, Share
+from quorumlog.protocol.groups import Lineage, Offer, Phase, SavedPosition, Share
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS, MAX_GROUP_POSITIONS
 from quorumlog.protocol.replies import Assigned, Code, Done, Failure
@@ -132,7 +132,7 @@ async def test_shares_are_told_only_once_committed_and_with_the_last_owners_posi
     group.store.commit()
     assert (last.reply, late.reply) == (Done(), Code.STALE_GENERATION)
     assert a.reply == Assigned(Share("a", []), [])
-    assert b.reply == Assigned(Share("b", [P0, P1]), [SavedPosition(P0, 7)])
+    assert b.reply == Assigned(Share("b", [P0, P1]), [SavedPosition(P0, 7)], [Lineage(P0), Lineage(P1)])
 
 
 @scripted
@@ -141,7 +141,7 @@ async def test_repeated_requests_get_the_same_answers_and_start_no_rebalance(gro
     first, second = group.sync("a", 1, a=[P0]), group.sync("a", 1, a=[P0])
     await committed()
     assert first.reply is Code.REBALANCING  # its sender has given it up
-    assert second.reply == group.sync("a", 1, a=[P1]).reply == Assigned(Share("a", [P0]), [])
+    assert second.reply == group.sync("a", 1, a=[P1]).reply == Assigned(Share("a", [P0]), [], [Lineage(P0)])
     assert [await group.commit("a", 1, P0, 3) for _ in range(2)] == [Done(), Done()]
     assert (group.view().phase, group.view().generation) == (Phase.STABLE, 1)
     for request in [LeaveGroup("g", "a")] * 2 + [DeleteGroup("g")] * 2:
