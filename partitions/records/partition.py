@@ -133,9 +133,9 @@ class RecordPartition(Partition[RecordMachine]):
         may_cut = Feature.CUT_SEGMENTS in self.host.features and self._searched != (segments[0], settings)
         surplus = due_cut(segments, settings, now) if may_cut else None
         if trim := due_trim(segments, settings, now):
-            self._trim(trim, settings)
+            self._trim(trim, settings, now)
         elif surplus and len(segments) > 1:
-            self._cut(segments, surplus, settings)
+            self._cut(segments, surplus, settings, now)
         elif segments[-1] == self.journal.segments[-1] and (
             surplus or must_roll(segments, settings, now, start.position)
         ):
@@ -153,11 +153,11 @@ class RecordPartition(Partition[RecordMachine]):
     def _must_compact(self) -> bool:
         return super()._must_compact() and self._cutter.ready(self.machine.first_kept_index)
 
-    def _cut(self, segments: list[SegmentSummary], surplus: Surplus, settings: TopicSettings) -> None:
+    def _cut(self, segments: list[SegmentSummary], surplus: Surplus, settings: TopicSettings, now: Now) -> None:
         def found(trim: Trim | None) -> None:
             self._housekeeping = False
             if trim:
-                self._trim(trim, settings)
+                self._trim(trim, settings, now)
             else:
                 self._searched = segments[0], settings
 
@@ -165,12 +165,15 @@ class RecordPartition(Partition[RecordMachine]):
         job = partial(find_cut, self.journal, segments[0], segments[1].first_index, surplus)
         self._in_job(job, found, lambda _: found(None))
 
-    def _trim(self, trim: Trim, settings: TopicSettings) -> None:
-        """This broker may have missed a change that turned the retention off, and a trim cannot be taken back."""
+    def _trim(self, trim: Trim, settings: TopicSettings, now: Now) -> None:
+        """A trim cannot be taken back, so the settings and the date are checked again with the catalog's majority.
+
+        While out of touch, this broker may have missed a change of the retention, and had only its own clock to go by.
+        """
 
         def confirmed(current: TopicSettings | None) -> None:
             self._housekeeping = False
-            if current == settings:
+            if current == settings and self.host.dates.earliest_ms(self.raft.log.configuration) >= now.earliest_ms:
                 self._keep_house(trim_batch(trim))
 
         self._housekeeping = True

@@ -9,8 +9,9 @@ from quorumlog.broker.monitoring.metrics import samples_of
 from quorumlog.gateway.metrics import Metric
 from quorumlog.protocol.batch import Kind
 from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.ids import CATALOG
 from quorumlog.protocol.replies import Appended
-from quorumlog.protocol.requests import Append
+from quorumlog.protocol.requests import Append, MoveReplicas
 from tests.protocol.support import batch_of
 from tests.simulation.cluster import simulated
 
@@ -88,6 +89,26 @@ async def test_clocks_that_are_ahead_in_turn_make_no_majority(cluster):
         await trio.sleep(4)
         other.wall_offset_ms, leader.wall_offset_ms = 0, 30 * DAY_MS
         replica.enforce_retention()  # before the other's next heartbeat
+        assert await start_after(cluster, log) == 0
+
+
+@simulated(brokers=2)
+async def test_only_replica_whose_date_is_ahead_expires_nothing_while_its_peer_restarts(cluster):
+    async with cluster.client() as log:
+        await trio.sleep(3)
+        wrong = cluster[cluster.leader(CATALOG)]
+        await log.create_topic("t", retention_ms=7 * DAY_MS, replicas=1)
+        await log._request(MoveReplicas(cluster.partition_id("t"), [wrong.id]))
+        await log.append("t", b"kept")
+        replica = cluster.replicas(cluster.partition_id("t"))[wrong.id]
+        replica.roll()
+        wrong.wall_offset_ms = 30 * DAY_MS
+        assert await start_after(cluster, log) == 0
+        peer = cluster[3 - wrong.id]
+        peer.kill()
+        await trio.sleep(0.01)
+        replica.enforce_retention()
+        peer.start()
         assert await start_after(cluster, log) == 0
 
 

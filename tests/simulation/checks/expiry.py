@@ -35,7 +35,7 @@ def watching_expiry(cluster):
         elif isinstance(entry, ApplicationEntry) and entry.highest_position >= entry.lowest_position:
             appended_s[ledger.partition].setdefault(entry.index, cluster.now_s)
 
-    def trimmed(replica, until, settings):
+    def trimmed(replica, until, settings, now):
         had = filter(None, configurations[replica.id])
         if not settings.retention_bytes and all(has_majorities(it, lambda m: m.broker not in wrong) for it in had):
             for index, time_s in appended_s[replica.id].items():
@@ -46,7 +46,7 @@ def watching_expiry(cluster):
                 ):
                     details = f"entry {index} of {replica.label} is dropped after {age_s:.1f} s, under {settings}"
                     raise Violation("a record lasts its retention", details)
-        trim(replica, until, settings)
+        trim(replica, until, settings, now)
 
     with (
         patch.object(ProcessClock, "wall_ms", read_date),
