@@ -69,7 +69,8 @@ class Dates:
         dates = {
             n: max(steady_ms + it.steady_offset_ms, wall_ms + it.wall_offset_ms) for n, it in self._readings.items()
         }
-        agreed_ms = -_reached(replicas, {n: -dates[n] for n, it in self._readings.items() if it.in_touch})
+        negated = {n: -dates[n] for n, it in self._readings.items() if it.in_touch}
+        agreed_ms = -_reached(replicas, negated) if len(negated) > 1 else math.inf  # no clock vouches for itself
         agreed_ms = min(agreed_ms, max(dates.values()))
         # The others' dates are behind by the time that their heartbeats took, so a slightly later one here is likelier.
         return wall_ms if 0 < wall_ms - agreed_ms < 2000 * self._silence_s else int(agreed_ms)

@@ -112,6 +112,21 @@ async def test_only_replica_whose_date_is_ahead_expires_nothing_while_its_peer_r
         assert await start_after(cluster, log) == 0
 
 
+@simulated(brokers=2)
+async def test_records_of_an_only_replica_that_was_behind_while_its_peer_was_down_last_their_time(cluster):
+    async with cluster.client() as log:
+        leader = await new_topic(cluster, log, replicas=1)
+        await log.positions("t")
+        cluster[3 - leader.id].kill()
+        await trio.sleep(3)
+        leader.wall_offset_ms = -30 * DAY_MS
+        await log.append("t", b"kept")
+        leader.wall_offset_ms = 0
+        await cluster.start()
+        assert await start_after(cluster, log, days=6) == 0
+        assert await start_after(cluster, log, days=2) == 1
+
+
 @simulated()
 async def test_record_appended_as_every_machine_wakes_from_sleep_is_new(cluster):
     async with cluster.client() as log:
