@@ -9,7 +9,10 @@ from queue import SimpleQueue
 
 import outcome
 
+from quorumlog.broker.backup.archive import reading, writing
 from quorumlog.broker.backup.remote import Remote
+from quorumlog.broker.backup.restore import Restoration, choose
+from quorumlog.broker.backup.take import Backup
 
 
 class _Client:
@@ -42,3 +45,17 @@ async def with_remote(log, work):
         job.add_done_callback(lambda _: client.calls.put(None))
         await client.serve()
     return job.result()
+
+
+async def back_up(log, directory):
+    with writing(directory) as archive:
+        await with_remote(log, lambda remote: Backup(remote, archive, lambda *_: None).take(prune=False))
+
+
+async def restore(log, directory, topics=()):
+    def work(remote):
+        restoration = Restoration(remote, archive, lambda *_: None)
+        restoration.run(restoration.plan(choose(archive.manifest(), topics)))
+
+    with reading(directory) as archive:
+        await with_remote(log, work)

@@ -5,16 +5,13 @@ from contextlib import suppress
 import trio
 
 from quorumlog import Rejected
-from quorumlog.broker.backup.archive import reading, writing
-from quorumlog.broker.backup.restore import Restoration, choose
-from quorumlog.broker.backup.take import Backup
 from quorumlog.protocol.requests import Rebalance
 from tests.broker.test_rescue import recover
 from tests.simulation.checks.violation import Violation
 from tests.simulation.faults.rollbacks import Copy
 from tests.simulation.faults.wipes import lose_disk
 
-from .blocking import with_remote
+from .blocking import back_up, restore
 from .evidence import COPIES, INPUTS, TOPICS
 from .programs import SESSION_TIMEOUT_S
 from .world import WEEK_MS
@@ -90,23 +87,14 @@ async def reset_a_group(world, log):
 async def back_up_and_restore(world, log):
     directory, topics = world.scratch / f"backup-{world.new_serial()}", world.random.choice([[INPUTS], list(TOPICS)])
 
-    def back_up(remote):
-        with writing(directory) as archive:
-            Backup(remote, archive, lambda *_: None).take(prune=False)
-
-    def restore(remote):
-        with reading(directory) as archive:
-            restoration = Restoration(remote, archive, lambda *_: None)
-            restoration.run(restoration.plan(choose(archive.manifest(), topics)))
-
     saved = await world.audit()
-    await with_remote(log, back_up)
+    await back_up(log, directory)
     await world.sleep(1, 4)
     async with world.programs_cut_off() as before:
         await _end_programs(world)
         for topic in topics:
             await log.delete_topic(topic)
-        await with_remote(log, restore)
+        await restore(log, directory, topics)
         after = await world.read_all()
         if any(not set(saved[topic]) <= set(after[topic]) for topic in TOPICS):
             raise Violation("a backup has all that was stored before it began", f"{topics} were restored")

@@ -4,25 +4,13 @@ import pytest
 import trio
 
 from quorumlog import Source
-from quorumlog.broker.backup.archive import reading, writing
-from quorumlog.broker.backup.restore import Restoration, choose
-from quorumlog.broker.backup.take import Backup
-from tests.end_to_end.blocking import with_remote
+from tests.end_to_end.blocking import back_up, restore
 from tests.simulation.cluster import Shape, SimulatedCluster
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("brokers", [1, 2])
 def test_restored_topics_grow_to_three_replicas_and_outlast_the_first_broker(tmp_path, brokers):
-    def back_up(remote):
-        with writing(tmp_path) as archive:
-            Backup(remote, archive, lambda *_: None).take(prune=False)
-
-    def restore(remote):
-        with reading(tmp_path) as archive:
-            restoration = Restoration(remote, archive, lambda *_: None)
-            restoration.run(restoration.plan(choose(archive.manifest(), [])))
-
     async def contents(log):
         return [[it async for it in log.read(topic, partition=0)] for topic in ("trimmed", "keyed")]
 
@@ -37,13 +25,13 @@ def test_restored_topics_grow_to_three_replicas_and_outlast_the_first_broker(tmp
             await log.reset_group("g", "keyed", to="latest")
             await trio.sleep(5)
             await log.alter_topic("trimmed", retention_bytes=0)
-            await with_remote(log, back_up)
+            await back_up(log, tmp_path)
             return await contents(log)
 
     async def replacement(cluster):
         await cluster.start()
         async with cluster.client() as log:
-            await with_remote(log, restore)
+            await restore(log, tmp_path)
             while len(cluster.machines) < 3:
                 cluster.add()
                 await cluster.start()
