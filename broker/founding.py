@@ -22,14 +22,11 @@ from ..protocol.errors import ProtocolError, QuorumlogError
 from ..protocol.features import FEATURES, FeatureNames
 from ..protocol.handshake import Unwelcome
 from .directory import Directory
+from .peers.listening import listen_for_calls
 from .peers.wire import ACQUAINTANCES, Acquaintance, Introduction, PeerHello
 from .roster import Removed
 
 _REMINDER_S = 10.0
-# How long a broker that would found a cluster alone waits to be called by one that it was in. On one machine its peers
-# are refused at once, and call every heartbeat. Across a network each call may first have to time out.
-_LISTENING_BEATS = 2.5
-_LISTENING_TIMEOUTS = 3
 _PATIENCE_TIMEOUTS = 5  # how long a refusal, or a silence, must last before the broker gives up
 
 logger = logging.getLogger(__name__)
@@ -58,7 +55,7 @@ class Foundation:
             logger.error("%s: broker %d can only return as a new member", storage.amnesia, settings.id)
         remind_at_s, beat_s = clock.now() + _REMINDER_S / 10, settings.heartbeat_interval_ms / 1000
         if storage.identity.founding is None and self._alone:
-            await self._listen_for_calls(beat_s)
+            await listen_for_calls(self._callers, settings, clock, self._patience_s if storage.amnesia else None)
         while (founding := storage.identity.founding) is None:
             if met := await self._meet():
                 await storage.save_founding(*met)
@@ -105,17 +102,6 @@ class Foundation:
     @property
     def _alone(self) -> bool:
         return not self._founders and not self._settings.join
-
-    async def _listen_for_calls(self, beat_s: float) -> None:
-        """Time is counted in short sleeps, so that a stall of this process does not use it up."""
-        left_s = _LISTENING_BEATS * beat_s
-        if self._storage.amnesia:
-            left_s = self._patience_s
-        elif self._settings.peers_may_be_remote:
-            left_s = _LISTENING_TIMEOUTS * self._settings.election_timeout_ms / 1000
-        for _ in range(round(2 * left_s / beat_s)):
-            if not self._callers:
-                await self._clock.sleep(beat_s / 2)
 
     async def _meet(self) -> tuple[Founding, tuple[Peer, ...], FeatureNames] | None:
         """Every answer is from this one round, so that a broker that has since been wiped is never counted."""

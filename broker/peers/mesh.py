@@ -29,6 +29,7 @@ from ...protocol.ids import PartitionId
 from ..catalog.model import BrokerEntry, Placement
 from ..directory import Directory
 from .link import Link
+from .listening import listen_for_calls
 from .rollback import RollbackGuard
 from .session import Connection, Session
 from .wire import Addressed, Advanced, Beat, Channel, Claim, Dismissal, Frame, Lost, PeerHello, Presence, Recollection
@@ -68,6 +69,7 @@ class Mesh:
         assert identity.founding is not None
         self._me = settings.id
         self._cluster_id = identity.founding.cluster_id
+        self._settings = settings
         self._storage = storage
         self._lease_timeout_ms = settings.election_timeout_ms if settings.leases else None
         self.validator = ""  # its name, for the peers
@@ -292,6 +294,7 @@ class Mesh:
             await self._clock.sleep(self._timeout_s)
             tasks.cancel_scope.cancel()
 
+        await listen_for_calls(self._links, self._settings, self._clock)
         async with trio.open_nursery() as tasks:
             tasks.start_soon(give_up)
             await self.guard.hear(self._links)

@@ -48,7 +48,7 @@ async def test_survivor_goes_on_from_what_it_has_and_the_lost_cannot_return(clus
 
     cluster[3].cut_power()
     cluster[3].start()
-    await cluster.until(lambda: cluster[3].node)
+    await cluster.until(lambda: cluster.leader(CATALOG))
     cluster[1].start()
     cluster[2].start()
     async with cluster.client(only=1, timeout=2) as log:

@@ -1,4 +1,4 @@
-"""Every broker is put back from a snapshot of its disk, and the snapshots were not taken at one moment."""
+"""Brokers are put back from snapshots of their disks that were taken at different times, or before the cluster grew."""
 
 import pytest
 import trio
@@ -66,3 +66,30 @@ async def test_records_taken_before_the_latest_snapshot_was_started_outlast_the_
         await recover(log)
         assert await values(log) == [*written[:2], b"acknowledged"]
         assert [it.value async for it in log.read("newer")] == [b"acknowledged"]
+
+
+@pytest.mark.parametrize("down_s", [3.3, pytest.param(0.5, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("end", [pytest.param("kill", marks=pytest.mark.thorough), "cut_power"])
+@simulated(brokers=1, raft=CALM, refereed=False)
+async def test_copy_from_when_the_broker_was_alone_takes_no_record_before_its_later_peers_can_call(
+    cluster, end, down_s
+):
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        await trio.sleep(1)
+    copy = Copy(cluster[1])
+    cluster.add()
+    cluster.add()
+    await cluster.start()
+    await cluster.until(lambda: len(cluster.replicas(cluster.partition_id("t"))) == 3)
+    await trio.sleep(3)
+    getattr(cluster[1], end)()
+    await trio.sleep(down_s)
+    copy.put_back(cluster)
+    cluster[1].start()
+    await cluster.until(lambda: cluster[1].node)
+    async with cluster.client(only=1) as log:
+        await log.append("t", b"acknowledged")
+    await trio.sleep(5)
+    async with cluster.client() as log:
+        assert await values(log) == [b"acknowledged"]
