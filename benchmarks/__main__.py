@@ -11,6 +11,9 @@ from typing import Annotated, TypeVar
 import typer
 from sqlite_utils import Database
 
+from benchmarks.systems.roster import SYSTEMS
+from benchmarks.workloads.roster import WORKLOADS
+
 from .chart import svg
 from .errors import BenchmarkError
 from .peers import Peers
@@ -19,8 +22,6 @@ from .results import FAILED, MISSING, Problem, Recorder, Run, load_run
 from .runner import Runner, check_disk
 from .scale import FULL, QUICK
 from .schedule import schedule
-from .systems.roster import SYSTEMS
-from .workloads.roster import WORKLOADS
 
 T = TypeVar("T")
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from html import escape
 
+from benchmarks.systems.roster import SYSTEMS
+from benchmarks.workloads.roster import FIGURES, RATE, WORKLOAD_OF, Figure
+
 from .report import number
 from .results import Run
-from .systems.roster import SYSTEMS
-from .workloads.roster import FIGURES, RATE, WORKLOAD_OF, Figure
 
 _HEADLINES = ("append_256", "read_256", "tasks", "single_p50", "paced_p99", "kill_gap")
 _COLUMNS = 2

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
+from benchmarks.systems.roster import SYSTEMS
+from benchmarks.workloads.capacity import GROWTH
+from benchmarks.workloads.roster import FIGURES, WORKLOAD_OF, Figure
+
 from .results import Run
-from .systems.roster import SYSTEMS
 from .targets import TARGETS
-from .workloads.capacity import GROWTH
-from .workloads.roster import FIGURES, WORKLOAD_OF, Figure
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

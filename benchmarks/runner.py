@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.workloads.capacity import GROWTH
+from benchmarks.workloads.trial import Trial
+from benchmarks.workloads.warm_up import warm_up
+
 from .errors import BenchmarkError
 from .peers import Peers
 from .results import FAILED, Problem, Recorder
 from .scale import Scale
 from .schedule import Job
-from .workloads.capacity import GROWTH
-from .workloads.trial import Trial
-from .workloads.warm_up import warm_up
 
 _JOB_S = 180
 _LONG_JOB_S = 1800

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .systems.roster import System
-from .workloads.roster import Workload
+from benchmarks.systems.roster import System
+from benchmarks.workloads.roster import Workload
 
 T = TypeVar("T")
 

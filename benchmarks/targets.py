@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from benchmarks.workloads.roster import WORKLOAD_OF
 from quorumlog.config.settings import Settings
 
 from .results import Run
-from .workloads.roster import WORKLOAD_OF
 
 AT_LEAST = "≥"
 AT_MOST = "≤"

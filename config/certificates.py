@@ -10,7 +10,7 @@ from .loader import SettingsError, read_text
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
-class Identity:
+class TlsIdentity:
     """What a process with a certificate shows. Only `native` asks for one in return, since a browser would prompt."""
 
     def __init__(self, cert: Path, key: Path, ca: Path | None) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ..protocol.cluster import Problem
-from .certificates import Identity, trusting
+from quorumlog.protocol.cluster import Problem
+
+from .certificates import TlsIdentity, trusting
 from .loader import SettingsError
 from .settings import ListenerSettings, Settings
 from .token_salvage import salvage
@@ -22,7 +23,7 @@ class Credentials:
 
     def __init__(self, keyring: Keyring | None = None) -> None:
         self.keyring = keyring
-        self.identity: Identity | None = None  # for listening, and for dialling as a broker
+        self.identity: TlsIdentity | None = None  # for listening, and for dialling as a broker
         self.trust: ssl.SSLContext | None = None  # for dialling as a client
 
     def problems(self) -> list[Problem]:
@@ -37,12 +38,14 @@ class FileCredentials(Credentials):
         self._settings = settings
         self._objection: str | None = None
         self._whole: Keyring | None = None  # from the last token file that was right
-        self._sources: list[_Source] = []
+        self._sources: list[_WatchedFiles] = []
         if isinstance(settings, Settings) and (token_file := settings.token_file):
             meanwhile = "tokens keep only those of their rights that the sound parts of the file still give"
-            self._sources.append(_Source([token_file], partial(self._load_tokens, token_file, settings), meanwhile))
+            self._sources.append(
+                _WatchedFiles([token_file], partial(self._load_tokens, token_file, settings), meanwhile)
+            )
         if files := [file for file in (settings.tls_cert, settings.tls_key, settings.tls_ca) if file]:
-            self._sources.append(_Source(files, self._load_certificates, "the certificates in use are kept"))
+            self._sources.append(_WatchedFiles(files, self._load_certificates, "the certificates in use are kept"))
 
     @property
     def has_files(self) -> bool:
@@ -75,7 +78,7 @@ class FileCredentials(Credentials):
         settings, identity, objection = self._settings, None, None
         trust = trusting(settings.tls_ca)
         if settings.tls_cert and settings.tls_key:
-            identity = Identity(settings.tls_cert, settings.tls_key, settings.tls_ca)
+            identity = TlsIdentity(settings.tls_cert, settings.tls_key, settings.tls_ca)
         if identity and isinstance(settings, Settings) and (objection := identity.objection(settings.address.host)):
             problem = (
                 f"other brokers would refuse {settings.tls_cert} ({objection}): it must be current, name "
@@ -87,7 +90,7 @@ class FileCredentials(Credentials):
         self.identity, self.trust, self._objection = identity, trust, objection
 
 
-class _Source:
+class _WatchedFiles:
     """Files that are loaded together, once a change to them has stood still, so that none is read half written."""
 
     def __init__(self, files: list[Path], load: Callable[[], None], meanwhile: str) -> None:

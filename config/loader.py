@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
-from ..protocol.errors import QuorumlogError
+from quorumlog.protocol.errors import QuorumlogError
+
 from .settings import GatewaySettings, ListenerSettings, Settings, SettingsConflict
 
 S = TypeVar("S", bound=ListenerSettings)

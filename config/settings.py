@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator, model_validator
 
-from ..protocol.addresses import DEFAULT_ADDRESS, Address
+from quorumlog.protocol.addresses import DEFAULT_ADDRESS, Address
 
 MIN_HEARTBEATS_PER_TIMEOUT = 4
 _MAX_INT32 = 2**31 - 1

@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..protocol.errors import Unauthenticated
-from ..protocol.handshake import TOKEN
+from quorumlog.net.handshake import TOKEN
+from quorumlog.protocol.errors import Unauthenticated
+
 from .grants import Grant
 from .loader import SettingsError, read_text
 
@@ -32,7 +33,7 @@ class _Token(Struct):
     monitor: bool = False
 
 
-class _File(Struct):
+class _TokenFile(Struct):
     peer_secret: str | list[str] = []
     tokens: dict[str, dict[str, Any]] = {}
 
@@ -69,8 +70,8 @@ def load_keyring(file: Path) -> Keyring:
 
 def parse_keyring(text: str) -> Keyring:
     table = tomllib.loads(text)
-    _check_keys(table, _File.__struct_fields__, "its top level")
-    whole = msgspec.convert(table, _File)
+    _check_keys(table, _TokenFile.__struct_fields__, "its top level")
+    whole = msgspec.convert(table, _TokenFile)
     if not whole.tokens:
         raise ValueError('it has no token: add [tokens.NAME] with secret = "..." and its rights')
     peer_secrets = _secrets(whole.peer_secret, "peer_secret")

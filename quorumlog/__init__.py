@@ -1,12 +1,12 @@
 """A durable, partitioned event log."""
 
-from .gateway.client.async_client import AsyncClient
-from .gateway.client.blocking_client import Client
-from .gateway.client.groups.consumers import AsyncConsumer, Consumer
-from .gateway.client.producers import AsyncProducer, Producer
-from .gateway.client.readers import AsyncReader, Reader
-from .protocol.checkpoint import Checkpoint
-from .protocol.cluster import (
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.blocking_client import Client
+from quorumlog.client.consumers import AsyncConsumer, Consumer
+from quorumlog.client.producers import AsyncProducer, Producer
+from quorumlog.client.readers import AsyncReader, Reader
+from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.cluster import (
     BrokerStatus,
     ClusterStatus,
     Group,
@@ -19,7 +19,7 @@ from .protocol.cluster import (
     Source,
     Topic,
 )
-from .protocol.errors import (
+from quorumlog.protocol.errors import (
     Forbidden,
     GroupNotFound,
     OutcomeUnknown,
@@ -35,8 +35,8 @@ from .protocol.errors import (
     Unauthenticated,
     Unavailable,
 )
-from .protocol.records import Ack, Event, Record
-from .protocol.validation import Batch, EntryValidator, ValidationResult
+from quorumlog.protocol.records import Ack, Event, Record
+from quorumlog.protocol.validation import Batch, EntryValidator, ValidationResult
 
 __all__ = [
     "Ack",

@@ -1,6 +1,6 @@
 """The `quorumlog` command, which is also `python -m quorumlog`."""
 
-from .broker.cli.app import main
+from quorumlog.cli.app import main
 
 __all__ = ["main"]
 

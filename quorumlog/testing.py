@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from .broker import local_cluster as _local_cluster
+from .tools import local_cluster as _local_cluster
 
 __all__ = ["LocalCluster"]
 
@@ -19,12 +19,12 @@ class LocalCluster:
         if brokers < 1:
             raise ValueError(f"a cluster needs at least one broker, not {brokers}")
         self._brokers = brokers
-        self._entered: _local_cluster.LocalCluster | None = None
+        self._entered: _local_cluster.ProcessCluster | None = None
 
     def __enter__(self) -> Self:
         if self._entered is not None:
             raise RuntimeError("this LocalCluster is already running")
-        self._entered = _local_cluster.LocalCluster(self._brokers).__enter__()
+        self._entered = _local_cluster.ProcessCluster(self._brokers).__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,7 +61,7 @@ class LocalCluster:
         return self._cluster.leader(topic, partition)
 
     @property
-    def _cluster(self) -> _local_cluster.LocalCluster:
+    def _cluster(self) -> _local_cluster.ProcessCluster:
         if self._entered is None:
             raise RuntimeError("a LocalCluster runs only inside `with LocalCluster() as cluster:`")
         return self._entered

@@ -25,7 +25,8 @@ def cached_bytecode(pytestconfig):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def children_hear_ctrl_c():
-    """A shell's background job ignores SIGINT. Children inherit that, but not a handler that does nothing."""
-    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: None)
+def children_hear_signals():
+    """A background job ignores SIGINT, and nohup SIGHUP. Children inherit that, but not a handler that does nothing."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 
-from tests.cluster.support import connect, wait_until
-from tests.cluster.web import free_addresses, serving_http
+from tests.processes.support import connect, wait_until
+from tests.processes.web import free_addresses, serving_http
 from tests.security.keys import TOKENS
 
 OUTAGES = {

@@ -7,12 +7,13 @@ import shutil
 import pytest
 
 from quorumlog import Client, Event
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import PATIENCE_S, check_logs, partitions_of, wait_until
-from tests.cluster.web import free_addresses, listening, records_path, serving_http
-from tests.dashboard_rig import GatewaySite, Site, drain
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import MAX_WAIT_S, check_logs, partitions_of, wait_until
+from tests.processes.web import free_addresses, listening, records_path, serving_http
 from tests.security.keys import RIGHTS, TOKENS, Keys, token_file
 from tests.security.test_processes import SecureCluster
+
+from .dashboard_rig import GatewaySite, Site, drain
 
 pytestmark = pytest.mark.thorough
 
@@ -28,7 +29,7 @@ with_tokens = pytest.mark.parametrize("way", ["tls", "gateway"], indirect=True)
 
 @pytest.fixture(scope="module")
 def open_cluster():
-    with LocalCluster(3, settings=FIRST_USE, http=True) as cluster:
+    with ProcessCluster(3, settings=FIRST_USE, http=True) as cluster:
         yield cluster
         check_logs(cluster)
 
@@ -76,7 +77,7 @@ def browser():
 def expect():
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=1000 * PATIENCE_S)
+    expect.set_options(timeout=1000 * MAX_WAIT_S)
     return expect
 
 
@@ -86,7 +87,7 @@ def page(browser):
     faults = []
     with browser.new_context(ignore_https_errors=True) as context:  # the authority is the test's own
         page = context.new_page()
-        page.set_default_timeout(1000 * PATIENCE_S)
+        page.set_default_timeout(1000 * MAX_WAIT_S)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda it: "Failed to load resource" in it.text or faults.append(it.text))
         page.on("request", lambda it: (it.method == "GET" and "wait=" not in it.url) or faults.append(it.url))
@@ -453,7 +454,7 @@ def test_token_is_asked_for_and_a_thousand_partitions_are_mapped(page, expect, t
     listen, http = free_addresses(2)
     with (
         serving_http("serve", listen, http, "--data", tmp_path / "data", "--token-file", tokens) as (broker, web),
-        Client(listen, token=token, timeout=PATIENCE_S) as log,
+        Client(listen, token=token, timeout=MAX_WAIT_S) as log,
     ):
         drain(broker)
         log.create_topic("wide", partitions=999)

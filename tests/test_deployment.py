@@ -18,10 +18,10 @@ import pytest
 import yaml
 
 from quorumlog import Client
-from quorumlog.broker.local_cluster import free_ports
-from quorumlog.config.certificates import Identity
+from quorumlog.config.certificates import TlsIdentity
 from quorumlog.config.loader import load_settings
-from tests.cluster.support import PATIENCE_S, started, values, wait_until
+from quorumlog.tools.local_cluster import free_ports
+from tests.processes.support import MAX_WAIT_S, started, values, wait_until
 
 CHECKOUT = Path(__file__).parents[1]
 DEPLOY = CHECKOUT / "config" / "deploy"
@@ -61,7 +61,7 @@ def under_kubernetes(broker):
 
 
 def check(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT_S, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -89,7 +89,8 @@ def test_pods_can_meet_before_any_is_ready():
 
 def test_image_is_built_from_every_source_folder():
     build = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    needed = {*build["package-dir"].values(), *(f"{module}.py" for module in build["py-modules"])}
+    linked = [path.resolve().name for path in (CHECKOUT / "quorumlog").iterdir() if path.is_symlink()]
+    needed = {"quorumlog", *linked, *(f"{module}.py" for module in build["py-modules"])}
     assert needed <= set(re.findall(r"^!(.*)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.MULTILINE))
 
 
@@ -116,7 +117,7 @@ def test_other_files_pass_their_validators():
 def test_brokers_start_with_made_secrets_and_are_alive_before_they_meet_and_ready_after(tmp_path):
     secrets = tmp_path / "secrets"
     check(DEPLOY / "make-secrets", secrets, "broker-1", "*.quorumlog-brokers.default.svc")
-    identity = Identity(secrets / "tls.crt", secrets / "tls.key", secrets / "ca.crt")
+    identity = TlsIdentity(secrets / "tls.crt", secrets / "tls.key", secrets / "ca.crt")
     for settings_of, covered in (under_compose, True), (under_kubernetes, True), (under_systemd, False):
         assert (identity.objection(settings_of(1).address.host) is None) == covered
     assert subprocess.run([DEPLOY / "make-secrets", secrets, "again"], capture_output=True).returncode
@@ -137,7 +138,7 @@ def test_brokers_start_with_made_secrets_and_are_alive_before_they_meet_and_read
     def probe(name):
         url = f"https://127.0.0.1:{http[1]}{CONTAINER[name]['httpGet']['path']}"
         try:
-            with urllib.request.urlopen(url, context=trust, timeout=PATIENCE_S) as response:
+            with urllib.request.urlopen(url, context=trust, timeout=MAX_WAIT_S) as response:
                 return response.status
         except urllib.error.HTTPError as error:
             with error:
@@ -158,6 +159,6 @@ def test_brokers_start_with_made_secrets_and_are_alive_before_they_meet_and_read
         wait_until(lambda: probe("readinessProbe") == 200)
         wait_until(is_healthy_to_compose)
         token = (secrets / "admin.token").read_text()
-        with Client(f"127.0.0.1:{native[1]}", timeout=PATIENCE_S, tls=secrets / "ca.crt", token=token) as log:
+        with Client(f"127.0.0.1:{native[1]}", timeout=MAX_WAIT_S, tls=secrets / "ca.crt", token=token) as log:
             log.append(log.create_topic("t").name, b"hello")
             assert values(log, "t") == [b"hello"]

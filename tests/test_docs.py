@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from quorumlog import Client
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import PATIENCE_S, check_logs
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import MAX_WAIT_S, check_logs
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -63,7 +63,7 @@ class Page:
         if not code.strip():
             return None
         done = subprocess.run(
-            ["bash", "-eo", "pipefail", "-c", code], capture_output=True, timeout=PATIENCE_S, input=b""
+            ["bash", "-eo", "pipefail", "-c", code], capture_output=True, timeout=MAX_WAIT_S, input=b""
         )
         assert done.returncode == 0 and b"Traceback" not in done.stderr, (code, done.stdout, done.stderr)
         return done.stdout.decode()
@@ -75,7 +75,7 @@ class Page:
 
 @pytest.fixture
 def page(tmp_path, monkeypatch, capsys):
-    with LocalCluster(3, settings={"auto_create_topics": True}, http=True) as cluster:
+    with ProcessCluster(3, settings={"auto_create_topics": True}, http=True) as cluster:
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setenv("QUORUMLOG_SERVER", cluster.address)

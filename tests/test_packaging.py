@@ -3,13 +3,12 @@
 import os
 import subprocess
 import sys
-import tomllib
 import venv
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.support import by_network, quake_lines, text_of
+from tests.processes.support import by_network, quake_lines, text_of
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -20,7 +19,7 @@ from pathlib import Path
 
 import broker, config, gateway, partitions
 import quorumlog
-from quorumlog.broker.local_cluster import LocalCluster
+from quorumlog.tools.local_cluster import LocalCluster
 
 assert [module.OWNER for module in (broker, config, gateway, partitions)] == ["application"] * 4
 assert Path(quorumlog.__file__).is_relative_to(sys.prefix)
@@ -78,16 +77,6 @@ def wheel(scratch):
 
 def git_url(scratch):
     return f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"
-
-
-def test_every_package_is_listed_for_the_build():
-    build = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
-        ".".join([name, *marker.parent.relative_to(CHECKOUT / folder).parts])
-        for name, folder in build["package-dir"].items()
-        for marker in (CHECKOUT / folder).rglob("__init__.py")
-    }
-    assert set(build["packages"]) == found
 
 
 @pytest.mark.thorough

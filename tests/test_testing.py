@@ -7,7 +7,7 @@ import pytest
 
 from quorumlog import Client, TopicNotFound, Unavailable
 from quorumlog.testing import LocalCluster
-from tests.cluster.support import connect, values
+from tests.processes.support import connect, values
 
 APPLICATION_TESTS = """
 import sys

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from ..errors import BenchmarkError
+from benchmarks.errors import BenchmarkError
 
 HOST = "127.0.0.1"
 PATIENCE_S = 90.0

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from io import BufferedWriter
 from pathlib import Path
 
-from ..errors import BenchmarkError
-from ..records import MIB
+from benchmarks.errors import BenchmarkError
+from benchmarks.records import MIB
+
 from .base import Deliver, Use
 
 _SYNC_BYTES = 8 * MIB  # as much as a Quorumlog producer leaves unacknowledged

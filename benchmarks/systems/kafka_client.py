@@ -10,8 +10,9 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from ..errors import BenchmarkError
-from ..records import KIB, MIB
+from benchmarks.errors import BenchmarkError
+from benchmarks.records import KIB, MIB
+
 from .base import PATIENCE_S, Deliver, Use
 
 MAX_BATCH_BYTES = 8 * MIB

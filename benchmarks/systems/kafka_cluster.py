@@ -13,9 +13,9 @@ from confluent_kafka import KafkaException, libversion
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
-from quorumlog.broker.local_cluster import free_ports
+from benchmarks.processes import Children
+from quorumlog.tools.local_cluster import free_ports
 
-from ..processes import Children
 from .base import HOST, PATIENCE_S, wait_until
 from .kafka_client import MAX_BATCH_BYTES, KafkaTopic, client_settings
 from .servers import BROKER_IDS, Servers

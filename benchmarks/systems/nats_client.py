@@ -12,8 +12,9 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ClusterInfo, ConsumerConfig, ConsumerInfo, Header, PubAck, StreamInfo
 
-from ..errors import BenchmarkError
-from ..records import MIB
+from benchmarks.errors import BenchmarkError
+from benchmarks.records import MIB
+
 from .base import PATIENCE_S, Deliver, Use, wait_until
 
 _BATCH_RECORDS = 512

@@ -10,9 +10,9 @@ from pathlib import Path
 import nats.errors
 from nats.js.api import StorageType
 
-from quorumlog.broker.local_cluster import free_ports
+from benchmarks.processes import Children
+from quorumlog.tools.local_cluster import free_ports
 
-from ..processes import Children
 from .base import HOST, wait_until
 from .nats_client import NatsTopic, connect
 from .servers import BROKER_IDS, Servers

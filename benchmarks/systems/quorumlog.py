@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quorumlog import AsyncClient, AsyncProducer, PartitionStatus
-from quorumlog.broker.local_cluster import LocalCluster
+from quorumlog.tools.local_cluster import ProcessCluster
 
 from .base import PATIENCE_S, Deliver, Use, wait_until
 
@@ -90,7 +90,7 @@ class QuorumlogTopic:
 
 @dataclass
 class QuorumlogCluster:
-    brokers: LocalCluster
+    brokers: ProcessCluster
 
     def versions(self) -> dict[str, str]:
         return {"quorumlog": version("quorumlog")}
@@ -113,7 +113,7 @@ class QuorumlogCluster:
 
 @asynccontextmanager
 async def start(directory: Path, *, kafka: bool = False) -> AsyncIterator[QuorumlogCluster]:
-    with LocalCluster(3, data=directory, kafka=kafka) as brokers:
+    with ProcessCluster(3, data=directory, kafka=kafka) as brokers:
         try:
             yield QuorumlogCluster(brokers)
         finally:

@@ -4,7 +4,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..peers import Peers
+from benchmarks.peers import Peers
+
 from . import floor, quorumlog
 from .base import Cluster
 

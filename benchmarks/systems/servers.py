@@ -4,8 +4,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import BenchmarkError
-from ..processes import Children, last_lines
+from benchmarks.errors import BenchmarkError
+from benchmarks.processes import Children, last_lines
 
 BROKER_IDS = (1, 2, 3)
 

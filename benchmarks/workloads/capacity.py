@@ -8,13 +8,13 @@ from statistics import median
 
 import psutil
 
+from benchmarks.errors import VerificationError
+from benchmarks.meter import Measurement
+from benchmarks.records import RECORD_BYTES, records_of
+from benchmarks.systems.base import Use, wait_until
+from benchmarks.systems.quorumlog import QuorumlogTopic
 from quorumlog import AsyncClient
 
-from ..errors import VerificationError
-from ..meter import Measurement
-from ..records import RECORD_BYTES, records_of
-from ..systems.base import Use, wait_until
-from ..systems.quorumlog import QuorumlogTopic
 from .trial import Trial, percentile_ms, verify
 
 GROWTH = 10

@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..meter import Measurement
-from ..records import records_of
-from ..systems.base import Topic, Use
+from benchmarks.meter import Measurement
+from benchmarks.records import records_of
+from benchmarks.systems.base import Topic, Use
+
 from .trial import Trial, verify
 
 

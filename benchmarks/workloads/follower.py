@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ..systems.base import Topic, Use
+from benchmarks.systems.base import Topic, Use
 
 # When each record arrived, by the clock that all processes share; their values; the CPU seconds since the first.
 Arrivals = tuple[list[float], list[bytes | None], float]

@@ -8,11 +8,12 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import BenchmarkError
-from ..meter import Measurement
-from ..processes import Children
-from ..records import InOrder, records_of
-from ..systems.base import Use
+from benchmarks.errors import BenchmarkError
+from benchmarks.meter import Measurement
+from benchmarks.processes import Children
+from benchmarks.records import InOrder, records_of
+from benchmarks.systems.base import Use
+
 from .follower import Arrivals
 from .trial import Trial, check_length, percentile_ms, verify
 

@@ -7,15 +7,16 @@ import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from ..errors import BenchmarkError
-from ..meter import Measurement
-from ..peers import java_command
-from ..processes import Children
-from ..records import MIB, RECORD_BYTES, records_of
+from benchmarks.errors import BenchmarkError
+from benchmarks.meter import Measurement
+from benchmarks.peers import java_command
+from benchmarks.processes import Children
+from benchmarks.records import MIB, RECORD_BYTES, records_of
+
 from .trial import Trial, check_length
 
 if TYPE_CHECKING:
-    from ..systems.kafka_client import KafkaTopic
+    from benchmarks.systems.kafka_client import KafkaTopic
 
 TUNED = ("compression.type=lz4", "linger.ms=100", f"batch.size={MIB}", f"max.request.size={4 * MIB}")
 _SUMMARY = re.compile(r"(\d+) (?:steady state )?records sent, ([\d.]+) records/sec.*99\.9th")

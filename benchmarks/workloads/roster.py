@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..meter import Measurement
-from ..records import KIB, MIB, RECORD_BYTES
-from ..systems.roster import SYSTEMS
+from benchmarks.meter import Measurement
+from benchmarks.records import KIB, MIB, RECORD_BYTES
+from benchmarks.systems.roster import SYSTEMS
+
 from . import capacity, failover, latency, perf_test, streams, throughput
 from .trial import Trial
 

@@ -3,10 +3,11 @@
 import random
 import time
 
-from ..errors import VerificationError
-from ..meter import Measurement
-from ..records import records_of
-from ..systems.quorumlog import QuorumlogTopic
+from benchmarks.errors import VerificationError
+from benchmarks.meter import Measurement
+from benchmarks.records import records_of
+from benchmarks.systems.quorumlog import QuorumlogTopic
+
 from .capacity import GROWTH
 from .trial import Trial, check_length, percentile_ms
 

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..errors import VerificationError
-from ..meter import Measurement, Meter
-from ..records import KIB, RECORD_BYTES, InOrder, Records, check_any_order, records_of
-from ..systems.base import Use
-from ..systems.quorumlog import QuorumlogTopic
+from benchmarks.errors import VerificationError
+from benchmarks.meter import Measurement, Meter
+from benchmarks.records import KIB, RECORD_BYTES, InOrder, Records, check_any_order, records_of
+from benchmarks.systems.base import Use
+from benchmarks.systems.quorumlog import QuorumlogTopic
+
 from .trial import Trial, check_length
 
 TASKS = 64

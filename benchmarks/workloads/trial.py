@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import VerificationError
-from ..meter import Meter
-from ..records import InOrder, Records
-from ..scale import Scale
-from ..systems.base import Cluster, Topic, Use
-from ..systems.quorumlog import QuorumlogCluster
+from benchmarks.errors import VerificationError
+from benchmarks.meter import Meter
+from benchmarks.records import InOrder, Records
+from benchmarks.scale import Scale
+from benchmarks.systems.base import Cluster, Topic, Use
+from benchmarks.systems.quorumlog import QuorumlogCluster
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from ..records import RECORD_BYTES, records_of
-from ..scale import Scale
-from ..systems.base import Cluster, Use
+from benchmarks.records import RECORD_BYTES, records_of
+from benchmarks.scale import Scale
+from benchmarks.systems.base import Cluster, Use
+
 from . import latency, throughput
 from .trial import Trial
 

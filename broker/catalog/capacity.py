@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ...protocol.errors import Rejected
-from ...protocol.limits import MAX_BROKER_PARTITIONS
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.limits import MAX_BROKER_PARTITIONS
+
 from .model import TopicEntry
 
 

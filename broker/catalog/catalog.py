@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable
 
-from ...partitions.host import Host
-from ...partitions.journal.metastore import Founding
-from ...partitions.raft.settings import RaftSettings
-from ...protocol.ids import CATALOG
-from ..system import SystemPartition
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.partitions.storage.metastore import Founding
+from quorumlog.protocol.ids import CATALOG
+
 from .machine import CatalogMachine
 from .model import BrokerEntry, Command, EnableFeatures, NoteFounders, RegisterBroker
 from .state import CatalogState

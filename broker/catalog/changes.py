@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ...protocol.ids import PartitionId
+from quorumlog.protocol.ids import PartitionId
+
 from .model import TopicEntry
 
 

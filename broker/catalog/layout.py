@@ -7,17 +7,18 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...partitions.raft.entries import Member
-from ...partitions.raft.membership import MembershipGoal
-from ...protocol.errors import Rejected
-from ...protocol.ids import SYSTEM, PartitionId
-from .model import BrokerEntry, Placement, Reset, Target, TopicEntry
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.ids import SYSTEM, PartitionId
+
+from .model import BrokerEntry, MoveTarget, Placement, PlacementReset, TopicEntry
 from .moves import member_for, moved_to, renewed, system_placement
 
 MAX_MOVES = 16  # under way at once
 
 
-class Saved(Struct, array_like=True, forbid_unknown_fields=True):
+class SavedCatalog(Struct, array_like=True, forbid_unknown_fields=True):
     """An older broker can decode this for as long as `CatalogState.encode` leaves out the fields that it lacks."""
 
     brokers: list[BrokerEntry] = []
@@ -35,8 +36,8 @@ class Saved(Struct, array_like=True, forbid_unknown_fields=True):
     validators: dict[int, str] = {}
 
 
-class Layout:
-    def __init__(self, saved: Saved) -> None:
+class PlacementRules:
+    def __init__(self, saved: SavedCatalog) -> None:
         self.brokers = {broker.id: broker for broker in saved.brokers}
         self.topics = {topic.id: topic for topic in saved.topics}
         self.named = {topic.name: topic for topic in saved.topics}
@@ -114,7 +115,7 @@ class Layout:
         self.departing = [*self.departing, broker]
         self.revision += 1
 
-    def _write_off(self, brokers: Sequence[int], resets: Sequence[Reset]) -> None:
+    def _write_off(self, brokers: Sequence[int], resets: Sequence[PlacementReset]) -> None:
         for reset in resets:
             if old := self.placement(reset.partition):
                 leaving = tuple(member for member in reset.copies if member not in reset.voters)
@@ -136,7 +137,7 @@ class Layout:
 
     # Moves.
 
-    def _queue(self, targets: Sequence[Target]) -> None:
+    def _queue(self, targets: Sequence[MoveTarget]) -> None:
         """One that is moving already has its turn, and a new order of the same brokers needs none."""
         changes = {}
         for target in targets:

@@ -2,10 +2,11 @@
 
 from msgspec.msgpack import Decoder
 
-from ...partitions.state_machine import decode_versioned
-from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
-from ...protocol.replies import Code, Done, Failure, Reply, Topics
-from ..system import SystemMachine
+from quorumlog.partitions.replica.state_machine import decode_versioned
+from quorumlog.partitions.replica.system_partition import SystemMachine
+from quorumlog.protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
+from quorumlog.protocol.replies import Code, Done, Failure, Reply, Topics
+
 from .model import Command
 from .state import CatalogState
 

@@ -3,15 +3,15 @@
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from ...partitions.journal.incarnations import version_on
-from ...partitions.journal.metastore import Peer
-from ...partitions.raft.entries import Member
-from ...partitions.raft.membership import MembershipGoal
-from ...protocol.cluster import Topic, TopicSettings
-from ...protocol.ids import PartitionId
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.partitions.storage.incarnations import version_on
+from quorumlog.partitions.storage.metastore import Peer
+from quorumlog.protocol.cluster import Topic, TopicSettings
+from quorumlog.protocol.ids import PartitionId
 
 
-class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+class _StoredInCatalog(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """An older broker refuses a new field, since its next snapshot would lose it."""
 
 
@@ -37,7 +37,7 @@ class BrokerEntry(_Reported, frozen=True):
         return Peer(self.id, self.disk_id, self.address, self.priority)
 
 
-class Placement(_Stored, frozen=True):
+class Placement(_StoredInCatalog, frozen=True):
     """Where a partition should be. Its leader moves the Raft group there, and then says so."""
 
     founders: tuple[Member, ...]  # the group's first configuration
@@ -79,7 +79,7 @@ class Placement(_Stored, frozen=True):
         return next((member for member in self.voters + self.leaving if member.broker == broker), None)
 
 
-class TopicEntry(_Stored, frozen=True):
+class TopicEntry(_StoredInCatalog, frozen=True):
     name: str
     id: str
     settings: TopicSettings
@@ -98,7 +98,7 @@ class RegisterBroker(_Reported, frozen=True, tag=1):
     broker: BrokerEntry
 
 
-class AddTopic(_Stored, frozen=True, tag=2):
+class AddTopic(_StoredInCatalog, frozen=True, tag=2):
     name: str
     id: str
     partitions: int
@@ -107,7 +107,7 @@ class AddTopic(_Stored, frozen=True, tag=2):
     alive: list[int]  # as the controller saw the brokers
 
 
-class ChangeSettings(_Stored, frozen=True, tag=3):
+class ChangeSettings(_StoredInCatalog, frozen=True, tag=3):
     """None leaves a setting as it is, and 0 turns a retention off."""
 
     topic_id: str
@@ -119,7 +119,7 @@ class ChangeSettings(_Stored, frozen=True, tag=3):
     alive: list[int] = []
 
 
-class BeginDelete(_Stored, frozen=True, tag=4):
+class BeginDelete(_StoredInCatalog, frozen=True, tag=4):
     topic_id: str
 
 
@@ -132,12 +132,12 @@ class NoteSealed(_Reported, frozen=True, tag=5):
     numbers: list[int]
 
 
-class PreferLeader(_Stored, frozen=True, tag=6):
+class PreferLeader(_StoredInCatalog, frozen=True, tag=6):
     partition: PartitionId
     broker: int
 
 
-class BeginMove(_Stored, frozen=True, tag=7):
+class BeginMove(_StoredInCatalog, frozen=True, tag=7):
     partition: PartitionId
     brokers: list[int]
 
@@ -158,40 +158,40 @@ class NoteLost(_Reported, frozen=True, tag=10):
     member: Member
 
 
-class Target(_Reported, frozen=True):
+class MoveTarget(_Reported, frozen=True):
     partition: PartitionId
     brokers: list[int]
 
 
 class QueueMoves(_Reported, frozen=True, tag=11):
-    targets: list[Target]
+    targets: list[MoveTarget]
     revision: int  # that they were planned on. At any other they are void, and are planned again.
 
 
-class BeginRebalance(_Stored, frozen=True, tag=12):
-    targets: list[Target]
+class BeginRebalance(_StoredInCatalog, frozen=True, tag=12):
+    targets: list[MoveTarget]
 
 
-class BeginRemoval(_Stored, frozen=True, tag=13):
+class BeginRemoval(_StoredInCatalog, frozen=True, tag=13):
     broker: int
     alive: bool
 
 
-class UndoMoves(_Stored, frozen=True, tag=14):
+class UndoMoves(_StoredInCatalog, frozen=True, tag=14):
     pass
 
 
-class EnableFeatures(_Stored, frozen=True, tag=16):
+class EnableFeatures(_StoredInCatalog, frozen=True, tag=16):
     """Logged once every broker has these, so no broker meets a command that it cannot decode."""
 
     features: list[str]
 
 
-class NoteValidators(_Stored, frozen=True, tag=25):
+class NoteValidators(_StoredInCatalog, frozen=True, tag=25):
     validators: dict[int, str]  # by broker, for each that runs one
 
 
-class Reset(_Reported, frozen=True):
+class PlacementReset(_Reported, frozen=True):
     """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
 
     partition: PartitionId
@@ -204,7 +204,7 @@ class Reset(_Reported, frozen=True):
 
 class WriteOff(_Reported, frozen=True, tag=15):
     brokers: list[int]
-    resets: list[Reset]
+    resets: list[PlacementReset]
     revision: int  # as for QueueMoves
 
 

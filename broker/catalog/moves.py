@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ...partitions.journal.incarnations import incarnation_of
-from ...partitions.raft.entries import Member
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.storage.incarnations import incarnation_of
+
 from .model import BrokerEntry, Placement
 
 MAX_SYSTEM_VOTERS = 5  # more would slow each commit, and a small team's cluster seldom loses three brokers at once

@@ -3,19 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from ...protocol.ids import PartitionId
-from .layout import Layout
-from .model import Target
+from quorumlog.protocol.ids import PartitionId
+
+from .layout import PlacementRules
+from .model import MoveTarget
 
 
-def plan_repairs(state: Layout, alive: Collection[int]) -> list[Target]:
+def plan_repairs(state: PlacementRules, alive: Collection[int]) -> list[MoveTarget]:
     """The moves that take replicas off departing brokers, and give each partition as many as it should have."""
     planner = _Planner(state, alive)
     planner.repair()
     return planner.changes()
 
 
-def plan_rebalance(state: Layout, alive: Collection[int]) -> list[Target]:
+def plan_rebalance(state: PlacementRules, alive: Collection[int]) -> list[MoveTarget]:
     """Those, and the moves that even out replicas and preferred leaders among the live brokers."""
     planner = _Planner(state, alive)
     planner.repair()
@@ -29,7 +30,7 @@ def plan_rebalance(state: Layout, alive: Collection[int]) -> list[Target]:
 class _Planner:
     """It starts from where each partition is headed, so planning again during a move adds nothing."""
 
-    def __init__(self, state: Layout, alive: Collection[int]) -> None:
+    def __init__(self, state: PlacementRules, alive: Collection[int]) -> None:
         self._staying = state.staying
         self._live = [n for n in self._staying if n in alive]
         self._placements = {
@@ -45,8 +46,10 @@ class _Planner:
             self._load.update(brokers)
             self._topic_loads[partition.topic_id].update(brokers)
 
-    def changes(self) -> list[Target]:
-        return [Target(it, brokers) for it, brokers in self._targets.items() if brokers != self._placements[it].target]
+    def changes(self) -> list[MoveTarget]:
+        return [
+            MoveTarget(it, brokers) for it, brokers in self._targets.items() if brokers != self._placements[it].target
+        ]
 
     def repair(self) -> None:
         for partition, brokers in self._targets.items():

@@ -3,15 +3,16 @@
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
-from ...partitions.raft.membership import MembershipGoal
-from ...partitions.state_machine import decode_versioned, encode_versioned
-from ...protocol.cluster import TopicSettings, no_such_partition
-from ...protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
-from ...protocol.features import Feature
-from ...protocol.ids import CATALOG, PartitionId
-from ...protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
+from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.partitions.replica.state_machine import decode_versioned, encode_versioned
+from quorumlog.protocol.cluster import TopicSettings, no_such_partition
+from quorumlog.protocol.errors import Rejected, TopicExists, TopicNotFound, Unavailable
+from quorumlog.protocol.features import Feature
+from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
+
 from .capacity import check_room
-from .layout import Layout, Saved
+from .layout import PlacementRules, SavedCatalog
 from .model import (
     AddTopic,
     BeginDelete,
@@ -42,12 +43,12 @@ from .planner import plan_repairs
 
 MAX_DELETED_NAMES = 10_000
 
-_SAVED = Decoder(Saved)
+_SAVED = Decoder(SavedCatalog)
 
 
-class CatalogState(Layout):
+class CatalogState(PlacementRules):
     def __init__(self, state: bytes = b"") -> None:
-        saved = decode_versioned(state, _SAVED, "the catalog's snapshot") if state else Saved()
+        saved = decode_versioned(state, _SAVED, "the catalog's snapshot") if state else SavedCatalog()
         super().__init__(saved)
         # A broker deletes a topic's files only on finding its id here. Mere absence could be a catalog that is behind.
         self.deleted = dict.fromkeys(saved.deleted)
@@ -198,7 +199,9 @@ class CatalogState(Layout):
 
     def _check_room_for_copies(self, topic: TopicEntry, alive: list[int]) -> None:
         """By the moves that the controller would plan, which include those that it has yet to plan for other topics."""
-        trial = Layout(Saved(list(self.brokers.values()), [*self.topics.values(), topic], departing=self.departing))
+        trial = PlacementRules(
+            SavedCatalog(list(self.brokers.values()), [*self.topics.values(), topic], departing=self.departing)
+        )
         gained = [
             broker
             for move in plan_repairs(trial, alive)

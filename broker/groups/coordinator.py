@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from ...partitions.host import Host
-from ...partitions.journal.metastore import Founding
-from ...partitions.proposals import no_leader
-from ...partitions.raft.roles.leader import LeaderRole
-from ...partitions.raft.settings import RaftSettings
-from ...protocol.epochs import Cuts, current_epoch
-from ...protocol.errors import Rejected
-from ...protocol.features import Feature
-from ...protocol.groups import GroupView, Phase
-from ...protocol.ids import GROUPS, PartitionId
-from ...protocol.limits import MAX_GROUPS, check_group_name
-from ...protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
-from ...protocol.requests import (
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.partitions.raft.roles.leader import LeaderRole
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.partitions.storage.metastore import Founding
+from quorumlog.protocol.epochs import Cuts, current_epoch
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.features import Feature
+from quorumlog.protocol.groups import GroupView, Phase
+from quorumlog.protocol.ids import GROUPS, PartitionId
+from quorumlog.protocol.limits import MAX_GROUPS, check_group_name
+from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
+from quorumlog.protocol.requests import (
     CommitPositions,
     DeleteGroup,
     DescribeGroup,
@@ -25,9 +27,8 @@ from ...protocol.requests import (
     ListGroups,
     SyncGroup,
 )
-from ..catalog.catalog import Catalog
-from ..system import SystemPartition
-from .group import Group
+
+from .group import GroupMembership
 from .state import (
     Commit,
     ForgetTopics,
@@ -47,7 +48,7 @@ class Coordinator:
         self._catalog = catalog
         self._host = host
         self._leadership: LeaderRole | None = None
-        self._groups: dict[str, Group] = {}  # those that have members, or have only just lost the last
+        self._groups: dict[str, GroupMembership] = {}  # those that have members, or have only just lost the last
         self._deletions_seen = 0
         self.store.watchers.append(self._follow_leadership)
         catalog.watchers.append(self._follow_catalog)
@@ -123,8 +124,8 @@ class Coordinator:
             self._groups[group.name] = group
         return abandon
 
-    def _load(self, name: str) -> Group:
-        return Group(name, self.store, self._host.clock, partial(self._groups.pop, name))
+    def _load(self, name: str) -> GroupMembership:
+        return GroupMembership(name, self.store, self._host.clock, partial(self._groups.pop, name))
 
     def _list(self, respond: Respond) -> None:
         names = sorted(self.store.state.groups.keys() | self._groups.keys())

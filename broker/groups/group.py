@@ -10,17 +10,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...partitions.clock import Alarm, Clock
-from ...partitions.proposals import no_leader
-from ...protocol.groups import Lineage, MemberView, Offer, Phase, Share
-from ...protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS
-from ...protocol.replies import Abandon, Assigned, Code, Done, Failure, Joined, Reply, Respond
-from ...protocol.requests import GroupHeartbeat, JoinGroup, SyncGroup
-from ..system import SystemPartition
+from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.protocol.groups import Lineage, MemberView, Offer, Phase, Share
+from quorumlog.protocol.limits import MAX_GROUP_DATA_BYTES, MAX_GROUP_MEMBERS
+from quorumlog.protocol.replies import Abandon, Assigned, Code, Done, Failure, Joined, Reply, Respond
+from quorumlog.protocol.requests import GroupHeartbeat, JoinGroup, SyncGroup
+from quorumlog.runtime.clock import Alarm, Clock
+
 from .state import Generation, GroupsState, MemberEntry, SetGeneration, may_hold, stale_generation, unknown_member
 
 
-class _Member:
+class _MemberSession:
     """It has at most one request waiting. Its session runs unless that is a join or a sync."""
 
     def __init__(self, entry: MemberEntry) -> None:
@@ -35,7 +36,7 @@ class _Member:
         return self.waiting is not None and self.held_heartbeat is None
 
 
-class Group:
+class GroupMembership:
     """`on_empty` is called once the group has no members and that has committed."""
 
     def __init__(
@@ -45,7 +46,7 @@ class Group:
         self.name = name
         self.generation, self.kind, self.protocol = stored.number, stored.kind, stored.protocol
         self.phase = Phase.STABLE if stored.members else Phase.EMPTY
-        self.members = {entry.id: _Member(entry) for entry in stored.members}  # the group's leader first
+        self.members = {entry.id: _MemberSession(entry) for entry in stored.members}  # the group's leader first
         self._store = store
         self._clock = clock
         self._on_empty = on_empty
@@ -76,7 +77,7 @@ class Group:
             respond(self._joined(member))
             return None
         entry = MemberEntry(request.member, request.client, request.offers, request.session_ms, request.rebalance_ms)
-        member = self.members.setdefault(request.member, _Member(entry))
+        member = self.members.setdefault(request.member, _MemberSession(entry))
         member.entry, self.kind = replace(entry, share=member.entry.share), request.kind
         self._rebalance()
         abandon = self._hold(member, respond)
@@ -144,7 +145,7 @@ class Group:
             member.alarm.cancel()
 
     @property
-    def _leader(self) -> _Member:
+    def _leader(self) -> _MemberSession:
         return next(iter(self.members.values()))
 
     def _refuse_join(self, request: JoinGroup) -> Failure | None:
@@ -159,7 +160,7 @@ class Group:
             return Failure(Code.REJECTED, "what the members of a group say of themselves is limited to 4 MiB")
         return None
 
-    def _current_member(self, request: SyncGroup | GroupHeartbeat, respond: Respond) -> _Member | None:
+    def _current_member(self, request: SyncGroup | GroupHeartbeat, respond: Respond) -> _MemberSession | None:
         member = self.members.get(request.member)
         if member is None:
             respond(unknown_member(self.name))
@@ -225,16 +226,16 @@ class Group:
         self.phase, self._storing = phase, False
         self._deadline.cancel()
         if latecomers and self.members:
-            patience_s = max(member.entry.rebalance_ms for member in self.members.values()) / 1000
-            self._deadline = self._clock.call_at(self._clock.now() + patience_s, lambda: self.remove(*latecomers()))
+            max_wait_s = max(member.entry.rebalance_ms for member in self.members.values()) / 1000
+            self._deadline = self._clock.call_at(self._clock.now() + max_wait_s, lambda: self.remove(*latecomers()))
 
     # Members.
 
-    def _joined(self, member: _Member) -> Joined:
+    def _joined(self, member: _MemberSession) -> Joined:
         members = self.views() if member is self._leader else []
         return Joined(self.generation, self.protocol, self._leader.entry.id, members)
 
-    def _assigned(self, member: _Member) -> Assigned:
+    def _assigned(self, member: _MemberSession) -> Assigned:
         share, stored = member.entry.share, self._store.state.group(self.name)
         assert share is not None
         held, epochs = share.partitions or (), self._store.state.epochs
@@ -242,7 +243,7 @@ class Group:
         positions = [stored.positions[it] for it in held if it in stored.positions]
         return Assigned(share, positions, lineages)
 
-    def _hold(self, member: _Member, respond: Respond) -> Abandon:
+    def _hold(self, member: _MemberSession, respond: Respond) -> Abandon:
         def abandon() -> None:
             if member.waiting is respond:
                 self._release(member)
@@ -252,12 +253,12 @@ class Group:
         member.alarm.cancel()
         return abandon
 
-    def _answer(self, member: _Member, reply: Reply) -> None:
+    def _answer(self, member: _MemberSession, reply: Reply) -> None:
         if respond := member.waiting:
             self._release(member)
             respond(reply)
 
-    def _release(self, member: _Member) -> None:
+    def _release(self, member: _MemberSession) -> None:
         member.waiting = None
         if member.held_heartbeat:
             member.held_heartbeat.cancel()
@@ -265,7 +266,7 @@ class Group:
         else:
             self._renew(member)
 
-    def _renew(self, member: _Member) -> None:
+    def _renew(self, member: _MemberSession) -> None:
         member.alarm.cancel()
         if not member.in_rebalance:
             expiry_s = self._clock.now() + member.entry.session_ms / 1000

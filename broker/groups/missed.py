@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Iterator
 
-from ...partitions.problems import WARNING
-from ...protocol.cluster import Problem
-from ..replicas import Replicas
+from quorumlog.broker.hosting.replicas import HostedReplicas
+from quorumlog.protocol.cluster import Problem
+from quorumlog.runtime.problems import WARNING
+
 from .state import GroupsState
 
 
-def passed_by_retention(groups: GroupsState, replicas: Replicas) -> Iterator[Problem]:
+def passed_by_retention(groups: GroupsState, replicas: HostedReplicas) -> Iterator[Problem]:
     """Each leader reports on its own partitions."""
     trimmed = {
         partition: replica

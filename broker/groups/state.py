@@ -8,21 +8,21 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
-from ...partitions.state_machine import decode_versioned, encode_versioned
-from ...protocol.epochs import Cuts, current_epoch, resume_at
-from ...protocol.groups import Offer, SavedPosition, Share
-from ...protocol.ids import PartitionId
-from ...protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
-from ...protocol.limits import MAX_GROUP_POSITIONS, MAX_GROUPS
-from ...protocol.replies import Code, Done, Failure, Reply
-from ..system import SystemMachine
+from quorumlog.partitions.replica.state_machine import decode_versioned, encode_versioned
+from quorumlog.partitions.replica.system_partition import SystemMachine
+from quorumlog.protocol.epochs import Cuts, current_epoch, resume_at
+from quorumlog.protocol.groups import Offer, SavedPosition, Share
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.kafka_shares import KAFKA_CONSUMER, assigned_partitions
+from quorumlog.protocol.limits import MAX_GROUP_POSITIONS, MAX_GROUPS
+from quorumlog.protocol.replies import Code, Done, Failure, Reply
 
 
-class _Stored(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+class _StoredInGroups(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """New fields go last, with a default. An older broker refuses them, since its next snapshot would lose them."""
 
 
-class MemberEntry(_Stored, frozen=True):
+class MemberEntry(_StoredInGroups, frozen=True):
     id: str
     client: str
     offers: list[Offer]
@@ -31,19 +31,19 @@ class MemberEntry(_Stored, frozen=True):
     share: Share | None = None
 
 
-class Generation(_Stored, frozen=True):
+class Generation(_StoredInGroups, frozen=True):
     number: int = 0
     kind: str = ""
     protocol: str = ""
     members: list[MemberEntry] = []  # the group's leader first
 
 
-class SetGeneration(_Stored, frozen=True, tag=1):
+class SetGeneration(_StoredInGroups, frozen=True, tag=1):
     group: str
     generation: Generation
 
 
-class Commit(_Stored, frozen=True, tag=2):
+class Commit(_StoredInGroups, frozen=True, tag=2):
     group: str
     member: str
     generation: int
@@ -57,33 +57,33 @@ class ResetPositions(Commit, frozen=True, tag=21):
     id: int
 
 
-class RemoveGroup(_Stored, frozen=True, tag=3):
+class RemoveGroup(_StoredInGroups, frozen=True, tag=3):
     group: str
 
 
-class ForgetTopics(_Stored, frozen=True, tag=4):
+class ForgetTopics(_StoredInGroups, frozen=True, tag=4):
     topic_ids: list[str]
 
 
-class Rewind(_Stored, frozen=True, tag=20):
+class Rewind(_StoredInGroups, frozen=True, tag=20):
     """A forced recovery has cut the partition's log. Groups that had come further go back to the cut."""
 
     partition: PartitionId
     cuts: Cuts
 
 
-class _SavedGroup(_Stored, frozen=True):
+class _SavedGroup(_StoredInGroups, frozen=True):
     name: str
     generation: Generation
     positions: list[SavedPosition]
 
 
-class _Saved(_Stored, frozen=True):
+class _SavedGroups(_StoredInGroups, frozen=True):
     groups: list[_SavedGroup] = []
     revision: int = 0
 
 
-class _SavedLater(_Saved, frozen=True):
+class _SavedGroupsExtension(_SavedGroups, frozen=True):
     """Written only once a command has set one of these, which a broker of 0.1.0 never holds."""
 
     epochs: list[tuple[PartitionId, int]] = []
@@ -92,7 +92,7 @@ class _SavedLater(_Saved, frozen=True):
 
 Command = SetGeneration | Commit | RemoveGroup | ForgetTopics | Rewind | ResetPositions
 
-_SAVED = Decoder(_SavedLater)
+_SAVED = Decoder(_SavedGroupsExtension)
 _COMMAND: Decoder[Command] = Decoder(Command)
 
 
@@ -110,7 +110,7 @@ class StoredGroup:
 
 class GroupsState:
     def __init__(self, state: bytes = b"") -> None:
-        saved = decode_versioned(state, _SAVED, "the groups' snapshot") if state else _SavedLater()
+        saved = decode_versioned(state, _SAVED, "the groups' snapshot") if state else _SavedGroupsExtension()
         self.groups = {group.name: StoredGroup(group.generation, group.positions) for group in saved.groups}
         self.revision = saved.revision
         self.epochs = dict(saved.epochs)  # that every group's position on the partition is in, unless that is 0
@@ -121,8 +121,8 @@ class GroupsState:
         groups = [_SavedGroup(name, it.generation, list(it.positions.values())) for name, it in self.groups.items()]
         resets = {name: list(it.resets.items()) for name, it in self.groups.items() if it.resets}
         if self.epochs or resets:
-            return encode_versioned(_SavedLater(groups, self.revision, list(self.epochs.items()), resets))
-        return encode_versioned(_Saved(groups, self.revision))
+            return encode_versioned(_SavedGroupsExtension(groups, self.revision, list(self.epochs.items()), resets))
+        return encode_versioned(_SavedGroups(groups, self.revision))
 
     def group(self, name: str) -> StoredGroup:
         """One that is not known is empty."""

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from ...partitions.problems import CRITICAL, NOTICE, WARNING
-from ...protocol.cluster import BrokerStatus, PartitionStatus, Problem
-from ..directory import DialFailure
+from quorumlog.broker.peers.cluster_view import DialFailure
+from quorumlog.protocol.cluster import BrokerStatus, PartitionStatus, Problem
+from quorumlog.runtime.problems import CRITICAL, NOTICE, WARNING
 
 _NAMED = 3  # partitions in one message
 _PER_KIND = 10  # of one broker's problems: a failed disk has one for each replica

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...gateway.metrics import Metric, Sample, process_samples
-from ...gateway.monitor import Monitor
-from ...partitions.meters import METERS
-from ...partitions.partition import Partition
-from ...partitions.records.partition import RecordPartition
-from ...protocol.ids import CATALOG, GROUPS, PartitionId
-from ..broker import Broker
-from ..node import Node
+from quorumlog.broker.process.broker import Broker
+from quorumlog.broker.process.node import Node
+from quorumlog.gateway.monitoring.metrics import Metric, Sample, process_samples
+from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
+from quorumlog.runtime.meters import METERS
+
 from .status import replicas_due
 
 
@@ -32,7 +33,7 @@ def broker_monitor(broker: Broker, data: Path) -> Monitor:
 def samples_of(node: Node) -> Iterator[Sample]:
     yield from process_samples(node.limits, node.problems.current())
     for broker in list(node.catalog.brokers):
-        yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.directory.claims
+        yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.cluster_view.claims
     yield Metric.CONTROLLER, (), node.catalog.leading
     yield Metric.CLOCK_OFFSET_SECONDS, (), round(node.mesh.dates.own_offset_ms() / 1000)
     yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
@@ -48,10 +49,10 @@ def samples_of(node: Node) -> Iterator[Sample]:
     yield Metric.PUSHBACK_TOTAL, ("disk_space", "refused"), disk.appends_refused_for_space
 
     under_replicated = 0
-    led: dict[str, list[RecordPartition]] = {}  # by topic id
+    led: dict[str, list[RecordReplica]] = {}  # by topic id
     for replica in node.mesh.running():
         under_replicated += _has_voter_behind(replica)
-        if isinstance(replica, RecordPartition):
+        if isinstance(replica, RecordReplica):
             yield from _of_replica(replica)
             if replica.raft.leading:
                 led.setdefault(replica.id.topic_id, []).append(replica)
@@ -60,17 +61,17 @@ def samples_of(node: Node) -> Iterator[Sample]:
 
 
 def _count_leaderless(node: Node) -> int:
-    claimed = set[PartitionId]().union(*node.directory.claims.values())
+    claimed = set[PartitionId]().union(*node.cluster_view.claims.values())
     topics = [topic for topic in node.catalog.state.topics.values() if not topic.deleting]
     return len({CATALOG, GROUPS}.union(partition for topic in topics for partition, _ in topic.partitions()) - claimed)
 
 
-def _has_voter_behind(replica: Partition[Any]) -> bool:
+def _has_voter_behind(replica: Replica[Any]) -> bool:
     leader = replica.raft.leading
     return leader is not None and not all(map(leader.keeps_up, replica.raft.log.configuration.voters))
 
 
-def _of_replica(replica: RecordPartition) -> list[Sample]:
+def _of_replica(replica: RecordReplica) -> list[Sample]:
     place, leader = _place(replica), replica.raft.leading
     samples: list[Sample] = [
         (Metric.PARTITION_LEADER, place, leader is not None),
@@ -88,7 +89,7 @@ def _of_replica(replica: RecordPartition) -> list[Sample]:
     return samples
 
 
-def _of_groups(node: Node, led: dict[str, list[RecordPartition]]) -> Iterator[Sample]:
+def _of_groups(node: Node, led: dict[str, list[RecordReplica]]) -> Iterator[Sample]:
     """Each leader reports on its own partitions, from this broker's copy of the groups."""
     for name, group in list(node.coordinator.store.state.groups.items()):
         held = [it for member in group.generation.members if member.share for it in member.share.partitions or ()]
@@ -99,5 +100,5 @@ def _of_groups(node: Node, led: dict[str, list[RecordPartition]]) -> Iterator[Sa
                 yield Metric.GROUP_MISSED_RECORDS, labels, max(0, start - saved.position) if saved else 0
 
 
-def _place(replica: RecordPartition) -> tuple[str, str]:
+def _place(replica: RecordReplica) -> tuple[str, str]:
     return replica.machine.topic, str(replica.id.number)

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ...partitions.clock import Clock
-from ...partitions.partition import Partition
-from ...partitions.supervisor import Supervisor
-from ...protocol.ids import CATALOG, PartitionId
-from ..catalog.catalog import Catalog
-from ..directory import Directory
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.runtime.clock import Clock
 
 _PROOFS_AT_ONCE = 256
 _LEADERLESS_TIMEOUTS = 3  # after this many election timeouts, a partition's leader is no longer waited for
@@ -26,18 +26,18 @@ class Readiness:
         self,
         catalog: Catalog,
         replicas: Mapping[PartitionId, Supervisor[Any, Any]],
-        directory: Directory,
+        cluster_view: ClusterView,
         clock: Clock,
         election_timeout_s: float,
     ) -> None:
         self._catalog = catalog
         self._replicas = replicas
-        self._directory = directory
+        self._cluster_view = cluster_view
         self._clock = clock
-        self._patience_s = _LEADERLESS_TIMEOUTS * election_timeout_s
+        self._max_wait_s = _LEADERLESS_TIMEOUTS * election_timeout_s
         self._owed: set[PartitionId] | None = None  # known once the catalog has caught up
-        self._proofs: dict[Partition[Any], int] = {}  # the index that each must have on its disk
-        self._asking: set[Partition[Any]] = set()
+        self._proofs: dict[Replica[Any], int] = {}  # the index that each must have on its disk
+        self._asking: set[Replica[Any]] = set()
         self._leaderless_since_s: dict[PartitionId, float] = {}
         self._sessions: dict[int, object] = {}
 
@@ -67,7 +67,7 @@ class Readiness:
 
     def _notice_return(self) -> None:
         """Begin afresh when a majority is in touch again. While it is not, the fault may as well be the others'."""
-        sessions, brokers = self._directory.claims, len(self._catalog.brokers)
+        sessions, brokers = self._cluster_view.claims, len(self._catalog.brokers)
         if 2 * len(sessions) > brokers:
             # Each session has claims of its own, so these show a break that fell between two probes.
             unbroken = sum(claims is self._sessions.get(broker) for broker, claims in sessions.items())
@@ -82,7 +82,7 @@ class Readiness:
         wanted = {it: list(self._catalog.leader_order()) for it in self._replicas if it.topic_id == CATALOG.topic_id}
         for topic in self._catalog.state.topics.values():
             for partition, placement in [] if topic.deleting else topic.partitions():
-                if placement.member_on(self._directory.me):
+                if placement.member_on(self._cluster_view.me):
                     wanted[partition] = placement.brokers
         return wanted
 
@@ -98,36 +98,36 @@ class Readiness:
                 return None
         if log.durable_index < self._proofs.get(replica, math.inf):
             return "not caught up"
-        if self._directory.me in voters and not _votes_in_full(replica):
+        if self._cluster_view.me in voters and not _votes_in_full(replica):
             return "not yet voting"
         return None
 
-    def _ask(self, replica: Partition[Any]) -> None:
-        led = self._directory.leader_of(replica.id) is not None
+    def _ask(self, replica: Replica[Any]) -> None:
+        led = self._cluster_view.leader_of(replica.id) is not None
         if led and replica not in self._asking and len(self._asking) < _PROOFS_AT_ONCE:
             self._asking.add(replica)
             replica.confirm(partial(self._answered, replica))
 
-    def _answered(self, replica: Partition[Any], current: bool) -> None:
+    def _answered(self, replica: Replica[Any], current: bool) -> None:
         self._asking.remove(replica)
         if current:
             self._proofs[replica] = replica.raft.log.commit_index
 
     def _has_nobody_to_follow(self, partition: PartitionId, voters: list[int]) -> bool:
         """A partition that is down through no fault of this broker's must not keep the rest out of service."""
-        in_touch = sum(broker in self._directory.claims for broker in voters)
+        in_touch = sum(broker in self._cluster_view.claims for broker in voters)
         may_be_led_out_of_sight = len(voters) / 2 < in_touch < len(voters)
-        if may_be_led_out_of_sight or self._directory.leader_of(partition) is not None:
+        if may_be_led_out_of_sight or self._cluster_view.leader_of(partition) is not None:
             self._leaderless_since_s.pop(partition, None)
             return False
         now_s = self._clock.now()
-        return now_s - self._leaderless_since_s.setdefault(partition, now_s) >= self._patience_s
+        return now_s - self._leaderless_since_s.setdefault(partition, now_s) >= self._max_wait_s
 
-    def _running(self, partition: PartitionId) -> Partition[Any] | None:
+    def _running(self, partition: PartitionId) -> Replica[Any] | None:
         return supervisor.running if (supervisor := self._replicas.get(partition)) else None
 
 
-def _votes_in_full(replica: Partition[Any]) -> bool:
+def _votes_in_full(replica: Replica[Any]) -> bool:
     """Until a joint configuration ends, its old half needs a majority too, and a newcomer is no help to that."""
     configuration = replica.raft.log.configuration
     return replica.me in (configuration.outgoing or configuration.voters)

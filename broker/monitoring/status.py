@@ -6,20 +6,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...partitions.host import Host
-from ...partitions.partition import Partition
-from ...partitions.records.partition import RecordPartition
-from ...partitions.request_errors import confined
-from ...protocol.cluster import ClusterStatus, PartitionStatus
-from ...protocol.ids import CATALOG, GROUPS, PartitionId
-from ...protocol.replies import Layout, Respond, Status, TopicLayout
-from ..catalog.catalog import Catalog
-from ..catalog.model import Placement, TopicEntry
-from ..catalog.placement import leader_order
-from ..directory import Directory
-from ..peers.calls import PeerCalls
-from ..peers.mesh import Mesh
-from ..peers.wire import ReplicaStatus, StatusQuery, StatusReply
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.catalog.model import Placement, TopicEntry
+from quorumlog.broker.catalog.placement import leader_order
+from quorumlog.broker.peers.calls import PeerCalls
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.wire import ReplicaStatus, StatusQuery, StatusReply
+from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.replica.request_errors import confined
+from quorumlog.protocol.cluster import ClusterStatus, PartitionStatus
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
+from quorumlog.protocol.replies import Layout, Respond, Status, TopicLayout
+
 from .diagnosis import diagnose
 
 _START_S = 3.0
@@ -29,25 +30,25 @@ _Answers = dict[int, StatusReply]
 _Reports = dict[PartitionId, dict[int, ReplicaStatus]]  # and by broker
 
 
-class Surveyor:
+class StatusCollector:
     def __init__(
         self,
         cluster_id: str,
         catalog: Catalog,
-        directory: Directory,
+        cluster_view: ClusterView,
         mesh: Mesh,
         calls: PeerCalls,
         host: Host,
-        patience_s: float,
+        max_wait_s: float,
     ) -> None:
         self._cluster_id = cluster_id
         self._catalog = catalog
-        self._directory = directory
+        self._cluster_view = cluster_view
         self._mesh = mesh
         self._calls = calls
         self._clock = host.clock
         self._problems = host.problems
-        self._patience_s = patience_s
+        self._max_wait_s = max_wait_s
         self._awaited_until_s: dict[PartitionId, float] = {}  # empty partitions that were last seen out of sync
         mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query))
 
@@ -58,13 +59,13 @@ class Surveyor:
             if alarm.callback:
                 alarm.cancel()
                 with confined(respond):
-                    self._calls.call_all(StatusQuery, self._own_reply, self._patience_s, answered)
+                    self._calls.call_all(StatusQuery, self._own_reply, self._max_wait_s, answered)
 
         def answered(answers: _Answers, _: bool) -> None:
             with confined(respond):
                 respond(Status(self._summarise(answers)))
 
-        alarm = self._clock.call_at(self._clock.now() + self._patience_s / 2, ask)
+        alarm = self._clock.call_at(self._clock.now() + self._max_wait_s / 2, ask)
         self._catalog.confirm(ask)
 
     def layout(self, names: list[str] | None, respond: Respond) -> None:
@@ -75,7 +76,7 @@ class Surveyor:
 
         def answered(answers: _Answers, _: bool) -> None:
             with confined(respond):
-                reports, brokers = _by_partition(answers), self._directory.describe(self._directory.alive())
+                reports, brokers = _by_partition(answers), self._cluster_view.describe(self._cluster_view.alive())
                 layouts = [self._lay_out(topic, reports) for topic in topics]
                 if sum(self._is_starting(*each, reports) for each in zip(topics, layouts, strict=True)):
                     self._clock.call_at(self._clock.now() + _POLL_S, partial(self.layout, names, respond))
@@ -84,14 +85,14 @@ class Surveyor:
 
         if partitions := [partition for topic in topics for partition, _ in topic.partitions()]:
             query = partial(StatusQuery, partitions=partitions)
-            self._calls.call_all(query, self._own_reply, self._patience_s, answered)
+            self._calls.call_all(query, self._own_reply, self._max_wait_s, answered)
         else:
             answered({}, True)
 
     def _lay_out(self, topic: TopicEntry, reports: _Reports) -> TopicLayout:
         layout = TopicLayout(topic.name, [], [])
         for partition, placement in topic.partitions():
-            leader, replicas = self._directory.leader_of(partition), placement.brokers
+            leader, replicas = self._cluster_view.leader_of(partition), placement.brokers
             in_sync = {leader, *_combine(topic.name, partition, replicas, reports[partition]).in_sync}
             layout.leaders.append(leader)
             layout.replicas.append(replicas)
@@ -101,7 +102,7 @@ class Surveyor:
 
     def _is_starting(self, topic: TopicEntry, layout: TopicLayout, reports: _Reports) -> bool:
         """Whether to wait a moment for its replicas. Kafka's clients expect a new topic to be wholly in sync."""
-        now_s, starting, alive = self._clock.now(), False, set(self._directory.alive())
+        now_s, starting, alive = self._clock.now(), False, set(self._cluster_view.alive())
         for (partition, _), replicas, in_sync in zip(topic.partitions(), layout.replicas, layout.in_sync, strict=True):
             if (
                 in_sync == replicas
@@ -117,7 +118,7 @@ class Surveyor:
         if query.partitions is not None:
             hosted = filter(None, map(self._mesh.replicas.get, query.partitions))
             return StatusReply(query.id, [_describe(it.running) for it in hosted if it.running], [])
-        problems = [replace(it, broker=it.broker or self._directory.me) for it in self._problems.current()]
+        problems = [replace(it, broker=it.broker or self._cluster_view.me) for it in self._problems.current()]
         return StatusReply(query.id, list(map(_describe, self._mesh.running())), problems)
 
     def _summarise(self, answers: _Answers) -> ClusterStatus:
@@ -132,14 +133,14 @@ class Surveyor:
         order = list(self._catalog.leader_order())
         catalog = _combine("the catalog", CATALOG, order, reports[CATALOG])
         groups = _combine("the store of groups", GROUPS, order, reports[GROUPS])
-        brokers = self._directory.describe(answers)
+        brokers = self._cluster_view.describe(answers)
         noted = [problem for answer in answers.values() for problem in answer.problems]
         due = {
             (name, partition.number): replicas_due(placement)
             for name, topic in state.named.items()
             for partition, placement in topic.partitions()
         }
-        problems = diagnose(brokers, catalog, groups, partitions, due, noted, self._directory.dial_failures)
+        problems = diagnose(brokers, catalog, groups, partitions, due, noted, self._cluster_view.dial_failures)
         return ClusterStatus(self._cluster_id, catalog.leader, brokers, partitions, problems)
 
 
@@ -172,8 +173,8 @@ def _combine(
     return PartitionStatus(topic, partition.number, leader, best.term, *members, best.start, best.end, lag)
 
 
-def _describe(partition: Partition[Any]) -> ReplicaStatus:
-    raft, records = partition.raft, partition.machine.state if isinstance(partition, RecordPartition) else None
+def _describe(partition: Replica[Any]) -> ReplicaStatus:
+    raft, records = partition.raft, partition.machine.state if isinstance(partition, RecordReplica) else None
     configuration, leader = raft.log.configuration, raft.leading
     voters = [member for member in configuration.members if configuration.is_voter(member)]
     # A broker that has lost its files is not in sync until the removal of its old member has committed.

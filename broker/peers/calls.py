@@ -4,30 +4,31 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ...partitions.clock import Alarm, Clock
-from ..directory import Directory
-from .inquest import Inventory
+from quorumlog.runtime.clock import Alarm, Clock
+
+from .cluster_view import ClusterView
 from .mesh import Mesh
+from .recovery_wire import RecoveryReply
 from .wire import CopyReply, DigestReply, Frame, StatusReply
 
 Q = TypeVar("Q", bound=Frame)
-A = TypeVar("A", StatusReply, Inventory)
+A = TypeVar("A", StatusReply, RecoveryReply)
 
 
 class PeerCalls:
-    def __init__(self, mesh: Mesh, directory: Directory, clock: Clock, first_id: int, patience_s: float) -> None:
+    def __init__(self, mesh: Mesh, cluster_view: ClusterView, clock: Clock, first_id: int, max_wait_s: float) -> None:
         self._mesh = mesh
-        self._directory = directory
+        self._cluster_view = cluster_view
         self._clock = clock
-        self._patience_s = patience_s
+        self._max_wait_s = max_wait_s
         self._last_id = first_id
         self._open: dict[int, tuple[Alarm, Callable[[Any], None]]] = {}
         self._rounds: dict[int, tuple[Alarm, dict[int, Any], Callable[[dict[int, Any], bool], None]]] = {}
-        mesh.handlers[StatusReply] = mesh.handlers[Inventory] = self._gather
+        mesh.handlers[StatusReply] = mesh.handlers[RecoveryReply] = self._gather
         mesh.handlers[CopyReply] = mesh.handlers[DigestReply] = lambda _, reply: self._finish(reply.id, reply.answer)
 
     def in_touch(self) -> list[int]:
-        return [broker for broker in self._directory.alive() if broker != self._directory.me]
+        return [broker for broker in self._cluster_view.alive() if broker != self._cluster_view.me]
 
     def call(self, peer: int, query: Callable[[int], Frame], answered: Callable[[Any], None]) -> None:
         """`query` makes the frame from an id, which is never 0. The answer is None if the peer gives none."""
@@ -35,7 +36,7 @@ class PeerCalls:
             answered(None)
             return
         self._last_id += 1
-        alarm = self._clock.call_at(self._clock.now() + self._patience_s, partial(self._finish, self._last_id, None))
+        alarm = self._clock.call_at(self._clock.now() + self._max_wait_s, partial(self._finish, self._last_id, None))
         self._open[self._last_id] = alarm, answered
         self._mesh.tell(peer, query(self._last_id))
 
@@ -43,26 +44,26 @@ class PeerCalls:
         self,
         query: Callable[[int], Q],
         answer_here: Callable[[Q], A],
-        patience_s: float,
+        max_wait_s: float,
         done: Callable[[dict[int, A], bool], None],
     ) -> None:
         """Ask this broker and all in touch. `done` gets the answers by broker, and whether all came in time."""
         self._last_id += 1
-        alarm = self._clock.call_at(self._clock.now() + patience_s, partial(self._end_round, self._last_id, False))
+        alarm = self._clock.call_at(self._clock.now() + max_wait_s, partial(self._end_round, self._last_id, False))
         self._rounds[self._last_id] = alarm, {}, done
         frame = query(self._last_id)
         self.tell_all(frame)
-        self._gather(self._directory.me, answer_here(frame))
+        self._gather(self._cluster_view.me, answer_here(frame))
 
     def tell_all(self, frame: Frame) -> None:
         for peer in self.in_touch():
             self._mesh.tell(peer, frame)
 
-    def _gather(self, broker: int, answer: StatusReply | Inventory) -> None:
+    def _gather(self, broker: int, answer: StatusReply | RecoveryReply) -> None:
         if answer.id in self._rounds:
             _, answers, _ = self._rounds[answer.id]
             answers[broker] = answer
-            if answers.keys() >= set(self._directory.alive()):
+            if answers.keys() >= set(self._cluster_view.alive()):
                 self._end_round(answer.id, True)
 
     def _end_round(self, call_id: int, complete: bool) -> None:

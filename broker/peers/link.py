@@ -9,17 +9,18 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from ...gateway.client.connection import Connect, Refused, greet
-from ...partitions.budget import Budget
-from ...partitions.clock import Clock
-from ...partitions.confinement import Confinement
-from ...partitions.doorbell import Doorbell
-from ...partitions.raft.settings import RaftSettings
-from ...protocol.addresses import Address
-from ...protocol.errors import ProtocolError
-from ...protocol.handshake import Unwelcome
-from ..directory import DialFailure, Directory
-from .session import Connection, Session
+from quorumlog.net.connection import Connect, Refused, greet
+from quorumlog.net.handshake import Unwelcome
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.runtime.budget import Budget
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.wakeup import Wakeup
+
+from .cluster_view import ClusterView, DialFailure
+from .session import PeerConnection, PeerSession
 from .wire import PEER_GREETINGS, Channel, Dismissal, Frame, PeerHello
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class LinkObserver(Protocol):
 
     confinement: Confinement
 
-    def returned(self, peer: int, session: Session) -> None: ...
+    def returned(self, peer: int, session: PeerSession) -> None: ...
 
     def received(self, peer: int, frame: Frame) -> None: ...
 
@@ -47,7 +48,7 @@ class Link:
         self,
         hello: PeerHello,
         observer: LinkObserver,
-        directory: Directory,
+        cluster_view: ClusterView,
         connect: Connect,
         clock: Clock,
         random: Random,
@@ -55,21 +56,21 @@ class Link:
         budget: Budget,
     ) -> None:
         self.peer = hello.receiver
-        self.session: Session | None = None
+        self.session: PeerSession | None = None
         self.tried = False  # the peer has been asked at least once, and has answered or failed to
         self._closed = False
         self._hello = hello
         self._observer = observer
-        self._directory = directory
+        self._cluster_view = cluster_view
         self._connect = connect
         self._clock = clock
         self._random = random
         self._settings = settings
         self._budget = budget
-        self._half: tuple[int, Connection] | None = None  # a control connection that awaits its data connection
-        self._next: Session | None = None
+        self._half: tuple[int, PeerConnection] | None = None  # a control connection that awaits its data connection
+        self._next: PeerSession | None = None
         self._seeking = trio.CancelScope()
-        self._knock = Doorbell()
+        self._knock = Wakeup()
         self._complaints: dict[Address, str] = {}  # what has been logged since the last session
 
     async def run(self) -> None:
@@ -94,7 +95,7 @@ class Link:
     def knocked(self) -> None:
         self._knock.ring()
 
-    def accept(self, hello: PeerHello, connection: Connection) -> None:
+    def accept(self, hello: PeerHello, connection: PeerConnection) -> None:
         """Take over a connection that the peer has dialled. It would not dial if the present session still worked."""
         if hello.channel is Channel.CONTROL:
             self._drop_half()
@@ -102,7 +103,7 @@ class Link:
         elif self._half and self._half[0] == hello.session:
             if self._next:
                 self._next.close()
-            self._next, self._half = Session(self._half[1], connection, self._settings, self._budget), None
+            self._next, self._half = PeerSession(self._half[1], connection, self._settings, self._budget), None
             self._seeking.cancel()
             if self.session:
                 self.session.end("it has connected again")
@@ -113,7 +114,7 @@ class Link:
         assert self._next is not None
         session = self.session = self._next
         self._next, self._complaints, began_s = None, {}, self._clock.now()
-        self._directory.dial_failures.pop(self.peer, None)
+        self._cluster_view.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
         # A frame may have been half handled, which the end of the session makes good as it would a lost one.
         with self._observer.confinement.step(f"the session with broker {self.peer}", session.close):
@@ -127,7 +128,7 @@ class Link:
     async def _seek(self) -> None:
         pause_s, known_dead = self._settings.heartbeat_interval_s / 50, False
         while self._next is None:
-            addresses = self._directory.addresses_of(self.peer)
+            addresses = self._cluster_view.addresses_of(self.peer)
             refusals = [await self._is_refused_at(address) for address in addresses if self._next is None]
             self.tried = True
             if all(refusals) and not known_dead:
@@ -157,14 +158,14 @@ class Link:
     def _note_failure(self, address: Address, error: OSError | Refused | ProtocolError) -> None:
         reason = (isinstance(error, OSError) and error.strerror) or str(error)
         absent = isinstance(error, OSError) and not isinstance(error, socket.gaierror)
-        self._directory.dial_failures[self.peer] = DialFailure(reason, absent)
+        self._cluster_view.dial_failures[self.peer] = DialFailure(reason, absent)
         if self._complaints.get(address) != reason:
             self._complaints[address] = reason
             passing = isinstance(error, OSError) or (isinstance(error, Refused) and error.passing)
             level = logging.WARNING if passing else logging.ERROR
             logger.log(level, "cannot link up with broker %d at %s: %s", self.peer, address, reason)
 
-    async def _dial(self, address: Address) -> Session:
+    async def _dial(self, address: Address) -> PeerSession:
         hello = replace(self._hello, session=self._random.getrandbits(63))
         control = await self._open(address, replace(hello, channel=Channel.CONTROL))
         try:
@@ -172,19 +173,19 @@ class Link:
         except BaseException:
             control.stream.close()
             raise
-        return Session(control, data, self._settings, self._budget)
+        return PeerSession(control, data, self._settings, self._budget)
 
-    async def _open(self, address: Address, hello: PeerHello) -> Connection:
-        patience = partial(self._clock.fail_after, self._settings.election_timeout_s)
-        stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS, patience)
+    async def _open(self, address: Address, hello: PeerHello) -> PeerConnection:
+        timeout_scope = partial(self._clock.fail_after, self._settings.election_timeout_s)
+        stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS, timeout_scope)
         if isinstance(greeting, Dismissal):
             stream.close()
             self._observer.dismissed()
             raise Refused(Unwelcome("this broker has been removed", passing=True))
-        if outdated := self._directory.refuse_outdated(self.peer, greeting.features):
+        if outdated := self._cluster_view.refuse_outdated(self.peer, greeting.features):
             stream.close()
             raise Refused(outdated)
-        return Connection(stream, frames, self._clock, greeting.features)
+        return PeerConnection(stream, frames, self._clock, greeting.features)
 
     def _drop_half(self) -> None:
         if self._half:

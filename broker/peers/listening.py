@@ -2,19 +2,19 @@
 
 from collections.abc import Sized
 
-from ...config.settings import Settings
-from ...partitions.clock import Clock
+from quorumlog.config.settings import Settings
+from quorumlog.runtime.clock import Clock
 
 # On one machine its peers are refused at once, and call every heartbeat. Across a network a call may first time out.
 _LISTENING_BEATS = 2.5
 _LISTENING_TIMEOUTS = 3
 
 
-async def listen_for_calls(callers: Sized, settings: Settings, clock: Clock, patience_s: float | None = None) -> None:
+async def listen_for_calls(callers: Sized, settings: Settings, clock: Clock, max_wait_s: float | None = None) -> None:
     """Until there is a caller. Time is counted in short sleeps, so that a stall of this process does not use it up."""
     beat_s, timeout_s = settings.heartbeat_interval_ms / 1000, settings.election_timeout_ms / 1000
-    if patience_s is None:
-        patience_s = _LISTENING_TIMEOUTS * timeout_s if settings.peers_may_be_remote else _LISTENING_BEATS * beat_s
-    for _ in range(round(2 * patience_s / beat_s)):
+    if max_wait_s is None:
+        max_wait_s = _LISTENING_TIMEOUTS * timeout_s if settings.peers_may_be_remote else _LISTENING_BEATS * beat_s
+    for _ in range(round(2 * max_wait_s / beat_s)):
         if not callers:
             await clock.sleep(beat_s / 2)

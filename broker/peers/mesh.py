@@ -7,32 +7,45 @@ from typing import Any
 
 import trio
 
-from ...config.settings import Settings
-from ...gateway.client.connection import ByteStream, Connect
-from ...partitions.budget import Budget
-from ...partitions.clock import Clock
-from ...partitions.confinement import Confinement
-from ...partitions.dates import Dates
-from ...partitions.doorbell import Doorbell
-from ...partitions.journal.metastore import Peer
-from ...partitions.journal.storage import Storage
-from ...partitions.partition import Partition
-from ...partitions.raft.entries import Member
-from ...partitions.raft.messages import BULK, AppendAccepted, Message
-from ...partitions.raft.settings import RaftSettings
-from ...partitions.supervisor import Supervisor
-from ...protocol.addresses import Address
-from ...protocol.features import FEATURES, Feature
-from ...protocol.framing import FrameReader
-from ...protocol.handshake import Unwelcome
-from ...protocol.ids import PartitionId
-from ..catalog.model import BrokerEntry, Placement
-from ..directory import Directory
+from quorumlog.broker.catalog.model import BrokerEntry, Placement
+from quorumlog.config.settings import Settings
+from quorumlog.net.connection import ByteStream, Connect
+from quorumlog.net.framing import FrameReader
+from quorumlog.net.handshake import Unwelcome
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.messages import BULK, AppendAccepted, Message
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.replica.dates import Dates
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.partitions.storage.metastore import Peer
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.features import FEATURES, Feature
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.runtime.budget import Budget
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.wakeup import Wakeup
+
+from .cluster_view import ClusterView
 from .link import Link
 from .listening import listen_for_calls
 from .rollback import RollbackGuard
-from .session import Connection, Session
-from .wire import Addressed, Advanced, Beat, Channel, Claim, Dismissal, Frame, Lost, PeerHello, Presence, Recollection
+from .session import PeerConnection, PeerSession
+from .wire import (
+    Addressed,
+    Advanced,
+    Beat,
+    Channel,
+    Dismissal,
+    Frame,
+    LeaderClaim,
+    Lost,
+    PeerHello,
+    Presence,
+    Recollection,
+)
 
 
 class Mesh:
@@ -47,7 +60,7 @@ class Mesh:
         settings: Settings,
         raft: RaftSettings,
         storage: Storage,
-        directory: Directory,
+        cluster_view: ClusterView,
         connect: Connect,
         clock: Clock,
         random: Random,
@@ -73,7 +86,7 @@ class Mesh:
         self._storage = storage
         self._lease_timeout_ms = settings.election_timeout_ms if settings.leases else None
         self.validator = ""  # its name, for the peers
-        self._directory = directory
+        self._cluster_view = cluster_view
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
         self._timeout_s = raft.election_timeout_s
@@ -81,13 +94,13 @@ class Mesh:
             PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address), features=FEATURES
         )
         self._new_link: Callable[[int], Link] = lambda peer: Link(
-            hello(peer, self._lease_timeout_ms), self, directory, connect, clock, random, raft, budget
+            hello(peer, self._lease_timeout_ms), self, cluster_view, connect, clock, random, raft, budget
         )
         self._links: dict[int, Link] = {}
         self._unstarted: list[Link] = []
-        self._doorbell = Doorbell()
+        self._wakeup = Wakeup()
         self._vetted = trio.Event()
-        self.follow_directory()
+        self.follow_cluster_view()
 
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
@@ -98,20 +111,20 @@ class Mesh:
             while True:
                 while self._unstarted:
                     tasks.start_soon(self._keep, self._unstarted.pop(0))
-                await self._doorbell.wait()
+                await self._wakeup.wait()
 
-    def follow_directory(self) -> None:
+    def follow_cluster_view(self) -> None:
         """Keep a link to each broker that the directory knows, and to no other."""
-        known = self._directory.known
+        known = self._cluster_view.known
         for peer in known:
             if peer != self._me and peer not in self._links:
                 self._links[peer] = self._new_link(peer)
                 self._unstarted.append(self._links[peer])
-                self._doorbell.ring()
+                self._wakeup.ring()
         for peer, link in self._links.items():
             if peer not in known:
                 link.close()
-            elif link.session and (outdated := self._directory.refuse_outdated(peer, link.session.control.features)):
+            elif link.session and (outdated := self._cluster_view.refuse_outdated(peer, link.session.control.features)):
                 link.session.end(outdated.reason)  # it linked up just as a feature was being turned on
 
     async def wait_until_vetted(self) -> None:
@@ -122,7 +135,7 @@ class Mesh:
         await self._vetted.wait()
 
     def describe_self(self, me: BrokerEntry) -> None:
-        self._directory.present[self._me] = me
+        self._cluster_view.present[self._me] = me
         for session in self._sessions():
             session.send(Presence(me, self.validator))
 
@@ -132,12 +145,12 @@ class Mesh:
             self.on_foreign_call(hello)
         if reason := self._mismatch(hello):
             return Unwelcome(reason)
-        if hello.disk_id in self._directory.fenced:
+        if hello.disk_id in self._cluster_view.fenced:
             return Dismissal()
-        if not self._directory.known:
+        if not self._cluster_view.known:
             return Unwelcome("it has been removed from the cluster", passing=True)
-        namesake = self._directory.refuse_namesake(hello.sender, hello.disk_id)
-        return namesake or self._directory.refuse_outdated(hello.sender, hello.features)
+        namesake = self._cluster_view.refuse_namesake(hello.sender, hello.disk_id)
+        return namesake or self._cluster_view.refuse_outdated(hello.sender, hello.features)
 
     def _mismatch(self, hello: PeerHello) -> str | None:
         if hello.cluster_id != self._cluster_id:
@@ -156,25 +169,25 @@ class Mesh:
 
     def accept(self, hello: PeerHello, stream: ByteStream, frames: FrameReader) -> None:
         """Take over a connection that has been welcomed."""
-        self._directory.note_address(hello.sender, Address.parse(hello.address))
-        self._directory.known.setdefault(hello.sender, Peer(hello.sender, hello.disk_id, hello.address, 0))
-        self.follow_directory()
+        self._cluster_view.note_address(hello.sender, Address.parse(hello.address))
+        self._cluster_view.known.setdefault(hello.sender, Peer(hello.sender, hello.disk_id, hello.address, 0))
+        self.follow_cluster_view()
         link = self._links[hello.sender]
         if hello.channel is Channel.KNOCK:
             link.knocked()
             stream.close()
         else:
-            link.accept(hello, Connection(stream, frames, self._clock, hello.features))
+            link.accept(hello, PeerConnection(stream, frames, self._clock, hello.features))
 
     def common_features(self, brokers: Iterable[int]) -> set[str]:
         """Those that all of them are known to have. Of one that is out of touch, only those that are on are known."""
         features = set(FEATURES)
         for broker in set(brokers) - {self._me}:
             session = (link := self._links.get(broker)) and link.session
-            features &= session.control.features if session else self._directory.features
+            features &= session.control.features if session else self._cluster_view.features
         return features
 
-    def running(self) -> list[Partition[Any]]:
+    def running(self) -> list[Replica[Any]]:
         return [supervisor.running for supervisor in self.replicas.values() if supervisor.running]
 
     def tell(self, peer: int, frame: Frame) -> None:
@@ -196,9 +209,9 @@ class Mesh:
                 session.send(frame)
 
     def announce(self, partition: PartitionId, term: int | None) -> None:
-        self._directory.note_claim(self._me, partition, term)
+        self._cluster_view.note_claim(self._me, partition, term)
         for session in self._sessions():
-            session.send(Claim(partition, term))
+            session.send(LeaderClaim(partition, term))
 
     def unreachable(self) -> Iterable[int]:
         return [peer for peer, link in self._links.items() if link.session is None]
@@ -208,18 +221,18 @@ class Mesh:
 
     # For links.
 
-    def returned(self, peer: int, session: Session) -> None:
-        self._directory.claims[peer] = {}
+    def returned(self, peer: int, session: PeerSession) -> None:
+        self._cluster_view.claims[peer] = {}
         session.send(Beat(self.dates.note_own()))
         self.guard.peer_returned(peer, session)
-        session.send(Presence(self._directory.present[self._me], self.validator))
-        for partition, term in self._directory.claims[self._me].items():
-            session.send(Claim(partition, term))
+        session.send(Presence(self._cluster_view.present[self._me], self.validator))
+        for partition, term in self._cluster_view.claims[self._me].items():
+            session.send(LeaderClaim(partition, term))
         for running in self.running():
             running.post(partial(running.raft.peer_returned, peer))
 
     def received(self, peer: int, frame: Frame) -> None:
-        if peer not in self._directory.known:
+        if peer not in self._cluster_view.known:
             return  # it has just been fenced, and this was on its way
         if peer in self.guard.ignored and not isinstance(frame, Recollection):  # both may have gone back
             return
@@ -240,12 +253,12 @@ class Mesh:
             if running := (supervisor := self.replicas.get(frame.partition)) and supervisor.running:
                 running.post(partial(running.raft.member_lost, Member(peer, frame.incarnation), frame.version))
         elif isinstance(frame, Presence):
-            self._directory.note_presence(frame.broker)
-            self.follow_directory()
+            self._cluster_view.note_presence(frame.broker)
+            self.follow_cluster_view()
             self.handlers[Presence](peer, frame)
             self.on_presence()
-        elif isinstance(frame, Claim):
-            self._directory.note_claim(peer, frame.partition, frame.term)
+        elif isinstance(frame, LeaderClaim):
+            self._cluster_view.note_claim(peer, frame.partition, frame.term)
         elif not isinstance(frame, Beat):
             with self.confinement.step(f"handling a {type(frame).__name__} from broker {peer}"):
                 self.handlers[type(frame)](peer, frame)
@@ -253,10 +266,10 @@ class Mesh:
             self.dates.note(peer, frame.date_ms)
 
     def lost(self, peer: int, heard_at_s: float) -> None:
-        del self._directory.claims[peer]
+        del self._cluster_view.claims[peer]
         self.dates.lose(peer)
         self.guard.peer_lost(peer)
-        self._directory.present.pop(peer, None)
+        self._cluster_view.present.pop(peer, None)
         for running in self.running():
             running.post(partial(running.raft.peer_lost, peer, heard_at_s))
 
@@ -270,7 +283,7 @@ class Mesh:
     async def _keep(self, link: Link) -> None:
         await self.confinement.keep_running(f"the link to broker {link.peer}", link.run)
         del self._links[link.peer]
-        self.follow_directory()  # its id may have been taken again
+        self.follow_cluster_view()  # its id may have been taken again
 
     async def _beat(self) -> None:
         while True:
@@ -283,7 +296,7 @@ class Mesh:
     async def _vet(self) -> None:
         while not all(link.tried or link.session for link in self._links.values()):
             await self._clock.sleep(self._interval_s / 10)
-        if self._storage.identity.disk_id not in self._directory.fenced:
+        if self._storage.identity.disk_id not in self._cluster_view.fenced:
             self._vetted.set()
 
     async def _admit_replicas(self) -> None:
@@ -301,5 +314,5 @@ class Mesh:
             tasks.cancel_scope.cancel()
         self.guard.admit_replicas()
 
-    def _sessions(self) -> list[Session]:
+    def _sessions(self) -> list[PeerSession]:
         return [link.session for link in self._links.values() if link.session]

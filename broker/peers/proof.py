@@ -12,16 +12,16 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 from msgspec.msgpack import Decoder, encode
 
-from ...config.certificates import Identity
-from ...config.credentials import Credentials
-from ...gateway.client.connection import ByteStream, Patience, Refused, hear, hear_greeting
-from ...gateway.client.tls import TlsStream, secure
-from ...gateway.greeting import Visitor
-from ...protocol.addresses import Address
-from ...protocol.errors import ProtocolError
-from ...protocol.framing import FrameReader, encode_frame
-from ...protocol.handshake import ClientHello, Unwelcome, encode_hello
-from ..network import Network
+from quorumlog.config.certificates import TlsIdentity
+from quorumlog.config.credentials import Credentials
+from quorumlog.gateway.native.greeting import IncomingConnection
+from quorumlog.net.connection import ByteStream, Refused, TimeoutScope, hear, hear_greeting
+from quorumlog.net.framing import FrameReader, encode_frame
+from quorumlog.net.handshake import ClientHello, Unwelcome, encode_hello
+from quorumlog.net.network import Network
+from quorumlog.net.tls import TlsStream, secure
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import ProtocolError
 
 H = TypeVar("H")
 
@@ -62,18 +62,18 @@ class _Transcript(Struct, frozen=True):
 class PeerNetwork:
     """A Network whose every dial is as a broker, and ends at one. It has `patience` for each round trip."""
 
-    def __init__(self, network: Network, credentials: Credentials, patience: Patience = nullcontext) -> None:
+    def __init__(self, network: Network, credentials: Credentials, timeout_scope: TimeoutScope = nullcontext) -> None:
         self.accept = network.accept
         self._network = network
         self._credentials = credentials
-        self._patience = patience
+        self._timeout_scope = timeout_scope
 
-    async def connect(self, address: Address, patience: Patience | None = None, /) -> ByteStream:
+    async def connect(self, address: Address, timeout_scope: TimeoutScope | None = None, /) -> ByteStream:
         """It may also raise TlsError, ProtocolError or Refused."""
         identity, keyring = self._credentials.identity, self._credentials.keyring
-        stream = await self._network.connect(address, patience := patience or self._patience)
+        stream = await self._network.connect(address, timeout_scope := timeout_scope or self._timeout_scope)
         if identity:
-            stream = await secure(stream, identity.peer, address, patience)
+            stream = await secure(stream, identity.peer, address, timeout_scope)
         try:
             if keyring:
                 await self._prove(stream, keyring.peer_secrets)
@@ -82,15 +82,17 @@ class PeerNetwork:
             raise
         return stream
 
-    async def read_hello(self, visitor: Visitor, hellos: Decoder[H | Challenge], shown: Identity | None) -> H:
-        """The visitor's real hello. Any but a plain client's is Refused, unless it comes from a broker."""
-        hello, doubt = await visitor.read_hello(hellos), None
+    async def read_hello(
+        self, incoming: IncomingConnection, hellos: Decoder[H | Challenge], shown: TlsIdentity | None
+    ) -> H:
+        """The incoming connection's real hello. Any but a plain client's is Refused, unless it comes from a broker."""
+        hello, doubt = await incoming.read_hello(hellos), None
         if isinstance(hello, Challenge):
-            await self._check(visitor, hello, shown)
-            hello = await visitor.read_hello(hellos)
+            await self._check(incoming, hello, shown)
+            hello = await incoming.read_hello(hellos)
         elif self._credentials.keyring:
             doubt = f"has not proved to be one: {_CURE}"
-        if shown and shown.asks_peers and not _certificate_of(visitor.stream):
+        if shown and shown.asks_peers and not _certificate_of(incoming.stream):
             doubt = "has shown no certificate: give every broker --tls-ca"
         if isinstance(hello, Challenge):
             raise ProtocolError("a second challenge came in place of a hello")
@@ -100,24 +102,26 @@ class PeerNetwork:
 
     async def _prove(self, stream: ByteStream, secrets: list[bytes]) -> None:
         frames, mine = FrameReader(), Challenge(token_bytes(_NONCE_BYTES))
-        with self._patience():
+        with self._timeout_scope():
             await stream.send(encode_hello(mine))
             transcript = _Transcript(mine, await hear_greeting(stream, frames, _CHALLENGES), _certificate_of(stream))
-        with self._patience():
+        with self._timeout_scope():
             await stream.send(encode_frame(transcript.prove("dialler", secrets)))
             proof = await hear_greeting(stream, frames, _PROOFS)
         if not transcript.accepts(proof, "listener", secrets):
             raise Refused(Unwelcome(f"what answers there has not proved to be a broker of this cluster: {_CURE}"))
 
-    async def _check(self, visitor: Visitor, theirs: Challenge, shown: Identity | None) -> None:
+    async def _check(self, incoming: IncomingConnection, theirs: Challenge, shown: TlsIdentity | None) -> None:
         keyring, mine = self._credentials.keyring, Challenge(token_bytes(_NONCE_BYTES))
         if not keyring or not keyring.peer_secrets:
             raise Refused(Unwelcome(f"the broker that was dialled has no peer secret: {_CURE}"))
         transcript = _Transcript(theirs, mine, shown.certificate if shown else None)
-        await visitor.stream.send(encode_frame(mine))
-        if not transcript.accepts(await hear(visitor.stream, visitor.frames, _PROOFS), "dialler", keyring.peer_secrets):
+        await incoming.stream.send(encode_frame(mine))
+        if not transcript.accepts(
+            await hear(incoming.stream, incoming.frames, _PROOFS), "dialler", keyring.peer_secrets
+        ):
             raise Refused(Unwelcome(f"the peer secrets differ: {_CURE}"))
-        await visitor.stream.send(encode_frame(transcript.prove("listener", keyring.peer_secrets)))
+        await incoming.stream.send(encode_frame(transcript.prove("listener", keyring.peer_secrets)))
 
 
 def _certificate_of(stream: ByteStream) -> bytes | None:

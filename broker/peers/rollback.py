@@ -10,16 +10,17 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
 
-from ...partitions.clock import Clock
-from ...partitions.doorbell import Doorbell
-from ...partitions.journal.storage import Storage
-from ...partitions.raft.election import may_stand
-from ...partitions.raft.messages import AppendAccepted
-from ...partitions.supervisor import Supervisor
-from ...partitions.witnesses import Acknowledgement, LogEnd, Witnesses
-from ...protocol.features import Feature
-from ...protocol.ids import PartitionId
-from .session import Session
+from quorumlog.partitions.raft.election import may_campaign
+from quorumlog.partitions.raft.messages import AppendAccepted
+from quorumlog.partitions.replica.peer_memory import Acknowledgement, LogEnd, PeerMemory
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.features import Feature
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.wakeup import Wakeup
+
+from .session import PeerSession
 from .wire import Addressed, Advanced, Recollection
 
 _IDLE_TIMEOUTS = 60  # between advances of a broker that writes nothing. One that writes advances every timeout.
@@ -31,21 +32,21 @@ class RollbackGuard:
     """`rollback` says how this broker is known to have gone back. `on_rollback` is called once, when it is set."""
 
     def __init__(self, storage: Storage, replicas: Mapping[PartitionId, Supervisor[Any, Any]]) -> None:
-        self.witnesses = Witnesses()
+        self.peer_memory = PeerMemory()
         self.rollback: str | None = None
         self.on_rollback: Callable[[], None] = lambda: None
         self.ignored: set[int] = set()  # peers that have gone back, for the rest of their sessions
         self._storage = storage
         self._replicas = replicas
-        self._sessions: dict[int, Session] = {}  # with peers that have the feature
+        self._sessions: dict[int, PeerSession] = {}  # with peers that have the feature
         self._heard: set[int] = set()  # peers, since this broker started
         self._sightings = {seen.disk_id: seen for seen in storage.identity.sightings}
         self._received: defaultdict[int, dict[PartitionId, Addressed]] = defaultdict(dict)  # each peer's newest ack
-        self._save_soon = Doorbell()
-        self._news = Doorbell()
+        self._save_soon = Wakeup()
+        self._news = Wakeup()
         storage.on_promise(self._announce)
         if storage.is_new:
-            self.witnesses.heard.set()
+            self.peer_memory.heard.set()
 
     async def begin_run(self, random: Random) -> None:
         """Before the first session."""
@@ -58,7 +59,7 @@ class RollbackGuard:
 
     def admit_replicas(self) -> None:
         if self.rollback is None:
-            self.witnesses.heard.set()
+            self.peer_memory.heard.set()
 
     async def run(self, clock: Clock, timeout_s: float) -> None:
         """Advances the count of commits as time passes, so that a copy of a running broker falls behind it."""
@@ -85,7 +86,7 @@ class RollbackGuard:
 
     # For the mesh.
 
-    def peer_returned(self, peer: int, session: Session) -> None:
+    def peer_returned(self, peer: int, session: PeerSession) -> None:
         if Feature.ROLLBACK_DETECTION not in session.control.features:
             self._note_heard(peer)
             return
@@ -98,7 +99,7 @@ class RollbackGuard:
     def peer_lost(self, peer: int) -> None:
         self._sessions.pop(peer, None)
         self.ignored.discard(peer)
-        self.witnesses.log_ends.pop(peer, None)
+        self.peer_memory.log_ends.pop(peer, None)
         self._save_soon.ring()
 
     def note_accepted(self, peer: int, frame: Addressed) -> None:
@@ -120,12 +121,12 @@ class RollbackGuard:
         if any(map(self._storage.progress.contradicts, frame.sightings)):
             self._give_up(peer)
             return
-        self.witnesses.acknowledgements[peer] = {it.partition: it for it in frame.acknowledgements}
+        self.peer_memory.acknowledgements[peer] = {it.partition: it for it in frame.acknowledgements}
         if peer not in self._heard:
-            self.witnesses.log_ends[peer] = {it.partition: it for it in frame.log_ends}
+            self.peer_memory.log_ends[peer] = {it.partition: it for it in frame.log_ends}
         for supervisor in self._replicas.values():
             if running := supervisor.running:
-                running.post(running.face_witnesses)
+                running.post(running.check_peer_memory)
         self._note_heard(peer)
 
     def _give_up(self, peer: int) -> None:
@@ -148,7 +149,7 @@ class RollbackGuard:
         ends = []
         for partition, mark in self._storage.marks().items():
             running = (supervisor := self._replicas.get(partition)) and supervisor.running
-            if not running or may_stand(running.raft.state):
+            if not running or may_campaign(running.raft.state):
                 ends.append(LogEnd(partition, mark.last_term, mark.last_index))
         return ends
 

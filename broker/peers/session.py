@@ -9,27 +9,30 @@ from collections.abc import Callable
 
 import trio
 
-from ...gateway.client.connection import ByteStream, receive
-from ...gateway.outlet import Outlet
-from ...partitions.budget import Budget, Pool
-from ...partitions.clock import Clock
-from ...partitions.raft.settings import RaftSettings
-from ...protocol.errors import ProtocolError
-from ...protocol.features import FeatureNames
-from ...protocol.framing import FrameReader
-from ...protocol.limits import MIB
+from quorumlog.net.connection import ByteStream, receive
+from quorumlog.net.frame_sender import FrameSender
+from quorumlog.net.framing import FrameReader
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.features import FeatureNames
+from quorumlog.protocol.limits import MIB
+from quorumlog.runtime.budget import Budget, Pool
+from quorumlog.runtime.clock import Clock
+
 from .wire import FRAMES, Beat, Frame
 
 MAX_UNSENT_CONTROL_BYTES = 16 * MIB
 MAX_UNSENT_DATA_BYTES = 64 * MIB
-_DATA_PATIENCE = 10  # the data connection's heartbeats are this much rarer, and its silence may be this much longer
+_DATA_SILENCE_FACTOR = (
+    10  # the data connection's heartbeats are this much rarer, and its silence may be this much longer
+)
 
 
-class Connection:
+class PeerConnection:
     def __init__(self, stream: ByteStream, frames: FrameReader, clock: Clock, features: FeatureNames) -> None:
         self.stream = stream
         self.features = frozenset(features)  # the peer's
-        self.outlet = Outlet(stream, clock)
+        self.frame_sender = FrameSender(stream, clock)
         self.heard_at_s = clock.now()
         self.silent_ticks = 0
         self.held_back = False
@@ -49,7 +52,7 @@ class Connection:
 
     def close(self) -> None:
         self.stream.close()
-        self.outlet.discard()
+        self.frame_sender.discard()
         self._frames.discard()
 
     def _deliver(self, deliver: Callable[[Frame], None]) -> None:
@@ -57,37 +60,37 @@ class Connection:
             deliver(frame)
 
 
-class Session:
-    def __init__(self, control: Connection, data: Connection, settings: RaftSettings, budget: Budget) -> None:
+class PeerSession:
+    def __init__(self, control: PeerConnection, data: PeerConnection, settings: RaftSettings, budget: Budget) -> None:
         self.control = control
         self.data = data
         self.ended_because: str | None = None
-        self._patience_ticks = math.ceil(settings.election_timeout_s / settings.heartbeat_interval_s)
+        self._max_silent_ticks = math.ceil(settings.election_timeout_s / settings.heartbeat_interval_s)
         self._ticks = 0
         self._budget = budget
         self._scope = trio.CancelScope()
 
     def send(self, frame: Frame) -> None:
-        if self.control.outlet.unsent_bytes > MAX_UNSENT_CONTROL_BYTES:
+        if self.control.frame_sender.unsent_bytes > MAX_UNSENT_CONTROL_BYTES:
             self.end("it has stopped reading")
         if self.ended_because is None:
-            self.control.outlet.put(frame)
+            self.control.frame_sender.put(frame)
 
     def send_bulk(self, frame: Frame) -> None:
         """Dropped if the peer is too far behind. Raft finds that out and sends it again."""
         max_bytes = min(MAX_UNSENT_DATA_BYTES, self._budget.unsent_bytes)
-        if self.ended_because is None and self.data.outlet.unsent_bytes < max_bytes:
-            self.data.outlet.put(frame)
+        if self.ended_because is None and self.data.frame_sender.unsent_bytes < max_bytes:
+            self.data.frame_sender.put(frame)
 
     def tick(self, beat: Beat) -> None:
         """Once a heartbeat interval. Silence is counted in ticks, so that our own stall is not blamed on the peer."""
         self._ticks += 1
         self.control.silent_ticks += 1
         self.data.silent_ticks += not self.data.held_back
-        if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_PATIENCE) > self._patience_ticks:
+        if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_SILENCE_FACTOR) > self._max_silent_ticks:
             self.end("it has gone silent")
         self.send(beat)
-        if self._ticks % _DATA_PATIENCE == 0:
+        if self._ticks % _DATA_SILENCE_FACTOR == 0:
             self.send_bulk(Beat())
 
     def end(self, reason: str) -> None:
@@ -100,7 +103,7 @@ class Session:
             with self._scope:
                 async with trio.open_nursery() as tasks:
                     for connection in (self.control, self.data):
-                        tasks.start_soon(connection.outlet.run)
+                        tasks.start_soon(connection.frame_sender.run)
                     tasks.start_soon(self.control.read, deliver)
                     tasks.start_soon(self.data.read, deliver, self._budget.replication)
         except* (OSError, ProtocolError) as errors:

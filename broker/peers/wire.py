@@ -5,19 +5,20 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from ...partitions.journal.metastore import Founding, Peer
-from ...partitions.journal.patches import Wanted
-from ...partitions.journal.progress import Progress, Sighting
-from ...partitions.raft.messages import Message
-from ...partitions.witnesses import Acknowledgement, LogEnd
-from ...protocol.cluster import Problem
-from ...protocol.features import FeatureNames
-from ...protocol.handshake import Unwelcome, Welcome
-from ...protocol.ids import PartitionId
-from ...protocol.replies import Digests
-from ...protocol.requests import GetDigests
-from ..catalog.model import BrokerEntry, Report
-from .inquest import GroupsRewound, Inquest, Inventory, LogWasCut
+from quorumlog.broker.catalog.model import BrokerEntry, Report
+from quorumlog.net.handshake import Unwelcome, Welcome
+from quorumlog.partitions.raft.messages import Message
+from quorumlog.partitions.replica.peer_memory import Acknowledgement, LogEnd
+from quorumlog.partitions.storage.metastore import Founding, Peer
+from quorumlog.partitions.storage.patches import RepairRequest
+from quorumlog.partitions.storage.progress import Progress, Sighting
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.features import FeatureNames
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.replies import Digests
+from quorumlog.protocol.requests import GetDigests
+
+from .recovery_wire import GroupsRewound, LogWasCut, RecoveryQuery, RecoveryReply
 
 
 class Introduction(Struct, tag="founder"):
@@ -95,7 +96,7 @@ class Addressed(_Frame, tag=2, gc=False):
     message: Message
 
 
-class Claim(_Frame, tag=3):
+class LeaderClaim(_Frame, tag=3):
     """The sender leads the partition in this term, or with None no longer does. It ends with the session."""
 
     partition: PartitionId
@@ -122,11 +123,11 @@ class CopyQuery(_Frame, tag=14):
 
     id: int
     partition: PartitionId
-    wanted: Wanted
+    wanted: RepairRequest
     offset: int = 0  # in the encoded offer
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class CopyChunk(Struct, frozen=True, array_like=True):
     """Of an encoded Offer, since a snapshot may be larger than a frame. The size and the checksum are the whole's."""
 
     data: bytes
@@ -136,7 +137,7 @@ class Piece(Struct, frozen=True, array_like=True):
 
 class CopyReply(_Frame, tag=15):
     id: int
-    answer: Piece | None
+    answer: CopyChunk | None
 
 
 class DigestQuery(_Frame, tag=16):
@@ -183,7 +184,7 @@ class Recollection(_Frame, tag=31):
 
 
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
-_MemberFrame = Presence | Lost | Inquest | Inventory | LogWasCut | GroupsRewound | Advanced | Recollection
-Frame = _DiskFrame | _MemberFrame | Beat | Addressed | Claim | ToController | StatusQuery | StatusReply
+_MemberFrame = Presence | Lost | RecoveryQuery | RecoveryReply | LogWasCut | GroupsRewound | Advanced | Recollection
+Frame = _DiskFrame | _MemberFrame | Beat | Addressed | LeaderClaim | ToController | StatusQuery | StatusReply
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from starlette.datastructures import Headers
 
-from .errors import ErrorCode, Refusal
+from .errors import ErrorCode, HttpRefusal
 
 # Those that the listener acts on, and that hold one value. A proxy in front may go by another copy than we would.
 _SINGLE_HEADERS = ("authorization", "host", "last-event-id", "origin", "sec-fetch-dest", "sec-fetch-site")
@@ -14,9 +14,9 @@ _SINGLE_HEADERS = ("authorization", "host", "last-event-id", "origin", "sec-fetc
 def check_headers(headers: Headers) -> None:
     for name in _SINGLE_HEADERS:
         if len(set(headers.getlist(name))) > 1:
-            raise Refusal(ErrorCode.BAD_REQUEST, f"the header {name} is given twice, with two values: give it once")
+            raise HttpRefusal(ErrorCode.BAD_REQUEST, f"the header {name} is given twice, with two values: give it once")
     if "transfer-encoding" in headers and "content-length" in headers:
-        raise Refusal(ErrorCode.BAD_REQUEST, "Transfer-Encoding and Content-Length both say where the body ends")
+        raise HttpRefusal(ErrorCode.BAD_REQUEST, "Transfer-Encoding and Content-Length both say where the body ends")
 
 
 def check_fields(body: bytes) -> None:
@@ -27,4 +27,4 @@ def check_fields(body: bytes) -> None:
 def _check_object(fields: list[tuple[str, object]]) -> None:
     if len(dict(fields)) < len(fields):
         [(name, _)] = Counter(name for name, _ in fields).most_common(1)
-        raise Refusal(ErrorCode.BAD_REQUEST, f"the field {name!r} is given twice in one object: give it once")
+        raise HttpRefusal(ErrorCode.BAD_REQUEST, f"the field {name!r} is given twice in one object: give it once")

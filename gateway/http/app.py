@@ -8,18 +8,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...protocol.errors import QuorumlogError
-from ..monitor import Monitor
+from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.protocol.errors import QuorumlogError
+
 from . import appends, dashboard, groups, probes, reads, sources, topics
-from .errors import ErrorCode, Refusal, error_response, json_response
+from .errors import ErrorCode, HttpRefusal, error_response, json_response
 from .events import failure_response
 from .openapi import document
-from .operation import Operation, Service
+from .operation import HttpService, Operation
 
 OPERATIONS = [*topics.OPERATIONS, *appends.OPERATIONS, *reads.OPERATIONS, *groups.OPERATIONS, *sources.OPERATIONS]
 
 
-def make_app(service: Service, monitor: Monitor) -> Starlette:
+def make_app(service: HttpService, monitor: Monitor) -> Starlette:
     """It expects a `Gate` in front."""
     by_path: dict[str, dict[str, Operation]] = {}
     for operation in OPERATIONS:
@@ -33,7 +34,7 @@ def make_app(service: Service, monitor: Monitor) -> Starlette:
     return app
 
 
-async def _answer(service: Service, by_method: dict[str, Operation], request: Request) -> Response:
+async def _answer(service: HttpService, by_method: dict[str, Operation], request: Request) -> Response:
     return await by_method["GET" if request.method == "HEAD" else request.method].answer(service, request)
 
 
@@ -49,7 +50,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"][:300]
     if allowed := (error.headers or {}).get("Allow"):
-        response = error_response(Refusal(ErrorCode.METHOD_NOT_ALLOWED, f"{path} takes only {allowed}"))
+        response = error_response(HttpRefusal(ErrorCode.METHOD_NOT_ALLOWED, f"{path} takes only {allowed}"))
         response.headers["allow"] = allowed
         return response
-    return error_response(Refusal(ErrorCode.NOT_FOUND, f"there is no route {path}: /openapi.json lists the routes"))
+    return error_response(HttpRefusal(ErrorCode.NOT_FOUND, f"there is no route {path}: /openapi.json lists the routes"))

@@ -7,23 +7,24 @@ import trio
 from msgspec import UNSET, Meta, Struct
 from starlette.responses import Response
 
-from ...protocol.cluster import Topic
-from ...protocol.columns import BATCH_OVERHEAD_BYTES, HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, record_size
-from ...protocol.errors import QuorumlogError, Rejected
-from ...protocol.json_records import Base64, JsonHeader, Text, bytes_of
-from ...protocol.limits import (
+from quorumlog.client.routing.routes import Route
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.columns import BATCH_OVERHEAD_BYTES, HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, record_size
+from quorumlog.protocol.errors import QuorumlogError, Rejected
+from quorumlog.protocol.json_records import Base64, JsonHeader, Text, bytes_of
+from quorumlog.protocol.limits import (
     MAX_BATCH_BYTES,
     MAX_BATCH_HEADERS,
     MAX_BATCH_RECORDS,
     MAX_RECORD_BYTES,
     MAX_SOURCE_CHARACTERS,
 )
-from ...protocol.partitioner import partition_for_key
-from ...protocol.records import Ack, Event
-from ...protocol.requests import Locate
-from ..client.routes import Route
-from .errors import STATUSES, ErrorBody, ErrorCode, FailedBatch, RecordAck, Refusal, error_of, json_response
-from .operation import Input, InTopic, Operation, Service, Whole, bad_request
+from quorumlog.protocol.partitioner import partition_for_key
+from quorumlog.protocol.records import Ack, Event
+from quorumlog.protocol.requests import Locate
+
+from .errors import STATUSES, ErrorBody, ErrorCode, FailedBatch, HttpRefusal, RecordAck, error_of, json_response
+from .operation import HttpService, Input, InTopic, Operation, Whole, bad_request
 
 
 class NewRecord(Input, gc=False):
@@ -64,7 +65,9 @@ class NewRecords(Input):
 
 def _check_count(things: str, count: int, limit: int) -> None:
     if count > limit:
-        raise Refusal(ErrorCode.TOO_LARGE, f"the request has {count:,} {things}, and the limit is {limit:,}: split it")
+        raise HttpRefusal(
+            ErrorCode.TOO_LARGE, f"the request has {count:,} {things}, and the limit is {limit:,}: split it"
+        )
 
 
 class Acks(Struct):
@@ -80,7 +83,7 @@ class _Row(Struct, gc=False):
     partition: int | None  # if the request names one
 
 
-async def append(service: Service, at: InTopic, body: NewRecords) -> Acks | Response:
+async def append(service: HttpService, at: InTopic, body: NewRecords) -> Acks | Response:
     """Append records. They are durable when the answer is 200."""
     if (body.source is None) != (body.sequence is None):
         raise bad_request("source and sequence go together: give both, or neither")
@@ -107,13 +110,13 @@ def _rows_of(body: NewRecords) -> list[_Row]:
             raise bad_request(f"in record {index}, {error}") from None
         if (size_bytes := record_size(key, value, headers)) > MAX_RECORD_BYTES:
             problem = f"record {index} has {size_bytes:,} bytes, and the limit is 4 MiB"
-            raise Refusal(ErrorCode.TOO_LARGE, f"{problem}: split it, or store it elsewhere and append a reference")
+            raise HttpRefusal(ErrorCode.TOO_LARGE, f"{problem}: split it, or store it elsewhere and append a reference")
         total_bytes += size_bytes + RECORD_OVERHEAD_BYTES + HEADER_OVERHEAD_BYTES * len(headers)
         partition = body.partition if record.partition is None else record.partition
         rows.append(_Row(index, Event(value, key, headers, record.timestamp), key, partition))
     if total_bytes > MAX_BATCH_BYTES:
         problem = f"the records take {total_bytes:,} bytes, and the limit for a request is 8 MiB"
-        raise Refusal(ErrorCode.TOO_LARGE, f"{problem}: split it")
+        raise HttpRefusal(ErrorCode.TOO_LARGE, f"{problem}: split it")
     return rows
 
 
@@ -137,7 +140,7 @@ def _split(rows: list[_Row], topic: Topic) -> dict[int, list[_Row]]:
     return batches
 
 
-async def _write(service: Service, topic: str, rows: Sequence[_Row], body: NewRecords) -> Ack:
+async def _write(service: HttpService, topic: str, rows: Sequence[_Row], body: NewRecords) -> Ack:
     # Keys are left to the client to place, since the topic may have been made anew with other partitions.
     return await service.client.append_batch(
         topic,
@@ -157,7 +160,7 @@ def _acks_of(ack: Ack, count: int) -> list[RecordAck]:
 
 
 async def _write_apart(
-    service: Service, topic: str, batches: dict[int, list[_Row]], body: NewRecords
+    service: HttpService, topic: str, batches: dict[int, list[_Row]], body: NewRecords
 ) -> Acks | Response:
     by_index: dict[int, RecordAck] = {}
     failed: list[FailedBatch] = []
@@ -180,7 +183,7 @@ async def _write_apart(
     failed.sort(key=lambda batch: batch.partition)
     if len(failed) < len(batches):
         problem = f"{len(failed)} of the request's {len(batches)} partitions failed, and the others succeeded"
-        error = error_of(Refusal(ErrorCode.PARTLY_WRITTEN, f"{problem}: send again only what `failed` lists"))
+        error = error_of(HttpRefusal(ErrorCode.PARTLY_WRITTEN, f"{problem}: send again only what `failed` lists"))
     else:
         error = next((batch for batch in failed if batch.error.outcome == "unknown"), failed[0]).error
     return json_response(ErrorBody(error, acks, failed), STATUSES[error.code])

@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 import trio
 
-from ...protocol.errors import Forbidden
-from ..bearers import Bearers
-from ..client.async_client import AsyncClient
-from ..client.pool import Pool
-from ..client.surroundings import Surroundings
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.routing.pool import ConnectionPool
+from quorumlog.client.surroundings import Surroundings
+from quorumlog.gateway.routing.token_clients import TokenClients
+from quorumlog.protocol.errors import Forbidden
 
 # These tell nothing of any topic, and get no client. Every other path needs a token, if the cluster has tokens.
 PUBLIC_PATHS = ("/", "/health", "/ready", "/openapi.json")
@@ -18,7 +18,7 @@ PUBLIC_FOLDER = "/dashboard/"
 # This names every topic, and is answered by the process itself, so it needs a token that monitors.
 METRICS_PATH = "/metrics"
 
-_METRICS_PATIENCE_S = 3.0
+_METRICS_MAX_WAIT_S = 3.0
 
 CLIENT: ContextVar[AsyncClient] = ContextVar("client")
 
@@ -37,7 +37,7 @@ class Clients:
         self._timeout_s = timeout_s
         self._surroundings = surroundings
         self._known_open = known_open
-        self._bearers = Bearers(tasks, self._open)
+        self._token_clients = TokenClients(tasks, self._open)
 
     async def admit(self, path: str, authorization: str | None) -> AsyncClient | None:
         """Raises Unauthenticated, Forbidden or Unavailable."""
@@ -45,18 +45,18 @@ class Clients:
             return None
         scheme, _, rest = (authorization or "").partition(" ")
         token = rest.strip() if scheme.lower() == "bearer" else None
-        anonymous = await self._bearers.anonymous()
+        anonymous = await self._token_clients.anonymous()
         # Its own requests will be refused if they must be. What needs no broker is answered even in an outage.
         if self._known_open or (token is None and path != METRICS_PATH and not anonymous.pool.token_refused):
             return anonymous.way
-        patience_s = _METRICS_PATIENCE_S if path == METRICS_PATH else self._timeout_s
-        client, welcome = await self._bearers.reach(token or None, patience_s)
+        max_wait_s = _METRICS_MAX_WAIT_S if path == METRICS_PATH else self._timeout_s
+        client, welcome = await self._token_clients.reach(token or None, max_wait_s)
         if path == METRICS_PATH and not welcome.monitors:
             raise Forbidden("this token may not see metrics: give it monitor = true in the brokers' token file")
         return client
 
     @asynccontextmanager
-    async def _open(self, token: str | None) -> AsyncIterator[tuple[AsyncClient, Pool]]:
+    async def _open(self, token: str | None) -> AsyncIterator[tuple[AsyncClient, ConnectionPool]]:
         async with AsyncClient._create(self._servers, self._timeout_s, self._surroundings.bearing(token)) as client:
             yield client, client._core.router.pool
 

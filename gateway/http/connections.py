@@ -17,11 +17,12 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
-from ...config.credentials import Credentials
-from ...protocol.handshake import opens_tls
-from ...protocol.limits import KIB
-from ..greeting import HANDSHAKE_TIMEOUT_S
-from .errors import ErrorCode, Refusal, error_response
+from quorumlog.config.credentials import Credentials
+from quorumlog.gateway.native.greeting import HANDSHAKE_TIMEOUT_S
+from quorumlog.net.handshake import opens_tls
+from quorumlog.protocol.limits import KIB
+
+from .errors import ErrorCode, HttpRefusal, error_response
 from .memory import COPIES, HttpMemory
 
 IDLE_S = 75.0  # longer than proxies keep a connection, so that none is closed as a request sets out on it
@@ -73,7 +74,7 @@ async def _secure(plain: trio.SocketStream, context: ssl.SSLContext) -> trio.abc
             stream = trio.SSLStream(plain, context, server_side=True, https_compatible=True)
             await stream.do_handshake()
             return stream
-        body = error_response(Refusal(ErrorCode.BAD_REQUEST, "this port speaks only TLS: use https://")).body
+        body = error_response(HttpRefusal(ErrorCode.BAD_REQUEST, "this port speaks only TLS: use https://")).body
         await plain.send_all(_PLAIN_REFUSAL % (len(body), body))
         await plain.send_eof()
         while await plain.receive_some():  # or the close would reset the connection, and lose the reason

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
-from ...protocol.errors import (
+from quorumlog.protocol.errors import (
     Forbidden,
     GroupNotFound,
     OutcomeUnknown,
@@ -113,7 +113,7 @@ class ErrorBody(Struct):
     failed: list[FailedBatch] | UnsetType = UNSET
 
 
-class Refusal(QuorumlogError):
+class HttpRefusal(QuorumlogError):
     """A failure that only HTTP has."""
 
     def __init__(self, code: ErrorCode, message: str) -> None:
@@ -127,7 +127,7 @@ def error_of(cause: Exception) -> Error:
         return Error(code, message, _OUTCOMES.get(code, "not_written"), **details)
 
     match cause:
-        case Refusal():
+        case HttpRefusal():
             return error(cause.code)
         case StaleCheckpoint():
             return error(ErrorCode.STALE_CHECKPOINT)

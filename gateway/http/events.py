@@ -7,13 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...protocol.checkpoint import Checkpoint
-from ...protocol.errors import QuorumlogError
-from ...protocol.json_records import json_record
-from ...protocol.records import Record
-from ..client.readers import AsyncReader
+from quorumlog.client.readers import AsyncReader
+from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.errors import QuorumlogError
+from quorumlog.protocol.json_records import json_record
+from quorumlog.protocol.records import Record
+
 from .errors import ErrorBody, ErrorCode, error_of, error_response
-from .operation import Service
+from .operation import HttpService
 
 EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE_S = 15.0
@@ -43,7 +44,7 @@ def failure_response(request: Request, cause: Exception) -> Response:
 class EventStream(Response):
     """It closes the reader. Starlette's StreamingResponse wants an async generator, which could not when cancelled."""
 
-    def __init__(self, service: Service, reader: AsyncReader, first_id: Checkpoint | None) -> None:
+    def __init__(self, service: HttpService, reader: AsyncReader, first_id: Checkpoint | None) -> None:
         self.status_code = 200
         self.init_headers(_HEADERS)
         self._service = service
@@ -51,7 +52,7 @@ class EventStream(Response):
         self._opening = _KEEP_ALIVE if first_id is None else f"id: {first_id}\n\n".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chunk, farewell = self._opening, b""
+        chunk, close_reason = self._opening, b""
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             while chunk and not self._service.stopping:
@@ -59,10 +60,10 @@ class EventStream(Response):
                 del chunk  # or each stream that waits would keep its last
                 chunk = await self._next_chunk()
         except QuorumlogError as error:
-            farewell = _error_event(error)
+            close_reason = _error_event(error)
         finally:
             await self._reader.aclose()
-        await send({"type": "http.response.body", "body": farewell})
+        await send({"type": "http.response.body", "body": close_reason})
 
     async def _next_chunk(self) -> bytes:
         """Empty once the limit is reached."""

@@ -10,8 +10,8 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.core import Metric as Family
 
-from ...partitions.meters import BOUNDS_S, METERS
-from ..metrics import Metric, Sample
+from quorumlog.gateway.monitoring.metrics import Metric, Sample
+from quorumlog.runtime.meters import BOUNDS_S, METERS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -6,13 +6,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...partitions.budget import Holding
-from ...protocol.errors import QuorumlogError
-from ...protocol.limits import KIB, MIB
-from ..client.async_client import AsyncClient
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.protocol.errors import QuorumlogError
+from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.runtime.budget import Holding
+
 from .ambiguity import check_headers
 from .clients import Clients, acting_as, is_public
-from .errors import ErrorCode, Refusal
+from .errors import ErrorCode, HttpRefusal
 from .events import failure_response
 from .memory import COPIES, HttpMemory
 from .origins import check_origin
@@ -39,7 +40,7 @@ class Gate:
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
             return
-        exchange = _Exchange(receive, send)
+        exchange = _RequestChannels(receive, send)
         chunks: list[bytes] = []
         state: dict[str, bytes] = {}
         room = Holding(self._memory.bodies)
@@ -74,35 +75,37 @@ class Gate:
             return None, refusal
 
     async def _read_body(
-        self, headers: Headers, exchange: "_Exchange", chunks: list[bytes], room: Holding
-    ) -> Refusal | None:
+        self, headers: Headers, exchange: "_RequestChannels", chunks: list[bytes], room: Holding
+    ) -> HttpRefusal | None:
         """Room for all of it is taken first, or many bodies could each hold a part and none be finished."""
         pool, size_bytes = self._memory.bodies, 0
         most_bytes = MAX_BODY_BYTES if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         if most_bytes > MAX_BODY_BYTES:
-            return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
+            return HttpRefusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
         if most_bytes:
             with trio.move_on_after(ROOM_TIMEOUT_S):
                 await room.acquire(COPIES * most_bytes)
             if not room.size_bytes:
-                return Refusal(ErrorCode.UNAVAILABLE, f"{pool.refuse()}: send it again soon")
+                return HttpRefusal(ErrorCode.UNAVAILABLE, f"{pool.refuse()}: send it again soon")
         try:
             with trio.fail_after(BODY_TIMEOUT_S), self._memory.watching(pool) as transfer:
                 while not exchange.body_ended.is_set():
                     chunks.append(await exchange.receive())
                     size_bytes += len(chunks[-1])
                     if size_bytes > MAX_BODY_BYTES:
-                        return Refusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
+                        return HttpRefusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
                     if size_bytes % _STEP_BYTES < len(chunks[-1]):
                         transfer.checks = 0
                     room.set(max(room.size_bytes, COPIES * size_bytes))  # HTTP/2 need not state a length
         except trio.TooSlowError:
-            return Refusal(ErrorCode.TOO_SLOW, f"the body stalled, or took over {BODY_TIMEOUT_S:g} s: send it again")
+            return HttpRefusal(
+                ErrorCode.TOO_SLOW, f"the body stalled, or took over {BODY_TIMEOUT_S:g} s: send it again"
+            )
         room.set(COPIES * size_bytes)
         return None
 
 
-class _Exchange:
+class _RequestChannels:
     """One request's two directions. `attended` is cancelled if the client leaves before its answer."""
 
     def __init__(self, receive: Receive, send: Send) -> None:

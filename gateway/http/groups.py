@@ -6,10 +6,11 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from ...protocol.cluster import Group, GroupStatus
-from ...protocol.limits import MAX_GROUP_CHARACTERS
-from ..client.groups.admin import GroupPositions, group_positions
-from .operation import Input, NoParameters, Operation, Service, TopicName, Whole
+from quorumlog.client.groups.admin import GroupProgress, group_positions
+from quorumlog.protocol.cluster import Group, GroupStatus
+from quorumlog.protocol.limits import MAX_GROUP_CHARACTERS
+
+from .operation import HttpService, Input, NoParameters, Operation, TopicName, Whole
 from .places import PlaceText, parse_place
 
 
@@ -17,7 +18,7 @@ class InGroup(Input):
     group: Annotated[str, Meta(min_length=1, max_length=MAX_GROUP_CHARACTERS, examples=["billing"])]
 
 
-class Reset(Input):
+class ResetBody(Input):
     """Without `partition`, every partition of the topic is moved."""
 
     topic: TopicName
@@ -29,23 +30,23 @@ class GroupList(Struct):
     groups: list[Group]
 
 
-async def list_groups(service: Service, _: NoParameters) -> GroupList:
+async def list_groups(service: HttpService, _: NoParameters) -> GroupList:
     """List the groups."""
     return GroupList(await service.client.groups())
 
 
-async def describe_group(service: Service, at: InGroup) -> GroupStatus:
+async def describe_group(service: HttpService, at: InGroup) -> GroupStatus:
     """Show a group's members, positions and lag."""
     return await service.client.describe_group(at.group)
 
 
-async def show_positions(service: Service, at: InGroup) -> GroupPositions:
+async def show_positions(service: HttpService, at: InGroup) -> GroupProgress:
     """Show a group's members and positions, even while its partitions have no leader."""
     core = service.client._core
     return await group_positions(core.router, at.group, core.scheduler.new_deadline())
 
 
-async def reset_group(service: Service, at: InGroup, body: Reset) -> Response:
+async def reset_group(service: HttpService, at: InGroup, body: ResetBody) -> Response:
     """Set where a group without members goes on from, making it if need be."""
     to = body.to if isinstance(body.to, int) else parse_place(body.to, "to")
     reset = await service.client.reset_group(at.group, body.topic, to=to, partition=body.partition)
@@ -55,7 +56,7 @@ async def reset_group(service: Service, at: InGroup, body: Reset) -> Response:
     return Response(status_code=204, headers=headers)
 
 
-async def delete_group(service: Service, at: InGroup) -> None:
+async def delete_group(service: HttpService, at: InGroup) -> None:
     """Forget a group without members, and its positions."""
     await service.client.delete_group(at.group)
 
@@ -63,7 +64,7 @@ async def delete_group(service: Service, at: InGroup) -> None:
 OPERATIONS = [
     Operation("GET", "/v1/groups", list_groups, result=GroupList),
     Operation("GET", "/v1/groups/{group}", describe_group, InGroup, result=GroupStatus),
-    Operation("GET", "/v1/groups/{group}/positions", show_positions, InGroup, result=GroupPositions),
+    Operation("GET", "/v1/groups/{group}/positions", show_positions, InGroup, result=GroupProgress),
     Operation("DELETE", "/v1/groups/{group}", delete_group, InGroup, status=204),
-    Operation("POST", "/v1/groups/{group}/reset", reset_group, InGroup, Reset, status=204),
+    Operation("POST", "/v1/groups/{group}/reset", reset_group, InGroup, ResetBody, status=204),
 ]

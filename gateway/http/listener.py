@@ -8,17 +8,18 @@ from typing import Self
 
 import trio
 
-from ...config.credentials import Credentials
-from ...partitions.budget import DEFAULT_BUDGET_BYTES
-from ..accepting import next_connection
-from ..client.surroundings import REAL_SURROUNDINGS, Surroundings
-from ..monitor import Monitor
+from quorumlog.client.surroundings import REAL_SURROUNDINGS, Surroundings
+from quorumlog.config.credentials import Credentials
+from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.net.accepting import next_connection
+from quorumlog.runtime.budget import DEFAULT_BUDGET_BYTES
+
 from .app import make_app
 from .clients import Clients
 from .connections import Connections
 from .gate import Gate
 from .memory import HttpMemory
-from .operation import Service
+from .operation import HttpService
 
 MAX_CONNECTIONS = 10_000
 _GRACE_S = 1.0  # for the requests that are under way at a stop
@@ -80,7 +81,7 @@ class HttpListener:
     async def _run(self) -> None:
         async with trio.open_nursery() as dialling:
             clients = Clients(dialling, self._servers, self._timeout_s, self._surroundings, known_open=self._known_open)
-            service = Service(memory := HttpMemory(self._budget_bytes))
+            service = HttpService(memory := HttpMemory(self._budget_bytes))
             gate = Gate(make_app(service, self._monitor), clients, memory, any_host=self._any_host)
             connections = Connections(gate, self._credentials, memory)
             async with trio.open_nursery() as serving:

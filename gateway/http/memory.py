@@ -6,8 +6,8 @@ from enum import Enum, auto
 
 import trio
 
-from ...partitions.budget import Budget, Pool
-from ..client.prefetch import FETCH_BYTES
+from quorumlog.client.reading.prefetch import FETCH_BYTES
+from quorumlog.runtime.budget import Budget, Pool
 
 COPIES = 4  # of records on their way through: as JSON, in hypercorn, decoded, and in batches
 

@@ -11,13 +11,14 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...protocol.limits import MAX_TOPIC_CHARACTERS
-from ...protocol.replies import Routes
-from ...protocol.requests import Locate
-from ..client.async_client import AsyncClient
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.protocol.limits import MAX_TOPIC_CHARACTERS
+from quorumlog.protocol.replies import Routes
+from quorumlog.protocol.requests import Locate
+
 from .ambiguity import check_fields
 from .clients import CLIENT
-from .errors import ErrorCode, Refusal, json_response
+from .errors import ErrorCode, HttpRefusal, json_response
 from .memory import HttpMemory
 
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -47,7 +48,7 @@ class InTopic(Input):
     topic: TopicName
 
 
-class Service:
+class HttpService:
     """What every request shares."""
 
     def __init__(self, memory: HttpMemory) -> None:
@@ -97,7 +98,7 @@ class Operation(Struct, frozen=True):
     status: int = 200
     streams: bool = False
 
-    async def answer(self, service: Service, request: Request) -> Response:
+    async def answer(self, service: HttpService, request: Request) -> Response:
         arguments: list[object] = [self._parameters(request)]
         if self.body:
             arguments.append(self._body(self.body, request))
@@ -145,5 +146,5 @@ class Operation(Struct, frozen=True):
         return f"/openapi.json shows what {self.method} {self.path} takes"
 
 
-def bad_request(message: str) -> Refusal:
-    return Refusal(ErrorCode.BAD_REQUEST, message)
+def bad_request(message: str) -> HttpRefusal:
+    return HttpRefusal(ErrorCode.BAD_REQUEST, message)

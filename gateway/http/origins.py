@@ -5,7 +5,7 @@ import re
 
 from starlette.datastructures import Headers
 
-from .errors import ErrorCode, Refusal
+from .errors import ErrorCode, HttpRefusal
 
 
 def check_origin(headers: Headers, *, any_host: bool, public: bool) -> None:
@@ -17,11 +17,11 @@ def check_origin(headers: Headers, *, any_host: bool, public: bool) -> None:
     embedded = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
     if foreign or (embedded and not (public and headers.get("sec-fetch-dest") == "document")):
         cure = "call the API from a server, or serve the page and the API from one origin through a proxy"
-        raise Refusal(ErrorCode.FORBIDDEN, f"requests from web pages of other origins are refused: {cure}")
+        raise HttpRefusal(ErrorCode.FORBIDDEN, f"requests from web pages of other origins are refused: {cure}")
     # A page whose own name has been pointed at 127.0.0.1 is of the same origin, and only that name gives it away.
     if not any_host and not _is_local(host):
         cure = "use localhost or an IP address, or start the server with --insecure"
-        raise Refusal(ErrorCode.FORBIDDEN, f"requests for the host {host!r:.100} are refused: {cure}")
+        raise HttpRefusal(ErrorCode.FORBIDDEN, f"requests for the host {host!r:.100} are refused: {cure}")
 
 
 def _is_local(host: str) -> bool:

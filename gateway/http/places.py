@@ -6,8 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ...protocol.checkpoint import CHECKPOINT_PATTERN
-from ...protocol.places import Place, place_from_text
+from quorumlog.protocol.checkpoint import CHECKPOINT_PATTERN
+from quorumlog.protocol.places import Place, place_from_text
+
 from .operation import bad_request
 
 PlaceText = Annotated[

@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...protocol.errors import Unavailable
-from ..monitor import Monitor
-from .errors import ErrorCode, Refusal, json_response
+from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.protocol.errors import Unavailable
+
+from .errors import ErrorCode, HttpRefusal, json_response
 from .exposition import CONTENT_TYPE, render
 
 
@@ -39,4 +40,4 @@ async def _plainly(answer: Callable[[], Awaitable[Response]], _: Request) -> Res
     try:
         return await answer()
     except Unavailable as error:
-        raise Refusal(ErrorCode.UNAVAILABLE, str(error)) from None
+        raise HttpRefusal(ErrorCode.UNAVAILABLE, str(error)) from None

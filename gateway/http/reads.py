@@ -11,22 +11,23 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...protocol.checkpoint import Checkpoint
-from ...protocol.errors import Rejected
-from ...protocol.json_records import Base64, JsonRecord, bytes_of, json_record
-from ...protocol.limits import MIB
-from ...protocol.partitioner import partition_for_key
-from ...protocol.places import Place
-from ...protocol.records import Record
-from ...protocol.replies import Span
-from ...protocol.requests import Locate
-from ..client.readers import AsyncReader
-from ..client.routes import Route
-from ..client.selection import check_topic, select, suits_new_topic
-from .errors import ErrorCode, Refusal, json_response
+from quorumlog.client.readers import AsyncReader
+from quorumlog.client.reading.selection import check_topic, select, suits_new_topic
+from quorumlog.client.routing.routes import Route
+from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.json_records import Base64, JsonRecord, bytes_of, json_record
+from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.partitioner import partition_for_key
+from quorumlog.protocol.places import Place
+from quorumlog.protocol.records import Record
+from quorumlog.protocol.replies import Span
+from quorumlog.protocol.requests import Locate
+
+from .errors import ErrorCode, HttpRefusal, json_response
 from .events import EventStream, wants_events
 from .memory import PoolTurns
-from .operation import InTopic, Operation, Positive, Service, Whole, bad_request
+from .operation import HttpService, InTopic, Operation, Positive, Whole, bad_request
 from .places import PlaceText, parse_place
 
 DEFAULT_PAGE_RECORDS = 1000
@@ -58,17 +59,17 @@ class Page(Struct):
     checkpoint: str
 
 
-async def read_partition(service: Service, query: ReadingPartition, request: Request) -> Response:
+async def read_partition(service: HttpService, query: ReadingPartition, request: Request) -> Response:
     """Read a partition."""
     return await _read(service, query, query.partition, request)
 
 
-async def read_topic(service: Service, query: Reading, request: Request) -> Response:
+async def read_topic(service: HttpService, query: Reading, request: Request) -> Response:
     """Read one key from its own partition, or a topic that has only one."""
     return await _read(service, query, None, request)
 
 
-async def _read(service: Service, query: Reading, named_partition: int | None, request: Request) -> Response:
+async def _read(service: HttpService, query: Reading, named_partition: int | None, request: Request) -> Response:
     streams = wants_events(request)
     place = parse_place(query.start, "from")
     if streams and (last_id := request.headers.get("last-event-id")):
@@ -124,14 +125,14 @@ def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
     try:
         route.checked(named)
     except Rejected as error:
-        raise Refusal(ErrorCode.PARTITION_NOT_FOUND, str(error)) from None
+        raise HttpRefusal(ErrorCode.PARTITION_NOT_FOUND, str(error)) from None
     # Anywhere else its history would look empty.
     if key is not None and topic.index_keys and (own := partition_for_key(key, topic.partitions)) != named:
         raise bad_request(f"that key is on partition {own}: read it there, or from /v1/topics/{topic.name}/records")
     return named
 
 
-async def _checkpoint_at(service: Service, route: Route, partition: int, place: Place) -> Checkpoint:
+async def _checkpoint_at(service: HttpService, route: Route, partition: int, place: Place) -> Checkpoint:
     """A reader does not say where it began, and a page without records must."""
     selection = select(route.topic.name, partition, place)
     span = await service.client._request(selection.positions_request(route.partition_id(partition)))
@@ -140,7 +141,7 @@ async def _checkpoint_at(service: Service, route: Route, partition: int, place: 
 
 
 async def _page(
-    service: Service, reader: Callable[[int, bool], AsyncReader], checkpoint: Checkpoint, limit: int, wait_s: float
+    service: HttpService, reader: Callable[[int, bool], AsyncReader], checkpoint: Checkpoint, limit: int, wait_s: float
 ) -> Response:
     encoded: list[Raw] = []
     size_bytes = 0

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ...protocol.cluster import Source
-from ...protocol.restoring import SourceName
-from .operation import Input, InTopic, Operation, Service, Whole
+from quorumlog.protocol.cluster import Source
+from quorumlog.protocol.restoring import SourceName
+
+from .operation import HttpService, Input, InTopic, Operation, Whole
 
 
 class Listing(InTopic):
@@ -30,13 +31,13 @@ class ForgottenSources(Struct):
     forgotten: list[str]
 
 
-async def list_sources(service: Service, query: Listing) -> SourceList:
+async def list_sources(service: HttpService, query: Listing) -> SourceList:
     """List a topic's sources, with the last sequence that each partition has from them."""
     partition = None if query.partition is UNSET else query.partition
     return SourceList(await service.client.sources(query.topic, partition=partition))
 
 
-async def forget_sources(service: Service, at: InTopic, body: Forgetting) -> ForgottenSources:
+async def forget_sources(service: HttpService, at: InTopic, body: Forgetting) -> ForgottenSources:
     """Forget sources, so that their names start afresh and a resend is written again."""
     return ForgottenSources(await service.client.forget_sources(at.topic, *body.names, partition=body.partition))
 

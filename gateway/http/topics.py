@@ -5,16 +5,17 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
 
-from ...protocol.cluster import ClusterStatus, PartitionStatus, Topic
-from ...protocol.errors import TopicNotFound
-from ...protocol.limits import (
+from quorumlog.protocol.cluster import ClusterStatus, PartitionStatus, Topic
+from quorumlog.protocol.errors import TopicNotFound
+from quorumlog.protocol.limits import (
     DEFAULT_SEGMENT_BYTES,
     MAX_SEGMENT_BYTES,
     MAX_TOPIC_PARTITIONS,
     MIN_SEGMENT_BYTES,
     check_topic_name,
 )
-from .operation import Input, InTopic, NoParameters, Operation, Positive, Service, TopicName
+
+from .operation import HttpService, Input, InTopic, NoParameters, Operation, Positive, TopicName
 
 PartitionCount = Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)]
 SegmentBytes = Annotated[int, Meta(ge=MIN_SEGMENT_BYTES, le=MAX_SEGMENT_BYTES)]
@@ -54,17 +55,17 @@ class TopicDescription(Topic, frozen=True, kw_only=True):
     partition_status: list[PartitionStatus]
 
 
-async def list_topics(service: Service, _: NoParameters) -> TopicList:
+async def list_topics(service: HttpService, _: NoParameters) -> TopicList:
     """List the topics."""
     return TopicList(await service.client.topics())
 
 
-async def create_topic(service: Service, _: NoParameters, body: NewTopic) -> Topic:
+async def create_topic(service: HttpService, _: NoParameters, body: NewTopic) -> Topic:
     """Create a topic."""
     return await service.client.create_topic(**asdict(body))
 
 
-async def describe_topic(service: Service, at: InTopic) -> TopicDescription:
+async def describe_topic(service: HttpService, at: InTopic) -> TopicDescription:
     """Show a topic's settings and partitions."""
     check_topic_name(at.topic)
     for topic in await service.client.topics():
@@ -74,18 +75,18 @@ async def describe_topic(service: Service, at: InTopic) -> TopicDescription:
     raise TopicNotFound(f"there is no topic {at.topic}")
 
 
-async def alter_topic(service: Service, at: InTopic, body: TopicChanges) -> Topic:
+async def alter_topic(service: HttpService, at: InTopic, body: TopicChanges) -> Topic:
     """Change a topic's retention, segment size, partitions or replicas."""
     changes: dict[str, Any] = {name: value or 0 for name, value in asdict(body).items() if value is not UNSET}
     return await service.client.alter_topic(at.topic, **changes)
 
 
-async def delete_topic(service: Service, at: InTopic) -> None:
+async def delete_topic(service: HttpService, at: InTopic) -> None:
     """Delete a topic and all its records."""
     await service.client.delete_topic(at.topic)
 
 
-async def status(service: Service, _: NoParameters) -> ClusterStatus:
+async def status(service: HttpService, _: NoParameters) -> ClusterStatus:
     """Show the brokers and partitions. This needs no quorum."""
     return await service.client.status()
 

@@ -6,12 +6,12 @@ from functools import partial
 from msgspec import Struct
 
 from . import commits, configs, groups, metadata, offsets, topics
-from .errors import Error
-from .fetch import Fetcher
+from .errors import KafkaError
+from .fetch import FetchHandler
 from .membership import Membership
-from .produce import Producer
+from .produce import ProduceHandler
 from .sasl import Sasl
-from .session import Session
+from .session import KafkaSession
 from .wire import Message, Response, api_key_of
 
 Handler = Callable[[Message, int], Awaitable[Response]]
@@ -56,7 +56,7 @@ APIS = {
 }
 
 
-def handlers(session: Session, producer: Producer, fetcher: Fetcher) -> dict[str, Handler]:
+def handlers(session: KafkaSession, producer: ProduceHandler, fetcher: FetchHandler) -> dict[str, Handler]:
     """For one connection. Produce is not among them, since it alone does not wait for the requests before it."""
     membership, sasl = Membership(session), Sasl(session)
     return {
@@ -91,5 +91,5 @@ async def _api_versions(request: Message, version: int) -> Response:
         {"api_key": key, "min_version": api.first_version, "max_version": api.last_version}
         for key, api in sorted(APIS.items())
     ]
-    code = Error.NONE if 0 <= version <= API_VERSIONS.last_version else Error.UNSUPPORTED_VERSION
+    code = KafkaError.NONE if 0 <= version <= API_VERSIONS.last_version else KafkaError.UNSUPPORTED_VERSION
     return {"error_code": code, "api_keys": served}

@@ -6,11 +6,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...protocol.cluster import Topic, TopicSettings
-from ...protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MAX_WHOLE, MIN_SEGMENT_BYTES
-from ...protocol.requests import AlterTopic
-from .errors import Error, Refusal
-from .session import Session, for_each
+from quorumlog.protocol.cluster import Topic, TopicSettings
+from quorumlog.protocol.limits import MAX_BATCH_BYTES, MAX_SEGMENT_BYTES, MAX_WHOLE, MIN_SEGMENT_BYTES
+from quorumlog.protocol.requests import AlterTopic
+
+from .errors import KafkaError, KafkaRefusal
+from .session import KafkaSession, for_each
 from .wire import Message, Response
 
 _TOPIC, _BROKER = 2, 4  # kinds of resource
@@ -49,14 +50,14 @@ def configured(settings: TopicSettings, changes: Mapping[str, str | None], repli
     return settings
 
 
-async def describe_configs(session: Session, request: Message, version: int) -> Response:
+async def describe_configs(session: KafkaSession, request: Message, version: int) -> Response:
     async def describe(resource: Message) -> Response:
         result: Response = _result(resource) | {"configs": []}
         if resource.resource_type == _BROKER:
             return result
         try:
             entries = _entries(await _topic(session, resource))
-        except Refusal as refusal:
+        except KafkaRefusal as refusal:
             return result | refusal.fields()
         keys = resource.configuration_keys
         return result | {"configs": [entry for entry in entries if not keys or entry["name"] in keys]}
@@ -65,16 +66,16 @@ async def describe_configs(session: Session, request: Message, version: int) -> 
     results = await for_each(distinct.values(), describe)
     for result in results:
         # This closes the connection. kafka-python passes over the code, and would show a topic with no settings.
-        if result.get("error_code") is Error.REQUEST_TIMED_OUT:
-            raise Refusal(Error.REQUEST_TIMED_OUT, result["error_message"] or "")
+        if result.get("error_code") is KafkaError.REQUEST_TIMED_OUT:
+            raise KafkaRefusal(KafkaError.REQUEST_TIMED_OUT, result["error_message"] or "")
     return {"results": results}
 
 
-async def alter_configs(session: Session, request: Message, version: int, *, incremental: bool) -> Response:
+async def alter_configs(session: KafkaSession, request: Message, version: int, *, incremental: bool) -> Response:
     return {"responses": await for_each(request.resources, partial(_alter, session, request, incremental))}
 
 
-async def _alter(session: Session, request: Message, incremental: bool, resource: Message) -> Response:
+async def _alter(session: KafkaSession, request: Message, incremental: bool, resource: Message) -> Response:
     changes: dict[str, str | None] = {} if incremental else dict.fromkeys(_SETTABLE)
     try:
         topic = await _topic(session, resource)
@@ -86,14 +87,14 @@ async def _alter(session: Session, request: Message, incremental: bool, resource
         settings = configured(_DEFAULTS, changes, topic.replicas)
         changed = {field: getattr(settings, field) or 0 for name, field in _SETTABLE.items() if name in changes}
         await session.change(topic.name, AlterTopic(topic.id, force=False, **changed), request.validate_only)
-    except Refusal as refusal:
+    except KafkaRefusal as refusal:
         return _result(resource) | refusal.fields()
     return _result(resource)
 
 
-async def _topic(session: Session, resource: Message) -> Topic:
+async def _topic(session: KafkaSession, resource: Message) -> Topic:
     if resource.resource_type != _TOPIC:
-        raise Refusal(Error.INVALID_REQUEST, "only a topic has settings that a client can change")
+        raise KafkaRefusal(KafkaError.INVALID_REQUEST, "only a topic has settings that a client can change")
     return (await session.locate(resource.resource_name, fresh=True)).topic
 
 
@@ -133,5 +134,5 @@ def _majority(replicas: int) -> int:
     return replicas // 2 + 1
 
 
-def _invalid(message: str) -> Refusal:
-    return Refusal(Error.INVALID_CONFIG, message)
+def _invalid(message: str) -> KafkaRefusal:
+    return KafkaRefusal(KafkaError.INVALID_CONFIG, message)

@@ -10,17 +10,18 @@ from functools import partial
 import trio
 from msgspec import Struct
 
-from ...partitions.budget import Holding
-from ...partitions.doorbell import Doorbell
-from ...protocol.errors import ProtocolError
-from ...protocol.limits import MAX_FRAME_BYTES, MIB
-from ..client.connection import ByteStream
+from quorumlog.net.connection import ByteStream
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.limits import MAX_FRAME_BYTES, MIB
+from quorumlog.runtime.budget import Holding
+from quorumlog.runtime.wakeup import Wakeup
+
 from .apis import API_VERSIONS, APIS, BEFORE_ADMISSION, PRODUCE, Api, handlers
-from .errors import Refusal
-from .fetch import Fetcher
+from .errors import KafkaRefusal
+from .fetch import FetchHandler
 from .frames import SMALL_BYTES, Frames
-from .produce import Producer
-from .session import Session
+from .produce import ProduceHandler
+from .session import KafkaSession
 from .wire import RequestReader, Response, encode_response
 
 WINDOW_BYTES = 16 * MIB  # of requests that have yet to be answered
@@ -40,16 +41,16 @@ class _Open(Struct, frozen=True):
 
 
 class KafkaConnection:
-    def __init__(self, stream: ByteStream, session: Session) -> None:
+    def __init__(self, stream: ByteStream, session: KafkaSession) -> None:
         self._session = session
         self._frames = Frames(stream, session.service.limits.budget.requests, session.clock)
-        self._producer = Producer(session)
-        self._fetcher = Fetcher(session)
+        self._producer = ProduceHandler(session)
+        self._fetcher = FetchHandler(session)
         self._handlers = handlers(session, self._producer, self._fetcher)
         self._open: deque[_Open] = deque()
         self._call = Holding(session.service.limits.budget.calls)  # of the open request that is not a produce
-        self._arrived = Doorbell()
-        self._answered = Doorbell()
+        self._arrived = Wakeup()
+        self._answered = Wakeup()
 
     async def run(self) -> None:
         """Raises a group with OSError once the client has gone, or with ProtocolError if it is to be closed."""
@@ -128,8 +129,8 @@ class KafkaConnection:
                 await self._arrived.wait()
             await self._answer_one(self._open[0])
             session.answer.set(0)
-            if session.farewell is not None:
-                raise ProtocolError(session.farewell)
+            if session.close_reason is not None:
+                raise ProtocolError(session.close_reason)
             if self._open[0].api is not PRODUCE:
                 self._call.set(0)
             self._frames.release(self._open.popleft().held_bytes)
@@ -138,7 +139,7 @@ class KafkaConnection:
     async def _answer_one(self, request: _Open) -> None:
         try:
             response = await request.respond()
-        except Refusal as refusal:  # the response has no place for it
+        except KafkaRefusal as refusal:  # the response has no place for it
             raise ProtocolError(str(refusal)) from None
         if response is not None:
             encode = partial(encode_response, request.api.name, request.version, request.correlation_id, response)

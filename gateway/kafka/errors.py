@@ -2,13 +2,13 @@
 
 from enum import IntEnum
 
-from ...protocol.replies import Code, Failure
-from ...protocol.requests import Append, Fetch, GroupRequest, Positions, Request
+from quorumlog.protocol.replies import Code, Failure
+from quorumlog.protocol.requests import Append, Fetch, GroupRequest, Positions, Request
 
 _MAX_MESSAGE_CHARACTERS = 1000
 
 
-class Error(IntEnum):
+class KafkaError(IntEnum):
     NONE = 0
     OFFSET_OUT_OF_RANGE = 1
     CORRUPT_MESSAGE = 2
@@ -51,10 +51,10 @@ class Error(IntEnum):
     INVALID_RECORD = 87
 
 
-class Refusal(Exception):
+class KafkaRefusal(Exception):
     """What one topic, partition or group of a request is answered with."""
 
-    def __init__(self, code: Error, message: str = "") -> None:
+    def __init__(self, code: KafkaError, message: str = "") -> None:
         super().__init__(message[:_MAX_MESSAGE_CHARACTERS])
         self.code = code
 
@@ -63,47 +63,51 @@ class Refusal(Exception):
         return {"error_code": self.code, "error_message": str(self) or None}
 
 
-class TopicDeleted(Refusal):
+class TopicDeleted(KafkaRefusal):
     """The topic has been deleted, and a Produce would make it again."""
 
 
 # Every client gives up at once on this code. They keep retrying the one for an unsupported version.
-NO_TRANSACTIONS = Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, "Quorumlog has no transactions: unset transactional.id"
+NO_TRANSACTIONS = (
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+    "Quorumlog has no transactions: unset transactional.id",
+)
 
 PASSING = Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED
 
 _ERRORS = {
-    Code.TOPIC_NOT_FOUND: Error.UNKNOWN_TOPIC_OR_PARTITION,
-    Code.TOPIC_EXISTS: Error.TOPIC_ALREADY_EXISTS,
-    Code.TOO_LARGE: Error.MESSAGE_TOO_LARGE,
-    Code.BAD_TIMESTAMP: Error.INVALID_TIMESTAMP,
-    Code.DAMAGED: Error.CORRUPT_MESSAGE,  # consumers would retry a storage error in silence
-    Code.OLD_EPOCH: Error.INVALID_PRODUCER_EPOCH,
-    Code.SEQUENCE_GAP: Error.OUT_OF_ORDER_SEQUENCE_NUMBER,
-    Code.FORGOTTEN: Error.OUT_OF_ORDER_SEQUENCE_NUMBER,  # the code for a duplicate would pass for an acknowledgement
-    Code.REBALANCING: Error.REBALANCE_IN_PROGRESS,
-    Code.UNKNOWN_MEMBER: Error.UNKNOWN_MEMBER_ID,
-    Code.STALE_GENERATION: Error.ILLEGAL_GENERATION,
-    Code.INCONSISTENT_GROUP: Error.INCONSISTENT_GROUP_PROTOCOL,
-    Code.GROUP_NOT_EMPTY: Error.NON_EMPTY_GROUP,
+    Code.TOPIC_NOT_FOUND: KafkaError.UNKNOWN_TOPIC_OR_PARTITION,
+    Code.TOPIC_EXISTS: KafkaError.TOPIC_ALREADY_EXISTS,
+    Code.TOO_LARGE: KafkaError.MESSAGE_TOO_LARGE,
+    Code.BAD_TIMESTAMP: KafkaError.INVALID_TIMESTAMP,
+    Code.DAMAGED: KafkaError.CORRUPT_MESSAGE,  # consumers would retry a storage error in silence
+    Code.OLD_EPOCH: KafkaError.INVALID_PRODUCER_EPOCH,
+    Code.SEQUENCE_GAP: KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    # The code for a duplicate would pass for an acknowledgement.
+    Code.FORGOTTEN: KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    Code.REBALANCING: KafkaError.REBALANCE_IN_PROGRESS,
+    Code.UNKNOWN_MEMBER: KafkaError.UNKNOWN_MEMBER_ID,
+    Code.STALE_GENERATION: KafkaError.ILLEGAL_GENERATION,
+    Code.INCONSISTENT_GROUP: KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+    Code.GROUP_NOT_EMPTY: KafkaError.NON_EMPTY_GROUP,
 }
 
 
-def refusal_for(request: Request, failure: Failure) -> Refusal:
+def refusal_for(request: Request, failure: Failure) -> KafkaRefusal:
     if failure.code is Code.TOPIC_DELETED:
-        return TopicDeleted(Error.UNKNOWN_TOPIC_OR_PARTITION, failure.message)
-    return Refusal(_ERRORS.get(failure.code) or _by_request(request, failure.code), failure.message)
+        return TopicDeleted(KafkaError.UNKNOWN_TOPIC_OR_PARTITION, failure.message)
+    return KafkaRefusal(_ERRORS.get(failure.code) or _by_request(request, failure.code), failure.message)
 
 
-def _by_request(request: Request, code: Code) -> Error:
+def _by_request(request: Request, code: Code) -> KafkaError:
     of_group = isinstance(request, GroupRequest)
     if code in (Code.FORBIDDEN, Code.UNAUTHENTICATED):
-        return Error.GROUP_AUTHORIZATION_FAILED if of_group else Error.TOPIC_AUTHORIZATION_FAILED
+        return KafkaError.GROUP_AUTHORIZATION_FAILED if of_group else KafkaError.TOPIC_AUTHORIZATION_FAILED
     if code is Code.REJECTED:
-        return Error.INVALID_RECORD if isinstance(request, Append) else Error.INVALID_REQUEST
+        return KafkaError.INVALID_RECORD if isinstance(request, Append) else KafkaError.INVALID_REQUEST
     if of_group:
-        return Error.COORDINATOR_NOT_AVAILABLE
+        return KafkaError.COORDINATOR_NOT_AVAILABLE
     # A producer takes the first to mean that nothing was written, and the second that something may have been.
     if isinstance(request, Fetch | Positions) or (isinstance(request, Append) and code is not Code.INTERRUPTED):
-        return Error.NOT_LEADER_OR_FOLLOWER
-    return Error.REQUEST_TIMED_OUT
+        return KafkaError.NOT_LEADER_OR_FOLLOWER
+    return KafkaError.REQUEST_TIMED_OUT

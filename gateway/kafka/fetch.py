@@ -5,18 +5,19 @@ from functools import partial
 
 import trio
 
-from ...partitions.doorbell import Doorbell
-from ...partitions.records.transcoding import MAX_INLINE_BYTES
-from ...protocol.batch import KAFKA_FORMAT, Envelope, body_of, read_columns
-from ...protocol.epochs import Cuts
-from ...protocol.ids import PartitionId
-from ...protocol.kafka_batch import placed
-from ...protocol.kafka_records import build_batch
-from ...protocol.limits import MAX_FETCH_BYTES, MIB
-from ...protocol.replies import Abandon, Failure, Fetched, Reply, Span
-from ...protocol.requests import Fetch, Positions
-from .errors import Error, Refusal, refusal_for
-from .session import Session, for_each, partition_of
+from quorumlog.partitions.records.transcoding import MAX_INLINE_BYTES
+from quorumlog.protocol.batch import KAFKA_FORMAT, Envelope, body_of, read_columns
+from quorumlog.protocol.epochs import Cuts
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.kafka_batch import placed
+from quorumlog.protocol.kafka_records import build_batch
+from quorumlog.protocol.limits import MAX_FETCH_BYTES, MIB
+from quorumlog.protocol.replies import Abandon, Failure, Fetched, Reply, Span
+from quorumlog.protocol.requests import Fetch, Positions
+from quorumlog.runtime.wakeup import Wakeup
+
+from .errors import KafkaError, KafkaRefusal, refusal_for
+from .session import KafkaSession, for_each, partition_of
 from .wire import Message, Response
 
 MAX_RESPONSE_BYTES = 8 * MIB  # the first batch is sent whatever its size
@@ -31,12 +32,12 @@ _Piece = bytes | memoryview
 class _Tail:
     """What is known of a partition's range. While `current`, a request stands at its leader to hear of more."""
 
-    def __init__(self, partition: PartitionId, session: Session, news: Doorbell) -> None:
+    def __init__(self, partition: PartitionId, session: KafkaSession, news: Wakeup) -> None:
         self.partition = partition
         self.start = 0
         self.end = -1  # until the leader has been asked
         self.current = False
-        self.refusal: Refusal | None = None  # of the request that stood
+        self.refusal: KafkaRefusal | None = None  # of the request that stood
         self._cuts: Cuts = ()
         self._session = session
         self._news = news
@@ -68,7 +69,7 @@ class _Tail:
         self._news.ring()
 
 
-class _Part:
+class _FetchedPartition:
     """One partition of one request."""
 
     def __init__(self, topic: str, wanted: Message) -> None:
@@ -77,12 +78,12 @@ class _Part:
         self.position: int = wanted.fetch_offset
         self.room_bytes: int = wanted.partition_max_bytes
         self.tail: _Tail | None = None
-        self.error = Error.NONE
+        self.error = KafkaError.NONE
         self.pieces: list[_Piece] = []
         self.full = False
 
     def response(self) -> Response:
-        tail, error = self.tail, Error.NONE if self.pieces else self.error
+        tail, error = self.tail, KafkaError.NONE if self.pieces else self.error
         start, end = (tail.start, max(tail.end, self.position)) if tail and not error else (-1, -1)
         return {
             "partition_index": self.number,
@@ -95,10 +96,10 @@ class _Part:
         }
 
 
-class Fetcher:
-    def __init__(self, session: Session) -> None:
+class FetchHandler:
+    def __init__(self, session: KafkaSession) -> None:
         self._session = session
-        self._news = Doorbell()
+        self._news = Wakeup()
         self._tails: dict[PartitionId, _Tail] = {}
         self._room_bytes = 0  # in the response that is being made
         self._taken_bytes = 0
@@ -109,11 +110,13 @@ class Fetcher:
 
     async def fetch(self, request: Message, version: int) -> Response:
         if request.session_epoch > 0:
-            return {"error_code": Error.FETCH_SESSION_ID_NOT_FOUND, "responses": []}
+            return {"error_code": KafkaError.FETCH_SESSION_ID_NOT_FOUND, "responses": []}
         clock, pool = self._session.clock, self._session.service.limits.budget.answers
         deadline_s = clock.now() + min(request.max_wait_ms / 1000, _MAX_WAIT_S)
         self._room_bytes, self._taken_bytes = min(request.max_bytes, MAX_RESPONSE_BYTES), 0
-        topics = [(it.topic, [_Part(it.topic, wanted) for wanted in it.partitions]) for it in request.topics]
+        topics = [
+            (it.topic, [_FetchedPartition(it.topic, wanted) for wanted in it.partitions]) for it in request.topics
+        ]
         parts = await self._resolve(topics)
         patient = request.max_wait_ms > 0 and request.min_bytes > 0
         # One that will not wait must not miss a record whose news is on its way.
@@ -131,20 +134,20 @@ class Fetcher:
         if (
             patient
             and parts
-            and all(part.error is Error.UNKNOWN_TOPIC_OR_PARTITION and not part.pieces for part in parts)
+            and all(part.error is KafkaError.UNKNOWN_TOPIC_OR_PARTITION and not part.pieces for part in parts)
         ):
             # Some clients ask again at once, and would spin for as long as the topic is missing.
             await clock.sleep(max(0, min(deadline_s - clock.now(), _MISSING_PAUSE_S)))
         return {"responses": [{"topic": name, "partitions": [it.response() for it in own]} for name, own in topics]}
 
-    async def _resolve(self, topics: list[tuple[str, list[_Part]]]) -> list[_Part]:
+    async def _resolve(self, topics: list[tuple[str, list[_FetchedPartition]]]) -> list[_FetchedPartition]:
         tails: dict[PartitionId, _Tail] = {}
         for name, parts in topics:
             topic = await self._session.topic(name, (part.number for part in parts))
             for part in parts:
                 try:
                     partition = partition_of(topic, part.number)
-                except Refusal as refusal:
+                except KafkaRefusal as refusal:
                     part.error = refusal.code
                 else:
                     known = tails.get(partition) or self._tails.get(partition)
@@ -154,7 +157,7 @@ class Fetcher:
         self._tails = tails
         return [part for _, parts in topics for part in parts]
 
-    def _follow(self, parts: list[_Part]) -> bool:
+    def _follow(self, parts: list[_FetchedPartition]) -> bool:
         """Those that have been read to the end. True if one of them cannot be followed here."""
         for part in parts:
             if (tail := part.tail) and not part.error and part.position == tail.end:
@@ -165,22 +168,22 @@ class Fetcher:
                     tail.refusal, tail.end = None, -1
         return any(part.error for part in parts)
 
-    def _is_unsure(self, part: _Part, strict: bool) -> bool:
+    def _is_unsure(self, part: _FetchedPartition, strict: bool) -> bool:
         if part.tail is None or part.error:
             return False
         return not part.tail.start <= part.position <= part.tail.end - strict
 
-    async def _measure(self, part: _Part) -> None:
+    async def _measure(self, part: _FetchedPartition) -> None:
         assert part.tail
         try:
             part.tail.note(span := await self._session.ask(Positions(part.tail.partition), Span, 0))
-        except Refusal as refusal:
+        except KafkaRefusal as refusal:
             self._fail(part, refusal.code)
         else:
             if not span.start <= part.position <= span.end:
-                part.error = Error.OFFSET_OUT_OF_RANGE
+                part.error = KafkaError.OFFSET_OUT_OF_RANGE
 
-    async def _read_all(self, parts: list[_Part]) -> None:
+    async def _read_all(self, parts: list[_FetchedPartition]) -> None:
         """In the request's order, which clients vary so that each partition gets its turn."""
         ready = [it for it in parts if it.tail and not it.error and it.position < it.tail.end]
         for first in range(0, len(ready), _READS_AT_ONCE):
@@ -201,26 +204,26 @@ class Fetcher:
             if any(part.full and not part.pieces for part in wave):  # the rest would be read in vain too
                 return
 
-    def _room_for(self, part: _Part) -> int:
+    def _room_for(self, part: _FetchedPartition) -> int:
         return max(1, min(part.room_bytes, self._room_bytes - self._taken_bytes, MAX_FETCH_BYTES))
 
-    async def _read(self, part: _Part) -> list[bytes]:
+    async def _read(self, part: _FetchedPartition) -> list[bytes]:
         assert part.tail
         request = Fetch(part.tail.partition, part.position, self._room_for(part), as_stored=True)
         try:
             part.tail.note(fetched := await self._session.ask(request, Fetched, 0))
-        except Refusal as refusal:
+        except KafkaRefusal as refusal:
             self._fail(part, refusal.code)
             return []
         if part.position < fetched.start:
-            part.error = Error.OFFSET_OUT_OF_RANGE
+            part.error = KafkaError.OFFSET_OUT_OF_RANGE
         elif part.position >= fetched.end:  # a follower that lags has answered
-            part.error = Error.NOT_LEADER_OR_FOLLOWER
+            part.error = KafkaError.NOT_LEADER_OR_FOLLOWER
         elif not fetched.batches or Envelope.of(fetched.batches[0]).first_position > part.position:
-            part.error = Error.CORRUPT_MESSAGE  # every replica has lost it
+            part.error = KafkaError.CORRUPT_MESSAGE  # every replica has lost it
         return [] if part.error else fetched.batches
 
-    async def _take(self, part: _Part, batches: Sequence[bytes]) -> None:
+    async def _take(self, part: _FetchedPartition, batches: Sequence[bytes]) -> None:
         chosen: list[tuple[Envelope, bytes]] = []
         native_bytes = 0
         for batch in batches:
@@ -240,7 +243,7 @@ class Fetcher:
         inline = native_bytes <= MAX_INLINE_BYTES
         part.pieces += _as_kafka(chosen) if inline else await trio.to_thread.run_sync(_as_kafka, chosen)
 
-    def _fail(self, part: _Part, code: Error) -> None:
+    def _fail(self, part: _FetchedPartition, code: KafkaError) -> None:
         part.error = code
         self._session.doubt(part.topic)
 

@@ -1,11 +1,11 @@
 """Kafka's frames on a connection: a length, and that many bytes. Those of a request count against the memory budget."""
 
-from ...partitions.budget import Pool
-from ...partitions.clock import Clock
-from ...protocol.errors import ProtocolError
-from ...protocol.handshake import opens_tls
-from ...protocol.limits import KIB
-from ..client.connection import ByteStream, EagerStream
+from quorumlog.net.connection import ByteStream, EagerStream
+from quorumlog.net.handshake import opens_tls
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.limits import KIB
+from quorumlog.runtime.budget import Pool
+from quorumlog.runtime.clock import Clock
 
 SMALL_BYTES = 64 * KIB  # a frame up to this is read whatever the budget says, so that heartbeats get through
 _LENGTH_BYTES = 4
@@ -59,19 +59,19 @@ class Frames:
     async def send(self, frame: bytes) -> None:
         sent_bytes = self._try_send(frame) if self._try_send else 0
         for start in range(sent_bytes, len(frame), _PIECE_BYTES):
-            with self._clock.move_on_after(_STALL_S) as patience:
+            with self._clock.move_on_after(_STALL_S) as timeout_scope:
                 await self._stream.send(frame[start : start + _PIECE_BYTES])
-            if patience.cancelled_caught:
+            if timeout_scope.cancelled_caught:
                 raise ProtocolError(f"it has read nothing of a response for {_STALL_S:g} s")
 
     async def _gather(self, pieces: list[bytes | memoryview], size_bytes: int) -> None:
         if len(self._rest) < size_bytes:
-            with self._clock.move_on_after(_STALL_S) as patience:
+            with self._clock.move_on_after(_STALL_S) as timeout_scope:
                 while len(self._rest) < size_bytes:
                     pieces.append(self._rest)
                     size_bytes -= len(self._rest)
                     self._rest = memoryview(await self._receive(max(size_bytes, SMALL_BYTES)))
-            if patience.cancelled_caught:
+            if timeout_scope.cancelled_caught:
                 raise ProtocolError(f"it has stalled for {_STALL_S:g} s in the middle of a request")
         pieces.append(self._rest[:size_bytes])
         self._rest = self._rest[size_bytes:]

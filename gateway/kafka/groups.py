@@ -2,15 +2,16 @@
 
 from functools import partial
 
-from ...protocol.groups import GroupView, Phase
-from ...protocol.kafka_shares import KAFKA_CONSUMER
-from ...protocol.replies import Done, Groups, Layout
-from ...protocol.requests import DeleteGroup, DescribeGroup, GetLayout, ListGroups
-from ..client.groups.assignment import KIND as NATIVE_KIND
-from .errors import Error, Refusal
+from quorumlog.client.groups.assignment import KIND as NATIVE_KIND
+from quorumlog.protocol.groups import GroupView, Phase
+from quorumlog.protocol.kafka_shares import KAFKA_CONSUMER
+from quorumlog.protocol.replies import Done, Groups, Layout
+from quorumlog.protocol.requests import DeleteGroup, DescribeGroup, GetLayout, ListGroups
+
+from .errors import KafkaError, KafkaRefusal
 from .membership import group_name
 from .metadata import listeners_of
-from .session import Session, for_each
+from .session import KafkaSession, for_each
 from .wire import Message, Response
 
 _STATES = {
@@ -21,7 +22,7 @@ _STATES = {
 }
 
 
-async def list_groups(session: Session, request: Message, version: int) -> Response:
+async def list_groups(session: KafkaSession, request: Message, version: int) -> Response:
     """A client asks every broker and joins their lists, so only the first that it has been told of has any.
 
     The others ask the coordinator all the same, so that none answers an outage with an empty list.
@@ -30,23 +31,23 @@ async def list_groups(session: Session, request: Message, version: int) -> Respo
         views = (await session.ask(ListGroups(), Groups)).groups
         if min(listeners_of(session.service, await session.ask(GetLayout([]), Layout))) != session.service.broker:
             return {"groups": []}
-    except Refusal as refusal:
+    except KafkaRefusal as refusal:
         return {"error_code": refusal.code, "groups": []}
     return {"groups": [{"group_id": view.name, "protocol_type": _kind(view)} for view in views]}
 
 
-async def describe_groups(session: Session, request: Message, version: int) -> Response:
+async def describe_groups(session: KafkaSession, request: Message, version: int) -> Response:
     return {"groups": await for_each(dict.fromkeys(request.groups), partial(_describe, session))}
 
 
-async def delete_groups(session: Session, request: Message, version: int) -> Response:
+async def delete_groups(session: KafkaSession, request: Message, version: int) -> Response:
     return {"results": await for_each(dict.fromkeys(request.groups_names), partial(_delete, session))}
 
 
-async def _describe(session: Session, name: str) -> Response:
+async def _describe(session: KafkaSession, name: str) -> Response:
     try:
         view = await _find(session, name)
-    except Refusal as refusal:
+    except KafkaRefusal as refusal:
         return {"group_id": name, "error_code": refusal.code, "members": []}
     if view is None:
         return {"group_id": name, "group_state": "Dead", "members": []}
@@ -69,17 +70,17 @@ async def _describe(session: Session, name: str) -> Response:
     }
 
 
-async def _delete(session: Session, name: str) -> Response:
+async def _delete(session: KafkaSession, name: str) -> Response:
     try:
         if await _find(session, name) is None:
-            raise Refusal(Error.GROUP_ID_NOT_FOUND)
+            raise KafkaRefusal(KafkaError.GROUP_ID_NOT_FOUND)
         await session.ask(DeleteGroup(name), Done)
-    except Refusal as refusal:
+    except KafkaRefusal as refusal:
         return {"group_id": name, "error_code": refusal.code}
     return {"group_id": name}
 
 
-async def _find(session: Session, name: str) -> GroupView | None:
+async def _find(session: KafkaSession, name: str) -> GroupView | None:
     return next(iter((await session.ask(DescribeGroup(group_name(name)), Groups)).groups), None)
 
 

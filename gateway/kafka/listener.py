@@ -7,13 +7,14 @@ from functools import partial
 
 import trio
 
-from ...config.credentials import Credentials
-from ...protocol.errors import ProtocolError, Unauthenticated, Unavailable
-from ..client.connection import ByteStream, TlsError
-from ..greeting import HANDSHAKE_TIMEOUT_S, accept_tls
+from quorumlog.config.credentials import Credentials
+from quorumlog.gateway.native.greeting import HANDSHAKE_TIMEOUT_S, accept_tls
+from quorumlog.net.connection import ByteStream, TlsError
+from quorumlog.protocol.errors import ProtocolError, Unauthenticated, Unavailable
+
 from .connection import KafkaConnection
 from .frames import SMALL_BYTES
-from .session import Service, Session
+from .session import KafkaService, KafkaSession
 
 _DRAIN_S = 0.25
 _QUIET_S = 10.0  # a client that is refused dials again and again, so a reason is not logged again for this long
@@ -23,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 class KafkaListener:
-    def __init__(self, service: Service, accept: Callable[[], Awaitable[ByteStream]], credentials: Credentials) -> None:
+    def __init__(
+        self, service: KafkaService, accept: Callable[[], Awaitable[ByteStream]], credentials: Credentials
+    ) -> None:
         self._service = service
         self._accept = accept
         self._credentials = credentials
@@ -35,21 +38,21 @@ class KafkaListener:
                 tasks.start_soon(self._attend, await self._accept())
 
     async def _attend(self, stream: ByteStream) -> None:
-        session = Session(self._service)
+        session = KafkaSession(self._service)
         with closing(stream):
             try:
                 with closing(session):
                     await self._serve(stream, session)
             except* (ProtocolError, TlsError, Unavailable) as errors:
                 self._log(str(_first(errors)))
-                if session.farewell is not None:
+                if session.close_reason is not None:
                     await self._drain(stream)
             except* OSError:
                 pass
             except* Exception:
                 logger.exception("a Kafka client's connection failed")
 
-    async def _serve(self, plain: ByteStream, session: Session) -> None:
+    async def _serve(self, plain: ByteStream, session: KafkaSession) -> None:
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._await_admission, session, tasks.cancel_scope)
             stream = await self._secure(plain)
@@ -71,7 +74,7 @@ class KafkaListener:
             clock = self._service.clock
             clock.call_at(clock.now() + _QUIET_S, partial(self._logged.remove, reason))
 
-    async def _await_admission(self, session: Session, connection: trio.CancelScope) -> None:
+    async def _await_admission(self, session: KafkaSession, connection: trio.CancelScope) -> None:
         service = self._service
         with service.limits.admission.handshake(), service.clock.move_on_after(HANDSHAKE_TIMEOUT_S):
             await session.admitted.wait()

@@ -1,13 +1,14 @@
 """Joining a classic consumer group, staying in it, and leaving it."""
 
-from ...protocol.errors import Rejected
-from ...protocol.groups import Offer, Share
-from ...protocol.ids import new_id
-from ...protocol.limits import MAX_MEMBER_TIMEOUT_MS, check_group_name
-from ...protocol.replies import Assigned, Done, Joined
-from ...protocol.requests import GroupHeartbeat, GroupRequest, JoinGroup, LeaveGroup, SyncGroup
-from .errors import Error, Refusal
-from .session import Session
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.groups import Offer, Share
+from quorumlog.protocol.ids import new_id
+from quorumlog.protocol.limits import MAX_MEMBER_TIMEOUT_MS, check_group_name
+from quorumlog.protocol.replies import Assigned, Done, Joined
+from quorumlog.protocol.requests import GroupHeartbeat, GroupRequest, JoinGroup, LeaveGroup, SyncGroup
+
+from .errors import KafkaError, KafkaRefusal
+from .session import KafkaSession
 from .wire import Message, Response
 
 _MIN_SESSION_MS = 100
@@ -20,12 +21,12 @@ def group_name(name: str) -> str:
     try:
         check_group_name(name)
     except Rejected as error:
-        raise Refusal(Error.INVALID_GROUP_ID, str(error)) from None
+        raise KafkaRefusal(KafkaError.INVALID_GROUP_ID, str(error)) from None
     return name
 
 
 class Membership:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: KafkaSession) -> None:
         self._session = session
         # Ids that were given out here and have yet to join. Any other that the group does not know has been dropped.
         self._newcomers: dict[str, None] = {}
@@ -35,18 +36,18 @@ class Membership:
         try:
             group_name(request.group_id)
             if request.group_instance_id is not None:
-                raise Refusal(Error.UNSUPPORTED_VERSION)  # as a Kafka without static membership says
+                raise KafkaRefusal(KafkaError.UNSUPPORTED_VERSION)  # as a Kafka without static membership says
             if not _MIN_SESSION_MS <= request.session_timeout_ms <= MAX_MEMBER_TIMEOUT_MS:
-                raise Refusal(Error.INVALID_SESSION_TIMEOUT)
+                raise KafkaRefusal(KafkaError.INVALID_SESSION_TIMEOUT)
             if not request.protocol_type or not request.protocols:
-                raise Refusal(Error.INCONSISTENT_GROUP_PROTOCOL)
+                raise KafkaRefusal(KafkaError.INCONSISTENT_GROUP_PROTOCOL)
             if not member:
                 member = self._new_member()
                 if version >= _ID_FIRST_VERSION:
-                    raise Refusal(Error.MEMBER_ID_REQUIRED)
+                    raise KafkaRefusal(KafkaError.MEMBER_ID_REQUIRED)
             joined = await self._session.ask(self._join_request(request, member), Joined)
-        except Refusal as refusal:
-            given = member if refusal.code is Error.MEMBER_ID_REQUIRED else request.member_id
+        except KafkaRefusal as refusal:
+            given = member if refusal.code is KafkaError.MEMBER_ID_REQUIRED else request.member_id
             return {"error_code": refusal.code, "member_id": given, "members": []}
         self._newcomers.pop(member, None)
         return {
@@ -64,7 +65,7 @@ class Membership:
             assigned = await self._session.ask(
                 SyncGroup(group, request.member_id, request.generation_id, shares), Assigned
             )
-        except Refusal as refusal:
+        except KafkaRefusal as refusal:
             return {"error_code": refusal.code}
         return {"assignment": assigned.share.data}
 
@@ -78,7 +79,7 @@ class Membership:
         try:
             group_name(request.group_id)
             await self._session.ask(native, Done)
-        except Refusal as refusal:
+        except KafkaRefusal as refusal:
             return {"error_code": refusal.code}
         return {}
 

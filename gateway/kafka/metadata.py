@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
-from ...protocol.addresses import Address
-from ...protocol.replies import Layout, TopicLayout, Topics
-from ...protocol.requests import GetLayout, ListTopics
-from .errors import NO_TRANSACTIONS, Error, Refusal, TopicDeleted
-from .session import PATIENCE_S, Service, Session, for_each
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.replies import Layout, TopicLayout, Topics
+from quorumlog.protocol.requests import GetLayout, ListTopics
+
+from .errors import NO_TRANSACTIONS, KafkaError, KafkaRefusal, TopicDeleted
+from .session import MAX_WAIT_S, KafkaService, KafkaSession, for_each
 from .wire import Message, Response
 
 LISTENER = "kafka"  # its name among a broker's listeners
@@ -16,26 +17,26 @@ _FRESH_S = 0.5
 _POLL_S = 0.02
 
 
-async def metadata(session: Session, request: Message, version: int) -> Response:
+async def metadata(session: KafkaSession, request: Message, version: int) -> Response:
     everything = request.topics is None or (version == 0 and not request.topics)
     names = None if everything else list(dict.fromkeys(topic.name for topic in request.topics))
     fresh = False
     if everything:  # this brings the broker's catalog up to date, if there is a quorum
-        with session.clock.move_on_after(_FRESH_S), suppress(Refusal):
+        with session.clock.move_on_after(_FRESH_S), suppress(KafkaRefusal):
             await session.ask(ListTopics(), Topics, 0)
             fresh = True
 
-    async def look_for(name: str) -> Error:
+    async def look_for(name: str) -> KafkaError:
         try:
             await session.locate(name, create=request.allow_auto_topic_creation, unless_deleted=True)
         except TopicDeleted:
-            return Error.NONE  # see `_describe_missing`
-        except Refusal as refusal:
-            if refusal.code is not Error.REQUEST_TIMED_OUT:
+            return KafkaError.NONE  # see `_describe_missing`
+        except KafkaRefusal as refusal:
+            if refusal.code is not KafkaError.REQUEST_TIMED_OUT:
                 return refusal.code
         else:
             await await_leaders(session, name)
-        return Error.LEADER_NOT_AVAILABLE
+        return KafkaError.LEADER_NOT_AVAILABLE
 
     layout = await _layout(session, names)
     if everything and not fresh and not layout.topics:  # only a quorum can say that the cluster has no topics
@@ -44,7 +45,7 @@ async def metadata(session: Session, request: Message, version: int) -> Response
     found = {topic.name for topic in layout.topics}
     missing = [name for name in names or () if name not in found]
     errors = dict(zip(missing, await for_each(missing, look_for), strict=True))
-    if Error.LEADER_NOT_AVAILABLE in errors.values():
+    if KafkaError.LEADER_NOT_AVAILABLE in errors.values():
         layout = await _layout(session, names)
     me, listeners = session.service.broker, listeners_of(session.service, layout)
     alive = {broker.id for broker in layout.brokers if broker.alive}
@@ -58,16 +59,16 @@ async def metadata(session: Session, request: Message, version: int) -> Response
     }
 
 
-async def find_coordinator(session: Session, request: Message, version: int) -> Response:
-    def refuse(code: Error, message: str = "") -> Response:
-        return Refusal(code, message).fields() | {"node_id": -1, "port": -1}
+async def find_coordinator(session: KafkaSession, request: Message, version: int) -> Response:
+    def refuse(code: KafkaError, message: str = "") -> Response:
+        return KafkaRefusal(code, message).fields() | {"node_id": -1, "port": -1}
 
     if request.key_type != _GROUP_KEY:
-        return refuse(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else refuse(Error.INVALID_REQUEST)
+        return refuse(*NO_TRANSACTIONS) if request.key_type == _TRANSACTION_KEY else refuse(KafkaError.INVALID_REQUEST)
     try:
         layout = await _layout(session, [])
-    except Refusal as refusal:
-        return refuse(Error.COORDINATOR_NOT_AVAILABLE, str(refusal))
+    except KafkaRefusal as refusal:
+        return refuse(KafkaError.COORDINATOR_NOT_AVAILABLE, str(refusal))
     service = session.service
     listeners = listeners_of(service, layout)
     broker = service.random.choice(list(listeners)) if _is_cut_off(layout) else service.broker
@@ -75,7 +76,7 @@ async def find_coordinator(session: Session, request: Message, version: int) -> 
     return {"error_message": None, "node_id": broker, "host": address.host, "port": address.port}
 
 
-def listeners_of(service: Service, layout: Layout) -> dict[int, Address]:
+def listeners_of(service: KafkaService, layout: Layout) -> dict[int, Address]:
     """Of the live brokers. Those behind this one's address are left out, and a gateway names only itself."""
     listeners = {service.broker: service.advertised}
     cut_off = _is_cut_off(layout)
@@ -91,24 +92,24 @@ def _is_cut_off(layout: Layout) -> bool:
     return 2 * sum(broker.alive for broker in layout.brokers) <= len(layout.brokers)
 
 
-async def await_leaders(session: Session, name: str) -> None:
+async def await_leaders(session: KafkaSession, name: str) -> None:
     """A client that finds a new partition without a leader waits far longer than its first election takes."""
-    with session.clock.move_on_after(PATIENCE_S), suppress(Refusal):
+    with session.clock.move_on_after(MAX_WAIT_S), suppress(KafkaRefusal):
         while None in (await session.locate(name)).leaders:
             await session.clock.sleep(_POLL_S)
 
 
-async def make_for_producer(session: Session, name: str) -> bool:
+async def make_for_producer(session: KafkaSession, name: str) -> bool:
     """Whether the topic is there now."""
     try:
         await session.locate(name, create=True)
-    except Refusal:
+    except KafkaRefusal:
         return False
     await await_leaders(session, name)
     return True
 
 
-def _describe_missing(name: str, code: Error, me: int) -> Response:
+def _describe_missing(name: str, code: KafkaError, me: int) -> Response:
     """Without an error, it is a deleted topic that first use would make again, and is described as it would be then.
 
     A consumer's Metadata looks like a producer's, so it must not bring the topic back. But a producer sends nothing
@@ -124,7 +125,7 @@ def _describe_missing(name: str, code: Error, me: int) -> Response:
     return {"name": name, "error_code": code, "partitions": [] if code else [partition]}
 
 
-async def _layout(session: Session, names: list[str] | None) -> Layout:
+async def _layout(session: KafkaSession, names: list[str] | None) -> Layout:
     """Metadata has no field for an error, so a Refusal from here closes the connection."""
     return await session.ask(GetLayout(names), Layout)
 
@@ -135,7 +136,7 @@ def _describe(topic: TopicLayout, me: int, listeners: dict[int, Address], alive:
     offline = topic.offline or [[broker for broker in replicas if broker not in alive] for replicas in topic.replicas]
     partitions = [
         {
-            "error_code": Error.LEADER_NOT_AVAILABLE if leader is None else Error.NONE,
+            "error_code": KafkaError.LEADER_NOT_AVAILABLE if leader is None else KafkaError.NONE,
             "partition_index": number,
             "leader_id": -1 if leader is None else leader if leader in listeners else me,
             "replica_nodes": replicas,

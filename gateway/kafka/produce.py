@@ -5,10 +5,10 @@ from functools import partial
 import trio
 from msgspec import Struct
 
-from ...protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind
-from ...protocol.cluster import Topic
-from ...protocol.errors import Rejected
-from ...protocol.kafka_batch import (
+from quorumlog.protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.kafka_batch import (
     KAFKA_HEADER_BYTES,
     BadTimestamp,
     Corrupt,
@@ -16,12 +16,13 @@ from ...protocol.kafka_batch import (
     TooLarge,
     envelope_for,
 )
-from ...protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
-from ...protocol.replies import Appended, Code, Failure, Reply
-from ...protocol.requests import Append
-from .errors import NO_TRANSACTIONS, Error, Refusal, refusal_for
+from quorumlog.protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
+from quorumlog.protocol.replies import Appended, Code, Failure, Reply
+from quorumlog.protocol.requests import Append
+
+from .errors import NO_TRANSACTIONS, KafkaError, KafkaRefusal, refusal_for
 from .metadata import make_for_producer
-from .session import Session, partition_of
+from .session import KafkaSession, partition_of
 from .wire import Message, Response
 
 _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkafka would otherwise not compress
@@ -29,10 +30,10 @@ _BATCHES_AT_ONCE = 64  # before other tasks get a turn
 _UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
 _MAX_UNSETTLED = 20_000
 _REJECTIONS = Code.REJECTED, Code.TOO_LARGE, Code.BAD_TIMESTAMP  # a producer does not send such a batch again
-_ERRORS: dict[type, Error] = {
-    Corrupt: Error.CORRUPT_MESSAGE,
-    TooLarge: Error.MESSAGE_TOO_LARGE,
-    BadTimestamp: Error.INVALID_TIMESTAMP,
+_ERRORS: dict[type, KafkaError] = {
+    Corrupt: KafkaError.CORRUPT_MESSAGE,
+    TooLarge: KafkaError.MESSAGE_TOO_LARGE,
+    BadTimestamp: KafkaError.INVALID_TIMESTAMP,
 }
 
 
@@ -55,7 +56,7 @@ class _Unsettled(Struct, frozen=True, gc=False):
 class Production:
     """One request, whose batches are under way."""
 
-    def __init__(self, session: Session, acks: int) -> None:
+    def __init__(self, session: KafkaSession, acks: int) -> None:
         self.topics: list[Response] = []
         self.open_batches = 1  # one more until all have been proposed
         self.finished = trio.Event()
@@ -72,13 +73,13 @@ class Production:
         failures = [it for topic in self.topics for it in topic["partition_responses"] if it["error_code"]]
         for failure in failures:
             # With no acknowledgements, a closed connection is all that a producer can be told.
-            if not self._acks or failure["error_code"] is Error.MESSAGE_TOO_LARGE:
-                self._session.farewell = failure["error_message"] or failure["error_code"].name
+            if not self._acks or failure["error_code"] is KafkaError.MESSAGE_TOO_LARGE:
+                self._session.close_reason = failure["error_message"] or failure["error_code"].name
         return {"responses": self.topics} if self._acks else None
 
 
-class Producer:
-    def __init__(self, session: Session) -> None:
+class ProduceHandler:
+    def __init__(self, session: KafkaSession) -> None:
         self._session = session
         self._unsettled: dict[_Place, _Unsettled] = {}  # the earliest since a batch was written there
         self._batches = 0
@@ -96,10 +97,10 @@ class Producer:
             outcomes: list[Response] = []
             production.topics.append({"name": wanted.name, "partition_responses": outcomes})
             for part in wanted.partition_data:
-                outcomes.append(outcome := {"index": part.index, "error_code": Error.NONE, "base_offset": -1})
+                outcomes.append(outcome := {"index": part.index, "error_code": KafkaError.NONE, "base_offset": -1})
                 try:
                     self._propose(production, topic, (wanted.name, part.index), part.records or b"", outcome)
-                except Refusal as error:
+                except KafkaRefusal as error:
                     outcome |= error.fields()
                 self._batches += 1
                 if self._batches % _BATCHES_AT_ONCE == 0:
@@ -107,16 +108,16 @@ class Producer:
         production.settle()
         return production
 
-    async def _topic(self, name: str, numbers: list[int]) -> Topic | Refusal:
+    async def _topic(self, name: str, numbers: list[int]) -> Topic | KafkaRefusal:
         """Metadata makes most topics on first use, but not one that has been deleted."""
         topic = await self._session.topic(name, numbers)
-        missing = isinstance(topic, Refusal) and topic.code is Error.UNKNOWN_TOPIC_OR_PARTITION
+        missing = isinstance(topic, KafkaRefusal) and topic.code is KafkaError.UNKNOWN_TOPIC_OR_PARTITION
         if missing and await make_for_producer(self._session, name):
             return await self._session.topic(name, numbers)
         return topic
 
     def _propose(
-        self, production: Production, topic: Topic | Refusal, place: _Place, records: bytes, outcome: Response
+        self, production: Production, topic: Topic | KafkaRefusal, place: _Place, records: bytes, outcome: Response
     ) -> None:
         header = KafkaHeader.of(records) if len(records) >= KAFKA_HEADER_BYTES else None
         own, follows = None, False
@@ -127,7 +128,7 @@ class Producer:
         try:
             envelope = envelope_for(records)
         except Rejected as error:
-            raise Refusal(_ERRORS.get(type(error), Error.INVALID_RECORD), str(error)) from None
+            raise KafkaRefusal(_ERRORS.get(type(error), KafkaError.INVALID_RECORD), str(error)) from None
         envelope.flags = FOLLOWS_FLAG if follows else 0
         production.open_batches += 1
         answered = partial(self._answered, production, place, own, Append(partition, b""), envelope.count, outcome)
@@ -168,9 +169,9 @@ class Producer:
         production.settle()
 
 
-def _refuse_request(request: Message, version: int) -> Refusal | None:
+def _refuse_request(request: Message, version: int) -> KafkaRefusal | None:
     if version < _FIRST_BATCHED_VERSION:
-        return Refusal(Error.UNSUPPORTED_VERSION, "use a client for Kafka 0.11 or later")
+        return KafkaRefusal(KafkaError.UNSUPPORTED_VERSION, "use a client for Kafka 0.11 or later")
     if request.acks not in (-1, 0, 1):
-        return Refusal(Error.INVALID_REQUIRED_ACKS, "acks must be 0, 1 or all")
-    return Refusal(*NO_TRANSACTIONS) if request.transactional_id is not None else None
+        return KafkaRefusal(KafkaError.INVALID_REQUIRED_ACKS, "acks must be 0, 1 or all")
+    return KafkaRefusal(*NO_TRANSACTIONS) if request.transactional_id is not None else None

@@ -8,29 +8,30 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from ...partitions.budget import Holding
-from ...partitions.clock import Clock
-from ...protocol.addresses import Address
-from ...protocol.cluster import Topic
-from ...protocol.errors import Rejected
-from ...protocol.ids import PartitionId
-from ...protocol.limits import MAX_BATCH_BYTES, check_topic_name
-from ...protocol.replies import Done, Failure, Reply, Routes, Topics
-from ...protocol.requests import CALLS, AlterTopic, Call, CheckAdmin, CreateTopic, Locate, Request
-from ..admission import Limits
-from ..caller import Caller
-from .errors import PASSING, Error, Refusal, refusal_for
+from quorumlog.gateway.routing.admission import Limits
+from quorumlog.gateway.routing.caller import Caller
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.limits import MAX_BATCH_BYTES, check_topic_name
+from quorumlog.protocol.replies import Done, Failure, Reply, Routes, Topics
+from quorumlog.protocol.requests import CALLS, AlterTopic, Call, CheckAdmin, CreateTopic, Locate, Request
+from quorumlog.runtime.budget import Holding
+from quorumlog.runtime.clock import Clock
+
+from .errors import PASSING, KafkaError, KafkaRefusal, refusal_for
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENCE_S = 3.0  # for a passing failure, such as an election, before the client is told to try again
+MAX_WAIT_S = 3.0  # for a passing failure, such as an election, before the client is told to try again
 _RETRY_S = 0.05
 _AT_ONCE = 32
 _MAX_KNOWN_TOPICS = 1000
 
 
-class Service(Struct, frozen=True):
+class KafkaService(Struct, frozen=True):
     """What a listener's connections share. `broker` is 0 in a gateway that runs alone."""
 
     broker: int
@@ -41,16 +42,16 @@ class Service(Struct, frozen=True):
     random: Random
 
 
-class Session:
+class KafkaSession:
     """`caller` is there once the client is admitted. A handler sets `farewell` to have the connection closed."""
 
     caller: Caller
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: KafkaService) -> None:
         self.service = service
         self.clock = service.clock
         self.admitted = trio.Event()
-        self.farewell: str | None = None
+        self.close_reason: str | None = None
         self.client_id = ""
         self.answer = Holding(service.limits.budget.answers)  # of the response that is being made or sent
         self._topics: dict[str, Topic] = {}
@@ -67,10 +68,10 @@ class Session:
         if self.admitted.is_set():
             self.service.limits.admission.leave()
 
-    async def ask(self, request: Request, expected: type[R], patience_s: float = PATIENCE_S) -> R:
+    async def ask(self, request: Request, expected: type[R], max_wait_s: float = MAX_WAIT_S) -> R:
         """For a request that is safe to repeat. Raises Refusal."""
         _check_fields(request)
-        deadline_s = self.clock.now() + patience_s
+        deadline_s = self.clock.now() + max_wait_s
         while isinstance(reply := await self._call(request), Failure):
             if reply.code not in PASSING or self.clock.now() >= deadline_s:
                 raise refusal_for(request, reply)
@@ -91,21 +92,21 @@ class Session:
         try:
             check_topic_name(name)
         except Rejected as error:
-            raise Refusal(Error.INVALID_TOPIC_EXCEPTION, str(error)) from None
+            raise KafkaRefusal(KafkaError.INVALID_TOPIC_EXCEPTION, str(error)) from None
         return await self.ask(Locate(name, fresh, create, unless_deleted), Routes)
 
-    async def topic(self, name: str, wanted: Iterable[int]) -> Topic | Refusal:
+    async def topic(self, name: str, wanted: Iterable[int]) -> Topic | KafkaRefusal:
         """It is remembered until `doubt`, or until a partition is wanted that it did not have."""
         known = self._topics.get(name)
         if known and max(wanted, default=0) < known.partitions:
             return known
         try:
             topic = (await self.locate(name, fresh=known is not None)).topic
-        except Refusal as refusal:
-            if refusal.code is Error.INVALID_TOPIC_EXCEPTION:
-                return Refusal(Error.UNKNOWN_TOPIC_OR_PARTITION, str(refusal))
-            if refusal.code is Error.REQUEST_TIMED_OUT:
-                return Refusal(Error.NOT_LEADER_OR_FOLLOWER, str(refusal))
+        except KafkaRefusal as refusal:
+            if refusal.code is KafkaError.INVALID_TOPIC_EXCEPTION:
+                return KafkaRefusal(KafkaError.UNKNOWN_TOPIC_OR_PARTITION, str(refusal))
+            if refusal.code is KafkaError.REQUEST_TIMED_OUT:
+                return KafkaRefusal(KafkaError.NOT_LEADER_OR_FOLLOWER, str(refusal))
             return refusal
         if len(self._topics) >= _MAX_KNOWN_TOPICS:
             self._topics.clear()
@@ -132,12 +133,12 @@ class Session:
         return replies[0]
 
 
-def partition_of(topic: Topic | Refusal, number: int) -> PartitionId:
+def partition_of(topic: Topic | KafkaRefusal, number: int) -> PartitionId:
     """Raises Refusal."""
-    if isinstance(topic, Refusal):
-        raise Refusal(topic.code, str(topic))
+    if isinstance(topic, KafkaRefusal):
+        raise KafkaRefusal(topic.code, str(topic))
     if not 0 <= number < topic.partitions:
-        raise Refusal(Error.UNKNOWN_TOPIC_OR_PARTITION, f"topic {topic.name} has no partition {number}")
+        raise KafkaRefusal(KafkaError.UNKNOWN_TOPIC_OR_PARTITION, f"topic {topic.name} has no partition {number}")
     return PartitionId(topic.id, number)
 
 
@@ -163,8 +164,8 @@ def _check_fields(request: Request) -> None:
     """A broker that could not decode it would close the connection, on which others' requests are forwarded too."""
     encoded = msgspec.msgpack.encode(Call(1, request))
     if len(encoded) > MAX_BATCH_BYTES:
-        raise Refusal(Error.INVALID_REQUEST, "the request is over the limit of 8 MiB")
+        raise KafkaRefusal(KafkaError.INVALID_REQUEST, "the request is over the limit of 8 MiB")
     try:
         CALLS.decode(encoded)
     except msgspec.ValidationError as error:
-        raise Refusal(Error.INVALID_REQUEST, f"a field of the request is out of range: {error}") from None
+        raise KafkaRefusal(KafkaError.INVALID_REQUEST, f"a field of the request is out of range: {error}") from None

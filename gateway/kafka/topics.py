@@ -3,32 +3,33 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from ...protocol.cluster import TopicSettings
-from ...protocol.ids import new_id
-from ...protocol.limits import DEFAULT_REPLICAS, MAX_TOPIC_PARTITIONS
-from ...protocol.replies import Done, Layout
-from ...protocol.requests import AlterTopic, CreateTopic, DeleteTopic, GetLayout
+from quorumlog.protocol.cluster import TopicSettings
+from quorumlog.protocol.ids import new_id
+from quorumlog.protocol.limits import DEFAULT_REPLICAS, MAX_TOPIC_PARTITIONS
+from quorumlog.protocol.replies import Done, Layout
+from quorumlog.protocol.requests import AlterTopic, CreateTopic, DeleteTopic, GetLayout
+
 from .configs import configured
-from .errors import Error, Refusal
+from .errors import KafkaError, KafkaRefusal
 from .metadata import await_leaders
-from .session import PATIENCE_S, Session, for_each
+from .session import MAX_WAIT_S, KafkaSession, for_each
 from .wire import Message, Response
 
 _DEFAULT = -1
 _NO_ASSIGNMENT = "Quorumlog places replicas itself: give their number, and not their brokers"
 
 
-async def create_topics(session: Session, request: Message, version: int) -> Response:
+async def create_topics(session: KafkaSession, request: Message, version: int) -> Response:
     async def create(wanted: Message) -> None:
         await _check_free(session, wanted.name)
         if wanted.assignments:
-            raise Refusal(Error.INVALID_REPLICA_ASSIGNMENT, _NO_ASSIGNMENT)
+            raise KafkaRefusal(KafkaError.INVALID_REPLICA_ASSIGNMENT, _NO_ASSIGNMENT)
         partitions = _check_partitions(1 if wanted.num_partitions == _DEFAULT else wanted.num_partitions, 1)
         brokers = len((await session.ask(GetLayout([]), Layout)).brokers)
         replicas = None if wanted.replication_factor == _DEFAULT else wanted.replication_factor
         if replicas is not None and not 1 <= replicas <= brokers:
             cure = f"ask for 1 to {brokers} of them, not {replicas}"
-            raise Refusal(Error.INVALID_REPLICATION_FACTOR, f"each replica needs a broker: {cure}")
+            raise KafkaRefusal(KafkaError.INVALID_REPLICATION_FACTOR, f"each replica needs a broker: {cure}")
         changes = {it.name: it.value for it in wanted.configs}
         settings = configured(TopicSettings(), changes, replicas or min(brokers, DEFAULT_REPLICAS))
         creation = CreateTopic(wanted.name, new_id(session.service.random), partitions, replicas, settings)
@@ -39,12 +40,12 @@ async def create_topics(session: Session, request: Message, version: int) -> Res
     return {"topics": await _each_topic(session, request, request.topics, create)}
 
 
-async def create_partitions(session: Session, request: Message, version: int) -> Response:
+async def create_partitions(session: KafkaSession, request: Message, version: int) -> Response:
     async def grow(wanted: Message) -> None:
         topic = (await session.locate(wanted.name, fresh=True)).topic
         _check_partitions(wanted.count, topic.partitions + 1)
         if wanted.assignments:
-            raise Refusal(Error.INVALID_REPLICA_ASSIGNMENT, _NO_ASSIGNMENT)
+            raise KafkaRefusal(KafkaError.INVALID_REPLICA_ASSIGNMENT, _NO_ASSIGNMENT)
         await session.change(topic.name, AlterTopic(topic.id, partitions=wanted.count), request.validate_only)
         if not request.validate_only:
             await session.locate(wanted.name, fresh=True)
@@ -53,56 +54,56 @@ async def create_partitions(session: Session, request: Message, version: int) ->
     return {"results": await _each_topic(session, request, request.topics, grow)}
 
 
-async def delete_topics(session: Session, request: Message, version: int) -> Response:
+async def delete_topics(session: KafkaSession, request: Message, version: int) -> Response:
     async def delete(name: str) -> Response:
-        with session.clock.move_on_after(_patience_s(request)):
+        with session.clock.move_on_after(_max_wait_s(request)):
             try:
                 topic = (await session.locate(name, fresh=True)).topic
                 await session.ask(DeleteTopic(topic.id), Done)
-            except Refusal as refusal:
+            except KafkaRefusal as refusal:
                 return {"name": name, "error_code": refusal.code}
             return {"name": name}
-        return {"name": name, "error_code": Error.REQUEST_TIMED_OUT}
+        return {"name": name, "error_code": KafkaError.REQUEST_TIMED_OUT}
 
     return {"responses": await for_each(dict.fromkeys(request.topic_names), delete)}
 
 
 async def _each_topic(
-    session: Session, request: Message, topics: list[Message], work: Callable[[Message], Awaitable[None]]
+    session: KafkaSession, request: Message, topics: list[Message], work: Callable[[Message], Awaitable[None]]
 ) -> list[Response]:
     mentions = Counter(wanted.name for wanted in topics)
 
     async def outcome(wanted: Message) -> Response:
-        with session.clock.move_on_after(_patience_s(request)):
+        with session.clock.move_on_after(_max_wait_s(request)):
             try:
                 if mentions[wanted.name] > 1:
-                    raise Refusal(Error.INVALID_REQUEST, "the request names the topic twice")
+                    raise KafkaRefusal(KafkaError.INVALID_REQUEST, "the request names the topic twice")
                 await work(wanted)
-            except Refusal as refusal:
+            except KafkaRefusal as refusal:
                 return {"name": wanted.name} | refusal.fields()
             return {"name": wanted.name, "error_message": None}
-        return {"name": wanted.name, "error_code": Error.REQUEST_TIMED_OUT, "error_message": None}
+        return {"name": wanted.name, "error_code": KafkaError.REQUEST_TIMED_OUT, "error_message": None}
 
     return await for_each({wanted.name: wanted for wanted in topics}.values(), outcome)
 
 
-async def _check_free(session: Session, name: str) -> None:
+async def _check_free(session: KafkaSession, name: str) -> None:
     try:
         await session.locate(name, fresh=True)
-    except Refusal as refusal:
-        if refusal.code is not Error.UNKNOWN_TOPIC_OR_PARTITION:
+    except KafkaRefusal as refusal:
+        if refusal.code is not KafkaError.UNKNOWN_TOPIC_OR_PARTITION:
             raise
     else:
-        raise Refusal(Error.TOPIC_ALREADY_EXISTS, f"topic {name} already exists")
+        raise KafkaRefusal(KafkaError.TOPIC_ALREADY_EXISTS, f"topic {name} already exists")
 
 
 def _check_partitions(count: int, least: int) -> int:
     if not least <= count <= MAX_TOPIC_PARTITIONS:
         wanted = f"from {least:,} to {MAX_TOPIC_PARTITIONS:,}"
-        raise Refusal(Error.INVALID_PARTITIONS, f"ask for {wanted} partitions, not {count:,}")
+        raise KafkaRefusal(KafkaError.INVALID_PARTITIONS, f"ask for {wanted} partitions, not {count:,}")
     return count
 
 
-def _patience_s(request: Message) -> float:
+def _max_wait_s(request: Message) -> float:
     """Some clients send 0, and still expect the work to be done."""
-    return max(float(request.timeout_ms) / 1000, 4 * PATIENCE_S)
+    return max(float(request.timeout_ms) / 1000, 4 * MAX_WAIT_S)

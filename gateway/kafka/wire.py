@@ -12,7 +12,7 @@ from typing import Any
 from kafka.protocol import admin, consumer, metadata, producer, sasl
 from msgspec import Struct
 
-from ...protocol.errors import ProtocolError
+from quorumlog.protocol.errors import ProtocolError
 
 MAX_REQUEST_ITEMS = 20_000  # in all of a request's arrays, which bounds how long it keeps the event loop
 

@@ -3,7 +3,7 @@
 It pipelines while the logs are believed to match. After a refusal it probes, with one empty append at a time, until
 they are known to. If the follower needs entries that have been compacted away, it sends a snapshot first.
 
-What it reads back from the disk comes out of the broker's allowance, with two exceptions. A follower that commits are
+What it reads back from the disk comes out of the broker's throttle, with two exceptions. A follower that commits are
 waiting for pays nothing. And any follower gets as much free as the log has grown, so it always gains on the leader.
 """
 
@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 
+from .context import RaftContext
 from .effects import LoadEntries, LoadSnapshot
 from .entries import Entry, Member, Snapshot, entry_bytes
 from .messages import AppendAccepted, AppendEntries, AppendRefused, SnapshotProgress
 from .snapshots import OutgoingSnapshot
-from .state import ReplicaState
 
 
 class Mode(Enum):
@@ -26,7 +26,7 @@ class Mode(Enum):
 
 
 class LeaderAppender:
-    def __init__(self, state: ReplicaState, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
+    def __init__(self, state: RaftContext, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
         self.follower = follower
         self.mode = Mode.PIPELINE
         self.match_index = 0  # never falls
@@ -38,7 +38,7 @@ class LeaderAppender:
         self._load_asked_at_s = state.now_s
         self._snapshot: OutgoingSnapshot | None = None
         self._waiting_since_s = state.now_s
-        self._chunk_patience_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
+        self._chunk_max_wait_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
         self._pinned_index = -1  # of the latest snapshot that the follower needed
         self._pinned_until_s = -math.inf
         self._may_wait = may_wait
@@ -48,7 +48,7 @@ class LeaderAppender:
     @property
     def starved(self) -> bool:
         """Whether the read of what the follower needs next has hung on the leader's disk."""
-        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.hung_reads.patience_s
+        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.hung_reads.max_wait_s
 
     def replicate(self) -> None:
         """Send whatever the window has room for."""
@@ -93,14 +93,14 @@ class LeaderAppender:
     def nudge(self) -> None:
         """The follower is alive. If it is also behind and quiet, a message was lost: make it say where it is."""
         state = self._state
-        patience_s = self._chunk_patience_s if self._snapshot else state.settings.heartbeat_interval_s
-        if self.match_index == state.log.last_index or state.now_s - self._waiting_since_s < patience_s:
+        max_wait_s = self._chunk_max_wait_s if self._snapshot else state.settings.heartbeat_interval_s
+        if self.match_index == state.log.last_index or state.now_s - self._waiting_since_s < max_wait_s:
             return
         self._waiting_since_s = state.now_s
         if self.mode is Mode.PIPELINE and self.next_index > state.log.start_index:
             self._send([])  # it queues behind any entries that are merely slow
         elif self._snapshot and self._snapshot.last_index == state.log.start_index:
-            self._chunk_patience_s = min(2 * patience_s, state.settings.election_timeout_s)
+            self._chunk_max_wait_s = min(2 * max_wait_s, state.settings.election_timeout_s)
             self._send_chunk(self._snapshot)
         else:
             self.probe()
@@ -159,7 +159,7 @@ class LeaderAppender:
         free_bytes = min(size_bytes, appended_bytes - settled_bytes)
         self._settled_bytes = settled_bytes + free_bytes
         if size_bytes > free_bytes and self._may_wait():
-            self._resume_at_s = state.allowance.spend(size_bytes - free_bytes, state.now_s)
+            self._resume_at_s = state.throttle.spend(size_bytes - free_bytes, state.now_s)
 
     def _send(self, entries: list[Entry]) -> None:
         state = self._state

@@ -7,18 +7,19 @@ when something else happens, or at `deadline_s`.
 import math
 from random import Random
 
+from quorumlog.partitions.raft.roles.candidate import CandidateRole
+from quorumlog.partitions.raft.roles.follower import FollowerRole
+from quorumlog.partitions.raft.roles.inactive import InactiveRole
+from quorumlog.partitions.raft.roles.leader import LeaderRole
+from quorumlog.partitions.raft.roles.role import Become, Role
+
+from .context import RaftContext
 from .effects import Effect
-from .election import deserves_vote, may_stand
+from .election import deserves_vote, may_campaign
 from .entries import Configuration, ConfigurationEntry, Entry, Member, Snapshot
 from .log import RaftLog
-from .messages import FROM_LEADER, REPLIES, Message, RequestVote, StaleTerm, VoteReply, VouchEnded
-from .roles.candidate import CandidateRole
-from .roles.follower import FollowerRole
-from .roles.inactive import InactiveRole
-from .roles.leader import LeaderRole
-from .roles.role import Become, Role
+from .messages import FROM_LEADER, REPLIES, Message, RequestVote, StaleTerm, Unquiesce, VoteReply
 from .settings import RaftSettings
-from .state import ReplicaState
 
 
 class Raft:
@@ -33,7 +34,7 @@ class Raft:
         now_s: float,
     ) -> None:
         self.log = log
-        self.state = ReplicaState(me, settings, random, log, term, vote, now_s)
+        self.state = RaftContext(me, settings, random, log, term, vote, now_s)
         self.role: Role = InactiveRole(self.state)
 
     @property
@@ -56,7 +57,7 @@ class Raft:
             self._become(Become.FOLLOWER)
         else:
             first_in_line = alone or state.priorities[:1] == (state.me.broker,)
-            self._become(Become.PRE_CANDIDATE if first_in_line and may_stand(state) else Become.FOLLOWER)
+            self._become(Become.PRE_CANDIDATE if first_in_line and may_campaign(state) else Become.FOLLOWER)
 
     def stop(self) -> None:
         self.role.leave()
@@ -82,7 +83,7 @@ class Raft:
             self._on_request_vote(sender, message)
             return
         if message.term < state.term:
-            if kind not in REPLIES and kind is not VouchEnded:
+            if kind not in REPLIES and kind is not Unquiesce:
                 state.send(sender, StaleTerm(state.term))
             return
         if message.term > state.term and not (isinstance(message, VoteReply) and message.pre_vote and message.granted):
@@ -109,7 +110,7 @@ class Raft:
         if brokers != self.state.priorities:
             self.state.priorities = brokers
             if leader := self.leading:
-                leader.handover.hurry()
+                leader.leadership_transfer.hurry()
 
     def retire(self) -> None:
         """The broker is about to stop: hand leadership on, and do not take it again."""

@@ -32,7 +32,7 @@ class Apply(Struct):
     entries: list[Entry]
 
 
-class Restore(Struct):
+class RestoreSnapshot(Struct):
     """Replace the state machine's state."""
 
     snapshot: Snapshot
@@ -64,4 +64,4 @@ class ReadFailed(Struct):
     read_id: int
 
 
-Effect = Send | SaveVote | Write | Apply | Restore | LoadEntries | LoadSnapshot | ReadReady | ReadFailed
+Effect = Send | SaveVote | Write | Apply | RestoreSnapshot | LoadEntries | LoadSnapshot | ReadReady | ReadFailed

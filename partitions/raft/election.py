@@ -1,8 +1,8 @@
 """When a replica stands, whom it may vote for, and how votes are counted. Priority affects only the first."""
 
+from .context import RaftContext
 from .entries import Configuration, Member
 from .messages import RequestVote
-from .state import ReplicaState
 
 
 class VoteQuorum:
@@ -25,43 +25,43 @@ class VoteQuorum:
         return self._configuration.has_quorum(self._granted.__contains__)
 
 
-def election_timeout_s(state: ReplicaState) -> float:
+def election_timeout_s(state: RaftContext) -> float:
     """From one to two of the shortest timeout. Each rank draws from its own slice, so the preferred stand first."""
     rank = state.rank(state.me)
     slices = max(len(state.priorities), rank + 1)
     return state.settings.election_timeout_s * (1 + (rank + state.random.random()) / slices)
 
 
-def goes_before(state: ReplicaState, rival: Member) -> bool:
+def goes_before(state: RaftContext, rival: Member) -> bool:
     """Ties go by member, since two that stood at the same moment would split the vote."""
     return (state.rank(rival), rival) < (state.rank(state.me), state.me)
 
 
-def stagger_s(state: ReplicaState, gone: Member) -> float:
+def stagger_s(state: RaftContext, gone: Member) -> float:
     """The wait when the leader is known to be gone: just enough to let each voter of higher priority go first."""
     ahead = (voter for voter in state.log.configuration.voters if goes_before(state, voter))
     rivals = sum(voter != gone and voter.broker not in state.unreachable for voter in ahead)
     return rivals * state.settings.heartbeat_interval_s / 4
 
 
-def may_stand(state: ReplicaState) -> bool:
+def may_campaign(state: RaftContext) -> bool:
     """A voter whose removal has not committed still stands: it may hold the only log that can finish the change."""
     superseded = state.log.superseded_configuration
     return state.log.configuration.is_voter(state.me) or (superseded is not None and superseded.is_voter(state.me))
 
 
-def can_take_over(state: ReplicaState) -> bool:
+def can_take_over(state: RaftContext) -> bool:
     """Standing when invited skips the pre-vote, so one that cannot reach a majority would only cause an outage."""
     reaches_majority = state.electorate.has_quorum(lambda member: member.broker not in state.unreachable)
     return state.willing_to_lead and not state.impaired and not state.hung_reads.outstanding and reaches_majority
 
 
-def deserves_vote(state: ReplicaState, candidate: Member, request: RequestVote) -> bool:
+def deserves_vote(state: RaftContext, candidate: Member, request: RequestVote) -> bool:
     """Whether this replica is a voter is not asked: the candidate may know of a promotion that has not arrived."""
     free = request.term > state.term or (not request.pre_vote and state.vote in (None, candidate))
     return free and log_is_fresh(state, request)
 
 
-def log_is_fresh(state: ReplicaState, request: RequestVote) -> bool:
+def log_is_fresh(state: RaftContext, request: RequestVote) -> bool:
     """Every committed entry is on a majority, so this check alone keeps them all in every later leader's log."""
     return (request.last_term, request.last_index) >= state.required_log

@@ -8,7 +8,7 @@ from .entries import Member
 
 class HungReads:
     def __init__(self, stall_s: float) -> None:
-        self.patience_s = stall_s  # a read that has taken this long counts as hung
+        self.max_wait_s = stall_s  # a read that has taken this long counts as hung
         self._stall_s = stall_s
         self._followers: set[Member] = set()
         self._stand_back_until_s = -math.inf
@@ -29,10 +29,10 @@ class HungReads:
 
     def finished(self, follower: Member) -> None:
         if self._followers == {follower}:
-            # The read was only slow, and resigning has wasted it. With no more patience, the next would be wasted too.
-            self.patience_s *= 2
+            # The read was only slow, and resigning has wasted it. With no more timeout, the next would be wasted too.
+            self.max_wait_s *= 2
         self._followers.discard(follower)
 
     def served(self, took_s: float) -> None:
         if took_s < self._stall_s:
-            self.patience_s = self._stall_s
+            self.max_wait_s = self._stall_s

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 
-from .effects import Apply, Effect, Restore, Write
+from .effects import Apply, Effect, RestoreSnapshot, Write
 from .entries import Configuration, ConfigurationEntry, Entry, Snapshot, TermStart, entry_bytes
 from .writes import AppendToLog, CompactLog, LogChange, ReplaceLog, TruncateLog
 
@@ -114,7 +114,7 @@ class RaftLog:
         self._terms = [TermStart(snapshot.index, snapshot.term)]
         self._configurations = [(snapshot.index, snapshot.configuration)]
         self._write(ReplaceLog(snapshot))
-        self.effects.append(Restore(snapshot))
+        self.effects.append(RestoreSnapshot(snapshot))
 
     def compact(self, index: int) -> None:
         term = self.term_at(index)

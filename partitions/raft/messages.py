@@ -49,7 +49,7 @@ class AppendRefused(_Message, frozen=True, tag=5):
 class Heartbeat(_Message, frozen=True, tag=6):
     """It has no log check, so `commit_index` is never past what this follower has acknowledged.
 
-    With `vouch`, the leader promises to send VouchEnded when it stops leading. Until then, or until the link between
+    With `vouch`, the leader promises to send Unquiesce when it stops leading. Until then, or until the link between
     the two brokers is lost, both ends take the brokers' own heartbeats for this group's.
     """
 
@@ -66,7 +66,7 @@ class HeartbeatReply(_Message, frozen=True, tag=7):
     disk_stalled: bool = False
 
 
-class VouchEnded(_Message, frozen=True, tag=8):
+class Unquiesce(_Message, frozen=True, tag=8):
     """From either end: the link between the brokers no longer speaks for the sender."""
 
 
@@ -86,7 +86,7 @@ class SnapshotProgress(_Message, frozen=True, tag=10):
     received_bytes: int
 
 
-class StandNow(_Message, frozen=True, tag=11):
+class TimeoutNow(_Message, frozen=True, tag=11):
     """The leader is handing over, and the receiver has its whole log."""
 
 
@@ -112,16 +112,16 @@ Message = (
     | AppendRefused
     | Heartbeat
     | HeartbeatReply
-    | VouchEnded
+    | Unquiesce
     | InstallSnapshot
     | SnapshotProgress
-    | StandNow
+    | TimeoutNow
     | ReadIndexRequest
     | ReadIndexReply
     | StaleTerm
 )
 
-FROM_LEADER = frozenset({AppendEntries, Heartbeat, InstallSnapshot, StandNow, ReadIndexReply})
+FROM_LEADER = frozenset({AppendEntries, Heartbeat, InstallSnapshot, TimeoutNow, ReadIndexReply})
 REPLIES = frozenset({VoteReply, AppendAccepted, AppendRefused, HeartbeatReply, SnapshotProgress, StaleTerm})
 
 # These may be dropped under load. A host that vouches delivers all others in order, or reports the peer lost.

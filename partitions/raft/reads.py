@@ -5,10 +5,10 @@ from collections import deque
 
 from msgspec import Struct
 
+from .context import RaftContext
 from .effects import ReadFailed, ReadReady
 from .entries import Member
 from .messages import ReadIndexReply, ReadIndexRequest
-from .state import ReplicaState
 
 
 class _LeaderRead(Struct):
@@ -19,7 +19,7 @@ class _LeaderRead(Struct):
 
 
 class LeaderReads:
-    def __init__(self, state: ReplicaState) -> None:
+    def __init__(self, state: RaftContext) -> None:
         self._state = state
         self._waiting: deque[_LeaderRead] = deque()
 
@@ -61,7 +61,7 @@ class _FollowerRead(Struct):
 class FollowerReads:
     """A follower asks the leader for the index, and then waits until it has applied that much itself."""
 
-    def __init__(self, state: ReplicaState) -> None:
+    def __init__(self, state: RaftContext) -> None:
         self._state = state
         self._waiting: dict[int, _FollowerRead] = {}  # by nonce, oldest first
 

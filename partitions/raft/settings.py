@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ...protocol.limits import KIB, MIB
+from quorumlog.protocol.limits import KIB, MIB
 
 
 class RaftSettings(Struct, frozen=True):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from ...protocol.batch import Envelope, Kind, kind_of, pack_batch, read_columns
-from ..journal.journal import Journal
-from ..raft.entries import ApplicationEntry
-from ..raft.log import RaftLog
+from quorumlog.partitions.raft.entries import ApplicationEntry
+from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.partitions.storage.journal import Journal
+from quorumlog.protocol.batch import Envelope, Kind, kind_of, pack_batch, read_columns
 
 
 class Committed:

@@ -13,12 +13,13 @@ import trio
 from msgspec.structs import replace
 from outcome import Outcome
 
-from ..applier import Applier
-from ..disk import run_job
-from ..journal.errors import StorageError
-from ..journal.journal import Journal, SegmentSummary
-from ..partition import Partition
-from ..raft.entries import ApplicationEntry, Entry, Snapshot, entry_bytes
+from quorumlog.partitions.raft.entries import ApplicationEntry, Entry, Snapshot, entry_bytes
+from quorumlog.partitions.replica.applier import Applier
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage.disk import run_job
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.journal import Journal, SegmentSummary
+
 from .machine import RecordMachine
 from .retention import Surplus
 from .state import Trim
@@ -45,7 +46,7 @@ def find_cut(journal: Journal, segment: SegmentSummary, end_index: int, surplus:
 class Cutter:
     """One replica's part. A broker's replicas take turns, since copies that each fit could together fill its disk."""
 
-    def __init__(self, partition: Partition[RecordMachine]) -> None:
+    def __init__(self, partition: Replica[RecordMachine]) -> None:
         self._partition = partition
         self._settings = partition.raft.state.settings
         self._busy = False
@@ -57,7 +58,7 @@ class Cutter:
             return True
         if not self._busy and self._segment_around(first_index):
             self._busy = True
-            self._partition.host.upkeep.tasks.start_soon(self._cut_in_turn)
+            self._partition.host.maintenance.tasks.start_soon(self._cut_in_turn)
         return False
 
     def _segment_around(self, index: int) -> tuple[int, int] | None:

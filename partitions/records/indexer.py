@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 from outcome import Outcome
 
-from ...protocol.batch import read_keys
-from ...protocol.limits import MIB
-from ..clock import Alarm
-from ..disk import run_job
-from ..doorbell import Doorbell
-from ..journal.errors import StorageError
-from ..journal.key_index import KeyIndex, short_key
-from ..partition import Partition
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage.disk import run_job
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.key_index import KeyIndex, short_key
+from quorumlog.protocol.batch import read_keys
+from quorumlog.protocol.limits import MIB
+from quorumlog.runtime.clock import Alarm
+from quorumlog.runtime.wakeup import Wakeup
+
 from .committed import Committed, with_envelopes
 from .machine import RecordMachine
 
@@ -54,7 +55,7 @@ class Indexer:
     all, so nothing else would notice: it keeps no question waiting, and its replica gives way to another.
     """
 
-    def __init__(self, partition: Partition[RecordMachine]) -> None:
+    def __init__(self, partition: Replica[RecordMachine]) -> None:
         self.end_position = 0
         self._partition = partition
         self._index = partition.host.open_key_index(partition.journal.path)
@@ -64,7 +65,7 @@ class Indexer:
         self._rebuilding = True  # it has not been level with the log since it was opened
         self._overdue = False
         self._deadline: Alarm | None = None
-        self._idle = Doorbell()
+        self._idle = Wakeup()
         self._resume_at_s = -1.0
 
     def ask(self, question: Callable[[KeyIndex], T], answer: Callable[[T | None], None]) -> None:
@@ -87,8 +88,8 @@ class Indexer:
             return
         self._busy, self._asked = True, questions
         if self._deadline is None:
-            clock, patience_s = partition.host.clock, partition.raft.state.settings.stall_s
-            self._deadline = clock.call_at(clock.now() + patience_s, self._give_up)
+            clock, max_wait_s = partition.host.clock, partition.raft.state.settings.stall_s
+            self._deadline = clock.call_at(clock.now() + max_wait_s, self._give_up)
         job = partial(self._work, Committed(partition.journal, partition.raft.log), end_position, questions)
         partition.reader.read(job, partial(self._finished, end_position))
 

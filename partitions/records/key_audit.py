@@ -7,11 +7,12 @@ from typing import Any
 
 from outcome import Outcome
 
-from ...protocol.replies import IndexCheck
-from ..journal.errors import StorageError
-from ..journal.key_index import FILE_NAME, KeyIndex
-from ..journal.key_scan import KeyScan, digest_of
-from ..partition import Partition
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.key_index import FILE_NAME, KeyIndex
+from quorumlog.partitions.storage.key_scan import KeyScan, digest_of
+from quorumlog.protocol.replies import IndexCheck
+
 from .committed import Committed
 from .indexer import Indexer, keys_from
 
@@ -26,7 +27,7 @@ class KeyAudit:
     `cost_bytes` is what the latest step should count as, against the rate of a scrub.
     """
 
-    def __init__(self, partition: Partition[Any], indexer: Indexer) -> None:
+    def __init__(self, partition: Replica[Any], indexer: Indexer) -> None:
         self.state = IndexCheck.UNDER_WAY
         self.cost_bytes = 0
         self._partition = partition
@@ -81,8 +82,8 @@ class KeyAudit:
 
     def _scanned(self, state: IndexCheck | None) -> None:
         if state is None and self._damaged:
-            self._partition.host.upkeep.counters.damage_found += 1
-            self._partition.host.upkeep.counters.damage_repaired += 1
+            self._partition.host.maintenance.counters.damage_found += 1
+            self._partition.host.maintenance.counters.damage_repaired += 1
             state = IndexCheck.MADE_AGAIN
         self.state = state or IndexCheck.UNAVAILABLE
         self._finish_step()

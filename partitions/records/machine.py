@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...protocol.batch import (
+from quorumlog.partitions.raft.entries import ApplicationEntry
+from quorumlog.partitions.replica.state_machine import Admission, Proposal
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.protocol.batch import (
     KAFKA_FORMAT,
     MERGED_FLAG,
     NO_OPTIONS,
@@ -22,16 +25,14 @@ from ...protocol.batch import (
     read_columns,
     read_keys,
 )
-from ...protocol.cluster import not_indexed
-from ...protocol.columns import Columns
-from ...protocol.errors import Rejected, Unavailable
-from ...protocol.kafka_batch import BadTimestamp, TooLarge
-from ...protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCES
-from ...protocol.replies import Appended, Code, Done, Failure
-from ...protocol.validation import EntryValidator
-from ..journal.errors import StorageError
-from ..raft.entries import ApplicationEntry
-from ..state_machine import Admission, Proposal
+from quorumlog.protocol.cluster import not_indexed
+from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.errors import Rejected, Unavailable
+from quorumlog.protocol.kafka_batch import BadTimestamp, TooLarge
+from quorumlog.protocol.limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCES
+from quorumlog.protocol.replies import Appended, Code, Done, Failure
+from quorumlog.protocol.validation import EntryValidator
+
 from .producers import STOP_COUNT
 from .restoring import RestoreProposal, admit_restored, being_restored
 from .state import RecordState

@@ -4,9 +4,9 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-from ...protocol.batch import FOLLOWS_FLAG, KAFKA_FORMAT, NO_PRODUCER, SEQUENCE_MODULUS, Envelope, next_sequence
-from ...protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
-from ...protocol.replies import Appended, Code, Failure
+from quorumlog.protocol.batch import FOLLOWS_FLAG, KAFKA_FORMAT, NO_PRODUCER, SEQUENCE_MODULUS, Envelope, next_sequence
+from quorumlog.protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
+from quorumlog.protocol.replies import Appended, Code, Failure
 
 MAX_PRODUCERS = 100_000
 _MAX_TURNED_BACK = 10_000
@@ -25,7 +25,7 @@ class Remembered(Struct, frozen=True, array_like=True, forbid_unknown_fields=Tru
     reason: str
 
 
-class Producer(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
+class ProducerState(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     id: int
     epoch: int
     seen_ms: int  # on the log's clock
@@ -35,7 +35,7 @@ class Producer(Struct, frozen=True, array_like=True, forbid_unknown_fields=True,
 class SavedProducers(Struct, array_like=True, forbid_unknown_fields=True):
     clock_ms: int = 0
     last_append_ms: int = 0
-    producers: list[Producer] = []
+    producers: list[ProducerState] = []
 
 
 class Producers:
@@ -94,7 +94,7 @@ class Producers:
         batch = Remembered(envelope.sequence, envelope.count, envelope.kind, envelope.first_position, reason)
         known = self._by_id.pop(envelope.producer_id, None)
         earlier = known.batches[1 - REMEMBERED_BATCHES :] if known and known.epoch == envelope.epoch else ()
-        producer = Producer(envelope.producer_id, envelope.epoch, self._clock_ms, (*earlier, batch))
+        producer = ProducerState(envelope.producer_id, envelope.epoch, self._clock_ms, (*earlier, batch))
         self._by_id[producer.id] = producer
 
     def _judge_late_start(self, envelope: Envelope) -> Failure | None:

@@ -2,7 +2,8 @@
 
 from itertools import islice
 
-from ...protocol.batch import (
+from quorumlog.partitions.replica.state_machine import Admission, Proposal, encode_versioned
+from quorumlog.protocol.batch import (
     KAFKA_FORMAT,
     Envelope,
     Kind,
@@ -12,12 +13,12 @@ from ...protocol.batch import (
     check_kafka_batch,
     read_keys,
 )
-from ...protocol.errors import Rejected
-from ...protocol.limits import MAX_SOURCES
-from ...protocol.replies import Code, Done, Failure, Reply, Respond, Summary
-from ...protocol.requests import Restore
-from ...protocol.restoring import MAX_STEP_SOURCES, Batches, Begin, Finish, Sources
-from ..state_machine import Admission, Proposal, encode_versioned
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.limits import MAX_SOURCES
+from quorumlog.protocol.replies import Code, Done, Failure, Reply, Respond, Summary
+from quorumlog.protocol.requests import Restore
+from quorumlog.protocol.restoring import MAX_STEP_SOURCES, Batches, Begin, Finish, Sources
+
 from .state import RecordState, RestoreNote
 from .versions import Versions
 

@@ -6,10 +6,11 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from ...protocol.cluster import TopicSettings
-from ...protocol.limits import MIN_SEGMENT_BYTES
-from ..dates import MAX_SKEW_MS
-from ..journal.journal import SegmentSummary
+from quorumlog.partitions.replica.dates import MAX_SKEW_MS
+from quorumlog.partitions.storage.journal import SegmentSummary
+from quorumlog.protocol.cluster import TopicSettings
+from quorumlog.protocol.limits import MIN_SEGMENT_BYTES
+
 from .state import Trim
 
 

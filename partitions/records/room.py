@@ -1,16 +1,16 @@
 """Whether a topic's replica has disk space for more records. Entries without records always have."""
 
-from ...protocol.replies import Code, Failure
-from ..host import Host
-from ..raft.entries import ApplicationEntry, Entry, Member, entry_bytes
-from ..raft.log import RaftLog
-from ..raft.messages import AppendEntries, Message
+from quorumlog.partitions.raft.entries import ApplicationEntry, Entry, Member, entry_bytes
+from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.partitions.raft.messages import AppendEntries, Message
+from quorumlog.partitions.replica.host import Host
+from quorumlog.protocol.replies import Code, Failure
 
 
 class Room:
     def __init__(self, host: Host, label: str, me: Member, log: RaftLog) -> None:
         self._host = host
-        self._space = host.upkeep.space
+        self._space = host.maintenance.space
         self._label = label
         self._me = me
         self._log = log
@@ -24,7 +24,7 @@ class Room:
             return None
         else:
             why = f"broker {self._me.broker} is short of disk space: {self._space.describe()}"
-        self._host.upkeep.counters.appends_refused_for_space += 1
+        self._host.maintenance.counters.appends_refused_for_space += 1
         return Failure(Code.UNAVAILABLE, f"{self._label} takes no appends until space is freed: {why}")
 
     def admits(self, message: Message) -> bool:

@@ -1,13 +1,14 @@
 """Forgetting sources, after which their names start afresh."""
 
-from ...protocol.replies import Failure, Forgotten, Respond
-from ..proposals import no_leader
-from ..state_machine import Proposal
-from .partition import RecordPartition
+from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.state_machine import Proposal
+from quorumlog.protocol.replies import Failure, Forgotten, Respond
+
+from .replica import RecordReplica
 from .state import forget_batch
 
 
-def forget_sources(partition: RecordPartition, names: list[str], respond: Respond) -> None:
+def forget_sources(partition: RecordReplica, names: list[str], respond: Respond) -> None:
     """Only names that the partition has are logged, so asking again and again takes no space."""
 
     def confirmed(current: bool) -> None:

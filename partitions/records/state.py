@@ -3,11 +3,12 @@
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from ...protocol.batch import Envelope, Kind, body_of, options_of
-from ...protocol.epochs import Cut, Cuts, current_epoch
-from ...protocol.errors import Rejected
-from ...protocol.restoring import Begin, Finish, Sources
-from ..state_machine import decode_versioned, encode_versioned
+from quorumlog.partitions.replica.state_machine import decode_versioned, encode_versioned
+from quorumlog.protocol.batch import Envelope, Kind, body_of, options_of
+from quorumlog.protocol.epochs import Cut, Cuts, current_epoch
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.restoring import Begin, Finish, Sources
+
 from .producers import Producers, SavedProducers
 
 
@@ -23,7 +24,7 @@ class RestoreNote(Struct, frozen=True, array_like=True, forbid_unknown_fields=Tr
     step: Begin | Sources | Finish
 
 
-class _Saved(Struct, array_like=True, forbid_unknown_fields=True):
+class _SavedRecordState(Struct, array_like=True, forbid_unknown_fields=True):
     end_position: int
     start: Trim
     sealed: bool
@@ -33,7 +34,7 @@ class _Saved(Struct, array_like=True, forbid_unknown_fields=True):
     restoring: bool = False
 
 
-class _SavedLater(_Saved, array_like=True, forbid_unknown_fields=True):
+class _SavedRecordStateExtension(_SavedRecordState, array_like=True, forbid_unknown_fields=True):
     """Written only once the log has a batch that sets one of these, which a broker of 0.1.0 never holds."""
 
     cuts: Cuts = ()
@@ -41,7 +42,7 @@ class _SavedLater(_Saved, array_like=True, forbid_unknown_fields=True):
     forgettings: int = 0
 
 
-_SAVED = Decoder(_SavedLater)
+_SAVED = Decoder(_SavedRecordStateExtension)
 _VERSION = Decoder(int)
 _NAMES = Decoder(list[str])
 _TRIM = Decoder(Trim)
@@ -51,7 +52,7 @@ _OUTCOMES = {Kind.SKIPPED, Kind.REJECTED, Kind.UNMERGED, Kind.CONFLICT, Kind.DUP
 
 class RecordState:
     def __init__(self, state: bytes = b"") -> None:
-        saved = _SavedLater(0, Trim(), False, SavedProducers())
+        saved = _SavedRecordStateExtension(0, Trim(), False, SavedProducers())
         if state:
             saved = decode_versioned(state, _SAVED, "a partition's snapshot")
         self.end_position = saved.end_position
@@ -69,8 +70,8 @@ class RecordState:
         log = self.end_position, self.start, self.sealed
         fields = *log, self.producers.save(), self.sources, self.origin, self.restoring
         if self.cuts or self.forgettings:
-            return encode_versioned(_SavedLater(*fields, self.cuts, self.cut_version, self.forgettings))
-        return encode_versioned(_Saved(*fields))
+            return encode_versioned(_SavedRecordStateExtension(*fields, self.cuts, self.cut_version, self.forgettings))
+        return encode_versioned(_SavedRecordState(*fields))
 
     def take(self, envelope: Envelope, batch: bytes) -> None:
         """Advance by one logged batch."""

@@ -5,13 +5,13 @@ from functools import partial
 from msgspec.structs import replace
 from outcome import Outcome
 
-from ...protocol.batch import KAFKA_FORMAT, Envelope, MissingExtra, as_native, format_of
-from ...protocol.errors import Rejected
-from ...protocol.limits import KIB, MAX_FETCH_BYTES
-from ...protocol.replies import Code, Failure, Fetched, Reply, Respond
-from ...protocol.requests import Fetch
-from ..disk import Disk
-from ..request_errors import confined, failure_of
+from quorumlog.partitions.replica.request_errors import confined, failure_of
+from quorumlog.partitions.storage.disk import Disk
+from quorumlog.protocol.batch import KAFKA_FORMAT, Envelope, MissingExtra, as_native, format_of
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.limits import KIB, MAX_FETCH_BYTES
+from quorumlog.protocol.replies import Code, Failure, Fetched, Reply, Respond
+from quorumlog.protocol.requests import Fetch
 
 MAX_INLINE_BYTES = 32 * KIB  # before compression; more than this is not transcoded on the event loop
 

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from ...protocol.batch import Kind
-from ...protocol.columns import Columns
-from ...protocol.partitioner import partition_for_key
-from ...protocol.records import Record
-from ...protocol.text import printable_lines
-from ...protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
+from quorumlog.protocol.batch import Kind
+from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.partitioner import partition_for_key
+from quorumlog.protocol.records import Record
+from quorumlog.protocol.text import printable_lines
+from quorumlog.protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
 
 MAX_REASON_CHARACTERS = 1000
 _CALLS_AT_ONCE = 16  # of the validator, before heartbeats and other partitions get a turn

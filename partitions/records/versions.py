@@ -3,9 +3,9 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from ...protocol.errors import Unavailable
-from ..journal.key_index import short_key
-from ..state_machine import Proposal
+from quorumlog.partitions.replica.state_machine import Proposal
+from quorumlog.partitions.storage.key_index import short_key
+from quorumlog.protocol.errors import Unavailable
 
 MAX_RECENT_KEYS = 500_000
 

@@ -6,18 +6,19 @@ from functools import partial
 
 import trio
 
-from ...protocol.ids import PartitionId
-from ..disk import run_job
-from ..host import Host
-from ..journal import patches
-from ..journal.directory import SEGMENT_SUFFIX, StoredSnapshot
-from ..journal.errors import Forgotten
-from ..journal.frames import BadSector, Rot
-from ..journal.patches import Offer, Place, Wanted
-from ..journal.recovery import NeedsCopy
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.storage import patches
+from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX, StoredSnapshot
+from quorumlog.partitions.storage.disk import run_job
+from quorumlog.partitions.storage.errors import LostState
+from quorumlog.partitions.storage.frames import BadSector, Corruption
+from quorumlog.partitions.storage.patches import Place, RepairCopy, RepairRequest
+from quorumlog.partitions.storage.recovery import NeedsCopy
+from quorumlog.protocol.ids import PartitionId
+
 from .refetch import Lack, refetch
 
-_PATIENCE_TIMEOUTS = 10  # before the files are looked at again, or an acknowledged tail is given up
+_MAX_WAIT_TIMEOUTS = 10  # before the files are looked at again, or an acknowledged tail is given up
 _ROUNDS_PER_TIMEOUT = 4
 
 logger = logging.getLogger(__name__)
@@ -35,20 +36,20 @@ class ClosedRepair:
     async def run(self, timeout_s: float, stopping: trio.Event, report: Callable[[Lack], None]) -> Lack | None:
         """None if something was mended. Raises Forgotten if acknowledged entries cannot be had back."""
         clock, rot = self._host.clock, self._need.rot
-        give_up_at_s = clock.now() + _PATIENCE_TIMEOUTS * timeout_s
+        give_up_at_s = clock.now() + _MAX_WAIT_TIMEOUTS * timeout_s
         while (lack := await self._mend(rot)) is Lack.UNANSWERED and clock.now() < give_up_at_s:
             report(lack)
             with clock.move_on_after(timeout_s / _ROUNDS_PER_TIMEOUT):
                 await stopping.wait()
                 return lack
         if lack is None:
-            self._host.upkeep.counters.damage_repaired += 1
+            self._host.maintenance.counters.damage_repaired += 1
             logger.warning("repaired %s, where %s", self._label, *rot.args)
             await self._mend_what_follows(stopping)
         elif (
             not patches.is_snapshot(rot) and rot.index > self._need.mark.commit_index and not isinstance(rot, BadSector)
         ):
-            raise Forgotten(*rot.args)
+            raise LostState(*rot.args)
         return lack
 
     async def _mend_what_follows(self, stopping: trio.Event) -> None:
@@ -61,20 +62,20 @@ class ClosedRepair:
                 return
             found = await run_job(disk, partial(patches.check, directory, place, last_index))
             self._next = found if isinstance(found, Place) else None
-            if isinstance(found, Rot):
+            if isinstance(found, Corruption):
                 await self._mend(found)
 
-    async def _mend(self, rot: Rot) -> Lack | None:
+    async def _mend(self, rot: Corruption) -> Lack | None:
         if patches.is_snapshot(rot):
-            wanted = Wanted(None, rot.index)
+            wanted = RepairRequest(None, rot.index)
         elif rot.offset:
-            wanted = Wanted(Place.of(rot), max(rot.index, self._need.mark.last_index))
+            wanted = RepairRequest(Place.of(rot), max(rot.index, self._need.mark.last_index))
         else:
             await run_job(self._host.disk, partial(patches.mend_header, self._directory, rot.index))
             return None
-        return await refetch(self._host.upkeep.donors, self._partition, wanted, partial(self._use, rot))
+        return await refetch(self._host.maintenance.donors, self._partition, wanted, partial(self._use, rot))
 
-    async def _use(self, rot: Rot, offer: Offer) -> bool:
+    async def _use(self, rot: Corruption, offer: RepairCopy) -> bool:
         disk, directory = self._host.disk, self._directory
         if offer.snapshot and patches.is_snapshot(rot) and offer.snapshot.index == rot.index:
             # Only the snapshot at the log's start is ever asked for.

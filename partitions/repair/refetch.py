@@ -6,9 +6,9 @@ from enum import Enum
 
 import trio
 
-from ...protocol.ids import PartitionId
-from ..journal.patches import Offer, Wanted
-from ..upkeep import Donors
+from quorumlog.partitions.replica.maintenance import Donors
+from quorumlog.partitions.storage.patches import RepairCopy, RepairRequest
+from quorumlog.protocol.ids import PartitionId
 
 
 class Lack(Enum):
@@ -24,10 +24,10 @@ class Lack(Enum):
 
 
 async def refetch(
-    donors: Donors, partition: PartitionId, wanted: Wanted, use: Callable[[Offer], Awaitable[object]]
+    donors: Donors, partition: PartitionId, wanted: RepairRequest, use: Callable[[RepairCopy], Awaitable[object]]
 ) -> Lack | None:
     """Each offer goes to `use` as it arrives, until that returns something true."""
-    send, answers = trio.open_memory_channel[Offer | None](math.inf)
+    send, answers = trio.open_memory_channel[RepairCopy | None](math.inf)
     lack = Lack.NO_COPY
     for _ in range(donors.ask(partition, wanted, send.send_nowait)):
         if (offer := await answers.receive()) is None:

@@ -16,7 +16,7 @@ _NONSENSE = struct.error, UnicodeDecodeError  # a member can send anything
 _Held = tuple[str, tuple[int, ...]]  # a topic's name, and numbers of its partitions
 
 
-class _Reader:
+class _FieldReader:
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0
 
@@ -44,14 +44,14 @@ class _Reader:
 def assigned_partitions(data: bytes) -> Iterator[tuple[str, int]]:
     """Topics' names and partitions' numbers. A group's leader can send anything, so it ends where the sense does."""
     with suppress(*_NONSENSE):
-        (reader := _Reader(data)).number(_UINT16)
+        (reader := _FieldReader(data)).number(_UINT16)
         yield from ((name, number) for name, numbers in reader.held() for number in numbers)
 
 
 def share_within(data: bytes, shows: Callable[[str], bool]) -> bytes:
     """A share with only the topics that `shows` allows, and without its assignor's own data, which may name others."""
     try:
-        version = (reader := _Reader(data)).take(_UINT16.size)
+        version = (reader := _FieldReader(data)).take(_UINT16.size)
         return version + _pack_held(it for it in reader.held() if shows(it[0])) + _NULL
     except _NONSENSE:
         return b""
@@ -60,7 +60,7 @@ def share_within(data: bytes, shows: Callable[[str], bool]) -> bytes:
 def offer_within(data: bytes, shows: Callable[[str], bool], keep_user_data: bool) -> bytes:
     """The same for an offer. With `keep_user_data`, one that names no other topic is left as it is."""
     try:
-        version = (reader := _Reader(data)).number(_UINT16)
+        version = (reader := _FieldReader(data)).number(_UINT16)
         names = [reader.name() for _ in range(reader.number(_UINT32))]
         if (size := reader.take(_UINT32.size)) != _NULL:
             reader.take(int.from_bytes(size))

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from quorumlog import Client, Unavailable
-from quorumlog.protocol.handshake import ClientHello, encode_hello
-from tests.cluster.support import COMMAND, wait_until
+from quorumlog.net.handshake import ClientHello, encode_hello
 from tests.kafka.raw import Closed, Raw
+from tests.processes.support import COMMAND, wait_until
 
 from .network import Namespaces, isolated, run_isolated
 

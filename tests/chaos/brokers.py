@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from quorumlog.broker.local_cluster import _KEEPER
+from quorumlog.tools.local_cluster import _KEEPER
 
 COMMAND = [sys.executable, "-m", "quorumlog"]
 

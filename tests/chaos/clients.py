@@ -9,7 +9,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from quorumlog import AsyncClient, OutcomeUnknown, PositionConflict, QuorumlogError, Rejected, Unavailable
-from quorumlog.gateway.client.surroundings import REAL_SURROUNDINGS
+from quorumlog.client.surroundings import REAL_SURROUNDINGS
 from quorumlog.protocol.limits import KIB
 from quorumlog.protocol.partitioner import partition_for_key
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from quorumlog.broker.local_cluster import free_ports
+from quorumlog.tools.local_cluster import free_ports
 
 CLIENTS = 0  # stands for the clients' host where a broker's id is expected
 

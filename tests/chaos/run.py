@@ -14,7 +14,7 @@ from quorumlog.protocol.limits import MIB
 from .brokers import Brokers
 from .clients import PARTITIONS, TOPICS, Clients, read_contents
 from .rounds import ROUNDS
-from .world import PATIENCE_S, REPLICAS, Failure, World
+from .world import MAX_WAIT_S, REPLICAS, Failure, World
 
 _MAX_DISK_BYTES = 2048 * MIB
 
@@ -62,7 +62,7 @@ class Run:
                     await world.wait_for_progress()
                 await world.wait_until_healed()
                 world.clients.stopping = True
-                tasks.cancel_scope.relative_deadline = PATIENCE_S
+                tasks.cancel_scope.relative_deadline = MAX_WAIT_S
             if tasks.cancel_scope.cancelled_caught:
                 raise Failure("a client's call did not end by its deadline")
             async with world.connect() as log:

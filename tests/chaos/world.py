@@ -15,7 +15,7 @@ from . import damage
 from .brokers import COMMAND
 from .clients import PARTITIONS
 
-PATIENCE_S = 120  # spent only when the run fails, or the machine is very busy
+MAX_WAIT_S = 120  # spent only when the run fails, or the machine is very busy
 REPLICAS = 3
 
 
@@ -37,7 +37,7 @@ class World:
         self.counts[fault] += 1
         print(time.strftime("%H:%M:%S"), fault, detail, flush=True)
 
-    def connect(self, timeout_s=PATIENCE_S):
+    def connect(self, timeout_s=MAX_WAIT_S):
         return AsyncClient(self.brokers.address, timeout=timeout_s)
 
     async def _command(self, *arguments):
@@ -52,13 +52,13 @@ class World:
     async def wait(self, goal, obstacle):
         """Until `obstacle()` gives nothing."""
         last = "no answer"
-        with trio.move_on_after(PATIENCE_S):
+        with trio.move_on_after(MAX_WAIT_S):
             while True:
                 with suppress(Unavailable, OutcomeUnknown):
                     if not (last := await obstacle()):
                         return
                 await trio.sleep(0.2)
-        raise Failure(f"{goal} did not come about in {PATIENCE_S} s: {last}")
+        raise Failure(f"{goal} did not come about in {MAX_WAIT_S} s: {last}")
 
     async def wait_for_command(self, *arguments):
         """Run it again until it succeeds, as an operator would."""
@@ -73,7 +73,7 @@ class World:
 
     async def wait_for_exit(self, broker):
         async def status():
-            return broker.process.poll() != 0 and f"its status is {broker.process.returncode}"
+            return broker.process.poll() != 0 and f"its status is {broker.process.main.returncode}"
 
         await self.wait(f"a clean exit of broker {broker.id}", status)
 

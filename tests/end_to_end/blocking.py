@@ -9,10 +9,10 @@ from queue import SimpleQueue
 
 import outcome
 
-from quorumlog.broker.backup.archive import reading, writing
-from quorumlog.broker.backup.remote import Remote
-from quorumlog.broker.backup.restore import Restoration, choose
-from quorumlog.broker.backup.take import Backup
+from quorumlog.tools.backup.archive import reading, writing
+from quorumlog.tools.backup.remote import Remote
+from quorumlog.tools.backup.restore import Restoration, choose
+from quorumlog.tools.backup.take import Backup
 
 
 class _Client:

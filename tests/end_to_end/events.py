@@ -6,7 +6,7 @@ import trio
 
 from quorumlog import Rejected
 from quorumlog.protocol.requests import Rebalance
-from tests.broker.test_rescue import recover
+from tests.scenarios.test_forced_recovery import recover
 from tests.simulation.checks.violation import Violation
 from tests.simulation.faults.rollbacks import Copy
 from tests.simulation.faults.wipes import lose_disk

@@ -2,12 +2,12 @@
 
 import sys
 
-from quorumlog.broker.forced_recovery.epochs import Epochs
-from quorumlog.gateway.client import selection
-from quorumlog.gateway.client.groups.handout import Handout
-from quorumlog.gateway.client.groups.holdings import Holdings
-from quorumlog.partitions.dates import Dates
+from quorumlog.broker.admin.forced_recovery.epochs import Epochs
+from quorumlog.client.groups.handout import Handout
+from quorumlog.client.groups.holdings import Holdings
+from quorumlog.client.reading import selection
 from quorumlog.partitions.records.verdicts import Sifting
+from quorumlog.partitions.replica.dates import Dates
 from quorumlog.protocol.checkpoint import Checkpoint
 from tests.simulation.planted import Bug, main
 

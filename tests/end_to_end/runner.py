@@ -8,7 +8,7 @@ from random import Random
 import trio
 
 from quorumlog import ValidationResult
-from tests.failures.support import CALM
+from tests.scenarios.failures.support import CALM
 from tests.simulation.checks.violation import Violation
 from tests.simulation.cluster import Shape
 from tests.simulation.runner import run_shape
@@ -16,7 +16,7 @@ from tests.simulation.runner import run_shape
 from .events import EVENTS
 from .evidence import COPIES, INVOICES
 from .programs import PROGRAMS
-from .world import PATIENCE_S, World
+from .world import MAX_WAIT_S, World
 
 EVENTS_IN_A_RUN = 4
 
@@ -73,9 +73,9 @@ async def _play(scratch, cluster):
 
 async def _require_every_output(world):
     world.open = False
-    for _ in range(PATIENCE_S // 2):
+    for _ in range(MAX_WAIT_S // 2):
         await trio.sleep(2)
         unsent = bool(world.outbox) and "rows are left in the outbox"
         if not (missing := unsent or world.evidence.missing_outputs(await world.audit())):
             return
-    raise Violation("each input has its outputs", f"after {PATIENCE_S} s, {missing}")
+    raise Violation("each input has its outputs", f"after {MAX_WAIT_S} s, {missing}")

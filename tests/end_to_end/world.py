@@ -12,7 +12,7 @@ from tests.simulation.checks.violation import Violation
 from .evidence import INPUTS, TOPICS, Evidence
 from .programs import SESSION_TIMEOUT_S
 
-PATIENCE_S = 60
+MAX_WAIT_S = 60
 WEEK_MS = 7 * 86_400_000
 
 
@@ -48,7 +48,7 @@ class World:
         await trio.sleep(self.random.uniform(least_s, most_s))
 
     def operator(self):
-        return self.cluster.client(timeout=PATIENCE_S)
+        return self.cluster.client(timeout=MAX_WAIT_S)
 
     async def create_inputs(self, log):
         replicas = self.random.choice([None, None, 1])
@@ -107,14 +107,14 @@ class World:
         """Until `status --check` would pass, and no replica is on its way to another broker."""
         faults = "no answer"
         async with self.operator() as log:
-            with trio.move_on_after(PATIENCE_S):
+            with trio.move_on_after(MAX_WAIT_S):
                 while True:
                     await trio.sleep(0.5)
                     with suppress(Unavailable, OutcomeUnknown):
                         faults = [it.message for it in (await log.status()).problems if it.severity != "notice"]
                         if not faults and self._all_placed():
                             return
-        raise Violation("the cluster heals", f"after {PATIENCE_S} s, {faults}")
+        raise Violation("the cluster heals", f"after {MAX_WAIT_S} s, {faults}")
 
     def _all_placed(self):
         states = [machine.node and machine.node.catalog.state for machine in self.cluster.members]

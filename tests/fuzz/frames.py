@@ -8,11 +8,11 @@ import struct
 from fastcrc import crc32
 from msgspec.msgpack import Decoder, encode
 
-from quorumlog.broker.broker import Hello
 from quorumlog.broker.peers.wire import ACQUAINTANCES, FRAMES
+from quorumlog.broker.process.broker import Hello
+from quorumlog.net.framing import FrameReader, encode_frame
+from quorumlog.net.handshake import GREETINGS
 from quorumlog.protocol.errors import ProtocolError
-from quorumlog.protocol.framing import FrameReader, encode_frame
-from quorumlog.protocol.handshake import GREETINGS
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import ANSWERS
 from quorumlog.protocol.requests import CALLS

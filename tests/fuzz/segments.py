@@ -10,11 +10,11 @@ from random import Random
 from fastcrc import crc32
 from msgspec.msgpack import encode
 
-from quorumlog.partitions.journal.errors import StorageError
-from quorumlog.partitions.journal.file_cache import CachedFile, FileCache
-from quorumlog.partitions.journal.formats import SEGMENT
-from quorumlog.partitions.journal.segment import Segment
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, ConfigurationEntry, InitialEntry, Member
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.file_cache import CachedFile, FileCache
+from quorumlog.partitions.storage.formats import SEGMENT
+from quorumlog.partitions.storage.segment import Segment
 from quorumlog.protocol.limits import MIB
 from tests.simulation.disk import SimulatedDisk
 

@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from quorumlog import Unavailable
-from quorumlog.gateway import monitor as module
-from quorumlog.gateway.metrics import Metric
-from quorumlog.gateway.monitor import Monitor
+from quorumlog.gateway.monitoring import monitor as module
+from quorumlog.gateway.monitoring.metrics import Metric
+from quorumlog.gateway.monitoring.monitor import Monitor
 
 
 def watching(monitor, main):
@@ -47,7 +47,7 @@ def test_long_scrape_is_read_on_the_watched_loop_and_lets_it_run():
 
 
 def test_loop_that_hangs_is_unhealthy_and_logged(monkeypatch, caplog):
-    monkeypatch.setattr(module, "LOOP_PATIENCE_S", 0.15)
+    monkeypatch.setattr(module, "LOOP_MAX_WAIT_S", 0.15)
     monkeypatch.setattr(module, "_LOGGED_STALL_S", 0.04)
 
     def probe():
@@ -59,7 +59,7 @@ def test_loop_that_hangs_is_unhealthy_and_logged(monkeypatch, caplog):
         thread.start()
         thread.join()  # which is the hang
         await trio.sleep(0.01)
-        monkeypatch.setattr(module, "LOOP_PATIENCE_S", 90)
+        monkeypatch.setattr(module, "LOOP_MAX_WAIT_S", 90)
         await trio.to_thread.run_sync(trio.run, monitor.check_health)
 
     monitor = Monitor(lambda: None, list)

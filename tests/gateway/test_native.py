@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from quorumlog.gateway import native
+from quorumlog.gateway.native import connection as native
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import KIB, MAX_PACKED_BYTES
 from quorumlog.protocol.replies import Code, Span

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from quorumlog.gateway.rules import RULES
+from quorumlog.gateway.routing.rules import RULES
 from quorumlog.protocol.requests import Cancel, Request
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from quorumlog.broker.local_cluster import LocalCluster
+from quorumlog.tools.local_cluster import ProcessCluster
 
 from .probes import DIFFERENCES, answers
 from .programs import peers
@@ -30,7 +30,7 @@ def main():
     theirs = asyncio.run(kafkas_answers())
     lines = [f"{json.dumps(name)}: {json.dumps(answer)}" for name, answer in theirs.items()]
     SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    with LocalCluster(1, kafka=True) as cluster:
+    with ProcessCluster(1, kafka=True) as cluster:
         ours = answers(cluster.kafka_address)
     different = [name for name in theirs if ours[name] != theirs[name]]
     for name in different:

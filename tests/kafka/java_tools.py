@@ -1,8 +1,8 @@
 """`python -m tests.kafka.java_tools`: Kafka's own tools, with their default settings, against three of our brokers."""
 
 from benchmarks.peers import java_command
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import check_logs, connect, saved_positions, validated_cluster, values
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import check_logs, connect, saved_positions, validated_cluster, values
 
 from .programs import output_of, peers
 
@@ -27,7 +27,7 @@ def main():
         print(output, flush=True)
         return output
 
-    with LocalCluster(3, kafka=True) as cluster, connect(cluster.address) as log:
+    with ProcessCluster(3, kafka=True) as cluster, connect(cluster.address) as log:
         tool("topics --create --topic orders --partitions 2 --replication-factor 3 --config retention.ms=86400000")
         tool("topics --alter --topic orders --partitions 3")
         described = tool("topics --describe --topic orders")

@@ -2,7 +2,7 @@
 
 from kafka.record.memory_records import MemoryRecords
 
-from tests.cluster.support import wait_until
+from tests.processes.support import wait_until
 from tests.protocol.kafka_batches import CODECS, TIME_MS, batch, raw_batch, record
 
 from .raw import Closed, Raw, fetch_fields, frame, framed, header, produce_fields

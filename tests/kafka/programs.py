@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.peers import Peers
-from tests.cluster.support import PATIENCE_S
+from tests.processes.support import MAX_WAIT_S
 
 
 def peers():
@@ -17,6 +17,6 @@ def peers():
 
 
 def output_of(command, text=""):
-    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, timeout=PATIENCE_S)
+    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, timeout=MAX_WAIT_S)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

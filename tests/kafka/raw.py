@@ -7,7 +7,7 @@ import struct
 from quorumlog.gateway.kafka.wire import _build, _layout, api_key_of
 from quorumlog.protocol.addresses import Address
 
-PATIENCE_S = 60
+MAX_WAIT_S = 60
 
 
 class Closed(Exception):
@@ -41,7 +41,7 @@ class Raw:
     def __init__(self, address):
         self.address = address
         parsed = Address.parse(address)
-        self.socket = socket.create_connection((parsed.host, parsed.port), PATIENCE_S)
+        self.socket = socket.create_connection((parsed.host, parsed.port), MAX_WAIT_S)
         self._sent = 0
 
     def __enter__(self):

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from tests.cluster.support import values
+from tests.processes.support import values
 from tests.protocol.kafka_batches import CODECS, batch, bomb
 
 from .raw import Raw, fetch_fields, frame, framed, header, produce_fields

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from quorumlog import Event
-from tests.cluster.support import PATIENCE_S, new_name, saved_positions, values, wait_until
+from tests.processes.support import MAX_WAIT_S, new_name, saved_positions, values, wait_until
 
 from .programs import output_of
 
@@ -54,22 +54,22 @@ def test_confluent_kafka(cluster, client):
     with pytest.raises(KafkaException, match=r"INVALID_CONFIG.*does not compact"):
         admin.create_topics([NewTopic("compacted", config={"cleanup.policy": "compact"})])["compacted"].result()
     with pytest.raises(KafkaException, match="no transactions"):
-        Producer(settings | {"transactional.id": "t"}).init_transactions(PATIENCE_S)
+        Producer(settings | {"transactional.id": "t"}).init_transactions(MAX_WAIT_S)
 
     producer = Producer(settings)
     for n, value in enumerate(VALUES):
         producer.produce(topic, value, partition=n % 3, timestamp=TIME_MS + n)
-    assert producer.flush(PATIENCE_S) == 0
+    assert producer.flush(MAX_WAIT_S) == 0
     with Consumer(settings | {"group.id": group, "auto.offset.reset": "earliest"}) as consumer:
         consumer.subscribe([topic])
-        assert sorted(it.value() for it in consumer.consume(30, PATIENCE_S)) == VALUES
+        assert sorted(it.value() for it in consumer.consume(30, MAX_WAIT_S)) == VALUES
         consumer.commit(asynchronous=False)
         check_committed(client, group, topic)
         [member] = admin.describe_consumer_groups([group])[group].result().members
         assert len(member.assignment.topic_partitions) == 3
         [found] = consumer.offsets_for_times([TopicPartition(topic, 1, TIME_MS + 5)])
         consumer.seek(found)
-        assert consumer.poll(PATIENCE_S).value() == VALUES[7]
+        assert consumer.poll(MAX_WAIT_S).value() == VALUES[7]
     assert [it.group_id for it in admin.list_consumer_groups().result().valid].count(group) == 1
     wanted = ConsumerGroupTopicPartitions(group, [TopicPartition(topic, n, 4) for n in range(3)])
     admin.alter_consumer_group_offsets([wanted])[group].result()
@@ -88,7 +88,7 @@ def test_kafka_python(cluster, client):
         assert admin.list_topics() == [topic]
         with KafkaProducer(**settings) as producer:
             sent = [producer.send(topic, v, partition=n % 3, timestamp_ms=TIME_MS + n) for n, v in enumerate(VALUES)]
-            assert [it.get(PATIENCE_S).offset for it in sent] == [n // 3 for n in range(30)]
+            assert [it.get(MAX_WAIT_S).offset for it in sent] == [n // 3 for n in range(30)]
         with KafkaConsumer(topic, group_id=group, auto_offset_reset="earliest", **settings) as consumer:
             assert sorted(next(consumer).value for _ in VALUES) == VALUES
             consumer.commit()
@@ -111,7 +111,7 @@ def test_aiokafka(cluster, client):
     settings, topic, group = {"bootstrap_servers": cluster.kafka_address.split(",")}, new_name(), "aiokafka"
 
     async def main():
-        async with asyncio.timeout(PATIENCE_S), AsyncExitStack() as stack:
+        async with asyncio.timeout(MAX_WAIT_S), AsyncExitStack() as stack:
             admin = AIOKafkaAdminClient(**settings)
             stack.push_async_callback(admin.close)
             await admin.start()
@@ -153,7 +153,7 @@ def test_each_protocol_reads_what_the_other_wrote(cluster, client, topic):
     assert [Event(it.value, it.key, list(it.headers), it.timestamp) for it in client.read(topic)] == written
     with Consumer(settings | {"group.id": "unused", "check.crcs": True}) as consumer:
         consumer.assign([TopicPartition(topic, 0, 0)])
-        read = consumer.consume(len(written), PATIENCE_S)
+        read = consumer.consume(len(written), MAX_WAIT_S)
     assert [Event(it.value(), it.key(), it.headers() or [], it.timestamp()[1]) for it in read] == written
     assert [it.offset() for it in read] == list(range(len(written)))
 
@@ -174,12 +174,12 @@ def test_producer_that_a_partition_does_not_know_goes_on_in_order(cluster, clien
     sent = [b"%050d" % n for n in range(30)]
     try:
         send(topic, b"before")
-        producer.flush(PATIENCE_S)
+        producer.flush(MAX_WAIT_S)
         client.delete_topic(topic)
         client.create_topic(topic)
         for value in sent:
             send(topic, value)
-        producer.flush(PATIENCE_S)
+        producer.flush(MAX_WAIT_S)
     finally:
         producer.close()
     assert values(client, topic) == sent

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from quorumlog.broker.local_cluster import free_ports
-from tests.cluster.support import PATIENCE_S, connect, started, values, wait_until
+from quorumlog.tools.local_cluster import free_ports
+from tests.processes.support import MAX_WAIT_S, connect, started, values, wait_until
 
 from .programs import output_of
 from .raw import Raw
@@ -45,7 +45,7 @@ def test_each_client_makes_a_topic_on_first_use(dev, deleted):
     with Producer({"bootstrap.servers": servers}) as producer:
         producer.produce("confluent", b"a")
     with KafkaProducer(bootstrap_servers=servers) as producer:
-        producer.send("kafka-python", b"a").get(PATIENCE_S)
+        producer.send("kafka-python", b"a").get(MAX_WAIT_S)
     asyncio.run(by_aiokafka())
     assert [values(client, topic) for topic in ("kcat", "confluent", "kafka-python", "aiokafka")] == [[b"a"]] * 4
 

@@ -6,17 +6,17 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from quorumlog.broker.local_cluster import LocalCluster
-from quorumlog.gateway.client.connection import receive
+from quorumlog.net.connection import receive
+from quorumlog.net.framing import encode_frame
 from quorumlog.protocol.batch import NO_PRODUCER, pack_batch
 from quorumlog.protocol.columns import Columns
-from quorumlog.protocol.framing import encode_frame
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import MAX_BATCH_RECORDS
 from quorumlog.protocol.replies import ANSWERS, Appended, Pulse
 from quorumlog.protocol.requests import Append, Call
-from tests.cluster.support import check_logs, connect, wait_until
-from tests.cluster.test_overload import connection_to, elections_won, level_terms
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import check_logs, connect, wait_until
+from tests.processes.test_overload import connection_to, elections_won, level_terms
 from tests.protocol.kafka_batches import raw_batch, record
 
 from .raw import Raw, produce_fields
@@ -24,7 +24,7 @@ from .raw import Raw, produce_fields
 pytestmark = pytest.mark.thorough
 
 PARTITIONS = 32  # each has a connection of its own, and every other one goes through a follower
-FLOOD_PATIENCE_S = 150  # any one answer may come after all the others
+FLOOD_MAX_WAIT_S = 150  # any one answer may come after all the others
 VALUE, HEADERS = bytes(80), [(b"hh", b"vv")] * 4
 
 
@@ -34,7 +34,7 @@ def flood_as_kafka(cluster, topic):
     with ExitStack() as stack:
         connections = [stack.enter_context(Raw(cluster.kafka_address_of(1 + n % 2))) for n in range(PARTITIONS)]
         for it in connections:
-            it.socket.settimeout(FLOOD_PATIENCE_S)
+            it.socket.settimeout(FLOOD_MAX_WAIT_S)
         waits = [it.send("Produce", 8, **produce_fields(topic.name, data, n)) for n, it in enumerate(connections)]
         return [it for wait in waits if (it := wait().responses[0].partition_responses[0]).error_code]
 
@@ -54,7 +54,7 @@ def flood_natively(cluster, topic):
 
     async def main():
         send_at_s = trio.current_time() + 1  # so that most have connected, and send together
-        with trio.fail_after(FLOOD_PATIENCE_S):
+        with trio.fail_after(FLOOD_MAX_WAIT_S):
             async with trio.open_nursery() as tasks:
                 for number in range(PARTITIONS):
                     tasks.start_soon(append, number, send_at_s)
@@ -67,7 +67,7 @@ def flood_natively(cluster, topic):
 def test_flood_of_the_costliest_batches_causes_no_election(flood):
     """The timeout is ten times what one batch takes on an idle machine, and far less than all of them take in a row."""
     with (
-        LocalCluster(
+        ProcessCluster(
             3, kafka=True, settings=lambda n: {"election_timeout_ms": 3000, "priority": int(n == 1)}
         ) as cluster,
         connect(cluster.address) as client,

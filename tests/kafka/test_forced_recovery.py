@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from quorumlog.broker.backup.remote import Remote
-from quorumlog.broker.local_cluster import LocalCluster
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.replies import Done
 from quorumlog.protocol.requests import MoveReplicas
-from tests.cluster.support import call, connect, wait_until
-from tests.cluster.web import Web, records_path
+from quorumlog.tools.backup.remote import Remote
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import call, connect, wait_until
+from tests.processes.web import Web, records_path
 
 LOST, NEW = [b"lost0", b"lost1"], [b"new0", b"new1", b"new2"]
 
@@ -38,7 +38,7 @@ def test_kafka_consumers_exports_and_pages_skip_nothing(tmp_path):
         consumer.subscribe(["t"])
         return closing(consumer)
 
-    with LocalCluster(3, http=True, kafka=True) as cluster, connect(server := cluster.address_of(1)) as log:
+    with ProcessCluster(3, http=True, kafka=True) as cluster, connect(server := cluster.address_of(1)) as log:
         Remote(log).ask(MoveReplicas(PartitionId(log.create_topic("t", replicas=1).id, 0), [3]), Done)
         log.append_batch("t", LOST)
         call("export", "t", tmp_path / "t.db", server=server)

@@ -10,16 +10,16 @@ import trio.testing
 from msgspec.structs import replace
 
 from quorumlog.gateway.kafka.connection import KafkaConnection
-from quorumlog.gateway.kafka.errors import Error
-from quorumlog.gateway.kafka.session import Service, Session
+from quorumlog.gateway.kafka.errors import KafkaError
+from quorumlog.gateway.kafka.session import KafkaService, KafkaSession
 from quorumlog.gateway.kafka.wire import _build, _layout, encode_response
-from quorumlog.partitions.budget import Budget
 from quorumlog.protocol.batch import FOLLOWS_FLAG, Envelope, Kind
 from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import Appended, Code, Failure, Fetched, Routes, Span
 from quorumlog.protocol.requests import Append, Fetch, Locate, Positions
+from quorumlog.runtime.budget import Budget
 from tests.protocol.kafka_batches import batch
 
 from .raw import fetch_fields, frame, framed, produce_fields
@@ -40,7 +40,7 @@ class Rig:
         self._sent = trio.testing.MemoryReceiveStream()
         clock = SimpleNamespace(now=trio.current_time, move_on_after=trio.move_on_after, sleep=trio.sleep)
         limits = SimpleNamespace(budget=self.budget, admission=SimpleNamespace(enter=lambda: None))
-        session = Session(Service(1, None, None, limits, clock, Random(1)))
+        session = KafkaSession(KafkaService(1, None, None, limits, clock, Random(1)))
         session.admit(self)
         self.connection = KafkaConnection(SimpleNamespace(receive=self._sent.receive_some, send=self._take), session)
 
@@ -139,12 +139,12 @@ async def test_consumer_is_told_of_records_that_every_replica_has_lost(rig):
         return part.error_code, len(part.records) // len(batch(b"a"))
 
     rig.stored = [at(0), at(1), at(2)]
-    assert await fetched(1, Failure(Code.DAMAGED, "no good copy")) == (Error.CORRUPT_MESSAGE, 0)
-    assert await fetched(1, Fetched([], 0, 3)) == (Error.CORRUPT_MESSAGE, 0)
-    assert await fetched(1, Fetched([at(2)], 0, 3)) == (Error.CORRUPT_MESSAGE, 0)
-    assert await fetched(0, Fetched([at(0), at(2)], 0, 3)) == (Error.NONE, 1)
-    assert await fetched(1, Fetched([], 0, 1)) == (Error.NOT_LEADER_OR_FOLLOWER, 0)
-    assert await fetched(1, Fetched([], 2, 3)) == (Error.OFFSET_OUT_OF_RANGE, 0)
+    assert await fetched(1, Failure(Code.DAMAGED, "no good copy")) == (KafkaError.CORRUPT_MESSAGE, 0)
+    assert await fetched(1, Fetched([], 0, 3)) == (KafkaError.CORRUPT_MESSAGE, 0)
+    assert await fetched(1, Fetched([at(2)], 0, 3)) == (KafkaError.CORRUPT_MESSAGE, 0)
+    assert await fetched(0, Fetched([at(0), at(2)], 0, 3)) == (KafkaError.NONE, 1)
+    assert await fetched(1, Fetched([], 0, 1)) == (KafkaError.NOT_LEADER_OR_FOLLOWER, 0)
+    assert await fetched(1, Fetched([], 2, 3)) == (KafkaError.OFFSET_OUT_OF_RANGE, 0)
 
 
 @scripted

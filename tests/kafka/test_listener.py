@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from quorumlog.broker.local_cluster import LocalCluster, free_ports
-from tests.cluster.support import call, check_logs, connect, failure, new_name, values, wait_until
+from quorumlog.tools.local_cluster import ProcessCluster, free_ports
+from tests.processes.support import call, check_logs, connect, failure, new_name, values, wait_until
 from tests.protocol.kafka_batches import batch, raw_batch, record
 
 from .raw import Raw, fetch_fields, frame, produce_fields
@@ -33,7 +33,7 @@ def test_missing_extra_is_named(tmp_path):
 
 def test_advertised_address_connection_limit_and_memory_budget():
     settings = {"kafka_advertise": "front.example:9092", "max_connections": 12, "memory_budget_mib": 512}
-    with LocalCluster(1, kafka=True, settings=settings) as cluster:
+    with ProcessCluster(1, kafka=True, settings=settings) as cluster:
         with Raw(cluster.kafka_address) as kafka:
             [broker] = kafka.call("Metadata", 8, topics=[]).brokers
             assert (broker.host, broker.port) == ("front.example", 9092)
@@ -92,7 +92,7 @@ def test_export_backup_and_restore_keep_kafkas_batches(cluster, client, topic, t
     with closing(sqlite3.connect(tmp_path / "out.db")) as database:
         assert database.execute(f'select position, key from "{topic}"').fetchall() == [(0, "k"), (1, None)]
     call("backup", tmp_path / "backup", server=cluster.address)
-    with LocalCluster(3, kafka=True) as other, connect(other.address) as restored:
+    with ProcessCluster(3, kafka=True) as other, connect(other.address) as restored:
         call("restore", tmp_path / "backup", server=other.address)
         assert list(restored.read(topic)) == list(client.read(topic)) and values(restored, topic) == [b"a", b"b"]
         with Raw(other.kafka_address_of(1)) as kafka:

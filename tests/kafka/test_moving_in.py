@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from quorumlog import Rejected
-from tests.cluster.support import PATIENCE_S, call, new_name, saved_positions, values, wait_until
+from tests.processes.support import MAX_WAIT_S, call, new_name, saved_positions, values, wait_until
 
 pytestmark = pytest.mark.thorough
 
@@ -31,7 +31,7 @@ def next_record(consumer):
 def test_pattern_finds_a_later_topic_and_its_later_partitions(cluster, client):
     topic = new_name()
     with subscribed(cluster, topic, f"^{topic}-.*") as consumer:
-        assert consumer.poll(PATIENCE_S).error().name() == "UNKNOWN_TOPIC_OR_PART"
+        assert consumer.poll(MAX_WAIT_S).error().name() == "UNKNOWN_TOPIC_OR_PART"
         client.create_topic(f"{topic}-a")
         client.append(f"{topic}-a", b"first")
         assert next_record(consumer) == (0, 0, b"first")

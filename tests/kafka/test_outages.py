@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.support import PATIENCE_S, new_name, saved_positions, values, wait_until
+from tests.processes.support import MAX_WAIT_S, new_name, saved_positions, values, wait_until
 
 from .raw import Raw
 
@@ -38,7 +38,7 @@ def test_idempotent_producer_loses_doubles_and_reorders_nothing_through_leader_k
                 producer.poll(0.01)
             cluster.kill(leader)
             send(500)
-            assert producer.flush(PATIENCE_S) == 0
+            assert producer.flush(MAX_WAIT_S) == 0
             cluster.start(leader)
     assert outcomes == list(range(len(sent)))
     assert values(client, topic) == sent

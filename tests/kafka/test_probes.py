@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import check_logs
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import check_logs
 
 from .differential import SAVED
 from .probes import DIFFERENCES, answers
 
 
 def test_answers_are_kafkas_or_documented():
-    with LocalCluster(1, kafka=True) as cluster:
+    with ProcessCluster(1, kafka=True) as cluster:
         ours = answers(cluster.kafka_address)
         check_logs(cluster)
     theirs = json.loads(SAVED.read_text())

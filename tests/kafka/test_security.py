@@ -4,8 +4,8 @@ import pytest
 import trustme
 
 from quorumlog import Client
-from quorumlog.broker.local_cluster import LocalCluster, free_ports
-from tests.cluster.support import PATIENCE_S, check_logs, started, values, wait_until
+from quorumlog.tools.local_cluster import ProcessCluster, free_ports
+from tests.processes.support import MAX_WAIT_S, check_logs, started, values, wait_until
 from tests.protocol.kafka_batches import batch
 from tests.security.keys import SECRETS, TOKENS, WRONG, Keys
 
@@ -14,7 +14,7 @@ from .raw import Raw, frame
 pytestmark = pytest.mark.thorough
 
 
-class SecureCluster(LocalCluster):
+class SecureCluster(ProcessCluster):
     """Only broker 1 has a listener, and broker 2 leads, so every record is forwarded."""
 
     def __init__(self, keys):
@@ -30,7 +30,7 @@ class SecureCluster(LocalCluster):
 @pytest.fixture(scope="module")
 def secure(tmp_path_factory):
     with SecureCluster(Keys(tmp_path_factory.mktemp("keys"), ["127.0.0.1"])) as cluster:
-        with cluster._probe_client(cluster.address, PATIENCE_S) as cluster.root:
+        with cluster._probe_client(cluster.address, MAX_WAIT_S) as cluster.root:
             for topic in ("orders", "payroll"):
                 cluster.root.create_topic(topic)
             wait_until(lambda: cluster.leader("orders") == 2)
@@ -74,7 +74,7 @@ def delivery_error(settings, topic, value):
     outcomes = []
     with Producer(settings | {"enable.idempotence": True}) as producer:
         producer.produce(topic, value, on_delivery=lambda error, _: outcomes.append(error))
-        producer.flush(PATIENCE_S)
+        producer.flush(MAX_WAIT_S)
     return outcomes[0]
 
 
@@ -88,12 +88,12 @@ def test_token_gives_its_rights_and_no_others(secure, listener, settings):
     assert values(secure.root, "payroll") == [] and b"forbidden" not in values(secure.root, "orders")
     with Consumer(settings("reader") | {"group.id": f"billing {listener}", "auto.offset.reset": "earliest"}) as member:
         member.subscribe(["orders"])
-        assert member.poll(PATIENCE_S).value() == values(secure.root, "orders")[0]
+        assert member.poll(MAX_WAIT_S).value() == values(secure.root, "orders")[0]
     with Consumer(settings("reader") | {"group.id": "other", "log_level": 0}) as member:
         member.subscribe(["orders"])
-        assert member.poll(PATIENCE_S).error().name() == "GROUP_AUTHORIZATION_FAILED"
+        assert member.poll(MAX_WAIT_S).error().name() == "GROUP_AUTHORIZATION_FAILED"
     admin = AdminClient(settings("writer"))
-    assert list(admin.list_topics(timeout=PATIENCE_S).topics) == ["orders"]
+    assert list(admin.list_topics(timeout=MAX_WAIT_S).topics) == ["orders"]
     refusal = admin.create_topics([NewTopic("new.one")])["new.one"].exception()
     assert "token writer has no admin right on topic new.one" in str(refusal)
 

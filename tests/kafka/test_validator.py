@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from quorumlog.protocol.partitioner import partition_for_key
-from tests.cluster.support import PATIENCE_S, validated_cluster, values
+from tests.processes.support import MAX_WAIT_S, validated_cluster, values
 
 from .programs import output_of
 
@@ -32,7 +32,7 @@ def test_idempotent_producer_of_librdkafka_hears_each_verdict_and_goes_on(cluste
     with Producer(settings) as producer:
         for value in (b"error first", b"a", b"error", b"skip", b"b"):
             producer.produce(topic, value)
-            producer.flush(PATIENCE_S)
+            producer.flush(MAX_WAIT_S)
     assert outcomes == ["INVALID_RECORD", 0, "INVALID_RECORD", None, 1]
     assert values(client, topic) == [b"a", b"b"]
 
@@ -44,7 +44,7 @@ def acknowledged_to_kafka_python(servers, topic, idempotent):
     with KafkaProducer(bootstrap_servers=servers, enable_idempotence=idempotent) as producer:
         for value in SENT:
             try:
-                producer.send(topic, value).get(PATIENCE_S)
+                producer.send(topic, value).get(MAX_WAIT_S)
             except KafkaError:
                 continue
             yield value
@@ -93,7 +93,7 @@ def offsets_of_librdkafka(servers, topic, sent, **more):
     with Producer(settings | more) as producer:
         for value in sent:
             producer.produce(topic, value)
-        assert producer.flush(PATIENCE_S) == 0
+        assert producer.flush(MAX_WAIT_S) == 0
     return [offsets[value] for value in sent]
 
 
@@ -101,7 +101,7 @@ def offsets_of_kafka_python(servers, topic, sent):
     from kafka import KafkaProducer
 
     with KafkaProducer(bootstrap_servers=servers, linger_ms=100) as producer:
-        return [future.get(PATIENCE_S).offset for future in [producer.send(topic, value) for value in sent]]
+        return [future.get(MAX_WAIT_S).offset for future in [producer.send(topic, value) for value in sent]]
 
 
 def offsets_of_aiokafka(servers, topic, sent):
@@ -135,7 +135,7 @@ def test_kcat_is_refused_keys_of_an_indexed_topic_until_it_takes_the_cure(cluste
     client.create_topic("carts", partitions=4, index_keys=True)
     command = ["kcat", "-b", cluster.kafka_address, "-P", "-t", "carts", "-K", ":"]
     text = "".join(f"cart-{n}:added\n" for n in range(100))
-    refused = subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE_S)
+    refused = subprocess.run(command, input=text, capture_output=True, text=True, timeout=MAX_WAIT_S)
     assert refused.returncode != 0
     assert all(it.partition == partition_for_key(it.key, 4) for it in client.read("carts"))
     output_of([*command, "-X", "partitioner=murmur2_random"], text)

@@ -6,14 +6,14 @@ import pytest
 from msgpack import packb
 
 from quorumlog import BrokerStatus, ClusterStatus, PartitionStatus, Record, Topic
+from quorumlog.net.framing import FrameReader, encode_frame
+from quorumlog.net.handshake import ClientHello, Unwelcome, Welcome, encode_hello
 from quorumlog.protocol import replies, requests, restoring
 from quorumlog.protocol.batch import MERGED_FLAG, Codec, Envelope, Kind, Options, options_of, pack_batch, read_batch
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.epochs import Cut
-from quorumlog.protocol.framing import FrameReader, encode_frame
 from quorumlog.protocol.groups import GroupView, Lineage, MemberView, Offer, Phase, SavedPosition, Share
-from quorumlog.protocol.handshake import ClientHello, Unwelcome, Welcome, encode_hello
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.membership import Loss, Move
 from quorumlog.protocol.replies import ANSWERS, Answer, Code

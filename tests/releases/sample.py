@@ -12,10 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quorumlog import Event, PositionConflict, Rejected
-from quorumlog.broker.local_cluster import LocalCluster
 from quorumlog.protocol.ids import CATALOG, GROUPS
-from tests.cluster.support import connect, run, wait_until, wait_until_settled
+from quorumlog.tools.local_cluster import ProcessCluster
 from tests.kafka.raw import Raw
+from tests.processes.support import connect, run, wait_until, wait_until_settled
 from tests.protocol.kafka_batches import CODECS, raw_batch, record
 
 FOLDER = Path(__file__).parent
@@ -101,7 +101,7 @@ def compact_system_partitions(cluster, client):
 
 
 def write(root):
-    with LocalCluster(3, data=root, kafka=True) as cluster, connect(cluster.address) as client:
+    with ProcessCluster(3, data=root, kafka=True) as cluster, connect(cluster.address) as client:
         fill(cluster, client, "old")
         compact_system_partitions(cluster, client)
         fill(cluster, client, "new")

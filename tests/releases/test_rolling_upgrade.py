@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from quorumlog import QuorumlogError
-from quorumlog.broker.local_cluster import LocalCluster
 from quorumlog.protocol.features import FEATURES
-from tests.cluster.support import connect, run, values, wait_until
-from tests.cluster.web import Web, free_addresses, records_path, serving_http
+from quorumlog.tools.local_cluster import ProcessCluster
 from tests.kafka.raw import Raw
+from tests.processes.support import connect, run, values, wait_until
+from tests.processes.web import Web, free_addresses, records_path, serving_http
 from tests.protocol.kafka_batches import raw_batch, record
 
 pytestmark = [pytest.mark.thorough, pytest.mark.timeout(600)]
@@ -91,7 +91,7 @@ def check_other_listeners(cluster, client, serials):
 def test_upgrade_under_load_loses_nothing(release, order, tmp_path):
     with contextlib.ExitStack() as stack:
         with as_version(release):
-            cluster = stack.enter_context(LocalCluster(3, http=True, kafka=True))
+            cluster = stack.enter_context(ProcessCluster(3, http=True, kafka=True))
             gateway, http = free_addresses(2)
             log = stack.enter_context((tmp_path / "gateway.log").open("w"))
             process, _ = stack.enter_context(serving_http("gateway", gateway, http, "--server", cluster.address))
@@ -138,7 +138,7 @@ def test_upgrade_under_load_loses_nothing(release, order, tmp_path):
 
 def test_broker_can_go_back_until_all_are_upgraded_and_is_then_refused_by_name(release):
     with as_version(release):
-        cluster = LocalCluster(3).__enter__()
+        cluster = ProcessCluster(3).__enter__()
     with contextlib.ExitStack() as stack:
         stack.push(cluster)
         client = stack.enter_context(connect(cluster.address))

@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 import pytest
 
-from quorumlog.broker.cli.status import faults_of
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import call, check_logs, connect, values, wait_until
+from quorumlog.cli.status import faults_of
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import call, check_logs, connect, values, wait_until
 
 from .sample import FOLDER, LAST_SEQUENCE, contents_of
 
@@ -39,7 +39,7 @@ def test_a_release_has_a_sample():
 
 
 def test_data_directories_open_whole(sample):
-    with LocalCluster(3, data=sample) as cluster, connect(cluster.address) as client:
+    with ProcessCluster(3, data=sample) as cluster, connect(cluster.address) as client:
         wait_until(lambda: not faults_of(client.status()))
         check_whole(client, sample)
         check_logs(cluster)
@@ -48,6 +48,6 @@ def test_data_directories_open_whole(sample):
 
 @pytest.mark.thorough
 def test_backup_restores_whole(sample):
-    with LocalCluster(3) as cluster, connect(cluster.address) as client:
+    with ProcessCluster(3) as cluster, connect(cluster.address) as client:
         call("restore", sample / "backup", server=cluster.address)
         check_whole(client, sample)

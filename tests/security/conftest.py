@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from quorumlog.broker.broker import Broker
+from quorumlog.broker.process.broker import Broker
 from tests.simulation import machine
 
 from .keys import SECRETS

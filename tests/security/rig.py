@@ -7,16 +7,16 @@ import trio
 
 from quorumlog import AsyncClient
 from quorumlog.broker.peers.proof import PeerNetwork
+from quorumlog.client.surroundings import Surroundings
 from quorumlog.config.certificates import trusting
 from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.settings import Settings
-from quorumlog.gateway.admission import Limits
-from quorumlog.gateway.client.connection import Connection
-from quorumlog.gateway.client.surroundings import Surroundings
-from quorumlog.gateway.client.tls import connect_tls
-from quorumlog.gateway.standalone import StandaloneGateway
-from quorumlog.partitions.clock import Clock
-from quorumlog.protocol.handshake import ClientHello
+from quorumlog.gateway.native.standalone import StandaloneGateway
+from quorumlog.gateway.routing.admission import Limits
+from quorumlog.net.connection import Connection
+from quorumlog.net.handshake import ClientHello
+from quorumlog.net.tls import connect_tls
+from quorumlog.runtime.clock import Clock
 from tests.simulation.network import Port, address_of
 from tests.simulation.process import EPOCH_MS, Process
 

@@ -8,15 +8,15 @@ import pytest
 import trio
 
 from quorumlog import AsyncClient, Client, Unavailable
-from quorumlog.broker.securing import as_client
+from quorumlog.broker.process.securing import as_client
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.settings import GatewaySettings
-from quorumlog.gateway.admission import Limits
-from quorumlog.gateway.client import sockets
 from quorumlog.gateway.http.clients import Clients
-from quorumlog.gateway.standalone import StandaloneGateway
-from quorumlog.partitions.clock import Clock
-from tests.cluster.support import call, failure
+from quorumlog.gateway.native.standalone import StandaloneGateway
+from quorumlog.gateway.routing.admission import Limits
+from quorumlog.net import sockets
+from quorumlog.runtime.clock import Clock
+from tests.processes.support import call, failure
 from tests.simulation.cluster import simulated
 from tests.simulation.network import Port
 from tests.simulation.process import Process

@@ -8,13 +8,13 @@ import pytest
 import trustme
 
 from quorumlog import AsyncClient, QuorumlogError
-from quorumlog.broker.securing import as_client
+from quorumlog.broker.process.securing import as_client
 from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.grants import Grant, Right
 from quorumlog.config.loader import SettingsError, load_gateway_settings, load_settings
 from quorumlog.config.settings import Settings
 from quorumlog.config.tokens import load_keyring
-from tests.cluster.support import call, failure
+from tests.processes.support import call, failure
 
 from .keys import PEER_SECRET, RIGHTS, TOKENS, Keys, token_file
 from .rig import HOSTS, credentials_of

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import trio
 
 from quorumlog.gateway.kafka.commits import offset_commit, offset_fetch
-from quorumlog.gateway.kafka.errors import Error
-from quorumlog.gateway.kafka.session import Service, Session
+from quorumlog.gateway.kafka.errors import KafkaError
+from quorumlog.gateway.kafka.session import KafkaService, KafkaSession
 from quorumlog.gateway.kafka.wire import RequestReader
-from quorumlog.partitions.budget import Budget
 from quorumlog.protocol.limits import MIB
+from quorumlog.runtime.budget import Budget
 from tests.kafka.raw import frame
 from tests.simulation.cluster import simulated
 
@@ -32,7 +32,7 @@ async def kafka_at(cluster, rig, token, via):
         return (await call(offset_commit, "OffsetCommit", 7, topics=wanted))["topics"][0]["partitions"][0]["error_code"]
 
     clock = SimpleNamespace(now=trio.current_time, sleep=trio.sleep)
-    session = Session(Service(via, None, None, SimpleNamespace(budget=Budget(512 * MIB)), clock, None))
+    session = KafkaSession(KafkaService(via, None, None, SimpleNamespace(budget=Budget(512 * MIB)), clock, None))
     async with rig.asking(cluster, token, via) as session._call:
         yield SimpleNamespace(fetch=fetch, commit=commit)
 
@@ -41,14 +41,14 @@ async def kafka_at(cluster, rig, token, via):
 async def test_no_failure_looks_like_a_group_without_offsets(cluster, rig):
     await rig.entrance(cluster, "leader")
     async with kafka_at(cluster, rig, "reader", 1) as kafka:
-        assert await kafka.fetch("payroll") == (Error.NONE, [(-1, Error.TOPIC_AUTHORIZATION_FAILED)])
-        assert await kafka.commit("orders", 1) is Error.NONE
-        assert await kafka.fetch("orders") == await kafka.fetch() == (Error.NONE, [(1, Error.NONE)])
+        assert await kafka.fetch("payroll") == (KafkaError.NONE, [(-1, KafkaError.TOPIC_AUTHORIZATION_FAILED)])
+        assert await kafka.commit("orders", 1) is KafkaError.NONE
+        assert await kafka.fetch("orders") == await kafka.fetch() == (KafkaError.NONE, [(1, KafkaError.NONE)])
         cluster[2].kill()
         cluster[3].kill()
-        loading = Error.COORDINATOR_LOAD_IN_PROGRESS
+        loading = KafkaError.COORDINATOR_LOAD_IN_PROGRESS
         assert await kafka.fetch("orders") == await kafka.fetch() == (loading, [(-1, loading)])
-        assert await kafka.commit("orders", -2) is Error.COORDINATOR_NOT_AVAILABLE
+        assert await kafka.commit("orders", -2) is KafkaError.COORDINATOR_NOT_AVAILABLE
 
 
 @simulated()
@@ -56,6 +56,6 @@ async def test_commit_of_earliest_or_latest_resets_the_group(cluster, rig):
     await rig.entrance(cluster, "leader")
     async with kafka_at(cluster, rig, "reader", 1) as kafka:
         for offset, position in ((-1, 1), (-2, 0)):
-            assert await kafka.commit("orders", offset) is Error.NONE
-            assert await kafka.fetch("orders") == (Error.NONE, [(position, Error.NONE)])
-        assert await kafka.commit("orders", -3) is Error.OFFSET_OUT_OF_RANGE
+            assert await kafka.commit("orders", offset) is KafkaError.NONE
+            assert await kafka.fetch("orders") == (KafkaError.NONE, [(position, KafkaError.NONE)])
+        assert await kafka.commit("orders", -3) is KafkaError.OFFSET_OUT_OF_RANGE

@@ -13,11 +13,11 @@ from quorumlog.broker.peers import proof
 from quorumlog.broker.peers.wire import Introduction, PeerHello
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.tokens import parse_keyring
-from quorumlog.gateway.client.connection import Refused, greet, hear
-from quorumlog.gateway.greeting import Visitor
-from quorumlog.partitions.journal.metastore import Peer
-from quorumlog.protocol.framing import encode_frame
-from quorumlog.protocol.handshake import GREETINGS, ClientHello
+from quorumlog.gateway.native.greeting import IncomingConnection
+from quorumlog.net.connection import Refused, greet, hear
+from quorumlog.net.framing import encode_frame
+from quorumlog.net.handshake import GREETINGS, ClientHello
+from quorumlog.partitions.storage.metastore import Peer
 from quorumlog.protocol.limits import MIB
 from tests.simulation.cluster import simulated
 from tests.simulation.network import Port, address_of
@@ -79,17 +79,17 @@ async def test_broker_does_not_trust_a_listener_that_only_has_a_good_certificate
     port.listen()
 
     async def pose():
-        await (visitor := Visitor(await port.accept())).secure(identity.native)
-        challenge, onward = await visitor.read_hello(Decoder(proof.Challenge)), None
+        await (incoming := IncomingConnection(await port.accept())).secure(identity.native)
+        challenge, onward = await incoming.read_hello(Decoder(proof.Challenge)), None
         if trick == "relay":
             connect = rig.surroundings(cluster, "poser").connect
             onward, frames, challenge = await greet(connect, address_of(1), challenge, Decoder(proof.Challenge))
-        await visitor.stream.send(encode_frame(challenge))
-        answer = await hear(visitor.stream, visitor.frames, Decoder(proof.Proof))
+        await incoming.stream.send(encode_frame(challenge))
+        answer = await hear(incoming.stream, incoming.frames, Decoder(proof.Proof))
         if onward:
             await onward.send(encode_frame(answer))
             answer = await hear(onward, frames, Decoder())
-        await visitor.stream.send(encode_frame(answer))
+        await incoming.stream.send(encode_frame(answer))
 
     cluster.tasks.start_soon(pose)
     reason = await refusal_of(rig.dialler(cluster, rig.credentials[2]), ClientHello(forwarding=True), GATEWAY)

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from quorumlog.config.certificates import Identity
-from quorumlog.gateway.client.security import _context_of
-from quorumlog.gateway.client.tls import _explained
+from quorumlog.client.security import _context_of
+from quorumlog.config.certificates import TlsIdentity
+from quorumlog.net.tls import _explained
 
 pytestmark = pytest.mark.thorough
 
@@ -27,7 +27,7 @@ def identity(tmp_path, monkeypatch):
         subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
     monkeypatch.setattr(ssl, "create_default_context", strict_default)  # as it is on the newer Pythons
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    return lambda ca: Identity(tmp_path / "broker.pem", tmp_path / "broker.key", tmp_path / "ca.pem" if ca else None)
+    return lambda ca: TlsIdentity(tmp_path / "broker.pem", tmp_path / "broker.key", tmp_path / "ca.pem" if ca else None)
 
 
 @pytest.mark.parametrize("ca", [True, False], ids=["named", "the system's"])

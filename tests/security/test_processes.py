@@ -11,9 +11,9 @@ import pytest
 import trustme
 
 from quorumlog import AsyncClient, Client, Unauthenticated
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import PATIENCE_S, call, check_logs, failure, wait_until
-from tests.cluster.web import Web, free_addresses, next_record, records_path, serving_http
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import MAX_WAIT_S, call, check_logs, failure, wait_until
+from tests.processes.web import Web, free_addresses, next_record, records_path, serving_http
 
 from .keys import RIGHTS, SECRETS, TOKENS, WRONG, Keys, token_file
 
@@ -26,7 +26,7 @@ class SecureWeb(Web):
         self.context = ssl.create_default_context(cafile=ca)
 
     def connection(self):
-        return contextlib.closing(http.client.HTTPSConnection(*self.address, timeout=PATIENCE_S, context=self.context))
+        return contextlib.closing(http.client.HTTPSConnection(*self.address, timeout=MAX_WAIT_S, context=self.context))
 
     def fetch(self, path, headers=()):
         with self.connection() as connection:
@@ -39,7 +39,7 @@ def bearer(token):
     return {"Authorization": f"Bearer {TOKENS.get(token, token)}"}
 
 
-class SecureCluster(LocalCluster):
+class SecureCluster(ProcessCluster):
     def __init__(self, keys, settings=()):
         # A token in a broker's environment must not become that of HTTP's callers.
         secure = keys.tls | {"token_file": keys.tokens, "token": TOKENS["root"]}
@@ -47,7 +47,7 @@ class SecureCluster(LocalCluster):
         self.keys = keys
 
     def client(self, token="root", address=None):
-        return Client(address or self.address, timeout=PATIENCE_S, token=TOKENS[token], tls=self.keys.ca)
+        return Client(address or self.address, timeout=MAX_WAIT_S, token=TOKENS[token], tls=self.keys.ca)
 
     def _probe_client(self, address, timeout_s):
         return Client(address, timeout=timeout_s, token=TOKENS["root"], tls=self.keys.ca)
@@ -105,7 +105,7 @@ def test_large_records_cross_tls_both_ways_at_once(cluster, door, backend):
     values = [ssl.RAND_bytes(3 << 20) for _ in range(4)]
 
     async def main():
-        async with AsyncClient(door[0], timeout=PATIENCE_S, token=TOKENS["team"], tls=door[1].context) as client:
+        async with AsyncClient(door[0], timeout=MAX_WAIT_S, token=TOKENS["team"], tls=door[1].context) as client:
             await client.create_topic("team.large")
             async with client.producer("team.large") as producer:
                 following = client.read("team.large", follow=True, limit=len(values))

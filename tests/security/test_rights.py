@@ -204,7 +204,7 @@ async def test_gateway_keeps_nothing_of_refused_tokens_and_needs_none_to_be_read
         async with rig.client(cluster, f"{WRONG}{number}", via=GATEWAY) as stranger:
             with pytest.raises(Unauthenticated):
                 await stranger.topics()
-    assert list(gateway._bearers._bearers) == [None]
+    assert list(gateway._token_clients._token_clients) == [None]
     assert gateway.objection() is None
     for machine in cluster.machines:
         machine.kill()

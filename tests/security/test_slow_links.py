@@ -1,6 +1,6 @@
 """TLS and proofs add round trips to every dial, and each has an election timeout to itself."""
 
-from tests.failures.support import CALM
+from tests.scenarios.failures.support import CALM
 from tests.simulation.cluster import simulated
 
 

@@ -11,12 +11,12 @@ import trio
 from msgspec import Struct
 
 from quorumlog import AsyncClient
+from quorumlog.client.surroundings import Surroundings
 from quorumlog.config.settings import Settings
-from quorumlog.gateway.client.surroundings import Surroundings
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import CATALOG, PartitionId
+from tests.simulation.checks.referee import Referee
 
-from .checks.referee import Referee
 from .frames import sent_frames
 from .machine import Machine
 from .network import Network, Port, Weather, address_of

@@ -3,18 +3,17 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from quorumlog.partitions import request_errors
-from quorumlog.partitions.confinement import Confinement
 from quorumlog.partitions.repair.closed import ClosedRepair
-from quorumlog.partitions.repair.mender import Mender
-from quorumlog.partitions.supervisor import Supervisor
-
-from .checks.violation import Violation
+from quorumlog.partitions.repair.repairer import Repairer
+from quorumlog.partitions.replica import request_errors
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.runtime.confinement import Confinement
+from tests.simulation.checks.violation import Violation
 
 
 @contextmanager
 def watching_damage(cluster):
-    confirm, run = Mender._confirm, ClosedRepair.run
+    confirm, run = Repairer._confirm, ClosedRepair.run
 
     def found(host, rot, name):
         machine = host.clock.machine
@@ -24,9 +23,9 @@ def watching_damage(cluster):
                 raise Violation("a crash damages nothing", f"broker {machine.id}: {rot}")
             cluster.trace.count(name, machine.id)
 
-    def confirmed(mender, case):
-        found(mender._host, case.rot, "damage found while running")
-        confirm(mender, case)
+    def confirmed(repairer, case):
+        found(repairer._host, case.rot, "damage found while running")
+        confirm(repairer, case)
 
     def began(repair, *arguments):
         found(repair._host, repair._need.rot, "damage found at start")
@@ -36,7 +35,7 @@ def watching_damage(cluster):
         raise arguments[-1]
 
     with (
-        patch.object(Mender, "_confirm", confirmed),
+        patch.object(Repairer, "_confirm", confirmed),
         patch.object(ClosedRepair, "run", began),
         patch.object(Supervisor, "_report_bug", fail),
         patch.object(request_errors, "report", lambda error: fail(None, error)),

@@ -3,10 +3,10 @@
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from quorumlog.broker.broker import Hello
 from quorumlog.broker.peers.wire import FRAMES, Acquaintance, PeerHello
-from quorumlog.protocol.framing import FrameReader, encode_frame
-from quorumlog.protocol.handshake import PREAMBLE_BYTES, Unwelcome, Welcome
+from quorumlog.broker.process.broker import Hello
+from quorumlog.net.framing import FrameReader, encode_frame
+from quorumlog.net.handshake import PREAMBLE_BYTES, Unwelcome, Welcome
 from quorumlog.protocol.replies import ANSWERS
 from quorumlog.protocol.requests import CALLS
 

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from quorumlog.partitions.journal.key_index import KeyIndex
+from quorumlog.partitions.storage.key_index import KeyIndex
 
 
 class KeyIndexes:

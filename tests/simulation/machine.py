@@ -6,10 +6,10 @@ from random import Random
 import outcome
 import trio
 
-from quorumlog.broker.broker import Broker
-from quorumlog.broker.node import Seams
-from quorumlog.broker.roster import Removed
-from quorumlog.partitions.journal.errors import StorageError
+from quorumlog.broker.membership.peer_list import Removed
+from quorumlog.broker.process.broker import Broker
+from quorumlog.broker.process.node import Seams
+from quorumlog.partitions.storage.errors import StorageError
 
 from .disk import SimulatedDisk, SimulatedMetastore
 from .key_index import KeyIndexes

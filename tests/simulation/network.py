@@ -7,9 +7,9 @@ from functools import partial
 
 from msgspec import Struct
 
-from quorumlog.gateway.client.sockets import client_patience
-from quorumlog.partitions.doorbell import Doorbell
+from quorumlog.net.sockets import client_timeout_scope
 from quorumlog.protocol.addresses import Address
+from quorumlog.runtime.wakeup import Wakeup
 
 from .streams import Stream
 
@@ -108,7 +108,7 @@ class Port:
         self._network = network
         self._host = host
         self._backlog = deque()
-        self._has_backlog = Doorbell()
+        self._has_backlog = Wakeup()
 
     def listen(self):
         self._network.listeners[self._host] = self
@@ -123,16 +123,16 @@ class Port:
             await self._has_backlog.wait()
         return self._backlog.popleft()
 
-    async def connect(self, address, patience=client_patience):
+    async def connect(self, address, timeout_scope=client_timeout_scope):
         network, target = self._network, int(address.host.removeprefix("broker"))
-        listeners, answered = [], Doorbell()
+        listeners, answered = [], Wakeup()
 
         def arrived():
             listeners.append(network.listeners.get(target))
             network.send_signal(target, self._host, partial(self.process.call, answered.ring))
 
         network.send_signal(self._host, target, arrived)
-        with patience():
+        with timeout_scope():
             await answered.wait()
         if listeners[0] is None:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")

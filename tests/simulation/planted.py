@@ -15,13 +15,7 @@ from quorumlog.broker.groups import state as groups_state
 from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.rollback import RollbackGuard
-from quorumlog.broker.system import SystemPartition
-from quorumlog.gateway.client.groups.holdings import Holdings
-from quorumlog.partitions.dates import Dates
-from quorumlog.partitions.journal.directory import ReplicaDirectory
-from quorumlog.partitions.journal.frames import FrameReader
-from quorumlog.partitions.journal.metastore_writer import MetastoreWriter
-from quorumlog.partitions.journal.segment import Segment
+from quorumlog.client.groups.holdings import Holdings
 from quorumlog.partitions.raft import election
 from quorumlog.partitions.raft.core import Raft
 from quorumlog.partitions.raft.entries import Configuration
@@ -30,6 +24,12 @@ from quorumlog.partitions.records.machine import RecordSequencer
 from quorumlog.partitions.records.state import RecordState
 from quorumlog.partitions.records.verdicts import Sifting
 from quorumlog.partitions.records.versions import Versions
+from quorumlog.partitions.replica.dates import Dates
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.partitions.storage.directory import ReplicaDirectory
+from quorumlog.partitions.storage.frames import FileFrameReader
+from quorumlog.partitions.storage.metastore_writer import MetastoreWriter
+from quorumlog.partitions.storage.segment import Segment
 
 from . import runner
 
@@ -51,7 +51,7 @@ BUGS = {
         LeaderRole._serve_reads, "self.state.electorate.quorum_value(self._answered_round)", "self._round"
     ),
     "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
-    "bad-bytes-used": Bug(FrameReader.take, "crc32.iscsi(body) != checksum", "False"),
+    "bad-bytes-used": Bug(FileFrameReader.take, "crc32.iscsi(body) != checksum", "False"),
     "directory-not-synced": Bug(ReplicaDirectory.create_segment, "self.sync()", "pass"),
     "position-ignores-the-tail": Bug(
         RecordSequencer._check, "(None, state.end_position)", "(None, self._machine.state.end_position)"

@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from quorumlog.partitions.clock import Clock
+from quorumlog.runtime.clock import Clock
 
 EPOCH_MS = 1_700_000_000_000
 

@@ -1,8 +1,8 @@
 """A client that sends just what it is told to, for what the client library would never do."""
 
-from quorumlog.gateway.client.connection import greet, receive
-from quorumlog.protocol.framing import encode_frame
-from quorumlog.protocol.handshake import GREETINGS, ClientHello
+from quorumlog.net.connection import greet, receive
+from quorumlog.net.framing import encode_frame
+from quorumlog.net.handshake import GREETINGS, ClientHello
 from quorumlog.protocol.replies import ANSWERS, Pulse
 from quorumlog.protocol.requests import Call
 

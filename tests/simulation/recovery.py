@@ -8,19 +8,19 @@ from unittest.mock import patch
 import trio
 
 from quorumlog import OutcomeUnknown, Unavailable
-from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
-from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
+from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
+from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 from quorumlog.protocol.partitioner import partition_for_key
+from tests.simulation.checks.durability import has_majorities
+from tests.simulation.checks.violation import Violation
+from tests.simulation.workloads.reads import checked_read
+from tests.simulation.workloads.streams import KEYS, checked_read_key
 
-from .checks.durability import has_majorities
-from .checks.violation import Violation
 from .workloads import groups
-from .workloads.reads import checked_read
-from .workloads.streams import KEYS, checked_read_key
 
 
-def patience_s(cluster):
+def max_wait_s(cluster):
     """Above the product's longest back-offs: 16 timeouts before a replica reopens, and a client's 5 s for a dial."""
     return 60 * cluster.timeout_s + 10
 
@@ -40,7 +40,7 @@ async def require_progress_of_a_majority(world):
         only = (
             world.random.choice(healed) if world.chance(0.5) and "half cut off" not in fates and not changed else None
         )
-        async with cluster.client(only=only, timeout=patience_s(cluster)) as log, trio.open_nursery() as tasks:
+        async with cluster.client(only=only, timeout=max_wait_s(cluster)) as log, trio.open_nursery() as tasks:
             tasks.start_soon(_unless_excused, world, [CATALOG], healed, _require_catalog, log)
             for topic in world.topics:
                 for number in range(topic.partitions):
@@ -52,7 +52,7 @@ async def require_progress_of_a_majority(world):
 async def require_convergence(world):
     cluster = world.cluster
     world.note("healing all")
-    deadline_s = cluster.now_s + patience_s(cluster)
+    deadline_s = cluster.now_s + max_wait_s(cluster)
     for machine in cluster.members:
         machine.start()
     while reason := next(unrest(cluster), None):
@@ -183,7 +183,7 @@ def _partitions_with_files(machine):
 async def _require_own_copies(world, broker):
     """Any replica may come to lead, so each must be able to serve every retained record by itself."""
     cluster = world.cluster
-    async with cluster.client(only=broker, timeout=patience_s(cluster)) as log:
+    async with cluster.client(only=broker, timeout=max_wait_s(cluster)) as log:
         for topic in world.topics:
             for number in range(topic.partitions):
                 if broker in cluster.replicas(PartitionId(topic.id, number)):
@@ -213,9 +213,9 @@ async def _require_group_to_finish(world):
         ledgers = [world.ledger(topic, number) for number in range(topic.partitions)]
         return [it.label for it in ledgers if max(group.position(it.partition), it.start_position) < len(it.values)]
 
-    async with cluster.client(timeout=2 * patience_s(cluster)) as log:
+    async with cluster.client(timeout=2 * max_wait_s(cluster)) as log:
         for topic in world.topics:
-            with trio.move_on_after(patience_s(cluster)):
+            with trio.move_on_after(max_wait_s(cluster)):
                 while behind(topic):
                     await groups.drain(world, log, topic)
             if labels := behind(topic):

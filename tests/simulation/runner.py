@@ -6,7 +6,8 @@ from collections import Counter
 
 from msgspec import Struct
 
-from .checks.violation import Violation
+from tests.simulation.checks.violation import Violation
+
 from .cluster import SimulatedCluster
 from .scenario import play
 from .shapes import draw_shape

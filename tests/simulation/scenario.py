@@ -4,10 +4,11 @@ from contextlib import AsyncExitStack
 
 import trio
 
+from tests.simulation.workloads.admin import some_retention
+
 from . import recovery
 from .faults import FAULTS, draw_faults
 from .workloads import GROUP_WORKLOADS, MEMBERSHIP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
-from .workloads.admin import some_retention
 from .world import World
 
 _TROUBLE_TIMEOUTS = [8, 10, 12, 12, 12, 25]
@@ -57,7 +58,7 @@ def _workloads(world):
 
 async def _create_topics(world):
     cluster, random = world.cluster, world.random
-    async with cluster.client(timeout=recovery.patience_s(cluster), name="founder") as log:
+    async with cluster.client(timeout=recovery.max_wait_s(cluster), name="founder") as log:
         usual = {"a": 2 if world.has_group else 1}
         for name, partitions in random.choice([usual, {"a": 1}, {"a": 2}, {"a": 1, "b": 1}]).items():
             replicas = min(len(cluster.brokers), random.choice([1, 2, 3, 3, 3, 3, 3, 5]))
@@ -67,7 +68,7 @@ async def _create_topics(world):
                 settings = some_retention(world, name) if world.chance(0.9) else {}
             world.topics.append(await log.create_topic(name, partitions=partitions, replicas=replicas, **settings))
     ledgers = cluster.referee.ledgers
-    await cluster.until(lambda: all(map(ledgers.__contains__, world.partitions())), recovery.patience_s(cluster))
+    await cluster.until(lambda: all(map(ledgers.__contains__, world.partitions())), recovery.max_wait_s(cluster))
 
 
 async def _strike_at_founding(world, faults):

@@ -3,20 +3,20 @@
 from random import Random
 
 from quorumlog.partitions.raft.settings import RaftSettings
+from tests.simulation.workloads.writes import validator
 
 from .cluster import Shape
 from .network import Weather
-from .workloads.writes import validator
 
 _SHRUNK = {
-    "broker.system.SEGMENT_BYTES": [150, 500],
+    "partitions.replica.system_partition.SEGMENT_BYTES": [150, 500],
     "broker.peers.session.MAX_UNSENT_DATA_BYTES": [500, 5000],
-    "gateway.client.groups.holdings.COMMIT_INTERVAL_S": [0.1, 0.2],
-    "gateway.client.lane.BATCH_BYTES": [100, 1000],
-    "gateway.client.prefetch.FETCH_BYTES": [1, 1000],
-    "partitions.journal.segment.POINT_SPACING_BYTES": [200],
-    "partitions.proposals.MAX_WAITING_BYTES": [2500, 5000],
-    "partitions.records.partition.MAX_PUSH_BYTES": [300],
+    "client.groups.holdings.COMMIT_INTERVAL_S": [0.1, 0.2],
+    "client.writing.pipeline.BATCH_BYTES": [100, 1000],
+    "client.reading.prefetch.FETCH_BYTES": [1, 1000],
+    "partitions.storage.segment.POINT_SPACING_BYTES": [200],
+    "partitions.replica.proposals.MAX_WAITING_BYTES": [2500, 5000],
+    "partitions.records.replica.MAX_PUSH_BYTES": [300],
 }
 
 

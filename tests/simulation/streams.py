@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from quorumlog.partitions.doorbell import Doorbell
+from quorumlog.runtime.wakeup import Wakeup
 
 _FIN = b""
 _RESET = None
@@ -27,9 +27,9 @@ class Stream:
         self._process = port.process
         self._on_the_way = deque()
         self._on_the_way_bytes = 0
-        self._room = Doorbell()
+        self._room = Wakeup()
         self._received = []
-        self._readable = Doorbell()
+        self._readable = Wakeup()
         self._ended = False
         self._broken = False
 

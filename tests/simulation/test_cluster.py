@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from quorumlog.broker.peers.wire import Addressed, Beat, Claim
+from quorumlog.broker.peers.wire import Addressed, Beat, LeaderClaim
 from quorumlog.protocol.requests import Append, Call
+from tests.simulation.checks.violation import Violation
 
-from .checks.violation import Violation
 from .cluster import simulated
 from .network import Port, address_of
 from .process import Process
@@ -41,7 +41,7 @@ async def test_paused_broker_says_nothing_until_it_is_resumed(cluster):
     await trio.sleep(3)
     assert {frame.source for frame in cluster.frames(paused_at_s + 0.001)} == {2, 3}
     cluster[1].process.resume()
-    await cluster.until(lambda: cluster[1].node.directory.alive() == [1, 2, 3])
+    await cluster.until(lambda: cluster[1].node.cluster_view.alive() == [1, 2, 3])
 
 
 @simulated()
@@ -59,7 +59,7 @@ async def test_frames_show_what_clients_and_brokers_sent(cluster):
 def test_frame_that_a_peer_cannot_decode_fails_the_run():
     @simulated()
     async def run(cluster):
-        cluster[1].node.mesh.tell(2, Claim("no partition", 1))
+        cluster[1].node.mesh.tell(2, LeaderClaim("no partition", 1))
         await trio.sleep(1)
 
     with pytest.raises(Violation, match="brokers understand each other"):

@@ -1,16 +1,17 @@
 """The candidate: asks first whether it would win, and raises its term only if it would."""
 
-from ..election import VoteQuorum, election_timeout_s, goes_before
-from ..entries import Member
-from ..messages import Message, RequestVote, VoteReply
-from ..state import ReplicaState
+from quorumlog.partitions.raft.context import RaftContext
+from quorumlog.partitions.raft.election import VoteQuorum, election_timeout_s, goes_before
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.messages import Message, RequestVote, VoteReply
+
 from .role import Become, Role
 
 
 class CandidateRole(Role):
     """One instance is one round, of pre-votes or of votes."""
 
-    def __init__(self, state: ReplicaState, *, pre_vote: bool, invited: bool = False) -> None:
+    def __init__(self, state: RaftContext, *, pre_vote: bool, invited: bool = False) -> None:
         super().__init__(state)
         self.pre_vote = pre_vote
         if not pre_vote:

@@ -2,10 +2,11 @@
 
 import math
 
-from ..election import can_take_over, election_timeout_s, may_stand, stagger_s
-from ..entries import Member
-from ..log import LostEntries
-from ..messages import (
+from quorumlog.partitions.raft.context import RaftContext
+from quorumlog.partitions.raft.election import can_take_over, election_timeout_s, may_campaign, stagger_s
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.log import LostEntries
+from quorumlog.partitions.raft.messages import (
     FROM_LEADER,
     AppendAccepted,
     AppendEntries,
@@ -16,19 +17,19 @@ from ..messages import (
     Message,
     ReadIndexReply,
     SnapshotProgress,
-    StandNow,
-    VouchEnded,
+    TimeoutNow,
+    Unquiesce,
 )
-from ..reads import FollowerReads
-from ..snapshots import IncomingSnapshot
-from ..state import ReplicaState
+from quorumlog.partitions.raft.reads import FollowerReads
+from quorumlog.partitions.raft.snapshots import IncomingSnapshot
+
 from .role import Become, Role
 
 
 class FollowerRole(Role):
     """One instance serves one term, so nothing that it knows of one leader's log can be credited to another."""
 
-    def __init__(self, state: ReplicaState) -> None:
+    def __init__(self, state: RaftContext) -> None:
         super().__init__(state)
         self._timeout_s = election_timeout_s(state)
         self._stand_at_s = state.now_s + self._timeout_s
@@ -65,10 +66,10 @@ class FollowerRole(Role):
             case ReadIndexReply():
                 self._learn_commit(message.index)
                 self._reads.on_reply(message)
-            case StandNow() if state.log.configuration.is_voter(state.me) and can_take_over(state):
+            case TimeoutNow() if state.log.configuration.is_voter(state.me) and can_take_over(state):
                 return Become.INVITED_CANDIDATE
-            case VouchEnded() if sender == self.leader:
-                self._end_vouch(state.now_s)
+            case Unquiesce() if sender == self.leader:
+                self._unquiesce(state.now_s)
                 self._lose_leader(sender)
         return None
 
@@ -80,13 +81,13 @@ class FollowerRole(Role):
             self._reads.settle()
         if self._declined and self._vouched and self.leader is not None and can_take_over(state):
             self._declined = False
-            state.end_vouch(self.leader)  # a sleeping leader would never ask again
+            state.unquiesce(self.leader)  # a sleeping leader would never ask again
         if self._vouched or state.now_s < self._stand_at_s:
             return None
-        if may_stand(state) and state.willing_to_lead:
+        if may_campaign(state) and state.willing_to_lead:
             return Become.PRE_CANDIDATE
         self.leader = None
-        self._stand_at_s = state.now_s + self._timeout_s if may_stand(state) else math.inf
+        self._stand_at_s = state.now_s + self._timeout_s if may_campaign(state) else math.inf
         return None
 
     def read(self, read_id: int, lease: bool) -> None:
@@ -102,7 +103,7 @@ class FollowerRole(Role):
 
     def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
         if self.leader is not None and self.leader.broker == broker:
-            self._end_vouch(heard_at_s)
+            self._unquiesce(heard_at_s)
 
     def on_peer_dead(self, broker: int) -> None:
         if self.leader is not None and self.leader.broker == broker:
@@ -111,7 +112,7 @@ class FollowerRole(Role):
     def leave(self) -> None:
         self._reads.settle(giving_up=True)
         if self._vouched and self.leader is not None:
-            self.state.end_vouch(self.leader)
+            self.state.unquiesce(self.leader)
 
     def _on_append(self, leader: Member, append: AppendEntries) -> None:
         log = self.state.log
@@ -190,7 +191,7 @@ class FollowerRole(Role):
         self._stand_at_s = at_s + self._timeout_s
         state.loyal_until_s = at_s + state.settings.election_timeout_s
 
-    def _end_vouch(self, heard_at_s: float) -> None:
+    def _unquiesce(self, heard_at_s: float) -> None:
         if self._vouched:
             self._vouched = False
             state = self.state

@@ -2,35 +2,36 @@
 
 import math
 
-from ..appender import LeaderAppender, Mode
-from ..contact import Contact
-from ..entries import ApplicationEntry, Configuration, ConfigurationEntry, InitialEntry, Member
-from ..handover import Handover
-from ..membership import MembershipGoal, next_step, objection
-from ..messages import (
+from quorumlog.partitions.raft.appender import LeaderAppender, Mode
+from quorumlog.partitions.raft.context import RaftContext
+from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, ConfigurationEntry, InitialEntry, Member
+from quorumlog.partitions.raft.follower_contact import FollowerContact
+from quorumlog.partitions.raft.membership import MembershipGoal, next_step, objection
+from quorumlog.partitions.raft.messages import (
     AppendAccepted,
     AppendRefused,
     HeartbeatReply,
     Message,
     ReadIndexRequest,
     SnapshotProgress,
-    StandNow,
-    VouchEnded,
+    TimeoutNow,
+    Unquiesce,
 )
-from ..reads import LeaderReads
-from ..resignation import is_held_up, must_resign
-from ..state import ReplicaState
+from quorumlog.partitions.raft.reads import LeaderReads
+from quorumlog.partitions.raft.step_down import is_held_up, must_resign
+from quorumlog.partitions.raft.transfer import LeadershipTransfer
+
 from .role import Become, Role
 
 
 class LeaderRole(Role):
-    def __init__(self, state: ReplicaState) -> None:
+    def __init__(self, state: RaftContext) -> None:
         super().__init__(state)
         self.leader = state.me
         self.appenders: dict[Member, LeaderAppender] = {}
-        self.handover = Handover(state)
+        self.leadership_transfer = LeadershipTransfer(state)
         self.goal: MembershipGoal | None = None
-        self._contacts: dict[Member, Contact] = {}
+        self._contacts: dict[Member, FollowerContact] = {}
         self._reads = LeaderReads(state)
         self._round = 0
         self._read_round = 0  # the latest that was started for reads, and so went to every follower
@@ -43,7 +44,7 @@ class LeaderRole(Role):
 
     @property
     def deadline_s(self) -> float:
-        return min(self._beat_at_s, self.handover.deadline_s, self.state.catch_up_at_s)
+        return min(self._beat_at_s, self.leadership_transfer.deadline_s, self.state.catch_up_at_s)
 
     @property
     def loyal(self) -> bool:
@@ -56,7 +57,10 @@ class LeaderRole(Role):
 
     @property
     def accepts_proposals(self) -> bool:
-        return self.handover.target is None and self.state.log.backlog_bytes < self.state.settings.max_backlog_bytes
+        return (
+            self.leadership_transfer.target is None
+            and self.state.log.backlog_bytes < self.state.settings.max_backlog_bytes
+        )
 
     # What the host calls.
 
@@ -81,7 +85,7 @@ class LeaderRole(Role):
         """Returns the reason if it is refused."""
         if target == self.state.me or target not in self.state.log.configuration.voters:
             return "leadership can only go to another voter"
-        self.handover.begin(target)
+        self.leadership_transfer.begin(target)
         self._send_heartbeats([target])  # the reply says if it has become unwilling
         return None
 
@@ -93,7 +97,7 @@ class LeaderRole(Role):
         return level and contact.reachable and contact.present
 
     def successor(self) -> Member | None:
-        return self.handover.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
+        return self.leadership_transfer.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
 
     # What the core calls.
 
@@ -113,12 +117,12 @@ class LeaderRole(Role):
             case HeartbeatReply():
                 contact.on_reply(message)
                 appender.nudge()
-                if sender == self.handover.target and not message.willing:
-                    self.handover.abandon()
+                if sender == self.leadership_transfer.target and not message.willing:
+                    self.leadership_transfer.abandon()
             case ReadIndexRequest():
                 self.read(message.nonce, message.lease, sender)
-            case VouchEnded():
-                contact.end_vouch(self._round, self.state.now_s)
+            case Unquiesce():
+                contact.unquiesce(self._round, self.state.now_s)
         contact.heard()
 
     def act(self) -> Become | None:
@@ -127,7 +131,7 @@ class LeaderRole(Role):
         if self.established and log.superseded_configuration is None:
             if not log.configuration.is_voter(state.me):
                 return self._retire_from_group()
-            if (self.goal or log.configuration.joint) and self.handover.target is None:
+            if (self.goal or log.configuration.joint) and self.leadership_transfer.target is None:
                 self._step_membership()
         if state.now_s >= self._beat_at_s:
             if must_resign(state, self._contacts.values()):
@@ -152,14 +156,14 @@ class LeaderRole(Role):
     def on_canvassed(self, candidate: Member) -> None:
         # It has stopped following, perhaps over a loss that only its end saw. Only a heartbeat will bring it back.
         if contact := self._contacts.get(candidate):
-            contact.end_vouch(self._round, self.state.now_s)
+            contact.unquiesce(self._round, self.state.now_s)
 
     def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
         for follower, contact in self._contacts.items():
             if follower.broker == broker:
-                contact.end_vouch(self._round, heard_at_s)
-                if follower == self.handover.target:
-                    self.handover.abandon()
+                contact.unquiesce(self._round, heard_at_s)
+                if follower == self.leadership_transfer.target:
+                    self.leadership_transfer.abandon()
 
     def on_peer_returned(self, broker: int) -> None:
         returned = [follower for follower in self.appenders if follower.broker == broker]
@@ -173,7 +177,7 @@ class LeaderRole(Role):
         self.state.hung_reads.left_office(it.follower for it in self.appenders.values() if it.starved)
         if self.state.settings.vouching:
             for follower in self._contacts:
-                self.state.end_vouch(follower)
+                self.state.unquiesce(follower)
 
     # Replication and commit.
 
@@ -227,7 +231,7 @@ class LeaderRole(Role):
 
     def _holds_lease(self) -> bool:
         state = self.state
-        if not state.settings.leases or not self.established or self.handover.ever_ordered:
+        if not state.settings.leases or not self.established or self.leadership_transfer.ever_ordered:
             return False
         loyal_from_s = state.electorate.quorum_value(
             lambda member: state.now_s if member == state.me else self._contacts[member].loyal_from_s
@@ -257,13 +261,13 @@ class LeaderRole(Role):
         for follower in [follower for follower in self.appenders if follower not in followers]:
             del self.appenders[follower], self._contacts[follower]
             if state.settings.vouching:
-                state.end_vouch(follower)
+                state.unquiesce(follower)
         for follower in followers:
             if follower not in self.appenders:
                 self.appenders[follower] = LeaderAppender(
                     state, follower, max(self._initial_index, state.log.last_index), self._commits_without_stragglers
                 )
-                self._contacts[follower] = Contact(state, follower, self._round)
+                self._contacts[follower] = FollowerContact(state, follower, self._round)
 
     def _retire_from_group(self) -> Become:
         """Its own removal has committed. Naming a successor spares the group an election timeout."""
@@ -272,17 +276,19 @@ class LeaderRole(Role):
             state.log.configuration.voters, key=lambda voter: (self._match_index(voter), -state.rank(voter))
         )
         self._send_heartbeats(list(self._contacts))
-        state.send(successor, StandNow(state.term))
+        state.send(successor, TimeoutNow(state.term))
         return Become.FOLLOWER
 
     def _hand_over(self) -> None:
-        handover, log = self.handover, self.state.log
-        if handover.due and (successor := self.successor()):
+        leadership_transfer, log = self.leadership_transfer, self.state.log
+        if leadership_transfer.due and (successor := self.successor()):
             self.transfer(successor)
-        if handover.target is not None:
+        if leadership_transfer.target is not None:
             # Waiting for the commit as well means that every proposal has had its answer before the term ends.
-            appender = self.appenders.get(handover.target)
-            handover.advance(appender is not None and appender.match_index == log.commit_index == log.last_index)
+            appender = self.appenders.get(leadership_transfer.target)
+            leadership_transfer.advance(
+                appender is not None and appender.match_index == log.commit_index == log.last_index
+            )
 
     # Heartbeats, and rest.
 
@@ -321,7 +327,7 @@ class LeaderRole(Role):
             log.commit_index == log.last_index
             and not log.writing
             and not self._reads
-            and self.handover.target is None
+            and self.leadership_transfer.target is None
             and all(map(self._is_settled, self._contacts))
             and state.electorate.has_quorum(lambda member: member == state.me or self._contacts[member].vouched)
             and self.successor() is None

@@ -3,10 +3,10 @@
 import math
 from enum import Enum, auto
 
-from ..effects import ReadFailed
-from ..entries import Member
-from ..messages import Message
-from ..state import ReplicaState
+from quorumlog.partitions.raft.context import RaftContext
+from quorumlog.partitions.raft.effects import ReadFailed
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.messages import Message
 
 
 class Become(Enum):
@@ -20,7 +20,7 @@ class Become(Enum):
 class Role:
     leader: Member | None = None
 
-    def __init__(self, state: ReplicaState) -> None:
+    def __init__(self, state: RaftContext) -> None:
         self.state = state
 
     @property

@@ -17,7 +17,7 @@ from quorumlog.broker.catalog.model import (
 )
 from quorumlog.broker.catalog.placement import leader_order
 from quorumlog.broker.catalog.state import CatalogState
-from quorumlog.partitions.journal.metastore import Peer
+from quorumlog.partitions.storage.metastore import Peer
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.ids import CATALOG, PartitionId
 

@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 from quorumlog.broker.groups import coordinator
 from quorumlog.broker.groups.state import GroupsMachine
-from quorumlog.partitions.clock import Clock
-from quorumlog.partitions.state_machine import encode_versioned
+from quorumlog.partitions.replica.state_machine import encode_versioned
 from quorumlog.protocol.replies import Code, Failure
+from quorumlog.runtime.clock import Clock
 
 COMMIT_S = 0.002
 

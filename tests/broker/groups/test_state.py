@@ -5,8 +5,8 @@ import pytest
 
 from quorumlog.broker.catalog.state import CatalogState
 from quorumlog.broker.groups.state import GroupsState
-from quorumlog.partitions.journal.errors import StorageError
 from quorumlog.partitions.records.state import RecordState
+from quorumlog.partitions.storage.errors import StorageError
 
 
 @pytest.mark.parametrize("state", [CatalogState, GroupsState, RecordState])

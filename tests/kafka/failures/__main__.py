@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from quorumlog.broker.local_cluster import LocalCluster
-from tests.cluster.support import PATIENCE_S, check_logs, connect, saved_positions
+from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.support import MAX_WAIT_S, check_logs, connect, saved_positions
 
 from .outage import outages_of
 from .steps import check_admin, check_records, prepare
@@ -30,7 +30,7 @@ class Program:
 
     def _take(self, step):
         print(step, file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], PATIENCE_S)[0]:
+        if not select.select([self._process.stdout], [], [], MAX_WAIT_S)[0]:
             sys.exit(f"error: the step {step} hangs")
         outcome = json.loads(self._process.stdout.readline())
         print(step, outcome, flush=True)
@@ -62,7 +62,7 @@ def check_reset(kafka, log):
 
 
 def main(kind, libraries):
-    with LocalCluster(1) as cluster, connect(cluster.address) as log, outages_of(cluster) as outage:
+    with ProcessCluster(1) as cluster, connect(cluster.address) as log, outages_of(cluster) as outage:
         with running(kind, libraries, outage.address) as kafka:
             if kind == "kafkajs":
                 check_reset(kafka, log)

@@ -10,19 +10,19 @@ from unittest.mock import patch
 
 import trio
 
-from quorumlog.broker.kafka import kafka_listener
-from quorumlog.broker.local_cluster import free_ports
-from quorumlog.broker.securing import as_client
+from quorumlog.broker.process.kafka import kafka_listener
+from quorumlog.broker.process.securing import as_client
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.settings import GatewaySettings
-from quorumlog.gateway.admission import Limits
 from quorumlog.gateway.kafka.apis import APIS
 from quorumlog.gateway.kafka.connection import KafkaConnection
-from quorumlog.gateway.kafka.session import Session
-from quorumlog.gateway.standalone import StandaloneGateway
-from quorumlog.partitions.clock import Clock
+from quorumlog.gateway.kafka.session import KafkaSession
+from quorumlog.gateway.native.standalone import StandaloneGateway
+from quorumlog.gateway.routing.admission import Limits
 from quorumlog.protocol.replies import Code, Failure
-from tests.cluster.support import wait_until
+from quorumlog.runtime.clock import Clock
+from quorumlog.tools.local_cluster import free_ports
+from tests.processes.support import wait_until
 
 
 class Outage:
@@ -75,7 +75,7 @@ def outages_of(cluster):
 
     with (
         patch.object(KafkaConnection, "_begin", begin_with_outage),
-        patch.object(Session.ask, "__defaults__", (0,)),  # the listener's own retries would only slow this down
+        patch.object(KafkaSession.ask, "__defaults__", (0,)),  # the listener's own retries would only slow this down
         kafka_listener(settings, gateway, clock, credentials) as listener,
     ):
         thread = threading.Thread(target=trio.run, args=[serve, listener])

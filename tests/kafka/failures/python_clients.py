@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from tests.cluster.support import PATIENCE_S
+from tests.processes.support import MAX_WAIT_S
 
 ADMIN_S = 3  # for which a call is tried
 COUNT = 16
@@ -21,12 +21,12 @@ class Confluent:
     def produce(self):
         with self._kafka.Producer(self._settings) as producer:
             producer.produce("t", "20")
-            assert producer.flush(PATIENCE_S) == 0
+            assert producer.flush(MAX_WAIT_S) == 0
 
     def consume(self):
         with self._kafka.Consumer(self._settings | {"group.id": "g", "enable.auto.commit": False}) as consumer:
             consumer.subscribe(["t"])
-            offsets = [it.error() or it.offset() for it in consumer.consume(COUNT, PATIENCE_S)]
+            offsets = [it.error() or it.offset() for it in consumer.consume(COUNT, MAX_WAIT_S)]
             consumer.commit(asynchronous=False)
             return offsets
 
@@ -106,10 +106,10 @@ class KafkaPython:
 
     def produce(self):
         with self._kafka.KafkaProducer(**self._settings) as producer:
-            producer.send("t", b"20").get(PATIENCE_S)
+            producer.send("t", b"20").get(MAX_WAIT_S)
 
     def consume(self):
-        settings = {"group_id": "g", "enable_auto_commit": False, "consumer_timeout_ms": 1000 * PATIENCE_S}
+        settings = {"group_id": "g", "enable_auto_commit": False, "consumer_timeout_ms": 1000 * MAX_WAIT_S}
         with self._kafka.KafkaConsumer("t", **self._settings | settings) as consumer:
             offsets = [next(consumer).offset for _ in range(COUNT)]
             consumer.commit()
@@ -186,7 +186,7 @@ class Aiokafka:
         async def main():
             client = make()
             try:
-                async with asyncio.timeout(PATIENCE_S):
+                async with asyncio.timeout(MAX_WAIT_S):
                     await client.start()
                     return await work(client)
             finally:

@@ -3,7 +3,7 @@
 Topic `t` has 20 records, and group `g` has committed 5 of them. A consumer that finds no offset starts at the end.
 """
 
-from tests.cluster.support import saved_positions, values
+from tests.processes.support import saved_positions, values
 
 CONSUMING = ["Metadata", "FindCoordinator", "JoinGroup", "SyncGroup", "OffsetFetch", "ListOffsets", "Fetch"]
 CONSUMING += ["Heartbeat", "OffsetCommit"]

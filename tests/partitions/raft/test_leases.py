@@ -9,7 +9,7 @@ from quorumlog.partitions.raft.messages import (
     HeartbeatReply,
     RequestVote,
     StaleTerm,
-    StandNow,
+    TimeoutNow,
     VoteReply,
 )
 
@@ -122,7 +122,7 @@ def test_loyalty_outlasts_a_change_of_term():
 
 def test_ordering_a_transfer_voids_the_lease_for_the_rest_of_the_term(vouching):
     a, b, _ = group = a_holds_a_lease(vouching=vouching)
-    late = group.intercept(StandNow)
+    late = group.intercept(TimeoutNow)
     a.transfer(b)
     assert not holds_lease(a)
     group.run(5)

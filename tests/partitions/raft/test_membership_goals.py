@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from quorumlog.partitions.raft.effects import Restore, Send
+from quorumlog.partitions.raft.effects import RestoreSnapshot, Send
 from quorumlog.partitions.raft.entries import Configuration
 from quorumlog.partitions.raft.membership import MembershipGoal
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries
@@ -29,7 +29,7 @@ def test_newcomer_learns_then_votes_jointly_then_replaces(vouching):
         Configuration(members(a, b, d), outgoing=members(a, b, c), version=1),
         Configuration(members(a, b, d), version=1),
     ]
-    assert d.emitted(Restore) and d.applied == a.applied
+    assert d.emitted(RestoreSnapshot) and d.applied == a.applied
     assert a.leading.goal is None
 
 

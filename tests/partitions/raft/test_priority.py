@@ -2,7 +2,7 @@
 
 import pytest
 
-from quorumlog.partitions.raft.messages import AppendEntries, RequestVote, StandNow
+from quorumlog.partitions.raft.messages import AppendEntries, RequestVote, TimeoutNow
 
 from .harness import Group
 
@@ -63,7 +63,7 @@ def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(vouch
 def test_preferred_learner_is_not_handed_leadership(vouching):
     a, *_ = group = Group("ABC", learners="X", priorities="XABC", vouching=vouching)
     group.run(10)
-    assert (group.leader, a.term, group.sent(StandNow)) == (a, 1, [])
+    assert (group.leader, a.term, group.sent(TimeoutNow)) == (a, 1, [])
 
 
 def test_change_of_priorities_moves_leadership_at_once(vouching):
@@ -85,7 +85,7 @@ def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(vouchin
 
 def test_hand_backs_that_fail_are_tried_less_and_less_often(vouching):
     a, b, _ = group = b_leads_in_place_of_a(vouching=vouching)
-    with group.intercept(StandNow) as orders:
+    with group.intercept(TimeoutNow) as orders:
         group.restart(a)
         group.run(30)
     assert (len(orders.caught), group.leader) == (4, b)
@@ -124,7 +124,7 @@ def test_retiring_leader_hands_over_at_once_and_never_leads_again(vouching):
     group.settle()
     assert c.leading and a.commit_index >= index
     group.run(10)
-    assert (group.leader, c.term, len(group.sent(StandNow))) == (c, 2, 1)
+    assert (group.leader, c.term, len(group.sent(TimeoutNow))) == (c, 2, 1)
 
 
 def test_retiring_leader_passes_over_a_retiring_successor(vouching):

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from quorumlog.partitions.raft.effects import Restore
+from quorumlog.partitions.raft.effects import RestoreSnapshot
 from quorumlog.partitions.raft.entries import Configuration, Snapshot
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries, InstallSnapshot, SnapshotProgress
 from quorumlog.partitions.raft.snapshots import OutgoingSnapshot
@@ -37,7 +37,7 @@ def test_follower_behind_the_log_start_gets_a_snapshot_in_an_idle_group(compact_
     a, _, c = group = c_left_behind(compact_to, vouching=vouching)
     group.heal()
     group.run(0.5)
-    assert [restore.snapshot.index for restore in c.emitted(Restore)] == [compact_to]
+    assert [restore.snapshot.index for restore in c.emitted(RestoreSnapshot)] == [compact_to]
     assert c.applied == a.applied
 
 
@@ -45,7 +45,7 @@ def test_appends_wait_for_the_snapshot_and_resume_on_its_acknowledgement():
     a, _, c = group = c_left_behind()
     c.disk.writes.held = True
     group.heal()
-    group.run_until(lambda: c.emitted(Restore))
+    group.run_until(lambda: c.emitted(RestoreSnapshot))
     group.forget_sent()
     index = a.propose()
     group.run(0.5)
@@ -62,7 +62,7 @@ def test_outdated_snapshot_or_append_rolls_nothing_back():
     outdated = [whole_snapshot(group, [1] * count, 1) for count in (2, 5)]
     for message in [*outdated, AppendEntries(1, 2, 1, entries(3, [1]), 2)]:
         assert b.answer(a, message) == [AppendAccepted(1, 7)]
-        assert (b.commit_index, b.last_index, b.emitted(Restore)) == (6, 7, [])
+        assert (b.commit_index, b.last_index, b.emitted(RestoreSnapshot)) == (6, 7, [])
     assert b.answer(a, AppendEntries(1, 2, 1, entries(3, [1] * 7), 6)) == [AppendAccepted(1, 9)]
 
 
@@ -146,7 +146,7 @@ def test_snapshot_carries_the_joint_configuration_of_its_own_index():
     assert not a.configuration.joint
     a.compact(3)
     group.heal()
-    group.run_until(lambda: e.emitted(Restore))
+    group.run_until(lambda: e.emitted(RestoreSnapshot))
     assert e.configuration == joint
     e.finish_write()
     group.restart(e)
@@ -163,7 +163,7 @@ def test_receiver_takes_the_role_that_the_snapshot_gives_it(promoted):
     a.compact()
     group.heal()
     group.run(0.5)
-    assert c.emitted(Restore)
+    assert c.emitted(RestoreSnapshot)
     group.isolate(c)
     group.run(3)
     assert c.role == ("pre-candidate" if promoted else "follower")
@@ -179,7 +179,7 @@ def test_follower_that_is_catching_up_holds_off_compaction_until_it_has():
     slow.release()
     group.settle()
     assert a.compact(7)
-    assert len(c.emitted(Restore)) == 1
+    assert len(c.emitted(RestoreSnapshot)) == 1
 
 
 def test_follower_holds_off_compaction_for_a_bounded_time():
@@ -191,4 +191,4 @@ def test_follower_holds_off_compaction_for_a_bounded_time():
         group.run(2)
         assert a.compact(7)
     group.run(2)
-    assert [restore.snapshot.index for restore in c.emitted(Restore)] == [7]
+    assert [restore.snapshot.index for restore in c.emitted(RestoreSnapshot)] == [7]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from quorumlog.partitions.raft.effects import Restore
+from quorumlog.partitions.raft.effects import RestoreSnapshot
 from quorumlog.partitions.raft.entries import Configuration
-from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, StandNow, VoteReply
+from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, TimeoutNow, VoteReply
 
 from .harness import Group, members
 
@@ -21,11 +21,11 @@ def test_target_is_brought_level_and_then_stands_without_a_pre_vote(target, vouc
         a.compact()
     group.heal()
     group.forget_sent()
-    order = group.intercept(StandNow)
+    order = group.intercept(TimeoutNow)
     assert a.transfer(c) is None
     assert not a.leading.accepts_proposals
     group.run_until(lambda: order.caught, within_s=0.5)
-    assert (c.disk.log.last_index, bool(c.emitted(Restore))) == (index, target == "needs a snapshot")
+    assert (c.disk.log.last_index, bool(c.emitted(RestoreSnapshot))) == (index, target == "needs a snapshot")
     assert b.loyal and not a.leading.accepts_proposals
     order.release()
     group.settle()
@@ -40,7 +40,7 @@ def test_order_waits_until_every_proposal_has_committed():
     a.propose()
     a.transfer(b)
     group.run(0.3)
-    assert group.sent(StandNow) == []
+    assert group.sent(TimeoutNow) == []
     slow.release()
     group.settle()
     assert b.leading
@@ -80,7 +80,7 @@ def test_transfer_to_itself_a_learner_or_a_stranger_is_refused():
     for target in (a, learner, stranger):
         assert "another voter" in a.transfer(target)
         assert a.leading.accepts_proposals
-    assert group.sent(StandNow) == []
+    assert group.sent(TimeoutNow) == []
 
 
 @pytest.mark.parametrize("demoted", [False, True], ids=["removed", "demoted"])
@@ -92,18 +92,18 @@ def test_transfer_is_abandoned_when_the_target_stops_being_a_voter(demoted):
     assert a.reconfigure(Configuration(members(a, b), learners=members(c) if demoted else ())) is None
     assert a.leading.accepts_proposals
     group.run(3)
-    assert (group.leader, group.sent(StandNow)) == (a, [])
+    assert (group.leader, group.sent(TimeoutNow)) == (a, [])
 
 
 @pytest.mark.parametrize("name", ["D", "E"], ids=["learner", "stranger"])
 def test_non_voter_that_is_told_to_stand_does_not(name):
     group = Group("ABC", learners="D", joiners="E", only=name)
     [replica] = group.running
-    replica.answer(group.replicas[0], StandNow(1))
+    replica.answer(group.replicas[0], TimeoutNow(1))
     assert (replica.role, replica.term, group.sent(RequestVote)) == ("follower", 1, [])
 
 
 def test_order_from_an_earlier_term_is_not_obeyed():
     a, b, _ = group = Group("ABC", only="B", terms={"B": 2})
-    b.answer(a, StandNow(1))
+    b.answer(a, TimeoutNow(1))
     assert (b.role, b.term, group.sent(RequestVote)) == ("follower", 2, [])

@@ -2,11 +2,11 @@
 
 from random import Random
 
-from quorumlog.partitions.journal.key_index import KeyIndex
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, TermStart
 from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.records.committed import Committed
 from quorumlog.partitions.records.indexer import _STEP_BYTES, keys_from
+from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.protocol.batch import pack_batch, read_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import KIB, MAX_FRAME_BYTES, MIB

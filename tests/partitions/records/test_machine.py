@@ -1,12 +1,12 @@
 import pytest
 
 from quorumlog import ValidationResult
-from quorumlog.partitions.journal.errors import StorageError
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.records import producers
 from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.partitions.records.state import Trim, seal_batch, trim_batch
-from quorumlog.partitions.state_machine import Proposal, encode_versioned
+from quorumlog.partitions.replica.state_machine import Proposal, encode_versioned
+from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.protocol.batch import MERGED_FLAG, SEQUENCE_MODULUS, Envelope, Kind, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES

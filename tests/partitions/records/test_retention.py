@@ -1,8 +1,8 @@
 import pytest
 
-from quorumlog.partitions.journal.journal import SegmentSummary
 from quorumlog.partitions.records.retention import Now, due_trim, max_segment_bytes, must_roll
 from quorumlog.partitions.records.state import Trim
+from quorumlog.partitions.storage.journal import SegmentSummary
 from quorumlog.protocol.cluster import TopicSettings
 
 SEGMENTS = [

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 import msgspec
 
-from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
+from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
 
 from .violation import Violation
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
-from quorumlog.partitions.records.partition import RecordPartition
+from quorumlog.partitions.records.replica import RecordReplica
+from tests.simulation.process import ProcessClock
 
-from ..process import ProcessClock
 from .durability import has_majorities
 from .ledger import Ledger
 from .violation import Violation
@@ -20,7 +20,7 @@ def watching_expiry(cluster):
     wrong = set()  # the brokers that have ever read a wrong date
     configurations = defaultdict(set)  # by partition: all that it has had
     appended_s = defaultdict(dict)  # by partition and index: the true time, for entries that hold records
-    wall_ms, note_logged, trim = ProcessClock.wall_ms, Ledger.note_logged, RecordPartition._trim
+    wall_ms, note_logged, trim = ProcessClock.wall_ms, Ledger.note_logged, RecordReplica._trim
 
     def read_date(clock):
         if clock.machine.wall_offset_ms:
@@ -51,6 +51,6 @@ def watching_expiry(cluster):
     with (
         patch.object(ProcessClock, "wall_ms", read_date),
         patch.object(Ledger, "note_logged", logged),
-        patch.object(RecordPartition, "_trim", trimmed),
+        patch.object(RecordReplica, "_trim", trimmed),
     ):
         yield

@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec.msgpack import Decoder
 
 from quorumlog.broker.groups.state import Command, Commit, GroupsMachine, RemoveGroup, SetGeneration
-from quorumlog.partitions.state_machine import decode_versioned
+from quorumlog.partitions.replica.state_machine import decode_versioned
 from quorumlog.protocol.replies import Done
 
 from .violation import Violation

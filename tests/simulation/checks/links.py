@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from quorumlog.broker.peers.session import Connection
+from quorumlog.broker.peers.session import PeerConnection
 from quorumlog.protocol.errors import ProtocolError
 
 from .violation import Violation
@@ -10,7 +10,7 @@ from .violation import Violation
 
 def watching_links():
     """A broker would only link up again, and the run would fail much later or not at all."""
-    deliver = Connection._deliver
+    deliver = PeerConnection._deliver
 
     def delivered(connection, to):
         try:
@@ -18,4 +18,4 @@ def watching_links():
         except ProtocolError as error:
             raise Violation("brokers understand each other", str(error)) from error
 
-    return patch.object(Connection, "_deliver", delivered)
+    return patch.object(PeerConnection, "_deliver", delivered)

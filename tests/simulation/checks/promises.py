@@ -1,6 +1,6 @@
 """What a member has told others, which it must stand by through any crash."""
 
-from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, VoteReply, VouchEnded
+from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, Unquiesce, VoteReply
 
 from .violation import Violation
 
@@ -15,7 +15,7 @@ class Promises:
 
     def note_sent(self, to, message):
         kind = type(message)
-        if kind is VouchEnded or (kind in (RequestVote, VoteReply) and message.pre_vote):
+        if kind is Unquiesce or (kind in (RequestVote, VoteReply) and message.pre_vote):
             return
         self._term = max(self._term, message.term)
         if kind is AppendAccepted:

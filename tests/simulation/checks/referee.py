@@ -7,16 +7,16 @@ from unittest.mock import patch
 
 from quorumlog.broker.catalog.machine import CatalogMachine
 from quorumlog.broker.peers.mesh import Mesh
-from quorumlog.partitions.journal.errors import Damaged, StorageError
-from quorumlog.partitions.journal.frames import BadSector
-from quorumlog.partitions.journal.incarnations import version_on
-from quorumlog.partitions.partition import Partition
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.producers import Producers
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage.errors import Damaged, StorageError
+from quorumlog.partitions.storage.frames import BadSector
+from quorumlog.partitions.storage.incarnations import version_on
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.replies import Appended
+from tests.simulation.damage import watching_damage
 
-from ..damage import watching_damage
 from .expiry import watching_expiry
 from .groups import WatchedGroups
 from .history import History
@@ -48,7 +48,7 @@ class Referee:
             watching_expiry(self._cluster),
             watching_links(),
             self._watching_frames(),
-            _after(Partition, "__init__", lambda partition, _: self._opened(partition)),
+            _after(Replica, "__init__", lambda partition, _: self._opened(partition)),
             _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
             _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
         ):
@@ -85,7 +85,7 @@ class Referee:
         received = Mesh.received
 
         def observed(mesh, peer, frame):
-            if peer in mesh._directory.known:
+            if peer in mesh._cluster_view.known:
                 self.suspects.note_received(mesh._clock.process, peer, frame)
             received(mesh, peer, frame)
 

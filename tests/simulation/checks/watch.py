@@ -1,15 +1,15 @@
 """Stands between one replica's Raft core and its host, and checks each effect before it is carried out."""
 
-from quorumlog.partitions.raft.effects import Apply, LoadEntries, ReadFailed, ReadReady, Restore, Send, Write
+from quorumlog.partitions.raft.effects import Apply, LoadEntries, ReadFailed, ReadReady, RestoreSnapshot, Send, Write
 from quorumlog.partitions.raft.entries import ConfigurationEntry
-from quorumlog.partitions.raft.messages import ReadIndexReply, SnapshotProgress, StandNow
+from quorumlog.partitions.raft.messages import ReadIndexReply, SnapshotProgress, TimeoutNow
 from quorumlog.partitions.raft.writes import AppendToLog, CompactLog, ReplaceLog, TruncateLog
 from quorumlog.protocol.ids import CATALOG, GROUPS
 
 from .durability import check_nobody_could_win_without, check_on_majority_of_disks
 from .violation import Violation
 
-_RARE_MESSAGES = {StandNow: "hand-over", SnapshotProgress: "snapshot in chunks", ReadIndexReply: "follower read"}
+_RARE_MESSAGES = {TimeoutNow: "hand-over", SnapshotProgress: "snapshot in chunks", ReadIndexReply: "follower read"}
 _SUFFIXES = {CATALOG: " of the catalog", GROUPS: " of the groups"}
 
 
@@ -72,7 +72,7 @@ class ReplicaWatch:
                     self._note_change(change)
                 case Apply(entries):
                     self._note_committed(entries)
-                case Restore(snapshot):
+                case RestoreSnapshot(snapshot):
                     self._applied_index = snapshot.index
                 case ReadReady(read_id):
                     self._check_read(self._read_floors.pop(read_id))

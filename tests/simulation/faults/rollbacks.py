@@ -4,11 +4,11 @@ from copy import deepcopy
 from functools import partial
 from pathlib import PurePath
 
-from quorumlog.partitions.journal.shelf import name_of
 from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.storage.replica_store import name_of
 from quorumlog.protocol.ids import CATALOG
+from tests.simulation.disk import _Directory
 
-from ..disk import _Directory
 from .wipes import begin_loss, lose_disk, may_lose, remember_metastore, suspect_log
 
 
@@ -59,7 +59,7 @@ class Copy:
                 return
         suspect_log(cluster, machine, partition)
         begin_loss(cluster, machine, "later state of a replica", partition)
-        shelf = machine.disk._find(path.parent, _Directory)
-        shelf.change({path.name: deepcopy(copy)})
-        shelf.sync()
+        replica_store = machine.disk._find(path.parent, _Directory)
+        replica_store.change({path.name: deepcopy(copy)})
+        replica_store.sync()
         machine.key_indexes.images[path] = list(self._key_indexes.get(path, ()))

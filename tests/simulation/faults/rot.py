@@ -9,10 +9,9 @@ from contextlib import suppress
 import trio
 
 from quorumlog import Rejected, Unavailable
-from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
-from quorumlog.partitions.journal.frames import FrameReader, InMemory, Rot
-
-from ..workloads.reads import checked_read
+from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES
+from quorumlog.partitions.storage.frames import Corruption, FileFrameReader, InMemory
+from tests.simulation.workloads.reads import checked_read
 
 
 async def rot(world, broker=None):
@@ -68,8 +67,8 @@ def _good_bytes(path, contents, last_index):
     if path.suffix != ".log":
         return len(contents) * (path.suffix != ".unfinished")
     end = FILE_HEADER_BYTES
-    with suppress(Rot):
-        frames = FrameReader(InMemory(contents), path, end, len(contents), len(contents))
+    with suppress(Corruption):
+        frames = FileFrameReader(InMemory(contents), path, end, len(contents), len(contents))
         for index in range(int(path.stem), last_index + 1):
             end += len(frames.take_whole(index))
     return min(end, len(contents))

@@ -8,15 +8,14 @@ from functools import partial
 from itertools import count
 from pathlib import PurePath
 
-from quorumlog.partitions.journal.directory import SEGMENT_SUFFIX
-from quorumlog.partitions.journal.formats import FILE_HEADER_BYTES
-from quorumlog.partitions.journal.frames import FrameReader, InMemory, Rot
-from quorumlog.partitions.journal.marks import Marks
-from quorumlog.partitions.journal.shelf import name_of
 from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
+from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES
+from quorumlog.partitions.storage.frames import Corruption, FileFrameReader, InMemory
+from quorumlog.partitions.storage.replica_store import name_of
+from quorumlog.partitions.storage.watermarks import Watermarks
 from quorumlog.protocol.ids import CATALOG
-
-from ..disk import _Directory
+from tests.simulation.disk import _Directory
 
 
 async def wipe(world):
@@ -52,7 +51,7 @@ async def cut_power_and_tail(world):
 
 def _unmarked_entries(machine, replica):
     path, row = PurePath(machine.settings.data, "marks"), machine.metastore.row(replica.id)
-    synced = Marks(None, path)
+    synced = Watermarks(None, path)
     synced._load(row, bytes(machine.disk.inode(path).platter))
     return replica.raft.log.durable_index - synced.slot(row).mark.last_index
 
@@ -87,9 +86,9 @@ def lose_marks(cluster, machine):
 
 def lose_directory(cluster, machine, partition):
     begin_loss(cluster, machine, "directory", partition)
-    shelf = machine.disk._find(PurePath(machine.settings.data, "replicas"), _Directory)
-    shelf.change({name_of(machine.metastore.row(partition)): None})
-    shelf.sync()
+    replica_store = machine.disk._find(PurePath(machine.settings.data, "replicas"), _Directory)
+    replica_store.change({name_of(machine.metastore.row(partition)): None})
+    replica_store.sync()
 
 
 def lose_tail(cluster, machine, partition):
@@ -107,8 +106,11 @@ def lose_unmarked_tail(cluster, machine, partition, entries):
     suspect_log(cluster, machine, partition)
     begin_loss(cluster, machine, "unmarked tail", partition)
     for path, data in _segments_with_entries(machine, partition)[-1:]:
-        starts, frames = [FILE_HEADER_BYTES], FrameReader(InMemory(data), path, FILE_HEADER_BYTES, len(data), len(data))
-        with suppress(Rot):
+        starts, frames = (
+            [FILE_HEADER_BYTES],
+            FileFrameReader(InMemory(data), path, FILE_HEADER_BYTES, len(data), len(data)),
+        )
+        with suppress(Corruption):
             for index in count(int(path.stem)):
                 starts.append(starts[-1] + len(frames.take_whole(index)))
         machine.disk.overwrite(path, data[: starts[-entries - 1 :][0]])

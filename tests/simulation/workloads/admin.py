@@ -5,8 +5,8 @@ from contextlib import suppress
 from quorumlog import OutcomeUnknown, Rejected, TopicExists, TopicNotFound, Unavailable
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.requests import MoveReplicas
+from tests.simulation.checks.violation import Violation
 
-from ..checks.violation import Violation
 from .writes import checked_append
 
 _NO_ANSWER = Unavailable, OutcomeUnknown

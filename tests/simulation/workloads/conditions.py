@@ -6,9 +6,9 @@ import trio
 
 from quorumlog import OutcomeUnknown, PositionConflict, Unavailable
 from quorumlog.protocol.partitioner import partition_for_key
+from tests.simulation.checks.conditions import Attempt
+from tests.simulation.checks.violation import Violation
 
-from ..checks.conditions import Attempt
-from ..checks.violation import Violation
 from .streams import some_stream
 
 

@@ -6,10 +6,9 @@ from contextlib import suppress
 import trio
 
 from quorumlog import GroupNotFound, OutcomeUnknown, PartitionLost, PositionOutOfRange, Rejected, Unavailable
-from quorumlog.partitions.doorbell import Doorbell
-
-from ..checks.member import MemberWatch
-from ..checks.violation import Violation
+from quorumlog.runtime.wakeup import Wakeup
+from tests.simulation.checks.member import MemberWatch
+from tests.simulation.checks.violation import Violation
 
 GROUP = "workers"
 
@@ -25,7 +24,7 @@ async def unlucky_member(world, _):
     cluster, session_s = world.cluster, _some_session_s(world)
     host = f"member{len(cluster.clients) + 1}"
     async with cluster.client(name=host, timeout=20 * cluster.timeout_s) as log, trio.open_nursery() as tasks:
-        handed = Doorbell()
+        handed = Wakeup()
         tasks.start_soon(_belong, world, log, session_s, handed.ring)
         with trio.move_on_after(world.timeouts_s(0.5, 5)):
             for _ in range(world.random.randint(1, 2)):

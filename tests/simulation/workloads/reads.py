@@ -5,8 +5,7 @@ from contextlib import suppress
 import trio
 
 from quorumlog import PositionOutOfRange, Rejected, Unavailable
-
-from ..checks.violation import Violation
+from tests.simulation.checks.violation import Violation
 
 _CONSISTENCIES = ["linearizable", "linearizable", "lease", "local"]
 

@@ -6,8 +6,7 @@ import trio
 
 from quorumlog import Rejected, Unavailable
 from quorumlog.protocol.partitioner import partition_for_key
-
-from ..checks.violation import Violation
+from tests.simulation.checks.violation import Violation
 
 KEYS = [b"a", b"b", b"long enough to go by its digest in the index"]  # producers write the first two as well
 

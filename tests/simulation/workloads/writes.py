@@ -6,8 +6,7 @@ from functools import partial
 import trio
 
 from quorumlog import OutcomeUnknown, RecordRejected, Rejected, Unavailable, ValidationResult
-
-from ..checks.violation import Violation
+from tests.simulation.checks.violation import Violation
 
 _SKIP, _FAIL, _RAISE = b"skip", b"fail", b"boom"
 

@@ -172,7 +172,7 @@ class Replica:
                 disk.writes.append(partial(self._write, effect))
             case effects.Apply(committed):
                 self._apply(committed)
-            case effects.Restore(snapshot):
+            case effects.RestoreSnapshot(snapshot):
                 self._restore(snapshot)
             case effects.LoadEntries():
                 disk.loads.append(partial(self._load_entries, effect))

@@ -1,0 +1,44 @@
+"""The broker's part in backup and restore: a partition's replica answers the two requests."""
+
+from quorumlog.broker.catalog.model import Placement
+from quorumlog.broker.hosting.replicas import HostedReplicas
+from quorumlog.partitions.records.machine import deleted
+from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.restoring import RESTORING_CURE, proposals_for, summary_of
+from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.replies import Respond
+from quorumlog.protocol.requests import ListSources, Restore, Summarize
+from quorumlog.runtime.problems import CRITICAL
+
+
+def serve_backup(
+    partition: RecordReplica,
+    placement: Placement | None,
+    request: Summarize | ListSources | Restore,
+    respond: Respond,
+) -> None:
+    if isinstance(request, Restore):
+        for proposal in proposals_for(request, respond):
+            partition.propose(proposal)
+        return
+
+    # A replica that runs after a forced recovery was named or made by a catalog that shows it.
+    history = placement.seizure.version if placement and placement.seizure else 0
+
+    def confirmed(current: bool) -> None:
+        machine = partition.machine
+        if not current:
+            respond(no_leader(partition.label))
+        else:
+            respond(
+                deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip, history)
+            )
+
+    partition.confirm(confirmed)
+
+
+def unfinished_restores(replicas: HostedReplicas) -> list[Problem]:
+    led = (it for supervisor in replicas.hosted.values() if (it := supervisor.running) and it.raft.leading)
+    topics = sorted({it.machine.topic for it in led if it.machine.state.restoring})
+    return [Problem("restoring", CRITICAL, f"topic {topic} is being restored", RESTORING_CURE) for topic in topics]

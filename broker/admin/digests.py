@@ -1,0 +1,104 @@
+"""Hashes a replica's committed entries for `cluster verify`, here or on the broker that a request names."""
+
+from collections.abc import Callable
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+from outcome import Outcome
+
+from quorumlog.broker.peers.calls import PeerCalls
+from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.wire import DigestQuery, DigestReply
+from quorumlog.partitions.raft.entries import ApplicationEntry
+from quorumlog.partitions.records.keyed_replica import KeyedReplica
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage import patches
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.frames import Corruption
+from quorumlog.partitions.storage.journal import Journal
+from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.replies import HASH_BYTES, Digests, IndexCheck, Respond
+from quorumlog.protocol.requests import GetDigests, IndexStep
+
+_STEP_BYTES = 2 * MIB  # of the log, for one answer
+
+
+class Digester:
+    def __init__(self, me: int, mesh: Mesh, calls: PeerCalls) -> None:
+        self._me = me
+        self._mesh = mesh
+        self._calls = calls
+        mesh.handlers[DigestQuery] = lambda peer, query: self._digest(
+            query.request, lambda digests: mesh.tell_bulk(peer, DigestReply(query.id, digests))
+        )
+
+    def handle(self, request: GetDigests, respond: Respond) -> None:
+        if request.broker == self._me:
+            self._digest(request, respond)
+        else:
+            silent = Digests(problem=f"it does not answer broker {self._me}")
+            query = partial(DigestQuery, request=request)
+            self._calls.call(request.broker, query, lambda digests: respond(digests or silent))
+
+    def _digest(self, request: GetDigests, done: Callable[[Digests], None]) -> None:
+        supervisor = self._mesh.replicas.get(request.partition)
+        if supervisor is None:
+            done(Digests(problem="it holds no replica", absent=True))
+        elif supervisor.running is None:
+            done(Digests(problem=supervisor.problem))
+        elif request.index_step and isinstance(supervisor.running, KeyedReplica):
+            _check_index(supervisor.running, request.index_step, done)
+        else:
+            _digest_running(supervisor.running, request, done)
+
+
+def _check_index(partition: KeyedReplica, step: IndexStep, done: Callable[[Digests], None]) -> None:
+    if step is IndexStep.FIRST or partition.verification is None:
+        partition.verification = partition.new_audit()
+    audit = partition.verification
+    if audit.state is IndexCheck.UNDER_WAY:
+        audit.step(lambda: done(Digests(index_check=audit.state)))
+    else:  # the answer was lost, or two commands are running
+        done(Digests(index_check=audit.state))
+
+
+def _digest_running(partition: Replica[Any], request: GetDigests, done: Callable[[Digests], None]) -> None:
+    log = partition.raft.log
+    digests = Digests(log.start_index + 1, min(log.commit_index, log.durable_index))
+
+    def finished(result: Outcome[None]) -> None:
+        try:
+            result.unwrap()
+        except (OSError, StorageError) as error:
+            digests.problem = str(error)
+        done(digests)
+
+    last_index = min(digests.last_index, request.last_index)
+    if digests.first_index <= request.first_index <= last_index:
+        partition.reader.read(partial(_hash, partition.journal, request.first_index, last_index, digests), finished)
+    else:
+        done(digests)
+
+
+def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests) -> None:
+    """It reads the files and never the memory. Damage that it meets is mended, and it runs again."""
+    if segment := journal.segment(first_index):
+        journal.directory.evict(first_index)
+        # A file that is open reads well even after it has been deleted or replaced.
+        if isinstance(
+            found := patches.check(journal.directory, patches.Place(first_index, first_index, 0), 0), Corruption
+        ):
+            raise found
+        segment.file.reopen()
+    entries = journal.read_entries(first_index, last_index, _STEP_BYTES)
+    digests.entries = b"".join(map(_hash_of, entries))
+    if entries and isinstance(entries[0], ApplicationEntry):
+        digests.position = entries[0].lowest_position
+    if snapshot := journal.read_snapshot(first_index - 1):
+        digests.snapshot = _hash_of(snapshot)
+
+
+def _hash_of(value: object) -> bytes:
+    return blake2b(msgspec.msgpack.encode(value), digest_size=HASH_BYTES).digest()

@@ -1,0 +1,132 @@
+"""One broker's part in `cluster force-recover`: it says what it holds, and does as it is ordered."""
+
+from functools import partial
+from typing import Any
+
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.catalog.state import CatalogState
+from quorumlog.broker.hosting.replicas import HostedReplicas
+from quorumlog.broker.membership.peer_list import PeerList
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.broker.peers.recovery_wire import (
+    RecoveryAction,
+    RecoveryOrder,
+    RecoveryQuery,
+    RecoveryReply,
+    ReplicaCopy,
+)
+from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, Member
+from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.partitions.storage.replica_store import Aside
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.membership import label_of
+from quorumlog.runtime.problems import NOTICE
+
+from .epochs import Epochs
+
+
+class Survivor:
+    def __init__(
+        self,
+        catalog: Catalog,
+        system: list[SystemPartition[Any]],
+        replicas: HostedReplicas,
+        peer_list: PeerList,
+        cluster_view: ClusterView,
+        storage: Storage,
+        epochs: Epochs,
+    ) -> None:
+        self._epochs = epochs
+        self._catalog = catalog
+        self._system = {each.id: each for each in system}
+        self._replicas = replicas
+        self._peer_list = peer_list
+        self._cluster_view = cluster_view
+        self._storage = storage
+        self._salvaged: set[PartitionId] = set()  # a copy that is aside again after this could not be read
+
+    def attend(self, recovery_query: RecoveryQuery) -> RecoveryReply:
+        if recovery_query.fence:
+            self._peer_list.fence(recovery_query.fence)
+        supervisors: list[Supervisor[Any, Any]] = [
+            *(each.supervisor for each in self._system.values()),
+            *self._replicas.hosted.values(),
+        ]
+        copies = {it.id: copy for it in supervisors if (copy := self._describe(it))}
+        for order in recovery_query.orders:
+            if copies.get(order.copy.partition) == order.copy:
+                self._obey(order)
+        opening = next((it.problem for it in supervisors if it.id not in copies), "")
+        if not opening and not self._replicas.settled:
+            opening = f"broker {self._cluster_view.me} is making or closing replicas"
+        state, fenced = self._catalog.state, list(self._storage.identity.fenced)
+        disk_ids = [*(entry.disk_id for entry in state.brokers.values()), *state.replaced]
+        in_touch, renewing = self._cluster_view.alive(), bool(self._replicas.lost())
+        held = [*copies.values()]
+        return RecoveryReply(
+            recovery_query.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, self._finish()
+        )
+
+    def _finish(self) -> str:
+        """Take each recovered partition a step further. Says why one is not done, unless all are."""
+        running = (it for supervisor in self._replicas.hosted.values() if (it := supervisor.running))
+        heirs = (it for it in running if it.raft.leading or it.raft.log.configuration.voters == (it.me,))
+        reasons = [refusal.message for it in heirs if (refusal := self._epochs.advance(it))]
+        return reasons[0] if reasons else ""
+
+    def _obey(self, order: RecoveryOrder) -> None:
+        partition = order.copy.partition
+        system = self._system.get(partition)
+        if order.act is RecoveryAction.SEIZE and system and (replica := system.supervisor.running):
+            replica.post(partial(replica.raft.seize, 0))  # no version is lower, so the catalog's next word counts
+        elif order.act is RecoveryAction.FORGET and system:
+            system.forget()
+        elif order.act is RecoveryAction.FORGET:
+            self._replicas.forget(partition)
+        elif order.act is RecoveryAction.SALVAGE and (aside := self._longest_aside(partition)):
+            self._salvaged.add(partition)
+            (system or self._replicas).salvage(aside)
+
+    def _longest_aside(self, partition: PartitionId) -> Aside | None:
+        copies = [copy for copy in self._storage.aside if copy.partition == partition]
+        return max(copies, key=lambda copy: (copy.reach, copy.path), default=None)
+
+    def _describe(self, supervisor: Supervisor[Any, Any]) -> ReplicaCopy | None:
+        """None while it is being opened or closed."""
+        partition, replica = supervisor.id, supervisor.running
+        row, aside = self._storage.replicas[partition], self._longest_aside(partition)
+        copy = partial(
+            ReplicaCopy,
+            partition,
+            Member(self._cluster_view.me, row.incarnation),
+            row.version,
+            aside=str(aside.path) if aside else "",
+            aside_reach=aside.reach if aside else 0,
+            salvage_failed=partition in self._salvaged,
+        )
+        if supervisor.damaged:
+            return copy(Configuration(()), 0, 0, 0, damaged=True, beyond_repair=supervisor.beyond_repair)
+        if replica is None or replica.stopped:
+            return None
+        log = replica.raft.log
+        ends = [entry.highest_position + 1 for entry in log.cached if isinstance(entry, ApplicationEntry)]
+        ends.append(replica.machine.state.end_position if isinstance(replica, RecordReplica) else 0)
+        return copy(log.configuration, log.last_term, log.last_index, max(ends))
+
+
+def set_aside(storage: Storage, state: CatalogState) -> list[Problem]:
+    """Each copy that this broker has set aside, for `status`."""
+    problems = []
+    for copy in storage.aside:
+        known = state.placement(copy.partition) is not None
+        label = label_of(state.name_of(copy.partition), copy.partition.number) if known else "an unknown partition"
+        message = f"broker {storage.identity.broker} has set aside a copy of {label} in {copy.path}"
+        cure = (
+            "delete it once the partition is in sync again; `quorumlog cluster force-recover` uses it if it is the last"
+        )
+        problems.append(Problem("set_aside", NOTICE, message, cure))
+    return problems

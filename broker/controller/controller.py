@@ -1,0 +1,152 @@
+"""Answers requests about topics. Any broker answers those that only read; the catalog's leader takes the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.catalog.model import (
+    AddTopic,
+    BeginDelete,
+    BeginDeleteKeepingName,
+    BeginMove,
+    ChangeSettings,
+    Command,
+    EnableFeatures,
+    PreferLeader,
+    TopicEntry,
+)
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.protocol.errors import Rejected
+from quorumlog.protocol.features import Feature
+from quorumlog.protocol.ids import new_id
+from quorumlog.protocol.limits import check_topic_name
+from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Routes, Topics
+from quorumlog.protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
+
+Verdict = Callable[[], Reply | None]
+
+
+class Controller:
+    def __init__(self, catalog: Catalog, cluster_view: ClusterView, random: Random, *, auto_create: bool) -> None:
+        self._catalog = catalog
+        self._cluster_view = cluster_view
+        self._random = random
+        self._auto_create = auto_create
+        self._awaited: dict[Respond, Verdict | None] = {}  # None until the command has committed
+        catalog.watchers.append(self._check_awaited)
+
+    def locate(self, request: Locate, respond: Respond) -> None:
+        if refusal := _refuse_name(request.topic):
+            respond(refusal)
+        elif not request.fresh and (topic := self._find(request.topic)):
+            respond(self._routes(topic))
+        else:
+            self._catalog.when_current(partial(self._locate_now, request, respond), respond)
+
+    def list_topics(self, respond: Respond) -> None:
+        def answer() -> None:
+            topics = sorted(self._catalog.state.named.items())
+            respond(Topics([topic.describe() for _, topic in topics if not topic.deleting]))
+
+        self._catalog.when_current(answer, respond)
+
+    def create_topic(self, request: CreateTopic, respond: Respond) -> None:
+        if refusal := _refuse_name(request.name):
+            respond(refusal)
+            return
+        self._catalog.enrol(self._cluster_view.present.values())  # one that has only just joined gets its share too
+        # A new cluster has its features before its catalog says so, and what is recorded of a topic depends on them.
+        if not self._cluster_view.features <= self._catalog.state.features:
+            self._catalog.take_report(EnableFeatures(sorted(self._cluster_view.features)))
+        shape = request.partitions, request.replicas, request.settings
+        self._catalog.submit(AddTopic(request.name, request.topic_id, *shape, self._cluster_view.alive()), respond)
+
+    def alter_topic(self, request: AlterTopic, respond: Respond) -> None:
+        changes = request.retention_ms, request.retention_bytes, request.segment_bytes
+        shape = request.partitions, request.replicas, self._cluster_view.alive()
+        self._catalog.submit(ChangeSettings(request.topic_id, *changes, *shape), respond)
+
+    def delete_topic(self, request: DeleteTopic, respond: Respond) -> Abandon:
+        def verdict() -> Reply | None:
+            return None if request.topic_id in self._catalog.state.topics else Done()
+
+        remember_name = self._auto_create and Feature.DELETED_NAMES in self._cluster_view.features
+        command = BeginDeleteKeepingName if remember_name else BeginDelete
+        return self._submit_and_await(command(request.topic_id), verdict, respond)
+
+    def transfer_leader(self, request: TransferLeader, respond: Respond) -> None:
+        self._catalog.submit(PreferLeader(request.partition, request.broker), respond)
+
+    def move_replicas(self, request: MoveReplicas, respond: Respond) -> Abandon | None:
+        def verdict() -> Reply | None:
+            if (placement := self._catalog.state.placement(request.partition)) is None:
+                return _GONE
+            if placement.brokers != request.brokers:
+                return Failure(Code.REJECTED, "another move of the partition has taken this one's place")
+            return None if placement.moving else Done()
+
+        if len(request.brokers) > len(self._catalog.brokers):
+            respond(Failure(Code.REJECTED, "that is more replicas than there are brokers"))
+            return None
+        return self._submit_and_await(BeginMove(request.partition, request.brokers), verdict, respond)
+
+    def _find(self, name: str) -> TopicEntry | None:
+        topic = self._catalog.state.named.get(name)
+        return None if topic is None or topic.deleting else topic
+
+    def _routes(self, topic: TopicEntry) -> Routes:
+        leaders = [self._cluster_view.leader_of(partition) for partition, _ in topic.partitions()]
+        return Routes(topic.describe(), leaders, self._cluster_view.advertised())
+
+    def _locate_now(self, request: Locate, respond: Respond) -> None:
+        def created(reply: Reply) -> None:
+            if isinstance(reply, Failure) and reply.code is not Code.TOPIC_EXISTS:
+                respond(reply)
+            else:
+                self.locate(Locate(request.topic), respond)
+
+        if topic := self._find(request.topic):
+            respond(self._routes(topic))
+        elif not (request.create and self._auto_create):
+            cure = "`quorumlog topic list` shows those that exist, and `quorumlog topic create` makes one"
+            respond(Failure(Code.TOPIC_NOT_FOUND, f"there is no topic {request.topic}: {cure}"))
+        elif request.unless_deleted and request.topic in self._catalog.state.deleted_names:
+            cure = "an append or `quorumlog topic create` makes it again, and a read does not"
+            respond(Failure(Code.TOPIC_DELETED, f"topic {request.topic} has been deleted: {cure}"))
+        else:
+            self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
+
+    def _submit_and_await(self, command: Command, verdict: Verdict, respond: Respond) -> Abandon:
+        """For a command that only begins something. The answer waits until `verdict` has one."""
+
+        def committed(reply: Reply) -> None:
+            if respond not in self._awaited:
+                return
+            if isinstance(reply, Failure):
+                del self._awaited[respond]
+                respond(reply)
+            else:
+                self._awaited[respond] = verdict
+
+        self._awaited[respond] = None
+        self._catalog.submit(command, committed)
+        return partial(self._awaited.pop, respond, None)
+
+    def _check_awaited(self) -> None:
+        for respond, verdict in list(self._awaited.items()):
+            if verdict and (reply := verdict() or (None if self._catalog.leading else _DEPOSED)):
+                del self._awaited[respond]
+                respond(reply)
+
+
+_GONE = Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
+_DEPOSED = Failure(Code.INTERRUPTED, "the change was begun, and the controller then lost its leadership")
+
+
+def _refuse_name(name: str) -> Failure | None:
+    try:
+        check_topic_name(name)
+    except Rejected as error:
+        return Failure(Code.REJECTED, str(error))
+    return None

@@ -1,0 +1,163 @@
+"""Looks after a broker's disk: it watches free space and hung writes, scrubs, and trades copies with other brokers."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import msgspec
+import trio
+from fastcrc import crc32
+from outcome import Outcome
+
+from quorumlog.broker.peers.calls import PeerCalls
+from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.wire import CopyChunk, CopyQuery, CopyReply, ShortOfSpace
+from quorumlog.config.settings import Settings
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.repair.scrubber import Scrubber
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.replica.maintenance import DiskCounters, Maintenance
+from quorumlog.partitions.storage import patches
+from quorumlog.partitions.storage.disk import Disk
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.patches import RepairCopy, RepairRequest
+from quorumlog.partitions.storage.space import Space
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.limits import MIB
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.problems import WARNING
+
+_SHORTAGE_TIMEOUTS = 4  # a peer says it once a timeout, and is believed for this many
+_PIECE_BYTES = 12 * MIB  # any offer of entries fits in one, since it may change from one query to the next
+
+logger = logging.getLogger(__name__)
+
+
+class DiskCare:
+    def __init__(
+        self,
+        settings: Settings,
+        raft: RaftSettings,
+        clock: Clock,
+        disk: Disk,
+        storage: Storage,
+        mesh: Mesh,
+        calls: PeerCalls,
+        tasks: trio.Nursery,
+    ) -> None:
+        reserve_mib = settings.disk_reserve_mib
+        self.space = Space(disk, settings.data, None if reserve_mib is None else reserve_mib * MIB)
+        self.counters = DiskCounters()
+        self.maintenance = Maintenance(self, self.space, self.counters, tasks)
+        self._settings = settings
+        self._raft = raft
+        self._clock = clock
+        self._disk = disk
+        self._storage = storage
+        self._mesh = mesh
+        self._calls = calls
+        self._short_until_s: dict[int, float] = {}  # by peer
+        mesh.handlers[CopyQuery] = self._on_query
+        mesh.handlers[ShortOfSpace] = self._on_shortage
+
+    async def run(self, host: Host) -> None:
+        host.problems.sources.append(self._problems)
+        scrubber = Scrubber(host, self._mesh.running, self._settings.scrub_mib_per_s * MIB)
+        scrub = partial(scrubber.run, self._raft.election_timeout_s)
+        self.maintenance.tasks.start_soon(host.confinement.keep_running, "the scrub", scrub)
+        try:
+            while True:
+                with host.confinement.step("measuring the free space"):
+                    await self._measure()
+                await self._clock.sleep(self._raft.heartbeat_interval_s / 10)
+                with self._clock.move_on_after(self._raft.election_timeout_s):
+                    await self.space.spent.wait()
+        finally:
+            self.space.close()
+
+    def ask(self, partition: PartitionId, wanted: RepairRequest, answered: Callable[[RepairCopy | None], None]) -> int:
+        peers = self._peers()
+        for peer in peers:
+            self._fetch(peer, partition, wanted, answered, b"")
+        return len(peers)
+
+    def _fetch(
+        self,
+        peer: int,
+        partition: PartitionId,
+        wanted: RepairRequest,
+        answered: Callable[[RepairCopy | None], None],
+        so_far: bytes,
+    ) -> None:
+        def arrived(piece: CopyChunk | None) -> None:
+            if piece is None:
+                answered(None)
+            elif len(data := so_far + piece.data) < piece.size_bytes:
+                self._fetch(peer, partition, wanted, answered, data)
+            else:
+                answered(msgspec.msgpack.decode(data, type=RepairCopy) if crc32.iscsi(data) == piece.checksum else None)
+
+        self._calls.call(peer, lambda call_id: CopyQuery(call_id, partition, wanted, len(so_far)), arrived)
+
+    def _peers(self) -> list[int]:
+        return sorted({*self._calls.in_touch(), *self._mesh.unreachable()})
+
+    def _on_query(self, peer: int, query: CopyQuery) -> None:
+        """It goes to the files, since this replica may be waiting for a copy of another place."""
+
+        def finished(result: Outcome[CopyChunk]) -> None:
+            try:
+                piece = result.unwrap()
+            except (OSError, StorageError):
+                piece = None
+            self._mesh.tell_bulk(peer, CopyReply(query.id, piece))
+
+        row, storage = self._storage.replicas.get(query.partition), self._storage
+        if row is None or row.retired:
+            self._mesh.tell_bulk(peer, CopyReply(query.id, _piece(RepairCopy(), query)))
+        else:
+            self._disk.submit(lambda: _piece(patches.offer(*storage.files_of(row), query.wanted), query), finished)
+
+    async def _measure(self) -> None:
+        space, was_short = self.space, self.space.short
+        try:
+            await space.measure()
+        except OSError as error:
+            logger.error("cannot measure the free space: %s", error)
+        if space.short != was_short:
+            logger.warning("%s: %s", "short of space" if space.short else "there is space again", space.describe())
+            for partition in self._mesh.running():
+                partition.set_impaired("space", space.short)
+        if space.short or was_short:
+            for peer in self._peers():
+                self._mesh.tell(peer, ShortOfSpace(space.short))
+        self._list_short_peers()
+
+    def _on_shortage(self, peer: int, frame: ShortOfSpace) -> None:
+        until_s = self._clock.now() + _SHORTAGE_TIMEOUTS * self._raft.election_timeout_s
+        self._short_until_s[peer] = until_s if frame.short else -math.inf
+        self._list_short_peers()
+
+    def _list_short_peers(self) -> None:
+        self.space.short_peers = {peer for peer, until_s in self._short_until_s.items() if self._clock.now() < until_s}
+
+    def _problems(self) -> Iterator[Problem]:
+        me, problem = self._settings.id, partial(Problem, severity=WARNING, broker=self._settings.id)
+        if self.space.short:
+            cure = "free some space, delete a topic or set a retention; appends resume by themselves"
+            yield problem(
+                "disk_space", message=f"broker {me} takes no more records: {self.space.describe()}", cure=cure
+            )
+        stalled_since_s = self._clock.now() - self._raft.stall_s
+        if hung := [it.label for it in self._mesh.running() if it.raft.state.disk_busy_since_s <= stalled_since_s]:
+            others = f" and {len(hung) - 1} more" if hung[1:] else ""
+            message = f"a write of {hung[0]}{others} has hung on broker {me} for over {self._raft.stall_s:g} s"
+            yield problem("disk_hung", message=message, cure="check the disk; other replicas lead meanwhile")
+
+
+def _piece(offer: RepairCopy, query: CopyQuery) -> CopyChunk:
+    data = msgspec.msgpack.encode(offer)
+    return CopyChunk(data[query.offset : query.offset + _PIECE_BYTES], len(data), crc32.iscsi(data))

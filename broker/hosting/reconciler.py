@@ -1,0 +1,220 @@
+"""Carries out what the catalog asks of the partitions that this broker leads, and reports back when it is done.
+
+No step is remembered. Each follows from the catalog and the partition as they are, so any new leader carries on.
+On the controller it also enrols brokers, and plans the moves that the catalog's wishes call for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.catalog.model import (
+    BrokerEntry,
+    NoteLost,
+    NoteMoved,
+    NoteSealed,
+    Placement,
+    QueueMoves,
+    RegisterBroker,
+    Report,
+)
+from quorumlog.broker.catalog.planner import plan_repairs
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.wire import ToController
+from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.replica.system_partition import SystemPartition
+from quorumlog.protocol.ids import CATALOG, PartitionId
+from quorumlog.runtime.clock import Clock, Timer
+from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.wakeup import Wakeup
+
+from .replicas import HostedReplicas
+
+
+class Reconciler:
+    def __init__(
+        self,
+        me: BrokerEntry,
+        system: list[SystemPartition[Any]],
+        catalog: Catalog,
+        replicas: HostedReplicas,
+        cluster_view: ClusterView,
+        mesh: Mesh,
+        clock: Clock,
+        confinement: Confinement,
+    ) -> None:
+        self._me = me
+        self._system = system
+        self._catalog = catalog
+        self._replicas = replicas
+        self._cluster_view = cluster_view
+        self._mesh = mesh
+        self._clock = clock
+        self._step = partial(confinement.step, on_failure=self._retry_soon)
+        self._wakeup = Wakeup()
+        self._retry = Timer(clock, lambda _: self._wake_for_all())
+        self._retry_s = 0.0
+        self._roles: object = None
+        self._planned_revision = -1
+        self._to_survey: dict[PartitionId, None] = {}  # those that may have entered or left the next two
+        self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
+        self._lost: dict[PartitionId, NoteLost] = {}
+        self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
+        self._all_due = True
+        catalog.watchers.append(self._wake_for_all)
+        for each in system:
+            each.watchers.append(self._system_changed)
+        mesh.on_presence = self._wake_for_all
+        mesh.placement = lambda partition: catalog.state.placement(partition)
+        replicas.on_change, replicas.on_review = self._partition_changed, self._reviewed
+        mesh.handlers[ToController] = lambda _, frame: catalog.take_report(frame.report)
+
+    async def run(self, settings: RaftSettings) -> None:
+        self._retry_s = settings.election_timeout_s / 4
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(self._enforce_retention, settings.election_timeout_s)
+            while True:
+                with self._step("carrying out the catalog's changes"):
+                    self._do_duties()
+                await self._clock.sleep(settings.heartbeat_interval_s / 10)
+                await self._wakeup.wait()
+
+    def describe_broker(self) -> None:
+        catalog, groups = self._system
+        me = replace(self._me, system_versions=(catalog.version, groups.version))
+        if self._cluster_view.present.get(me.id) != me:
+            self._mesh.describe_self(me)
+            self._wake_for_all()
+
+    def _system_changed(self) -> None:
+        """Most changes are commits of groups' positions, which call for nothing."""
+        roles = [(each.supervisor, each.leading) for each in self._system]
+        if roles != self._roles:
+            self._roles = roles
+            self.describe_broker()
+            self._wake_for_all()
+        elif any(placement.moving for placement in self._catalog.state.system):
+            self._wakeup.ring()
+
+    def _partition_changed(self, partition: PartitionId) -> None:
+        if partition in self._unfinished:
+            self._changed[partition] = None
+            self._wakeup.ring()
+
+    def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
+        self._to_survey.update(dict.fromkeys(partitions))
+        self._wake_for_all()
+
+    def _wake_for_all(self) -> None:
+        self._all_due = True
+        self._wakeup.ring()
+
+    def _retry_soon(self) -> None:
+        """A report may be lost, and the controller may change."""
+        self._retry.ring_by(self._clock.now() + self._retry_s)
+
+    async def _enforce_retention(self, interval_s: float) -> None:
+        while True:
+            await self._clock.sleep(interval_s)
+            for partition in list(self._cluster_view.claims[self._me.id]):
+                if (running := self._replicas.running(partition)) and running.has_retention:
+                    with self._step(f"the retention of {running.label}"):
+                        running.enforce_retention()
+
+    def _do_duties(self) -> None:
+        state, all_due, changed = self._catalog.state, self._all_due, self._changed
+        self._all_due, self._changed = False, {}
+        with self._step("enrolling brokers and planning moves"):
+            if all_due and self._catalog.leading and self._control():
+                self._retry_soon()
+        for each, placement in zip(self._system, state.system, strict=False):
+            # After a forced recovery its voters are not as the catalog has them, though no move has begun.
+            if (replica := each.supervisor.running) and replica.raft.leading:
+                with self._step(f"moving {each.label}"):
+                    self._move(replica, placement)
+        self._survey()
+        # Two brokers that join at once do not know each other, and one of them may become the controller.
+        newcomers = [it for it in self._cluster_view.present.values() if state.brokers and it.id not in state.brokers]
+        if all_due:
+            for loss in self._lost.values():
+                self._report(loss)
+            for newcomer in newcomers:
+                self._report(RegisterBroker(newcomer))
+        self._attend(self._unfinished if all_due else changed)
+        if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
+            self._retry_soon()
+
+    def _survey(self) -> None:
+        state = self._catalog.state
+        for partition in self._to_survey:
+            self._lost.pop(partition, None)
+            placement = state.placement(partition)
+            if placement and (placement.moving or (state.topics[partition.topic_id].deleting and not placement.sealed)):
+                self._unfinished[partition] = None
+            else:
+                self._unfinished.pop(partition, None)
+        self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_survey))
+        self._to_survey = {}
+
+    def _attend(self, partitions: Iterable[PartitionId]) -> None:
+        state = self._catalog.state
+        sealed: dict[str, list[int]] = defaultdict(list)
+        for partition in partitions:
+            if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
+                continue
+            with self._step(f"moving or sealing {running.label}"):
+                if placement.moving and placement.seizure:
+                    running.post(partial(_seize_if_heir, running, placement.seizure))
+                if not running.raft.leading:
+                    continue
+                if placement.moving:
+                    self._move(running, placement)
+                to_seal = state.topics[partition.topic_id].deleting and not placement.sealed
+                if to_seal and running.machine.state.sealed:
+                    sealed[partition.topic_id].append(partition.number)
+                elif to_seal:
+                    running.seal()
+        for topic_id, numbers in sealed.items():
+            self._report(NoteSealed(topic_id, numbers))
+
+    def _control(self) -> bool:
+        state = self._catalog.state
+        if self._catalog.enrol(self._cluster_view.present.values()):
+            return True
+        if state.revision != self._planned_revision:
+            if targets := plan_repairs(state, self._cluster_view.alive()):
+                self._catalog.take_report(QueueMoves(targets, state.revision))
+                return True
+            self._planned_revision = state.revision
+        return False
+
+    def _move(self, partition: Replica[Any], placement: Placement) -> None:
+        if not placement.goal.is_met_by(partition.applier.configuration):
+            partition.post(partial(_set_goal, partition, placement.goal))
+        elif placement.moving:
+            self._report(NoteMoved(partition.id, placement.version))
+
+    def _report(self, report: Report) -> None:
+        controller = self._cluster_view.leader_of(CATALOG)
+        if controller == self._me.id:
+            self._catalog.take_report(report)
+        elif controller is not None:
+            self._mesh.tell(controller, ToController(report))
+
+
+def _seize_if_heir(partition: Replica[Any], seizure: MembershipGoal) -> None:
+    if partition.me in seizure.voters and partition.raft.log.configuration.version < seizure.version:
+        partition.raft.seize(seizure.version)
+
+
+def _set_goal(partition: Replica[Any], goal: MembershipGoal) -> None:
+    if leader := partition.raft.leading:
+        leader.goal = goal

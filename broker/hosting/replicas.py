@@ -1,0 +1,284 @@
+"""Keeps the replicas on this broker in step with the catalog: makes, runs, configures and deletes them."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+import trio
+
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.catalog.changes import Changes
+from quorumlog.broker.catalog.model import NoteLost, Placement
+from quorumlog.broker.catalog.placement import leader_order
+from quorumlog.partitions.raft.entries import Configuration, Member
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.raft.throttle import CatchUpThrottle
+from quorumlog.partitions.records.keyed_replica import KeyedReplica
+from quorumlog.partitions.records.machine import RecordMachine
+from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.replica.host import Host
+from quorumlog.partitions.replica.replica import OpenedReplica
+from quorumlog.partitions.replica.supervisor import Supervisor
+from quorumlog.partitions.replica.system_partition import NOTHING, founding_snapshot
+from quorumlog.partitions.storage.errors import LostState, StorageError
+from quorumlog.partitions.storage.incarnations import version_on
+from quorumlog.partitions.storage.metastore import ReplicaRow
+from quorumlog.partitions.storage.replica_store import Aside
+from quorumlog.partitions.storage.storage import NewReplica
+from quorumlog.protocol.cluster import TopicSettings
+from quorumlog.protocol.ids import SYSTEM, PartitionId
+from quorumlog.protocol.validation import EntryValidator
+from quorumlog.runtime.clock import Timer
+from quorumlog.runtime.wakeup import Wakeup
+
+logger = logging.getLogger(__name__)
+
+
+class HostedReplicas:
+    """The catalog here may be behind what this broker has already acted on, so every step compares versions."""
+
+    def __init__(
+        self,
+        host: Host,
+        catalog: Catalog,
+        settings: RaftSettings,
+        validator: EntryValidator | None,
+        addressable: dict[PartitionId, Supervisor[Any, Any]],
+        throttle: CatchUpThrottle,
+    ) -> None:
+        self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordReplica]] = {}
+        self.on_change: Callable[[PartitionId], None] = lambda _: None
+        # For the partitions whose placement has changed, or whose replica here has been made or closed.
+        self.on_review: Callable[[Iterable[PartitionId]], None] = lambda _: None
+        self.append_refusal: str | None = None
+        self._host = host
+        self._catalog = catalog
+        self._settings = settings
+        self._validator = validator
+        self._addressable = addressable
+        self._wakeup = Wakeup()
+        self._creation_due = Wakeup()
+        self._changes = Changes()
+        self._circumstances: object = None  # what bears on every partition, as of the last review
+        self._to_review: dict[PartitionId, None] = {}
+        self._to_create: dict[PartitionId, None] = {}  # those that may be missing
+        self._retry = Timer(host.clock, lambda _: self._review_all())
+        self._step = partial(host.confinement.step, on_failure=self._retry_later)
+        self._frozen = False
+        self._throttle = throttle
+        self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
+        self._to_salvage: list[Aside] = []
+        catalog.watchers.append(self._wakeup.ring)
+
+    def running(self, partition: PartitionId) -> RecordReplica | None:
+        return supervisor.running if (supervisor := self.hosted.get(partition)) else None
+
+    def refuse_appends(self, why: str | None) -> None:
+        """On every replica here, until it is called with None."""
+        self.append_refusal = why
+        for running in filter(None, map(self.running, self.hosted)):
+            running.refuse_appends(why)
+
+    def freeze(self) -> None:
+        """The broker is stopping: start no more."""
+        self._frozen = True
+
+    @property
+    def settled(self) -> bool:
+        """Whether every replica that the catalog here asks for has been made and started, and none is being closed."""
+        pending = (self._missing(*pair) or self._may_start(*pair) for pair in self._placements())
+        return not self._closing and not self._to_salvage and not any(pending)
+
+    def lost(self, among: Iterable[PartitionId] | None = None) -> list[NoteLost]:
+        """The members that the catalog still counts on, and that this broker has retired."""
+        storage = self._host.storage
+        own = ((it, placement, self._member(placement)) for it, placement in self._placements(among))
+        return [
+            NoteLost(partition, member)
+            for partition, placement, member in own
+            if member and storage.has_lost(partition, member.incarnation)
+        ]
+
+    def forget(self, partition: PartitionId) -> None:
+        """Set a replica that cannot start aside, as if it had lost what it promised."""
+        self.hosted[partition].forgotten = LostState("it has been given up")
+        self._review(partition)
+
+    def salvage(self, copy: Aside) -> None:
+        self._to_salvage.append(copy)
+        self._wakeup.ring()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as tasks:
+            # Neither may wait for the other: a job can hang, and it may be deleting that frees the space for making.
+            tasks.start_soon(self._keep_creating)
+            while True:
+                await self._wakeup.wait()
+                with self._step("following the catalog"):
+                    self._follow_catalog(tasks)
+
+    def _follow_catalog(self, tasks: trio.Nursery) -> None:
+        state, storage = self._catalog.state, self._host.storage
+        due, self._to_review = [*self._changes.take(state.topics), *self._to_review], {}
+        circumstances = state, dict(state.brokers), len(state.deleted), storage.identity.fenced
+        if circumstances != self._circumstances:
+            self._circumstances = circumstances
+            due += [*storage.replicas, *(partition for partition, _ in self._placements())]
+        due = [partition for partition in dict.fromkeys(due) if partition not in SYSTEM]
+        self.on_review(due)
+        with self._step("closing replicas"):
+            self._close_unwanted(due, tasks)
+        for partition, placement in self._placements(due):
+            label = f"{state.name_of(partition)}/{partition.number}"
+            with self._step(f"starting or configuring {label}"):
+                if running := self.running(partition):
+                    self._configure(running)
+                elif self._may_start(partition, placement) and not self._frozen:
+                    self._start(partition, label, tasks)
+        self._to_create.update(dict.fromkeys(due))
+        self._creation_due.ring()
+
+    def _review(self, *partitions: PartitionId) -> None:
+        self._to_review.update(dict.fromkeys(partitions))
+        self._wakeup.ring()
+
+    def _review_all(self) -> None:
+        self._circumstances = None
+        self._wakeup.ring()
+
+    def _retry_later(self) -> None:
+        self._retry.ring_by(self._host.clock.now() + self._settings.election_timeout_s)
+
+    def _placements(self, among: Iterable[PartitionId] | None = None) -> list[tuple[PartitionId, Placement]]:
+        state = self._catalog.state
+        if among is None:
+            return [pair for topic in state.topics.values() for pair in topic.partitions()]
+        return [(partition, placement) for partition in among if (placement := state.placement(partition))]
+
+    def _start(self, partition: PartitionId, label: str, tasks: trio.Nursery) -> None:
+        topic, pause_s = self._catalog.state.topics[partition.topic_id], self._settings.election_timeout_s
+        shape = topic.settings.index_keys, len(topic.placements)
+        machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
+        on_forgotten = partial(self._review, partition)
+        supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s, on_forgotten)
+        self.hosted[partition] = self._addressable[partition] = supervisor
+        tasks.start_soon(supervisor.run)
+
+    def _member(self, placement: Placement) -> Member | None:
+        identity = self._host.storage.identity
+        return placement.member_in(identity.broker, identity.disk_id)
+
+    def _holds(self, partition: PartitionId, placement: Placement) -> bool:
+        row, member = self._host.storage.replicas.get(partition), self._member(placement)
+        return row is not None and member is not None and not row.retired and row.incarnation == member.incarnation
+
+    def _may_start(self, partition: PartitionId, placement: Placement) -> bool:
+        return partition not in self.hosted and partition not in self._closing and self._holds(partition, placement)
+
+    def _build(self, opened: OpenedReplica[RecordMachine]) -> RecordReplica:
+        kind = KeyedReplica if opened.applier.machine.index_keys else RecordReplica
+        on_change = partial(self.on_change, opened.row.partition)
+        partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
+        partition.raft.state.throttle = self._throttle
+        partition.refuse_appends(self.append_refusal)
+        self._configure(partition)
+        return partition
+
+    def _confirm_settings(self, topic_id: str, done: Callable[[TopicSettings | None], None]) -> None:
+        def confirmed(current: bool) -> None:
+            topic = self._catalog.state.topics.get(topic_id)
+            done(topic.settings if current and topic else None)
+
+        self._catalog.confirm(confirmed)
+
+    def _configure(self, partition: RecordReplica) -> None:
+        state = self._catalog.state
+        if placement := state.placement(partition.id):
+            partition.configure(state.topics[partition.id.topic_id].settings)
+            partition.set_priorities(leader_order(placement, state.brokers))
+
+    def _close_unwanted(self, due: list[PartitionId], tasks: trio.Nursery) -> None:
+        storage = self._host.storage
+
+        def close(partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
+            if partitions:
+                self._closing.update(partitions)
+                tasks.start_soon(self._close, partitions, then)
+
+        rows = [row for it in due if (row := storage.replicas.get(it)) and it not in self._closing]
+        kept = [row.partition for row in rows if self._must_be_set_aside(row)]
+        close(kept, partial(storage.retire_replicas, kept, keep_files=True))
+        surplus = [row.partition for row in rows if row.partition not in self._closing and self._is_surplus(row)]
+        close(surplus, partial(storage.retire_replicas, surplus))
+        while self._to_salvage:
+            if (copy := self._to_salvage.pop()).partition in self.hosted.keys() - self._closing:
+                close([copy.partition], partial(storage.salvage, copy))
+
+    async def _close(self, partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
+        supervisors = [self.hosted[partition] for partition in partitions if partition in self.hosted]
+        for supervisor in supervisors:
+            supervisor.stop()
+        for supervisor in supervisors:
+            await supervisor.wait_stopped()
+            del self.hosted[supervisor.id], self._addressable[supervisor.id]
+        await self._attempt(then)
+        self._closing.difference_update(partitions)
+        self._review(*partitions)
+
+    async def _attempt(self, step: Callable[[], Awaitable[object]]) -> None:
+        with self._step("making or deleting the files of replicas"):
+            try:
+                await step()
+                return
+            except StorageError as error:
+                logger.error("%s", error)
+        await self._host.clock.sleep(self._settings.election_timeout_s)
+
+    def _must_be_set_aside(self, row: ReplicaRow) -> bool:
+        """It has lost what it promised, or a forced recovery has passed it over. It may hold what no other does."""
+        if (supervisor := self.hosted.get(row.partition)) and supervisor.forgotten:
+            return True
+        placement = self._catalog.state.placement(row.partition)
+        if placement is None or not self._is_surplus(row):
+            return False
+        seizure = placement.seizure
+        me = Member(self._host.storage.identity.broker, row.incarnation)
+        passed_over = seizure is not None and row.version < seizure.version and me not in seizure.voters
+        return passed_over or self._counts_on_fenced(placement)
+
+    def _is_surplus(self, row: ReplicaRow) -> bool:
+        state = self._catalog.state
+        if row.partition in SYSTEM:
+            return False
+        if row.retired or row.partition.topic_id in state.deleted:
+            return not row.retired
+        placement = state.placement(row.partition)
+        # The end of a move leaves the version as it is, and a replica may have been made while it was leaving.
+        if placement is None or placement.version < row.version or self._holds(row.partition, placement):
+            return False
+        # If it has moved to brokers that a forced recovery is giving up, this copy may yet be the heir.
+        return self._member(placement) is not None or not self._counts_on_fenced(placement)
+
+    def _counts_on_fenced(self, placement: Placement) -> bool:
+        members, fenced = placement.voters + placement.leaving, self._host.storage.identity.fenced
+        return any(version_on(disk_id, it.incarnation) is not None for disk_id in fenced for it in members)
+
+    async def _keep_creating(self) -> None:
+        while True:
+            await self._creation_due.wait()
+            with self._step("making replicas"):
+                due, self._to_create = self._to_create, {}
+                if missing := [new for pair in self._placements(due) if (new := self._missing(*pair))]:
+                    await self._attempt(partial(self._host.storage.create_replicas, missing))
+                    self._review(*(new.partition for new in missing))
+
+    def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
+        storage = self._host.storage
+        row = storage.replicas.get(partition)
+        if (row and not row.retired) or partition in self._closing:
+            return None
+        if (member := self._member(placement)) is None or storage.has_lost(partition, member.incarnation):
+            return None
+        start = founding_snapshot(Configuration(placement.founders)) if member in placement.founders else NOTHING
+        return NewReplica(partition, member.incarnation, placement.version, start)

@@ -1,0 +1,1 @@
+"""Founding a cluster, joining one, and remembering its brokers."""

@@ -1,0 +1,89 @@
+"""What this broker believes of the others: where they are, which are in touch, and who leads what.
+
+All but the fence and the features is hints. A wrong one costs a hop or a retry, and never a wrong answer.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+
+from msgspec import Struct
+
+from quorumlog.broker.catalog.model import BrokerEntry
+from quorumlog.config.settings import Settings
+from quorumlog.net.handshake import Unwelcome
+from quorumlog.partitions.storage.metastore import Identity
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.cluster import BrokerStatus
+from quorumlog.protocol.ids import PartitionId
+
+
+class DialFailure(Struct, frozen=True):
+    """`absent` says that nothing answered there. Otherwise the broker may well be running."""
+
+    reason: str
+    absent: bool
+
+
+class ClusterView:
+    def __init__(
+        self, settings: Settings, identity: Identity, brokers: Callable[[], Mapping[int, BrokerEntry]]
+    ) -> None:
+        self.me = settings.id
+        self.claims: dict[int, dict[PartitionId, int]] = {self.me: {}}  # of each broker in touch: the terms it leads in
+        self.known = {peer.broker: peer for peer in identity.peers}  # those to keep a link with
+        self.present: dict[int, BrokerEntry] = {}  # those in touch, as they describe themselves
+        self.fenced = dict.fromkeys(identity.fenced)  # the disk ids of those that have been removed
+        self.features = set(identity.features)  # those that are on in the cluster
+        self.dial_failures: dict[int, DialFailure] = {}  # the latest, of each broker that is not in touch
+        self._configured = settings.peers
+        self._announced = {self.me: settings.address}
+        self._brokers = brokers
+
+    def alive(self) -> list[int]:
+        return sorted(self.claims)
+
+    def note_claim(self, broker: int, partition: PartitionId, term: int | None) -> None:
+        if term is None:
+            self.claims[broker].pop(partition, None)
+        else:
+            self.claims[broker][partition] = term
+
+    def leader_of(self, partition: PartitionId) -> int | None:
+        claims = [(terms[partition], broker) for broker, terms in self.claims.items() if partition in terms]
+        return max(claims)[1] if claims else None
+
+    def note_address(self, broker: int, address: Address) -> None:
+        self._announced[broker] = address
+
+    def note_presence(self, broker: BrokerEntry) -> None:
+        if broker.disk_id in self.fenced:  # it answered a call that was meant for its successor
+            del self.known[broker.id]
+        else:
+            self.present[broker.id], self.known[broker.id] = broker, broker.peer
+            self.note_address(broker.id, Address.parse(broker.address))
+
+    def refuse_namesake(self, broker: int, disk_id: str) -> Unwelcome | None:
+        """A broker that has lost its disk is taken back once its former self has gone silent."""
+        if (other := self.present.get(broker)) and other.disk_id != disk_id:
+            return Unwelcome(f"broker {broker} is running at {other.address}: give this one an --id of its own")
+        return None
+
+    def refuse_outdated(self, broker: int, features: Iterable[str]) -> Unwelcome | None:
+        """A broker that lacks a feature which is on could not decode what the others send it."""
+        if lacking := ", ".join(sorted(self.features.difference(features))):
+            return Unwelcome(f"broker {broker} lacks features that the cluster uses ({lacking}): upgrade it")
+        return None
+
+    def advertised(self) -> dict[int, str]:
+        """Where each broker says that it is."""
+        return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
+
+    def describe(self, alive: Container[int]) -> list[BrokerStatus]:
+        entries = self._brokers()
+        return [BrokerStatus(n, address, n in alive, entries[n].listeners) for n, address in self.advertised().items()]
+
+    def addresses_of(self, broker: int) -> list[Address]:
+        """The settings come first, so that an operator can correct an address without a quorum."""
+        if broker not in self.known:
+            return []
+        advertised = self._announced.get(broker) or Address.parse(self.known[broker].address)
+        return list(dict.fromkeys([self._configured.get(broker, advertised), advertised]))

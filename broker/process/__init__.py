@@ -1,0 +1,1 @@
+"""Starting and stopping a broker, and wiring its parts together."""

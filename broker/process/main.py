@@ -1,0 +1,179 @@
+"""A broker or a gateway as an operating-system process: real disk, sockets and signals."""
+
+import importlib
+import inspect
+import logging
+import os
+import signal
+import socket
+import sys
+from contextlib import AbstractContextManager, closing, nullcontext
+from random import Random
+from typing import TYPE_CHECKING, cast
+
+import trio
+
+from quorumlog.broker.monitoring.metrics import broker_monitor
+from quorumlog.config.credentials import Credentials
+from quorumlog.config.settings import NO_VALIDATOR, GatewaySettings, ListenerSettings, Settings
+from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.gateway.native.standalone import StandaloneGateway
+from quorumlog.gateway.routing.admission import Limits
+from quorumlog.net.network import TcpNetwork, listen_on
+from quorumlog.partitions.storage.local_disk import LocalDisk, lock_directory
+from quorumlog.partitions.storage.names import METASTORE
+from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import QuorumlogError
+from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.validation import EntryValidator
+from quorumlog.runtime.clock import Clock
+
+from .broker import Broker, raft_settings
+from .kafka import Listen, kafka_listener
+from .node import Seams
+from .open_files import allow_open_files, open_indexes, with_room_for_clients
+from .securing import as_client, following
+
+if TYPE_CHECKING:
+    from quorumlog.gateway.http.listener import HttpListener
+
+# A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
+_SWITCH_INTERVAL_S = 0.0005
+
+logger = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
+    validator = (
+        load_validator(settings.validator) if settings.validator and settings.validator != NO_VALIDATOR else None
+    )
+    _tune_interpreter()
+    files = allow_open_files()
+    settings = with_room_for_clients(settings, files)
+    while _run_broker(settings, validator, files).start_again:
+        logger.warning("starting again, as a new member")
+
+
+def _run_broker(settings: Settings, validator: EntryValidator | None, files: int) -> Broker:
+    with (
+        following(settings) as credentials,
+        closing(TcpNetwork(settings.listen)) as network,
+        _http_socket(settings) as http_socket,
+        lock_directory(settings.data),
+    ):
+        metastore = SqliteMetastore(settings.data / METASTORE)
+        seams = Seams(
+            Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
+        )
+        broker = Broker(settings, raft_settings(settings), seams, validator)
+        monitor = broker_monitor(broker, settings.data)
+        with kafka_listener(settings, broker, seams.clock, credentials) as kafka:
+            _run(
+                broker,
+                monitor,
+                kafka,
+                _http_listener(http_socket, settings, [settings.local_address], monitor, credentials),
+            )
+    return broker
+
+
+def serve_gateway(settings: GatewaySettings) -> None:
+    """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
+    _tune_interpreter()
+    settings = with_room_for_clients(settings, allow_open_files())
+    with (
+        following(settings) as credentials,
+        closing(TcpNetwork(settings.listen)) as network,
+        _http_socket(settings) as http_socket,
+    ):
+        logger.info("the gateway listens on %s", settings.listen)
+        surroundings, clock = as_client(settings, credentials), Clock()
+        gateway = StandaloneGateway(settings.server, network.accept, surroundings, clock, Limits(settings), credentials)
+        monitor = Monitor(gateway.objection, gateway.samples)
+        with kafka_listener(settings, gateway, clock, credentials) as kafka:
+            _run(gateway, monitor, kafka, _http_listener(http_socket, settings, settings.server, monitor, credentials))
+
+
+def _tune_interpreter() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    # Until glibc has seen a block this large freed, it maps fresh pages for each read of a socket in bulk.
+    bytes(4 * MIB)
+
+
+def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
+    return listen_on(settings.http, "--http") if settings.http else nullcontext()
+
+
+def _http_listener(
+    listening: socket.socket | None,
+    settings: ListenerSettings,
+    servers: list[Address],
+    monitor: Monitor,
+    credentials: Credentials,
+) -> "HttpListener | None":
+    if listening is None:
+        return None
+    from quorumlog.gateway.http.listener import HttpListener
+
+    logger.info("HTTP is at %s://%s", "https" if settings.tls_cert else "http", settings.http)
+    timeout_s = settings.http_timeout_ms / 1000
+    return HttpListener(
+        listening,
+        ",".join(map(str, servers)),
+        monitor,
+        timeout_s=timeout_s,
+        any_host=settings.insecure or "http" in settings.beyond_loopback(),
+        credentials=credentials,
+        surroundings=as_client(settings, credentials),
+        known_open=isinstance(settings, Settings) and not settings.token_file,
+        budget_bytes=settings.memory_budget_mib * MIB,
+    )
+
+
+def _run(
+    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
+) -> None:
+    try:
+        trio.run(_run_until_signalled, server, monitor, kafka, http)
+    except ExceptionGroup as group:
+        cause: BaseException = group
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, QuorumlogError):
+            raise cause from None
+        raise
+
+
+async def _run_until_signalled(
+    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
+) -> None:
+    async def watch() -> None:
+        async for _ in signals:
+            if http:  # first, since the requests that are under way need the broker
+                await trio.to_thread.run_sync(http.stop)
+            server.stop()
+
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(watch)
+            tasks.start_soon(monitor.run)
+            if kafka:
+                tasks.start_soon(kafka)
+            await server.run()
+            tasks.cancel_scope.cancel()
+
+
+def load_validator(name: str) -> EntryValidator:
+    module, _, attribute = name.partition(":")
+    sys.path.append(os.getcwd())  # last, so that an application's modules shadow nothing that is installed
+    try:
+        validator = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise QuorumlogError(
+            f"cannot load the validator {name} ({error!r}): it must be installed, or in the working directory"
+        ) from None
+    if not callable(validator) or inspect.iscoroutinefunction(validator):
+        raise QuorumlogError(f"the validator {name} must be a plain function from a Batch to a ValidationResult")
+    return cast(EntryValidator, validator)

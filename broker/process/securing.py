@@ -1,0 +1,60 @@
+"""Puts a process's credentials to work: following their files, and dialling as a client."""
+
+import ssl
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from msgspec.structs import replace
+
+from quorumlog.client.surroundings import REAL_SURROUNDINGS, Surroundings
+from quorumlog.config.credentials import Credentials, FileCredentials
+from quorumlog.config.settings import GatewaySettings, ListenerSettings
+from quorumlog.net.connection import ByteStream
+from quorumlog.net.handshake import ClientHello
+from quorumlog.net.sockets import connect_tcp
+from quorumlog.net.tls import connect_tls
+from quorumlog.protocol.addresses import Address
+
+_REFRESH_S = 1.0
+
+
+@contextmanager
+def following(settings: ListenerSettings) -> Iterator[Credentials]:
+    """Credentials that are kept true to their files. Raises SettingsError."""
+    credentials, stopping = FileCredentials(settings), threading.Event()
+
+    def follow() -> None:
+        while not stopping.wait(_REFRESH_S):
+            credentials.refresh()
+
+    if credentials.has_files:
+        threading.Thread(target=follow, name="credentials", daemon=True).start()
+    try:
+        yield credentials
+    finally:
+        stopping.set()
+
+
+def as_client(settings: ListenerSettings, credentials: Credentials) -> Surroundings:
+    """For what passes tokens on: a gateway, and HTTP. It shows no certificate and no proof, and so has no rights."""
+    exposed = isinstance(settings, GatewaySettings) and bool(settings.beyond_loopback()) and not settings.insecure
+    connect = partial(_connect, credentials, settings.local_address)
+    surroundings = replace(REAL_SURROUNDINGS, connect=connect, hello=ClientHello(exposed=exposed))
+    return replace(surroundings, connect_with_token=None) if credentials.trust or settings.insecure else surroundings
+
+
+async def _connect(credentials: Credentials, own: Address, address: Address) -> ByteStream:
+    if credentials.trust is None:
+        return await connect_tcp(address)
+    if address != own or (identity := credentials.identity) is None:
+        return await connect_tls(connect_tcp, credentials.trust, address)
+    # Its certificate need not name this address, so the process knows itself by the very certificate.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    stream = await connect_tls(connect_tcp, context, address)
+    if stream.peer_certificate != identity.certificate:
+        stream.close()
+        raise ConnectionAbortedError("what answers there does not have this process's certificate")
+    return stream

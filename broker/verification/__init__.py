@@ -1,1 +1,0 @@
-"""`cluster verify`: brokers hash their replicas, and the command compares the hashes."""

@@ -1,0 +1,251 @@
+"""The native listener: serves one client's connection, and holds back a client that is ahead of its answers."""
+
+import logging
+from functools import partial
+
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from quorumlog.gateway.routing.caller import Caller
+from quorumlog.gateway.routing.costs import CALL_OVERHEAD_BYTES, busy, cost_of
+from quorumlog.gateway.routing.router import Routed
+from quorumlog.net.closing import send_last_frame
+from quorumlog.net.connection import ByteStream
+from quorumlog.net.frame_sender import FrameSender
+from quorumlog.net.framing import FrameReader
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply
+from quorumlog.protocol.requests import CALLS, Append, Call, Cancel, Fetch, GetStatus, GroupHeartbeat, Request
+from quorumlog.runtime.budget import Budget, Holding, Pool
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.wakeup import Wakeup
+
+from .intake import SMALL_FRAME_BYTES, Intake, StallWatch
+from .read_queue import ReadQueue
+
+WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
+# These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
+MAX_STANDING_CALLS = 100_000
+_CALLS_AT_ONCE = 256  # before other tasks get a turn
+_STALLED_PULSES = 20  # five election timeouts
+
+_TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_STANDING_CALLS:,} partitions at once")
+
+logger = logging.getLogger(__name__)
+
+
+class _OpenCall(Struct):
+    """It is owed an answer, and has `size_bytes` of the pool. `cost_bytes` is its part of the window, or 0."""
+
+    pool: Pool
+    size_bytes: int
+    cost_bytes: int
+    routed: Routed | None = None
+
+
+class NativeConnection:
+    """Appends wait for the memory budget in the socket. Reads are small until answered, so they wait in `_reads`.
+
+    Two brokers could each fill their budget with what they forward to the other. So a connection that `forwards` is
+    entitled to one append and one read at any time.
+    """
+
+    def __init__(
+        self, stream: ByteStream, frames: FrameReader, caller: Caller, clock: Clock, budget: Budget, forwards: bool
+    ) -> None:
+        self._stream = stream
+        self._frames = frames
+        self._caller = caller
+        self._clock = clock
+        self._budget = budget
+        self._forwards = forwards
+        self._window_bytes = min(WINDOW_BYTES, budget.answers.limit_bytes // 2)
+        self._room = Wakeup()
+        self._intake = Intake(stream, frames, budget.requests, clock)
+        self._frame_sender = FrameSender(stream, clock, self._sent)
+        self._unsent = Holding(budget.answers)
+        self._calls: dict[int, _OpenCall] = {}
+        self._reads = ReadQueue(
+            budget, clock, self._frame_sender, self._window_bytes, forwards, self._start_read, self._respond
+        )
+        self._request_bytes = 0
+        self._standing_calls = 0
+        self._intake_watch, self._frame_sender_watch = StallWatch(), StallWatch()
+        self._scope = trio.CancelScope()
+        self._problem: str | None = None
+        self._ended = False
+
+    async def run(self) -> None:
+        """Until the connection ends. The caller closes the stream."""
+        try:
+            with self._scope:
+                async with trio.open_nursery() as tasks:
+                    tasks.start_soon(self._frame_sender.run)
+                    tasks.start_soon(self._reads.run)
+                    await self._receive_calls()
+        except* OSError:
+            pass
+        except* ProtocolError as errors:
+            self._problem = str(errors.exceptions[0])
+        finally:
+            self._ended = True  # a pulse could land in the middle of the farewell
+            for call_id in list(self._calls):
+                self._cancel(call_id)  # one that cannot be is still in memory, and is counted until its answer
+            self._intake.release()
+            self._unsent.set(0)
+            self._frame_sender.discard()
+            self._frames.discard()
+        if self._problem is not None:
+            logger.warning("closed a client's connection: %s", self._problem)
+            if not self._frame_sender.unsent_bytes:
+                await send_last_frame(self._stream, self._clock, Answer(0, Failure(Code.REJECTED, self._problem)))
+
+    def pulse(self) -> None:
+        """Show a client that is waiting on this broker that it is alive. Drop one that keeps others waiting."""
+        intake, frame_sender, budget = self._intake, self._frame_sender, self._budget
+        if self._ended:
+            return
+        receiving = self._intake_watch.stalled_checks(intake.reserved_bytes > 0, intake.steps)
+        sending = self._frame_sender_watch.stalled_checks(frame_sender.unsent_bytes > 0, frame_sender.sent_pieces)
+        if receiving >= _STALLED_PULSES and budget.requests.full:
+            self._evict("it has stalled in the middle of a request", budget.requests)
+        elif sending >= _STALLED_PULSES and budget.answers.full:
+            self._evict("it has stopped reading its answers", budget.answers)
+        elif (self._calls or self._frames.mid_frame or intake.busy) and not frame_sender.unsent_bytes:
+            self._put(0, Pulse())
+
+    def _evict(self, why: str, pool: Pool) -> None:
+        self._budget.evictions += 1
+        self._problem = f"{why}, and {pool.describe()}"
+        self._scope.cancel()
+
+    # Calls come in.
+
+    async def _receive_calls(self) -> None:
+        frames, intake, pool, count = self._frames, self._intake, self._budget.requests, 0
+        while True:
+            while self._is_ahead():
+                await self._room.wait()
+            entitled = self._forwards and not self._request_bytes
+            if (call := frames.next(CALLS)) is None:
+                count = 0
+                if (passed_over := await intake.receive(entitled=entitled)) is not None:
+                    self._refuse(passed_over, pool)
+                continue
+            size_bytes = frames.last_frame_bytes + CALL_OVERHEAD_BYTES
+            if isinstance(call.request, Append):
+                self._check_id(call.id)
+                if intake.try_take(size_bytes) or await intake.take(size_bytes, entitled=entitled):
+                    self._begin(call, pool, size_bytes)
+                else:
+                    self._refuse(call.id, pool)
+            else:
+                intake.release()
+                self._take_call(call, size_bytes)
+            del call  # or it would stay in memory, uncounted, through the next wait
+            if (count := count + 1) % _CALLS_AT_ONCE == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _is_ahead(self) -> bool:
+        unsent_bytes = self._frame_sender.unsent_bytes
+        return self._request_bytes + unsent_bytes > self._window_bytes or (
+            unsent_bytes > SMALL_FRAME_BYTES and self._budget.answers.full
+        )
+
+    def _take_call(self, call: Call, size_bytes: int) -> None:
+        request, pool = call.request, self._budget.calls
+        if isinstance(request, Cancel):
+            self._cancel(call.id)
+            return
+        self._check_id(call.id)
+        # Followers of partitions get half, since they may never give it back.
+        limit_bytes = pool.limit_bytes // 2 if isinstance(request, Fetch) and request.wait else pool.limit_bytes
+        if pool.held_bytes < limit_bytes or isinstance(request, GroupHeartbeat | GetStatus):
+            pool.take(size_bytes)
+            self._begin(call, pool, size_bytes)
+        else:
+            self._refuse(call.id, pool)
+
+    def _begin(self, call: Call, pool: Pool, size_bytes: int) -> None:
+        request = call.request
+        cost_bytes = cost_of(request)
+        is_read = cost_bytes >= MIB and size_bytes < MIB and not isinstance(request, Append | GetStatus)
+        self._calls[call.id] = opened = _OpenCall(pool, size_bytes, 0 if is_read else cost_bytes)
+        self._request_bytes += opened.cost_bytes
+        self._standing_calls += not opened.cost_bytes
+        if not opened.cost_bytes and self._standing_calls > MAX_STANDING_CALLS:
+            self._respond(call.id, _TOO_MANY_STAND)
+        elif not is_read:
+            self._route(call.id, request)
+        else:
+            self._reads.add(call.id, request)
+
+    def _route(self, call_id: int, request: Request) -> None:
+        routed = self._caller.route(request, partial(self._respond, call_id))
+        if opened := self._calls.get(call_id):
+            opened.routed = routed
+
+    def _check_id(self, call_id: int) -> None:
+        if call_id == 0 or call_id in self._calls:
+            raise ProtocolError(f"call id {call_id} is reserved or already in use")
+
+    def _refuse(self, call_id: int, pool: Pool) -> None:
+        self._check_id(call_id)
+        self._put(call_id, busy(pool))
+
+    def _cancel(self, call_id: int) -> None:
+        if self._reads.waiting.pop(call_id, None) is not None:
+            self._finish(call_id)
+        elif (opened := self._calls.get(call_id)) and opened.routed and opened.routed.cancel:
+            opened.routed.cancel()
+            self._finish(call_id)
+
+    def _start_read(self, call_id: int, request: Request, room_bytes: int) -> None:
+        opened = self._calls[call_id]
+        opened.pool.give(opened.size_bytes)
+        opened.pool, opened.size_bytes = self._budget.answers, room_bytes
+        self._route(call_id, request)
+
+    # Answers go out.
+
+    def _respond(self, call_id: int, reply: Reply) -> None:
+        if (opened := self._calls.get(call_id)) is not None:
+            if not self._ended:
+                self._put(call_id, self._fit(reply, opened) if isinstance(reply, Fetched) else reply)
+            self._finish(call_id)
+
+    def _fit(self, reply: Fetched, opened: _OpenCall) -> Reply:
+        budget, pool = self._budget, self._budget.answers
+        if opened.pool is pool:
+            size_bytes = sum(map(len, reply.batches))
+            budget.large_answer_bytes = max(size_bytes, budget.large_answer_bytes * 15 // 16)
+            if size_bytes > opened.size_bytes and pool.held_bytes > 2 * pool.limit_bytes:
+                return busy(pool)
+        elif not opened.cost_bytes and (pool.full or self._frame_sender.unsent_bytes > self._window_bytes):
+            return replace(reply, batches=[])  # a push has no room set aside, and the client can fetch them later
+        return reply
+
+    def _put(self, call_id: int, reply: Reply) -> None:
+        self._frame_sender.put(Answer(call_id, reply))
+        if unsent_bytes := self._frame_sender.unsent_bytes:
+            self._unsent.set(unsent_bytes)
+
+    def _sent(self) -> None:
+        self._unsent.set(self._frame_sender.unsent_bytes)
+        self._made_room()
+
+    def _finish(self, call_id: int) -> None:
+        opened = self._calls.pop(call_id)
+        self._request_bytes -= opened.cost_bytes
+        self._standing_calls -= not opened.cost_bytes
+        if opened.pool is self._budget.answers:
+            self._reads.started_bytes -= opened.size_bytes
+        opened.pool.give(opened.size_bytes)
+        self._made_room()
+
+    def _made_room(self) -> None:
+        self._room.ring()
+        if self._reads.waiting:
+            self._reads.due.ring()

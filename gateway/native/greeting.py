@@ -1,0 +1,98 @@
+"""The listening side of the handshake: TLS if there is a certificate, then the hello."""
+
+import logging
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from msgspec.msgpack import Decoder
+
+from quorumlog.config.certificates import TlsIdentity
+from quorumlog.config.credentials import Credentials
+from quorumlog.gateway.routing.admission import ConnectionLimit
+from quorumlog.net.closing import send_last_frame
+from quorumlog.net.connection import ByteStream, Refused, TlsError, hear, receive
+from quorumlog.net.framing import FrameReader
+from quorumlog.net.handshake import PREAMBLE_BYTES, Unwelcome, check_preamble, opens_tls
+from quorumlog.net.sockets import SocketStream
+from quorumlog.net.tls import TlsStream
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.runtime.clock import Clock
+
+H = TypeVar("H")
+
+HANDSHAKE_TIMEOUT_S = 10.0
+_QUIET_S = 10.0  # for which a reason is not logged again
+_MAX_LOGGED_REASONS = 100  # in that time
+
+logger = logging.getLogger(__name__)
+
+
+async def accept_tls(plain: ByteStream, context: ssl.SSLContext) -> TlsStream | None:
+    """For any listener. None if the client speaks in the clear. The caller sets the deadline, and closes `plain`."""
+    if not opens_tls(received := await receive(plain)):
+        return None
+    stream = TlsStream(plain, context)
+    await stream.shake_hands(received)
+    return stream
+
+
+class IncomingConnection:
+    """A connection that has yet to be let in. `stream` is the encrypted one once there is that."""
+
+    def __init__(self, stream: ByteStream) -> None:
+        self.stream = stream
+        self.frames = FrameReader()
+        self.whence = f" from {stream.remote_host()}" if isinstance(stream, SocketStream) else ""
+
+    async def secure(self, context: ssl.SSLContext) -> None:
+        if (stream := await accept_tls(self.stream, context)) is None:
+            cure = "a client needs --tls-ca FILE or --tls (tls= in Python), and a broker --tls-cert and --tls-key"
+            raise Refused(Unwelcome(f"this port speaks only TLS: {cure}", denied="tls"))
+        self.stream = stream
+
+    async def read_hello(self, hellos: Decoder[H]) -> H:
+        data = b""
+        while len(data) < PREAMBLE_BYTES:
+            data += await receive(self.stream)
+        check_preamble(data)
+        self.frames.feed(data[PREAMBLE_BYTES:])
+        return await hear(self.stream, self.frames, hellos)
+
+
+class Greeter:
+    """Takes one listener's incoming connections as far as their hello, and turns them away with a reason."""
+
+    def __init__(self, credentials: Credentials, clock: Clock, admission: ConnectionLimit) -> None:
+        self._admission = admission
+        self._credentials = credentials
+        self._clock = clock
+        self._logged: set[str] = set()
+        self._forget_at_s = 0.0
+
+    async def greet(self, incoming: IncomingConnection, read: Callable[[TlsIdentity | None], Awaitable[H]]) -> H | None:
+        """What `read` gives, which is told the identity that was shown. None if the caller was refused."""
+        identity = self._credentials.identity
+        refusal = Unwelcome(f"no hello came within {HANDSHAKE_TIMEOUT_S:g} s")
+        with self._admission.handshake() as crowded, self._clock.move_on_after(HANDSHAKE_TIMEOUT_S):
+            try:
+                if identity:
+                    await incoming.secure(identity.native)
+                return await read(identity)
+            except (ProtocolError, TlsError) as error:
+                refusal = Unwelcome(str(error))
+            except Refused as refused:
+                refusal = refused.unwelcome
+        if not crowded.cancelled_caught:
+            await self.refuse(incoming, refusal)
+        return None
+
+    async def refuse(self, incoming: IncomingConnection, refusal: Unwelcome, *, quietly: bool = False) -> None:
+        """A broker that is refused dials again and again, so each reason is logged once in a while."""
+        if self._clock.now() >= self._forget_at_s:
+            self._logged, self._forget_at_s = set(), self._clock.now() + _QUIET_S
+        unheard = refusal.reason not in self._logged
+        if unheard and not quietly and not refusal.passing and len(self._logged) < _MAX_LOGGED_REASONS:
+            self._logged.add(refusal.reason)
+            logger.warning("refused a connection%s: %s", incoming.whence, refusal.reason)
+        await send_last_frame(incoming.stream, self._clock, refusal)

@@ -1,0 +1,124 @@
+"""The receiving half of a client's connection. A large frame is read only once the memory budget has room for it.
+
+Waiting for room also holds up whatever the client has sent since, such as a cancel or its group's heartbeat. So a
+connection waits only briefly. Then what does not fit is passed over and refused, and the client sends it again.
+"""
+
+import math
+from contextlib import suppress
+
+from msgspec import DecodeError
+from msgspec.msgpack import Decoder
+
+from quorumlog.net.connection import ByteStream
+from quorumlog.net.framing import FrameReader
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.limits import KIB, MIB, Count
+from quorumlog.runtime.budget import Pool
+from quorumlog.runtime.clock import Clock
+
+SMALL_FRAME_BYTES = 32 * KIB  # read without asking
+MAX_WAIT_S = 1.0
+
+_STEP_BYTES = 256 * KIB
+_CALL_ID = Decoder(Count)
+
+
+class Intake:
+    """`reserved_bytes` are taken from the pool for the frame that is being read. `steps` counts its progress."""
+
+    def __init__(self, stream: ByteStream, frames: FrameReader, pool: Pool, clock: Clock) -> None:
+        self.reserved_bytes = 0
+        self.steps = 0
+        self.busy = False  # with a call that the frames no longer show
+        self._stream = stream
+        self._frames = frames
+        self._pool = pool
+        self._clock = clock
+        self._more_waits = False  # the latest read took all that it asked for
+        self._drained = True  # it took less
+        self._behind_since_s = -math.inf
+
+    async def receive(self, *, entitled: bool) -> int | None:
+        """Feed the frames, which hold no whole one. Returns the id of a call if it had to be passed over."""
+        frames, pool = self._frames, self._pool
+        if self._drained and not frames.mid_frame:
+            self._behind_since_s = -math.inf
+        elif frames.awaited_bytes > SMALL_FRAME_BYTES and not self.reserved_bytes:
+            if not await self.take(frames.awaited_bytes, entitled=entitled):
+                return await self._pass_over()
+            self.reserved_bytes = frames.awaited_bytes
+            self.steps += 1
+        # Reading far ahead is faster, so a client in full flow may while there is room to spare.
+        loan_bytes = MIB if self._more_waits and 2 * pool.held_bytes < pool.limit_bytes else 0
+        missing_bytes = frames.missing_bytes
+        max_bytes = loan_bytes or min(MIB, SMALL_FRAME_BYTES + (missing_bytes if self.reserved_bytes else 0))
+        if loan_bytes:
+            pool.take(loan_bytes)
+        try:
+            data = await self._read(max_bytes)
+        finally:
+            if loan_bytes:
+                pool.give(loan_bytes)
+        frames.feed(data)
+        self._more_waits, self._drained = len(data) == max_bytes, len(data) < max_bytes
+        if self.reserved_bytes:
+            self.steps += missing_bytes // _STEP_BYTES != frames.missing_bytes // _STEP_BYTES
+        return None
+
+    def try_take(self, size_bytes: int) -> bool:
+        """Take room for the call that has just been read, in place of what was reserved for its frame."""
+        if not self.reserved_bytes:
+            return self._pool.try_take(size_bytes)
+        self._pool.take(size_bytes)
+        self.release()
+        return True
+
+    async def take(self, size_bytes: int, *, entitled: bool) -> bool:
+        """False if no room came in time. One that is `entitled` does not wait."""
+        if entitled:
+            self._pool.take(size_bytes)
+        if entitled or self._pool.try_take(size_bytes):
+            return True
+        now_s = self._clock.now()
+        if now_s - self._behind_since_s > 2 * MAX_WAIT_S:  # the second half is for catching up
+            self._behind_since_s = now_s
+        if (max_wait_s := self._behind_since_s + MAX_WAIT_S - now_s) <= 0:
+            return False
+        self.busy = True
+        with self._clock.move_on_after(max_wait_s) as scope:
+            await self._pool.acquire(size_bytes)
+        self.busy = False
+        return not scope.cancelled_caught
+
+    def release(self) -> None:
+        reserved_bytes, self.reserved_bytes = self.reserved_bytes, 0
+        self._pool.give(reserved_bytes)
+
+    async def _pass_over(self) -> int:
+        skipped, self.busy = self._frames.skip(), True
+        while skipped.missing_bytes:
+            skipped.feed(await self._read(min(skipped.missing_bytes, MIB)))
+        self.busy = self._more_waits = self._drained = False
+        for end in range(2, len(skipped.head)):  # a call is an array of two, and its id comes first
+            with suppress(DecodeError):
+                return int(_CALL_ID.decode(skipped.head[1:end]))
+        raise ProtocolError("a frame does not hold a known message")
+
+    async def _read(self, max_bytes: int) -> bytes:
+        if data := await self._stream.receive(max_bytes):
+            return data
+        raise ConnectionResetError("the client closed it")
+
+
+class StallWatch:
+    """Counts the checks in a row at which a transfer had not moved, so that our own stall is not blamed on a client."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._checks = 0
+
+    def stalled_checks(self, under_way: bool, steps: int) -> int:
+        self._checks = self._checks + 1 if under_way and steps == self._steps else 0
+        self._steps = steps
+        return self._checks

@@ -1,0 +1,83 @@
+"""One connection's reads. They are small until answered, so each waits here for room to be set aside for its answer."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import trio
+
+from quorumlog.gateway.routing.costs import busy, cost_of
+from quorumlog.net.frame_sender import FrameSender
+from quorumlog.protocol.replies import Failure
+from quorumlog.protocol.requests import Request
+from quorumlog.runtime.budget import Budget
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.wakeup import Wakeup
+
+from .intake import MAX_WAIT_S
+
+
+class ReadQueue:
+    """Keep `run` going in a task, and ring `due` when the window may have room.
+
+    `start` gets a call's id, its request, and the room that it has of the answers' pool. The owner gives that back, to
+    the pool and to `started_bytes`. It takes a call out of `waiting` to cancel it. A connection that `forwards` is
+    entitled to one read at any time.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        clock: Clock,
+        frame_sender: FrameSender,
+        window_bytes: int,
+        forwards: bool,
+        start: Callable[[int, Request, int], None],
+        refuse: Callable[[int, Failure], None],
+    ) -> None:
+        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self.started_bytes = 0
+        self.due = Wakeup()
+        self._budget = budget
+        self._clock = clock
+        self._frame_sender = frame_sender
+        self._window_bytes = window_bytes
+        self._forwards = forwards
+        self._start = start
+        self._refuse = refuse
+
+    def add(self, call_id: int, request: Request) -> None:
+        if not self.waiting and self._may_read() and self._budget.answers.try_take(room := self._room_for(request)):
+            self.started_bytes += room
+            self._start(call_id, request, room)
+        else:
+            self.waiting[call_id] = request
+            self.due.ring()
+
+    async def run(self) -> None:
+        pool = self._budget.answers
+        while True:
+            while not (self.waiting and self._may_read()):
+                await self.due.wait()
+            call_id, request = next(iter(self.waiting.items()))
+            room_bytes = self._room_for(request)
+            with self._clock.move_on_after(MAX_WAIT_S) as timeout_scope:
+                if self._forwards and not self.started_bytes:
+                    pool.take(room_bytes)
+                else:
+                    await pool.acquire(room_bytes)
+            if self.waiting.get(call_id) is not request:  # cancelled meanwhile
+                pool.give(0 if timeout_scope.cancelled_caught else room_bytes)
+            elif timeout_scope.cancelled_caught:
+                del self.waiting[call_id]
+                self._refuse(call_id, busy(pool))
+            else:
+                del self.waiting[call_id]
+                self.started_bytes += room_bytes
+                self._start(call_id, request, room_bytes)
+            await trio.lowlevel.checkpoint()
+
+    def _may_read(self) -> bool:
+        return self.started_bytes + self._frame_sender.unsent_bytes < self._window_bytes
+
+    def _room_for(self, request: Request) -> int:
+        return max(cost_of(request), self._budget.large_answer_bytes)

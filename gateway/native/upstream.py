@@ -1,0 +1,102 @@
+"""The Backend of a gateway that runs alone: it relays each request once, to the leader or to a broker that forwards.
+
+Batches keep their producer's numbers, so order and exactness need nothing from here, and a restart loses only hints.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from quorumlog.client.routing.pool import ConnectionPool
+from quorumlog.client.routing.scheduler import nothing
+from quorumlog.net.connection import Connection
+from quorumlog.net.handshake import Welcome
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.features import FEATURES
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.replies import Abandon, Code, Failure, Reply, Respond, Routes
+from quorumlog.protocol.requests import Append, Fetch, Positions, Request
+from quorumlog.runtime.meters import METERS
+
+NO_BROKER = 0  # what such a gateway calls itself in its Welcome
+
+_MAX_HINTED_TOPICS = 10_000
+_MAX_PROBLEM_CHARACTERS = 1000
+# After these another broker may do better. A gap in a sequence is no fault of the broker's.
+_DOUBTFUL = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED)
+
+
+class Upstream:
+    def __init__(self, pool: ConnectionPool, max_unsent_bytes: int) -> None:
+        self.features: set[str] = set()  # on in the cluster, and known to this gateway
+        self._max_unsent_bytes = max_unsent_bytes
+        self._pool = pool
+        self._leaders: dict[str, dict[int, int]] = {}  # by topic id and partition, from the Routes that pass through
+        self._other_gateway: Address | None = None
+
+    def welcome(self) -> Welcome | None:
+        """What to greet clients with, once a broker has been reached."""
+        connection = self._connection(None)
+        return replace(connection.welcome, broker=NO_BROKER) if connection else None
+
+    def is_answered(self) -> bool:
+        """Whether a broker is there, if only to ask for a token."""
+        return bool(self.welcome() or self._pool.token_refused)
+
+    def problem(self) -> str:
+        """Why no broker is connected."""
+        if self._other_gateway:
+            return f"the gateway has no broker: {self._other_gateway} is a gateway, and --server must name brokers"
+        return f"the gateway {self._pool.problem()}"[:_MAX_PROBLEM_CHARACTERS]
+
+    def handle(self, request: Request, respond: Respond) -> Abandon | None:
+        partition = request.partition if isinstance(request, Append | Positions | Fetch) else None
+        leader = self._leaders.get(partition.topic_id, {}).get(partition.number) if partition else None
+        if (connection := self._connection(leader)) is None:
+            refused = self._pool.token_refused
+            respond(Failure(Code.UNAUTHENTICATED, refused) if refused else Failure(Code.UNAVAILABLE, self.problem()))
+            return None
+        if connection.unsent_bytes > self._max_unsent_bytes:
+            METERS.slow_broker_refusals += 1
+            respond(Failure(Code.UNAVAILABLE, f"broker {connection.welcome.broker} is not keeping up with the gateway"))
+            return None
+        call_id = connection.call(request, partial(self._answered, partition, connection, respond))
+        return partial(connection.cancel, call_id)
+
+    def topic_name(self, topic_id: str) -> Failure:
+        return Failure(Code.FORBIDDEN, "rights are for the brokers to check, and a gateway has no token file")
+
+    def leader_of(self, partition: PartitionId) -> None:
+        """The broker has forwarded the request already, so its NOT_LEADER is for the client."""
+
+    def addresses_of(self, broker: int) -> Sequence[Address]:
+        return ()
+
+    def _connection(self, leader: int | None) -> Connection | None:
+        # Two gateways that named each other would pass a request round for ever.
+        while (connection := self._pool.towards(leader)) and connection.welcome.broker == NO_BROKER:
+            self._other_gateway = connection.address
+            connection.close()
+        if connection is None:
+            self._pool.notify(nothing)
+        elif len(self.features) < len(FEATURES):
+            self.features.update(name for name in connection.welcome.features if name in FEATURES)
+        return connection
+
+    def _answered(self, partition: PartitionId | None, connection: Connection, respond: Respond, reply: Reply) -> None:
+        if isinstance(reply, Routes):
+            self._learn(reply)
+            reply = replace(reply, addresses={})  # or the client would go round the gateway, or try to
+        elif isinstance(reply, Failure) and reply.code in _DOUBTFUL:
+            self._pool.doubt(connection)
+            if partition:
+                self._leaders.get(partition.topic_id, {}).pop(partition.number, None)
+        respond(reply)
+
+    def _learn(self, routes: Routes) -> None:
+        self._pool.learn(routes.addresses)
+        known = {number: leader for number, leader in enumerate(routes.leaders) if leader is not None}
+        self._leaders[routes.topic.id] = self._leaders.pop(routes.topic.id, {}) | known
+        if len(self._leaders) > _MAX_HINTED_TOPICS:
+            del self._leaders[next(iter(self._leaders))]

@@ -1,0 +1,1 @@
+"""What all listeners share: who gets in, what each caller may ask, and which broker answers it."""

@@ -1,0 +1,94 @@
+"""Passes requests on to other brokers, once each. Retries are the client's, since only it knows what is safe."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import trio
+
+from quorumlog.net.connection import Connect, Connection, Refused
+from quorumlog.net.handshake import ClientHello, Welcome
+from quorumlog.partitions.replica.request_errors import confined
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.replies import Abandon, Code, Failure, Respond
+from quorumlog.protocol.requests import Request
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.meters import METERS
+
+
+class _Queued:
+    def __init__(self, request: Request, respond: Respond) -> None:
+        self.request = request
+        self.respond = respond
+        self.abandoned = False
+        self.cancel: Abandon | None = None
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        if self.cancel:
+            self.cancel()
+
+
+class Forwarder:
+    """One connection to each broker carries everything, so every producer's batches stay in order."""
+
+    def __init__(
+        self,
+        addresses_of: Callable[[int], Sequence[Address]],
+        me: Welcome,
+        connect: Connect,
+        clock: Clock,
+        tasks: trio.Nursery,
+        max_unsent_bytes: int,
+    ) -> None:
+        self._addresses_of = addresses_of
+        self._me = me
+        self._connect = connect
+        self._clock = clock
+        self._tasks = tasks
+        self._max_unsent_bytes = max_unsent_bytes
+        self._connections: dict[int, Connection] = {}
+        self._dialling: dict[int, list[_Queued]] = {}
+
+    def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
+        if (connection := self._connections.get(broker)) and not connection.closed:
+            if connection.unsent_bytes > self._max_unsent_bytes:  # it outlives the clients that gave up on it
+                METERS.slow_broker_refusals += 1
+                respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
+                return None
+            return partial(connection.cancel, connection.call(request, respond))
+        if broker not in self._dialling:
+            self._dialling[broker] = []
+            self._tasks.start_soon(self._keep, broker)
+        queued = _Queued(request, respond)
+        self._dialling[broker].append(queued)
+        return queued.abandon
+
+    async def _keep(self, broker: int) -> None:
+        """The whole life of one connection."""
+        connection = await self._dial(broker)
+        for queued in self._dialling.pop(broker):
+            if queued.abandoned:
+                continue
+            if connection is None:
+                queued.respond(Failure(Code.UNAVAILABLE, f"broker {self._me.broker} cannot reach leader {broker}"))
+            else:
+                with confined(queued.respond):
+                    queued.cancel = partial(connection.cancel, connection.call(queued.request, queued.respond))
+        if connection is not None:
+            self._connections[broker] = connection
+            await connection.run()
+
+    async def _dial(self, broker: int) -> Connection | None:
+        hello = ClientHello(self._me.cluster_id, forwarding=True)
+        timeout_scope = partial(self._clock.fail_after, self._me.silence_ms / 1000)
+        for address in self._addresses_of(broker):
+            try:
+                connection = await Connection.open(self._connect, address, hello, timeout_scope)
+            except (OSError, ProtocolError, Refused):
+                continue
+            if connection.welcome.broker == broker:
+                return connection
+            connection.close()
+            await connection.run()  # which now only releases the socket
+        return None

@@ -1,0 +1,95 @@
+"""Where a request goes: it is answered by this broker if it can be, and otherwise by the leader."""
+
+from collections.abc import Sequence, Set
+from typing import Protocol
+
+from quorumlog.partitions.replica.proposals import too_large
+from quorumlog.partitions.replica.request_errors import confined, failure_of
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
+from quorumlog.protocol.limits import MAX_PACKED_BYTES
+from quorumlog.protocol.replies import Abandon, Code, Failure, Reply, Respond
+from quorumlog.protocol.requests import Append, Consistency, Fetch, GroupRequest, PartitionRequest, Positions, Request
+
+from .forwarder import Forwarder
+
+
+class Backend(Protocol):
+    """What the gateway needs of what is behind it: its own broker, or a whole cluster."""
+
+    @property
+    def features(self) -> Set[str]:
+        """Those that are on in the cluster."""
+
+    def handle(self, request: Request, respond: Respond) -> Abandon | None:
+        """Answer, with NOT_LEADER if another broker must. A long wait can be abandoned."""
+
+    def topic_name(self, topic_id: str) -> str | Failure:
+        """For checking rights. Where the name is not known, the answer for a request that needs it."""
+
+    def leader_of(self, partition: PartitionId) -> int | None: ...
+
+    def addresses_of(self, broker: int) -> Sequence[Address]:
+        """Where the broker may be found, the likeliest first."""
+
+
+class Router:
+    def __init__(self, backend: Backend, forwarder: Forwarder, broker: int) -> None:
+        self.backend = backend
+        self.forwarder = forwarder
+        self.broker = broker
+
+    def route(self, request: Request, respond: Respond, *, forwarded: bool) -> "Routed":
+        routed = Routed(self, request, respond, may_forward=not forwarded)
+        if isinstance(request, Append) and len(request.batch) > MAX_PACKED_BYTES:
+            respond(too_large(request.batch))  # forwarded, it could pass the limit of a frame
+            return routed
+        try:
+            abandon = self.backend.handle(request, routed.answered_here)
+            routed.cancel = routed.cancel or abandon
+        except Exception as error:
+            routed.answer(failure_of(error))
+        return routed
+
+
+class Routed:
+    """One request on its way. While `cancel` is set, calling it means that no answer will come."""
+
+    __slots__ = ("_answered", "_may_forward", "_request", "_respond", "_router", "cancel")
+
+    def __init__(self, router: Router, request: Request, respond: Respond, *, may_forward: bool) -> None:
+        self.cancel: Abandon | None = None
+        self._router = router
+        self._request = request
+        self._respond = respond
+        self._may_forward = may_forward
+        self._answered = False
+
+    def answer(self, reply: Reply) -> None:
+        """Only the first counts. It raises nothing, since it runs on a task or in a callback that serves others too."""
+        if self._answered:
+            return
+        self._answered = True
+        try:
+            self._respond(reply)
+        except Exception as error:
+            with confined():
+                self._respond(failure_of(error))
+
+    def answered_here(self, reply: Reply) -> None:
+        router = self._router
+        if isinstance(reply, Failure) and reply.code is Code.NOT_LEADER and self._may_forward:
+            partition = _deciding_partition(self._request)
+            leader = router.backend.leader_of(partition) if partition else None
+            if leader is not None and leader != router.broker:
+                self.cancel = router.forwarder.forward(leader, self._request, self.answer)
+                return
+        self.answer(reply)
+
+
+def _deciding_partition(request: Request) -> PartitionId | None:
+    if isinstance(request, Positions | Fetch) and request.consistency is Consistency.LOCAL:
+        return None
+    if isinstance(request, PartitionRequest):
+        return request.partition
+    return GROUPS if isinstance(request, GroupRequest) else CATALOG

@@ -1,0 +1,102 @@
+"""What a replica keeps from role to role, and the rule that no message leaves before its term and vote are on disk."""
+
+import math
+from collections import deque
+from random import Random
+
+from .effects import Effect, SaveVote, Send
+from .entries import Configuration, Member
+from .hung_reads import HungReads
+from .log import RaftLog
+from .messages import Message, Unquiesce
+from .settings import RaftSettings
+from .throttle import CatchUpThrottle
+
+_MAX_HELD = 256  # messages that wait for a vote to be saved. The oldest are dropped, as a network might drop them.
+
+
+class RaftContext:
+    def __init__(
+        self,
+        me: Member,
+        settings: RaftSettings,
+        random: Random,
+        log: RaftLog,
+        term: int,
+        vote: Member | None,
+        now_s: float,
+    ) -> None:
+        self.me = me
+        self.settings = settings
+        self.random = random
+        self.log = log
+        self.now_s = now_s
+        # Entries can reach the disk before their term does. Nothing was said in that term, so no vote was cast in it.
+        self.term, self.vote = (term, vote) if term >= log.last_term else (log.last_term, None)
+        self.vote_is_durable = True
+
+        self.priorities: tuple[int, ...] = ()  # brokers, with the preferred leader first
+        self.unreachable: set[int] = set()  # brokers
+        self.lost: set[Member] = set()  # their own brokers have said that these will never speak again
+        self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.defer_to`.
+        self.defer_until_s = -math.inf
+        self.throttle = CatchUpThrottle()
+        self.catch_up_at_s = math.inf  # when the first follower that waits for the throttle may go on
+        self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
+        self.retiring = False  # the broker is about to stop
+        self.impaired = False  # it cannot serve every request, so it leads only for want of another
+        self.disk_busy_since_s = math.inf  # with no write finishing
+        self.hung_reads = HungReads(settings.stall_s)
+        self._held: deque[Send] = deque(maxlen=_MAX_HELD)
+
+    @property
+    def electorate(self) -> Configuration:
+        """Whose majorities elect, commit and confirm reads."""
+        return self.log.configuration.excusing(self.lost) if self.lost else self.log.configuration
+
+    @property
+    def disk_stalled(self) -> bool:
+        return self.now_s - self.disk_busy_since_s >= self.settings.stall_s
+
+    @property
+    def willing_to_lead(self) -> bool:
+        able = not self.retiring and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
+        return able and self.required_log == (self.log.last_term, self.log.last_index)
+
+    @property
+    def required_log(self) -> tuple[int, int]:
+        """The last term and index that a candidate must have reached, for this replica's vote."""
+        own = self.log.last_term, self.log.last_index
+        return max([own, *self.peer_logs.values()]) if self.now_s < self.defer_until_s else own
+
+    def rank(self, member: Member) -> int:
+        """0 is the highest priority."""
+        return self.priorities.index(member.broker) if member.broker in self.priorities else len(self.priorities)
+
+    def emit(self, effect: Effect) -> None:
+        self.log.effects.append(effect)
+
+    def send(self, to: Member, message: Message) -> None:
+        if self.vote_is_durable:
+            self.log.effects.append(Send(to, message))
+        else:
+            self._held.append(Send(to, message))
+
+    def unquiesce(self, peer: Member) -> None:
+        """This promises nothing, so it need not wait for the disk. A held acceptance must not follow it out."""
+        self._held = deque((send for send in self._held if send.to != peer), _MAX_HELD)
+        self.emit(Send(peer, Unquiesce(self.term)))
+
+    def set_term_and_vote(self, term: int, vote: Member | None) -> None:
+        assert term > self.term or (term == self.term and self.vote is None), "a term fell, or a vote was changed"
+        if term > self.term:
+            self._held.clear()
+        self.term, self.vote = term, vote
+        self.vote_is_durable = False
+        self.emit(SaveVote(term, vote))
+
+    def vote_saved(self, term: int, vote: Member | None) -> None:
+        if (term, vote) == (self.term, self.vote):
+            self.vote_is_durable = True
+            self.log.effects += self._held
+            self._held.clear()

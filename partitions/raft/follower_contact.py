@@ -1,0 +1,58 @@
+"""What a leader knows of each follower apart from its log: whether it is there, and what it has answered."""
+
+import math
+
+from .context import RaftContext
+from .entries import Member
+from .messages import Heartbeat, HeartbeatReply
+
+
+class FollowerContact:
+    def __init__(self, state: RaftContext, follower: Member, last_round: int) -> None:
+        self.follower = follower
+        self.vouched = False  # the follower has accepted a vouch that still stands
+        self.willing = False  # to take over, as of its latest reply
+        self.disk_stalled = False
+        self.doubted_round = last_round  # it may have lost its disk, unless it has answered a later one
+        self.answered_round = 0
+        self.loyal_from_s = -math.inf  # when we sent the newest heartbeat that it has answered
+        self.announced_commit_index = 0
+        self._state = state
+        self._heard_at_s = state.now_s
+        self._last_void_round = last_round  # answers up to this round are from before the vouch last ended
+
+    @property
+    def reachable(self) -> bool:
+        return self.follower.broker not in self._state.unreachable
+
+    @property
+    def present(self) -> bool:
+        """Heard from within an election timeout, if only through its broker."""
+        return self.vouched or self._state.now_s - self._heard_at_s < self._state.settings.election_timeout_s
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.answered_round <= self.doubted_round
+
+    def heard(self) -> None:
+        self._heard_at_s = self._state.now_s
+
+    def send_heartbeat(self, heartbeat_round: int, match_index: int) -> None:
+        state = self._state
+        self.announced_commit_index = commit_index = min(state.log.commit_index, match_index)
+        heartbeat = Heartbeat(state.term, commit_index, heartbeat_round, state.now_s, state.settings.vouching)
+        state.send(self.follower, heartbeat)
+
+    def on_reply(self, reply: HeartbeatReply) -> None:
+        self.answered_round = max(self.answered_round, reply.round)
+        self.loyal_from_s = max(self.loyal_from_s, reply.sent_at_s)
+        self.disk_stalled = reply.disk_stalled
+        if reply.round > self._last_void_round:
+            self.vouched = self._state.settings.vouching
+            self.willing = reply.willing
+
+    def unquiesce(self, last_round: int, heard_at_s: float) -> None:
+        if self.vouched:
+            self._heard_at_s = max(self._heard_at_s, heard_at_s)
+        self.vouched = self.willing = False
+        self._last_void_round = self.doubted_round = last_round

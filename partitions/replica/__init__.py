@@ -1,0 +1,1 @@
+"""The task that joins one Raft core to its storage, its state machine and the other brokers."""

@@ -1,0 +1,108 @@
+"""What the brokers' clocks say the date is, and the bounds on it that a majority of them agree on.
+
+A leader stamps an entry with a date that a majority have not passed, and takes it for old only by one that a majority
+have reached. So a minority of wrong clocks, the leader's among them, can make a record expire late and never early.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator
+from datetime import timedelta
+
+from quorumlog.partitions.raft.entries import Configuration
+from quorumlog.protocol.cluster import Problem
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.problems import WARNING
+
+MAX_SKEW_MS = 30_000  # clocks that differ by more disagree
+_JUMP_MS = 1000
+
+
+class _ClockReading:
+    """One broker's date, as offsets that follow this broker's clocks until the next reading."""
+
+    def __init__(self, steady_offset_ms: int, wall_offset_ms: int) -> None:
+        self.steady_offset_ms = steady_offset_ms  # from the monotonic clock
+        self.wall_offset_ms = wall_offset_ms  # from the date here
+        self.offset_before_jump_ms = 0
+        self.doubted_until_s = -math.inf
+        self.in_touch = True
+
+
+class Dates:
+    """Each broker sends its date with every heartbeat. `silence_s` is how old that can be while it is in touch."""
+
+    def __init__(self, clock: Clock, me: int, silence_s: float) -> None:
+        self._clock = clock
+        self._me = me
+        self._silence_s = silence_s
+        self._readings: dict[int, _ClockReading] = {}
+
+    def note(self, broker: int, date_ms: int) -> None:
+        new = _ClockReading(date_ms - self._steady_ms(), date_ms - self._clock.wall_ms())
+        if old := self._readings.get(broker):
+            new.offset_before_jump_ms, new.doubted_until_s = old.offset_before_jump_ms, old.doubted_until_s
+            # A jump ahead counts only once the other readings are newer: one may be of a clock that was just put right.
+            if new.steady_offset_ms - old.steady_offset_ms > _JUMP_MS:
+                new.offset_before_jump_ms = self._lowest_offset_ms(old)
+                new.doubted_until_s = self._clock.now() + 2 * self._silence_s
+        self._readings[broker] = new
+
+    def note_own(self) -> int:
+        self.note(self._me, date_ms := self._clock.wall_ms())
+        return date_ms
+
+    def lose(self, broker: int) -> None:
+        if reading := self._readings.get(broker):
+            reading.in_touch = False
+
+    def earliest_ms(self, replicas: Configuration) -> float:
+        """A date that a majority of the voters have reached, and of all brokers in touch. Too few known gives -inf."""
+        self.note_own()
+        offsets = {n: self._lowest_offset_ms(it) for n, it in self._readings.items() if it.in_touch}
+        return self._steady_ms() + _reached(replicas, offsets)
+
+    def latest_ms(self, replicas: Configuration) -> int:
+        """A date that such majorities have not passed. If too few are known, the latest of any broker's."""
+        wall_ms, steady_ms = self.note_own(), self._steady_ms()
+        # The monotonic clock stands still while a machine sleeps, and the date does not.
+        dates = {
+            n: max(steady_ms + it.steady_offset_ms, wall_ms + it.wall_offset_ms) for n, it in self._readings.items()
+        }
+        negated = {n: -dates[n] for n, it in self._readings.items() if it.in_touch}
+        agreed_ms = -_reached(replicas, negated) if len(negated) > 1 else math.inf  # no clock vouches for itself
+        agreed_ms = min(agreed_ms, max(dates.values()))
+        # The others' dates are behind by the time that their heartbeats took, so a slightly later one here is likelier.
+        return wall_ms if 0 < wall_ms - agreed_ms < 2000 * self._silence_s else int(agreed_ms)
+
+    def own_offset_ms(self) -> float:
+        """How far this broker's clock is ahead of the median of those in touch."""
+        return statistics.median(self._leads_ms().values())
+
+    def problems(self) -> Iterator[Problem]:
+        """Of two clocks that disagree nobody can tell the wrong one, so each of those brokers reports."""
+        leads_ms = self._leads_ms()
+        others = {n: lead_ms for n, lead_ms in leads_ms.items() if abs(lead_ms) > MAX_SKEW_MS}
+        if 2 * len(others) >= len(leads_ms):
+            lead_ms, names = statistics.median_low(others.values()), ", ".join(map(str, sorted(others)))
+            gap = f"{timedelta(seconds=round(abs(lead_ms) / 1000))} {'ahead of' if lead_ms > 0 else 'behind'}"
+            message = f"the clock of broker {self._me} is {gap} broker{'s' * (len(others) > 1)} {names}"
+            cure = "set its date, and keep it right with NTP; retention by time waits while no majority of clocks agree"
+            yield Problem("clock_skew", WARNING, message, cure, self._me)
+
+    def _leads_ms(self) -> dict[int, int]:
+        own_ms = self.note_own() - self._steady_ms()
+        return {n: own_ms - it.steady_offset_ms for n, it in self._readings.items() if it.in_touch}
+
+    def _lowest_offset_ms(self, reading: _ClockReading) -> int:
+        doubted = self._clock.now() < reading.doubted_until_s
+        return min(reading.offset_before_jump_ms, reading.steady_offset_ms) if doubted else reading.steady_offset_ms
+
+    def _steady_ms(self) -> int:
+        return round(1000 * self._clock.now())
+
+
+def _reached(replicas: Configuration, values: dict[int, int]) -> float:
+    """Brokers without a replica count too, so that they guard a partition which has only one."""
+    of_all: float = statistics.median_low(values.values())
+    return min(of_all, replicas.quorum_value(lambda voter: values.get(voter.broker, -math.inf)))

@@ -1,0 +1,61 @@
+"""What a partition takes from the broker that hosts it."""
+
+from collections.abc import Callable, Container, Iterable
+from pathlib import PurePath
+from random import Random
+from typing import Protocol
+
+import trio
+from msgspec import Struct, field
+
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.messages import Message
+from quorumlog.partitions.storage.disk import Disk
+from quorumlog.partitions.storage.key_index import KeyIndex
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.features import Feature
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.runtime.budget import Budget
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.fair_queue import FairQueue
+from quorumlog.runtime.problems import Problems
+
+from .dates import Dates
+from .maintenance import Maintenance
+from .peer_memory import PeerMemory
+
+_RECOVERIES_AT_ONCE = 4  # replay is Python, and more threads of it would starve the event loop
+
+
+class Links(Protocol):
+    """The way to the other brokers. No method waits, and none calls back into the partition."""
+
+    def send(self, partition: PartitionId, sender: Member, to: Member, message: Message) -> None: ...
+
+    def announce(self, partition: PartitionId, term: int | None) -> None:
+        """This broker leads the partition in that term, or with None no longer leads it."""
+
+    def unreachable(self) -> Iterable[int]: ...
+
+    def supports(self, broker: int, feature: Feature) -> bool:
+        """Whether that broker is in touch, and can decode the feature's messages."""
+
+
+class Host(Struct, frozen=True):
+    clock: Clock
+    disk: Disk
+    storage: Storage
+    links: Links
+    random: Random
+    open_key_index: Callable[[PurePath], KeyIndex]
+    maintenance: Maintenance
+    dates: Dates
+    confinement: Confinement
+    peer_memory: PeerMemory
+    budget: Budget = field(default_factory=Budget)
+    features: Container[str] = ()  # those that are on in the cluster. More may come, and none goes.
+    fair_queue: FairQueue = field(default_factory=FairQueue)
+    problems: Problems = field(default_factory=Problems)
+    recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))
+    cuts: trio.Lock = field(default_factory=trio.Lock)  # held by the replica that is cutting a segment

@@ -1,0 +1,50 @@
+"""What other brokers remember of this broker's replicas. A replica is held to it before it may vote or acknowledge."""
+
+import trio
+from msgspec import Struct
+
+from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.partitions.storage.errors import LostState
+from quorumlog.protocol.ids import PartitionId
+
+
+class Acknowledgement(Struct, frozen=True, array_like=True, gc=False):
+    """A replica told the leader of `term` that its disk held the log up to `index`."""
+
+    partition: PartitionId
+    incarnation: int
+    term: int
+    index: int
+
+    def objection(self, incarnation: int, term: int, log: RaftLog) -> LostState | None:
+        """For a replica in that state. In a later term, a later leader may have told it to drop those entries."""
+        if incarnation != self.incarnation or (term, log.last_index) >= (self.term, self.index):
+            return None
+        return LostState(
+            f"it acknowledged index {self.index} in term {self.term},"
+            f" and its log now ends at index {log.last_index} in term {term}"
+        )
+
+
+class LogEnd(Struct, frozen=True, array_like=True, gc=False):
+    partition: PartitionId
+    last_term: int
+    last_index: int
+
+
+class PeerMemory:
+    """`heard` is set once every peer has said what it remembers, or has had the time to."""
+
+    def __init__(self) -> None:
+        self.heard = trio.Event()
+        self.acknowledgements: dict[int, dict[PartitionId, Acknowledgement]] = {}  # by the broker that received them
+        self.log_ends: dict[int, dict[PartitionId, LogEnd]] = {}  # by broker: of its own replicas
+
+    def check(self, partition: PartitionId, incarnation: int, term: int, log: RaftLog) -> None:
+        """Raises Forgotten if the replica has lost what it acknowledged."""
+        for received in self.acknowledgements.values():
+            if partition in received and (error := received[partition].objection(incarnation, term, log)):
+                raise error
+
+    def take_log_ends(self, partition: PartitionId) -> dict[int, LogEnd]:
+        return {broker: ends.pop(partition) for broker, ends in self.log_ends.items() if partition in ends}

@@ -1,0 +1,328 @@
+"""One running replica of a partition: a task that drains its inbox, steps the Raft core, and carries out the effects.
+
+The task never waits for the disk or a peer. Whatever they report comes back through the inbox.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+from outcome import Error, Outcome, capture
+
+from quorumlog.partitions.raft.core import Raft
+from quorumlog.partitions.raft.effects import (
+    Apply,
+    Effect,
+    LoadEntries,
+    LoadSnapshot,
+    ReadFailed,
+    ReadReady,
+    RestoreSnapshot,
+    SaveVote,
+    Send,
+    Write,
+)
+from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.log import LostEntries, RaftLog
+from quorumlog.partitions.raft.messages import Message
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.raft.writes import SaveSnapshot
+from quorumlog.partitions.repair.repairer import Repairer
+from quorumlog.partitions.storage.disk import run_job
+from quorumlog.partitions.storage.errors import LostState
+from quorumlog.partitions.storage.journal import Journal
+from quorumlog.partitions.storage.metastore import ReplicaRow
+from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
+from quorumlog.runtime.budget import LogShare
+from quorumlog.runtime.clock import Timer
+from quorumlog.runtime.fair_queue import QueueSlot
+from quorumlog.runtime.meters import CommitMeter
+from quorumlog.runtime.wakeup import Wakeup
+
+from .applier import Applier, M
+from .host import Host
+from .loader import Loader
+from .proposals import Proposals, no_leader
+from .reader import JournalReader
+from .state_machine import Proposal
+from .writer import JournalWriter
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class OpenedReplica(Struct, Generic[M]):
+    """A replica as recovery found it. `label` is its name in messages."""
+
+    label: str
+    row: ReplicaRow
+    journal: Journal
+    log: RaftLog
+    applier: Applier[M]
+
+
+class Replica(Generic[M]):
+    """`on_change` is called after each step that has committed entries or changed the leadership."""
+
+    max_segment_bytes = DEFAULT_SEGMENT_BYTES
+
+    def __init__(
+        self, host: Host, opened: OpenedReplica[M], settings: RaftSettings, on_change: Callable[[], None]
+    ) -> None:
+        row = opened.row
+        self.id = row.partition
+        self.label = opened.label
+        self.me = Member(host.storage.identity.broker, row.incarnation)
+        self.host = host
+        self.journal = opened.journal
+        self.applier = opened.applier
+        self.machine = opened.applier.machine
+        self.raft = Raft(self.me, settings, host.random, opened.log, row.term, row.vote, host.clock.now())
+        self.stopped = False
+        self.commit_meter = CommitMeter()
+        self._on_change = on_change
+        self._inbox: list[Callable[[], object]] = []
+        self._effects: Iterator[Effect] = iter(())  # after an error, what is left may hold the end of a vouch
+        self._wakeup = Wakeup()
+        self._writer = JournalWriter(
+            host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.ring
+        )
+        self.repairer = Repairer(self)
+        self.reader = JournalReader(host, settings.stall_s, self.repairer.mend, self.fail)
+        self._loader = Loader(host, opened.journal, self.reader, self.raft, self.post)
+        self._impairments: set[str] = set()
+        self._share = LogShare(host.budget, opened.log)
+        self._proposals: Proposals | None = None
+        self._claim = QueueSlot(self._step_in_turn)
+        self._priorities: tuple[int, ...] = ()
+        self._reads: dict[int, Callable[[bool], None]] = {}
+        self._last_read_id = 0
+        self._unsaved_votes = 0
+        self._timer = Timer(host.clock, self._timer_rang)
+        self._tidy_at_s = math.inf
+        for broker in host.links.unreachable():
+            self.raft.peer_lost(broker, -math.inf)
+        self.set_impaired("space", host.maintenance.space.short)
+
+    @property
+    def start_position(self) -> int:
+        return 0
+
+    # These may be called at any time, from any task. They leave the work to this partition's own.
+
+    def post(self, event: Callable[[], object]) -> None:
+        self._inbox.append(event)
+        self._wakeup.ring()
+
+    def receive(self, sender: Member, message: Message) -> None:
+        self.post(partial(self.raft.receive, sender, message))
+
+    def propose(self, proposal: Proposal) -> None:
+        if self._proposals is None:
+            proposal.respond(no_leader(self.label))
+        else:
+            self._proposals.add(proposal)
+            self._wakeup.ring()
+
+    def roll(self) -> None:
+        """If this replica leads, begin a new segment."""
+        if self._proposals is not None:
+            self._proposals.roll_wanted = True
+            self._wakeup.ring()
+
+    def confirm(self, done: Callable[[bool], None], *, lease: bool = False) -> None:
+        """`done(True)` once the machine holds every write acknowledged before now. `done(False)` without a leader."""
+        if self.stopped:
+            done(False)
+            return
+        self._last_read_id += 1
+        self._reads[self._last_read_id] = done
+        self.post(partial(self.raft.read, self._last_read_id, lease=lease))
+
+    def set_priorities(self, brokers: tuple[int, ...]) -> None:
+        if brokers != self._priorities:
+            self._priorities = brokers
+            self.post(partial(self.raft.set_priorities, brokers))
+
+    def set_impaired(self, cause: str, impaired: bool) -> None:
+        """While it has any cause to be, this replica leads only for want of another."""
+        if impaired != (cause in self._impairments):
+            self._impairments ^= {cause}
+            self.post(partial(self.raft.set_impaired, bool(self._impairments)))
+
+    def check_peer_memory(self) -> None:
+        """Post it whenever a peer has said what it remembers."""
+        peer_memory, raft = self.host.peer_memory, self.raft
+        peer_memory.check(self.id, self.me.incarnation, raft.state.term, raft.log)
+        for broker, end in peer_memory.take_log_ends(self.id).items():
+            raft.defer_to(broker, end.last_term, end.last_index)
+
+    async def between_writes(self, job: Callable[[], T]) -> T:
+        return await run_job(self._writer, job)
+
+    def fail(self, error: Exception) -> None:
+        """End `run` with this error. Other partitions go on."""
+        self._inbox.insert(0, Error(error).unwrap)
+        self._wakeup.ring()
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._wakeup.ring()
+
+    # The task.
+
+    async def run(self) -> None:
+        """Until `stop`, or until anything fails. Follow it with `wind_down`."""
+        self.post(self.check_peer_memory)
+        self.post(self.raft.start)
+        while True:
+            await self._wakeup.wait()
+            if self.stopped:
+                return
+            try:
+                self._step()
+            except LostEntries as error:
+                raise LostState(*error.args) from error
+
+    async def wind_down(self) -> None:
+        """Leave the group, fail what is under way, and wait until this replica has nothing more for the disk."""
+        self.stopped = True
+        failure = capture(self._leave)  # whatever has gone wrong, the files are not closed under a write
+        self._timer.cancel()
+        self._share.release()
+        self._writer.stop()
+        self.repairer.stop()
+        self.reader.abandon("it is being closed")
+        while self._writer.busy or self._unsaved_votes:
+            await self._wakeup.wait()
+        failure.unwrap()
+
+    def _leave(self) -> None:
+        self.raft.stop()
+        for effect in (*self._effects, *self.raft.take_effects()):
+            if isinstance(effect, Send):
+                self.host.links.send(self.id, self.me, effect.to, effect.message)
+        self._follow_leadership()
+        while self._reads:
+            self._reads.pop(next(iter(self._reads)))(False)
+        self.changed()
+
+    def changed(self) -> None:
+        self._on_change()
+
+    def _step(self) -> None:
+        raft, log = self.raft, self.raft.log
+        commit_index, proposals = log.commit_index, self._proposals
+        now_s = max(self.host.clock.now(), raft.state.now_s)
+        raft.advance_to(now_s)
+        events, self._inbox = self._inbox, []
+        for event in events:
+            event()
+        self._carry_out_effects()
+        if self._proposals is not None:
+            self._propose(self._proposals)
+        if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
+            self._carry_out_effects()
+        self._flush(now_s)
+        self._timer.ring_by(min(raft.deadline_s, self._tidy_at_s))
+        if log.commit_index != commit_index or self._proposals is not proposals:
+            self.changed()
+        self._share.update(leading=self._proposals is not None)
+
+    def _step_in_turn(self) -> None:
+        """The one step that runs on another task, the fair queue's, while this partition's own is waiting."""
+        try:
+            if not self.stopped:
+                self._step()
+        except Exception as error:
+            self.fail(error)
+
+    def _propose(self, proposals: Proposals) -> None:
+        proposals.give_up_if_stuck()
+        if proposals.ready and self.host.fair_queue.used_up:
+            self.host.fair_queue.enqueue(self._claim)
+        elif proposals.ready:
+            append_ms = self.host.dates.latest_ms(self.raft.log.configuration)
+            proposals.propose(self.applier, append_ms, self.max_segment_bytes)
+            self._carry_out_effects()
+            if proposals.ready:
+                self._wakeup.ring()
+
+    def _carry_out_effects(self) -> None:
+        self._queue_snapshots()
+        self._effects = iter(self.raft.take_effects())
+        for effect in self._effects:
+            match effect:
+                case Send():
+                    self.host.links.send(self.id, self.me, effect.to, effect.message)
+                case Write():
+                    self._writer.add(effect.change, effect.id)
+                case Apply():
+                    for entry in effect.entries:
+                        self.applier.apply(entry)
+                    self._queue_snapshots()
+                case ReadReady() | ReadFailed():
+                    self._reads.pop(effect.read_id)(isinstance(effect, ReadReady))
+                case SaveVote(term, vote):
+                    self._unsaved_votes += 1
+                    self.host.storage.save_vote(self.id, term, vote, partial(self._vote_saved, term, vote))
+                case RestoreSnapshot(snapshot):
+                    logger.info("%s installs the leader's snapshot at index %d", self.label, snapshot.index)
+                    self.applier.restore(snapshot)
+                case LoadEntries():
+                    self._loader.load_entries(effect)
+                case LoadSnapshot():
+                    self._loader.load_snapshot(effect)
+        self._follow_leadership()
+
+    def _follow_leadership(self) -> None:
+        leader = self.raft.leading
+        if (ended := self._proposals) is not None and ended.leader is not leader:
+            logger.info("%s: no longer leading", self.label)
+            self._proposals = None
+            self.host.links.announce(self.id, None)
+            ended.end()
+        if self._proposals is not None:
+            self._proposals.answer_committed()
+        elif leader is not None:
+            logger.info("%s: leading in term %d", self.label, leader.state.term)
+            self._proposals = Proposals(leader, self.label, self.commit_meter, self.host.fair_queue, self._claim)
+            self.host.links.announce(self.id, leader.state.term)
+
+    def _queue_snapshots(self) -> None:
+        while self.applier.unsaved:
+            self._writer.add(SaveSnapshot(self.applier.unsaved.pop(0)))
+
+    def _must_compact(self) -> bool:
+        return self.machine.first_kept_index - 1 > self.raft.log.start_index
+
+    def _flush(self, now_s: float) -> None:
+        """The commit index goes to disk with the next write, or by itself once the partition has gone quiet."""
+        writer, commit_index = self._writer, self.raft.log.commit_index
+        due = now_s >= self._tidy_at_s
+        writer.flush(commit_index, even_if_empty=due and writer.recorded_commit_index < commit_index)
+        if writer.recorded_commit_index == commit_index and not self._must_compact():
+            self._tidy_at_s = math.inf
+        elif due or self._tidy_at_s == math.inf:
+            self._tidy_at_s = now_s + self.raft.state.settings.election_timeout_s / 4
+
+    def _timer_rang(self, deadline_s: float) -> None:
+        self.raft.advance_to(max(deadline_s, self.raft.state.now_s))  # the clock may be a rounding error short of it
+        self._wakeup.ring()
+
+    # What the disk reports. A failure is raised in this partition's task, and ends `run`.
+
+    def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
+        self.post(partial(self._written, write_id, result))
+
+    def _written(self, write_id: int, result: Outcome[None]) -> None:
+        result.unwrap()
+        self.raft.written(write_id)
+
+    def _vote_saved(self, term: int, vote: Member | None) -> None:
+        self._unsaved_votes -= 1
+        self.post(partial(self.raft.vote_saved, term, vote))

@@ -1,0 +1,188 @@
+"""Keeps one replica running. After any error nobody knows what is on the disk, so it is recovered afresh."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from quorumlog.partitions.raft.entries import TermStart
+from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.partitions.repair.closed import ClosedRepair
+from quorumlog.partitions.repair.refetch import Lack
+from quorumlog.partitions.storage.disk import Job, run_job
+from quorumlog.partitions.storage.errors import LostState, StorageError
+from quorumlog.partitions.storage.frames import Corruption
+from quorumlog.partitions.storage.metastore import ReplicaRow
+from quorumlog.partitions.storage.recovery import NeedsCopy
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.runtime.problems import WARNING
+
+from .applier import Applier, M
+from .host import Host
+from .replica import OpenedReplica, Replica
+
+P = TypeVar("P", bound=Replica[Any])
+
+_MAX_PAUSES = 16  # the longest wait between recoveries, in multiples of the first
+_TURN_PAUSES = 5  # how long one recovery may keep others from their turn
+
+logger = logging.getLogger(__name__)
+
+
+class Supervisor(Generic[M, P]):
+    """Keep `run` going in a task. While `running` is None, `problem` says why.
+
+    A replica that has lost what it promised is never opened again: `forgotten` is set, `on_forgotten` is called once,
+    with its journal closed, and `run` then only waits for `stop`. Its owner must replace it with a new incarnation.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        partition: PartitionId,
+        label: str,
+        new_machine: Callable[[], M],
+        build: Callable[[OpenedReplica[M]], P],
+        pause_s: float,
+        on_forgotten: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.id = partition
+        self.running: P | None = None
+        self.problem = f"{label} is being opened"
+        self.forgotten: LostState | None = None
+        self.damaged = False  # it cannot start without a copy of something
+        self.beyond_repair = False  # and every other broker has said that it has none
+        self._on_forgotten = on_forgotten
+        self._host = host
+        self._label = label
+        self._new_machine = new_machine
+        self._build = build
+        self._first_pause_s = pause_s
+        self._lost: dict[int, Corruption] = {}  # by index: entries of which no replica has a good copy
+        self._last_damage = ""
+        self._stopping = trio.Event()
+        self._stopped = trio.Event()
+        self._hearing = trio.CancelScope()
+
+    async def run(self) -> None:
+        clock, pauses = self._host.clock, 1
+        while not self._stopping.is_set():
+            began_s = clock.now()
+            try:
+                if await self._live_or_mend():
+                    continue
+            except LostState as error:
+                self._report_failure(error)
+                self.forgotten = error
+                self._on_forgotten()
+                await self._stopping.wait()
+            except (OSError, StorageError) as error:
+                self._report_failure(error)
+            except Exception as error:
+                self._report_bug(error)
+            if clock.now() - began_s > pauses * self._first_pause_s:
+                pauses = 1
+            with clock.move_on_after(pauses * self._first_pause_s):
+                await self._stopping.wait()
+            pauses = min(2 * pauses, _MAX_PAUSES)
+        self._host.problems.note(self, None)
+        self._stopped.set()
+
+    def stop(self) -> None:
+        self.problem = f"{self._label} is being closed"
+        self._stopping.set()
+        self._hearing.cancel()
+        if self.running is not None:
+            self.running.stop()
+
+    async def wait_stopped(self) -> None:
+        """Returns once the journal is closed."""
+        await self._stopped.wait()
+
+    async def _live_or_mend(self) -> bool:
+        """Whether to go on without a pause."""
+        try:
+            await self._live()
+        except NeedsCopy as need:
+            rot, repair = need.rot, ClosedRepair(self._host, self.id, self._label, need)
+            is_new, self._last_damage = str(rot) != self._last_damage, str(rot)
+            self._host.maintenance.counters.damage_found += is_new
+            report, self.damaged = partial(self._report_damage, rot), True
+            if lack := await repair.run(self._first_pause_s, self._stopping, report):
+                report(lack)
+                self.beyond_repair = lack is Lack.NO_COPY and rot.index in self._lost
+                if lack is not Lack.NO_COPY or self.beyond_repair:
+                    return False
+                self._lost[rot.index] = rot
+            elif not is_new:  # a disk that drops what is written would keep this loop busy
+                return False
+        return True
+
+    async def _live(self) -> None:
+        host = self._host
+        async with host.recoveries:
+            if self._stopping.is_set():
+                return
+            recovery = Job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
+            with host.clock.move_on_after(_TURN_PAUSES * self._first_pause_s):
+                await recovery.finished.wait()
+        opened, damage = await recovery.result()
+        failures: list[Exception] = []
+        try:
+            if not host.peer_memory.heard.is_set() and not self._stopping.is_set():
+                with self._hearing:
+                    await host.peer_memory.heard.wait()
+            if not self._stopping.is_set():
+                term = max(opened.row.term, opened.log.last_term)
+                host.peer_memory.check(self.id, opened.row.incarnation, term, opened.log)
+                await self._serve(self._build(opened), damage, failures)
+        except Exception as error:
+            failures.append(error)
+        await run_job(host.disk, opened.journal.close)
+        if failures:
+            raise failures[0]
+
+    async def _serve(self, partition: P, damage: list[Corruption], failures: list[Exception]) -> None:
+        self.running, self.damaged, self.beyond_repair = partition, False, False
+        self._host.problems.note(self, None)
+        for rot in (*damage, *self._lost.values()):
+            partition.repairer.mend(rot)
+        self._lost, self._last_damage = {}, ""
+        try:
+            await partition.run()
+        except Exception as error:
+            failures.append(error)
+            self.problem = f"{self._label} has had an error"
+        self.running = None
+        await partition.wind_down()
+
+    def _recover(self, row: ReplicaRow) -> tuple[OpenedReplica[M], list[Corruption]]:
+        applier = Applier(self._new_machine())
+        journal, found = self._host.storage.open_journal(row, applier.restore, applier.apply, self._lost)
+        terms = [TermStart(found.start_index, found.start_term), *found.terms]
+        log = RaftLog(terms, found.commit_index, applier.configuration, found.tail)
+        return OpenedReplica(self._label, row, journal, log, applier), found.damage
+
+    def _report_failure(self, error: Exception) -> None:
+        self._host.maintenance.counters.replica_failures += 1
+        cure = "check the disk and its free space; the replica starts again by itself"
+        logger.error("%s", self._report("replica_stopped", str(error), cure))
+
+    def _report_bug(self, error: Exception) -> None:
+        self._host.maintenance.counters.replica_failures += 1
+        cure = "report it as a bug, with the broker's log; the replica starts again by itself"
+        logger.error("%s", self._report("replica_stopped", f"unexpected {error!r}", cure), exc_info=error)
+
+    def _report_damage(self, rot: Corruption, lack: Lack) -> None:
+        before = self.problem
+        if self._report("damage", f"{rot.args[0]}, and {lack.reason}", lack.cure) != before:
+            logger.error("%s", self.problem)
+
+    def _report(self, kind: str, why: str, cure: str) -> str:
+        broker = self._host.storage.identity.broker
+        self.problem = f"{self._label} has stopped on broker {broker}: {why}"
+        self._host.problems.note(self, Problem(kind, WARNING, self.problem, cure, broker))
+        return self.problem

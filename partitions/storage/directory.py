@@ -1,0 +1,180 @@
+"""The files of one replica: their names, and how each is made and removed so that a crash leaves it whole or absent."""
+
+import re
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import PurePath
+
+import msgspec
+from msgspec import Struct
+
+from quorumlog.partitions.raft.entries import Entry, Snapshot
+
+from . import sidecars
+from .disk import Disk, File
+from .file_cache import CachedFile, FileCache
+from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT
+from .frames import Corruption, FileFrameReader, FileFrameWriter, check_header
+from .segment import Segment
+
+SEGMENT_SUFFIX = ".log"
+SNAPSHOT_SUFFIX = ".snapshot"
+_UNFINISHED_SUFFIX = ".unfinished"
+_TRUNCATIONS_SUFFIX = ".truncations"  # of an empty file, which is named for their count
+_NAME = re.compile(r"([0-9]{20})(\.[a-z]+)")
+
+
+class StoredSnapshot(Struct, frozen=True, array_like=True):
+    snapshot: Snapshot
+    replaces_log: bool  # the log starts again here, and whatever is older is left over
+
+
+_STORED_SNAPSHOT = msgspec.msgpack.Decoder(StoredSnapshot)
+
+
+class ReplicaDirectory:
+    """Each file is named for an index: a segment and its sidecar for the first entry, a snapshot for the last."""
+
+    def __init__(self, disk: Disk, files: FileCache, path: PurePath) -> None:
+        self.path = path
+        self._disk = disk
+        self._files = files
+
+    def path_of(self, index: int, suffix: str) -> PurePath:
+        return self.path / f"{index:020}{suffix}"
+
+    def indexes(self, suffix: str) -> list[int]:
+        return [index for index, found in self._listing() if found == suffix]
+
+    def open(self, path: PurePath, *, create: bool = False) -> closing[File]:
+        """Past the cache of open files, which may hold one that has since been deleted or replaced."""
+        try:
+            return closing(self._disk.open(path, create=create))
+        except FileNotFoundError:
+            raise Corruption.of_file(path, "is missing") from None
+
+    def sync(self) -> None:
+        self._disk.sync_directory(self.path)
+
+    def evict(self, first_index: int) -> None:
+        """Before a check of a segment, its sidecar and the snapshot before it: a cached page would hide rot."""
+        self._disk.evict(self.path_of(first_index - 1, SNAPSHOT_SUFFIX))
+        self._disk.evict(self.path_of(first_index, SEGMENT_SUFFIX))
+        self._disk.evict(self.path_of(first_index, sidecars.SUFFIX))
+
+    def create(self, start: Snapshot) -> None:
+        """The caller syncs the parent. Nothing here counts until the replica's row commits, so order is no matter."""
+        self._disk.make_directory(self.path)
+        self._empty()
+        self._write_snapshot(self.path_of(start.index, SNAPSHOT_SUFFIX), StoredSnapshot(start, replaces_log=True))
+        self.create_segment(start.index + 1, position=0)
+
+    def has_entries(self) -> bool:
+        """If not, it is what an unfinished `create` leaves, and may be made again."""
+        for index in self.indexes(SEGMENT_SUFFIX):
+            with closing(self._disk.open(self.path_of(index, SEGMENT_SUFFIX))) as file:
+                if file.size() > FILE_HEADER_BYTES:
+                    return True
+        return False
+
+    def is_as_created(self) -> bool:
+        """It holds no entry, and no file but those that `create` writes."""
+        ours = [index for index, suffix in self._listing() if suffix in (SEGMENT_SUFFIX, SNAPSHOT_SUFFIX)]
+        return len(self._disk.names(self.path)) == len(ours) <= 2 and not self.has_entries()
+
+    def destroy(self) -> None:
+        """The caller syncs the parent."""
+        self._empty()
+        self._disk.remove_directory(self.path)
+
+    def segment(self, first_index: int, position: int) -> Segment:
+        return Segment(CachedFile(self._files, self.path_of(first_index, SEGMENT_SUFFIX)), first_index, position)
+
+    def create_segment(self, first_index: int, position: int) -> Segment:
+        segment = self.segment(first_index, position)
+        with closing(self._disk.open(segment.file.path, create=True)) as file:
+            file.write(0, SEGMENT.header)
+            file.sync()
+        self.sync()
+        return segment
+
+    def remove_segment(self, segment: Segment) -> None:
+        segment.file.close()
+        self._disk.remove(segment.file.path)
+        self.sync()
+
+    def save_snapshot(self, stored: StoredSnapshot) -> None:
+        index = stored.snapshot.index
+        unfinished = self.path_of(index, _UNFINISHED_SUFFIX)
+        self._write_snapshot(unfinished, stored)
+        self._disk.rename(unfinished, self.path_of(index, SNAPSHOT_SUFFIX))
+        self.sync()
+
+    def prepare_cut(self, snapshot: Snapshot, runs: Iterable[list[Entry]]) -> Segment:
+        """Write a later start for the log, under names that count for nothing until the mark has moved there."""
+        index = snapshot.index
+        self._write_snapshot(self.path_of(index, _UNFINISHED_SUFFIX), StoredSnapshot(snapshot, replaces_log=False))
+        segment = Segment(CachedFile(self._files, self.path_of(index + 1, _UNFINISHED_SUFFIX)), index + 1, position=0)
+        with closing(self._disk.open(segment.file.path, create=True)) as file:
+            file.write(0, SEGMENT.header)
+        with closing(segment.file):
+            for entries in runs:
+                segment.append(entries)
+        self.sync()
+        segment.file = CachedFile(self._files, self.path_of(index + 1, SEGMENT_SUFFIX))
+        return segment
+
+    def finish_cut(self, start_index: int) -> None:
+        """Give their names to any files that were prepared for the log's start."""
+        listing = self._listing()
+        for index, suffix in ((start_index + 1, SEGMENT_SUFFIX), (start_index, SNAPSHOT_SUFFIX)):
+            if (index, _UNFINISHED_SUFFIX) in listing and (index, suffix) not in listing:
+                self._disk.rename(self.path_of(index, _UNFINISHED_SUFFIX), self.path_of(index, suffix))
+                self.sync()
+
+    def read_snapshot(self, index: int) -> StoredSnapshot:
+        path = self.path_of(index, SNAPSHOT_SUFFIX)
+        with self.open(path) as file:
+            check_header(SNAPSHOT, file, path)
+            size = file.size()
+            return FileFrameReader(file, path, FILE_HEADER_BYTES, size, size).take(index, _STORED_SNAPSHOT)
+
+    def truncations(self) -> int:
+        return max(self.indexes(_TRUNCATIONS_SUFFIX), default=0)
+
+    def count_truncation(self) -> int:
+        """Gives the new count, once that is durable."""
+        count = self.truncations() + 1
+        if count == 1:
+            self._disk.open(self.path_of(count, _TRUNCATIONS_SUFFIX), create=True).close()
+        else:
+            self._disk.rename(self.path_of(count - 1, _TRUNCATIONS_SUFFIX), self.path_of(count, _TRUNCATIONS_SUFFIX))
+        self.sync()
+        return count
+
+    def remove_before(self, start_index: int) -> None:
+        """Remove, oldest first, what a log that starts at `start_index` has no use for."""
+        for index, suffix in self._listing():
+            if (
+                suffix == _UNFINISHED_SUFFIX
+                or (suffix == SNAPSHOT_SUFFIX and index < start_index)
+                or (suffix in (SEGMENT_SUFFIX, sidecars.SUFFIX) and index <= start_index)
+            ):
+                self._disk.remove(self.path_of(index, suffix))
+                if suffix == SEGMENT_SUFFIX:
+                    self.sync()
+
+    def _write_snapshot(self, path: PurePath, stored: StoredSnapshot) -> None:
+        frames = FileFrameWriter(SNAPSHOT.header)
+        frames.add(stored.snapshot.index, stored)
+        with closing(self._disk.open(path, create=True)) as file:
+            frames.write(file, 0)
+            file.sync()
+
+    def _listing(self) -> list[tuple[int, str]]:
+        matches = map(_NAME.fullmatch, self._disk.names(self.path))
+        return [(int(match[1]), match[2]) for match in matches if match]
+
+    def _empty(self) -> None:
+        for name in self._disk.names(self.path):
+            self._disk.remove(self.path / name)

@@ -1,0 +1,134 @@
+"""The directory that holds every replica's own: their names, and how each is deleted, set aside or brought back."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import PurePath
+
+from msgspec import Struct
+
+from quorumlog.protocol.ids import PartitionId
+
+from . import patches
+from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory
+from .disk import Disk
+from .errors import Damaged
+from .file_cache import FileCache
+from .frames import Corruption
+from .key_index import FILE_NAME as KEY_INDEX
+from .metastore import ReplicaRow
+
+_NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9a-f]{16})")
+_ASIDE_SUFFIX = ".aside"
+
+
+class Aside(Struct, frozen=True):
+    """`reach` is the index at which its last segment begins, which is all that can be told without reading it."""
+
+    path: PurePath
+    partition: PartitionId
+    reach: int
+
+
+def name_of(row: ReplicaRow) -> str:
+    return f"{row.partition}-{row.incarnation:016x}"
+
+
+def parse_name(name: str) -> tuple[PartitionId, int] | None:
+    """The partition and the incarnation."""
+    match = _NAME.fullmatch(name)
+    return (PartitionId(match[1], int(match[2])), int(match[3], 16)) if match else None
+
+
+class ReplicaStore:
+    """Every method but `directory` blocks. The list in `aside` is never changed, so the event loop may read it."""
+
+    def __init__(self, disk: Disk, files: FileCache, path: PurePath) -> None:
+        self.path = path
+        self.aside: list[Aside] = []
+        self._disk = disk
+        self._files = files
+
+    def open(self) -> list[str]:
+        """The names of all that is here and has not been set aside."""
+        self._disk.make_directory(self.path)
+        self._look_for_aside()
+        aside = {copy.path.name for copy in self.aside}
+        return [name for name in self._disk.names(self.path) if name not in aside]
+
+    def directory(self, name: str) -> ReplicaDirectory:
+        return ReplicaDirectory(self._disk, self._files, self.path / name)
+
+    def is_unfinished(self, name: str) -> bool:
+        """Whether a directory without a row is what a crash left of a creation, which may never be asked for again."""
+        return self._is_replica_that(name, ReplicaDirectory.is_as_created)
+
+    def has_entries(self, name: str) -> bool:
+        return self._is_replica_that(name, ReplicaDirectory.has_entries)
+
+    def destroy(self, names: Sequence[str]) -> None:
+        for name in self._present(names):
+            self.directory(name).destroy()
+        self._disk.sync_directory(self.path)
+
+    def set_aside(self, names: Sequence[str]) -> None:
+        for name in self._present(names):
+            if self.is_unfinished(name) and max(self.directory(name).indexes(SNAPSHOT_SUFFIX), default=0) <= 1:
+                self.directory(name).destroy()  # it never held anything
+            else:
+                self._disk.rename(self.path / name, self.path / (name + _ASIDE_SUFFIX))
+        self._disk.sync_directory(self.path)
+        self._look_for_aside()
+
+    def bring_back(self, copy: Aside, name: str) -> int:
+        """Put the copy in the place of that directory. Gives the index at which its log starts."""
+        directory = self.directory(copy.path.name)
+        starts = [
+            index for index in directory.indexes(SNAPSHOT_SUFFIX) if index + 1 in directory.indexes(SEGMENT_SUFFIX)
+        ]
+        if not starts:
+            raise Damaged(f"{copy.path} has no snapshot to start from")
+        for file in self._disk.names(copy.path):
+            if file.startswith(KEY_INDEX):  # it may know of records that the log has lost
+                self._disk.remove(copy.path / file)
+        directory.sync()
+        self._keep_damaged_end(directory)
+        self.destroy([name])
+        self._disk.rename(copy.path, self.path / name)
+        self._disk.sync_directory(self.path)
+        self._look_for_aside()
+        return min(starts)
+
+    def _look_for_aside(self) -> None:
+        found = []
+        for name in self._disk.names(self.path):
+            if name.endswith(_ASIDE_SUFFIX) and (parsed := parse_name(name.removesuffix(_ASIDE_SUFFIX))):
+                reach = max(self.directory(name).indexes(SEGMENT_SUFFIX), default=0)
+                found.append(Aside(self.path / name, parsed[0], reach))
+        self.aside = found
+
+    def _keep_damaged_end(self, directory: ReplicaDirectory) -> None:
+        """With no mark, recovery takes any damage in the last segment for a torn write, and cuts off all after it."""
+        first_index = max(directory.indexes(SEGMENT_SUFFIX))
+        found: patches.Place | Corruption = patches.Place(first_index, first_index, 0)
+        while isinstance(found, patches.Place):
+            found = patches.check(directory, found, sys.maxsize)
+        with directory.open(found.path) as file:
+            if found.offset < (size := file.size()):
+                path = self.path / f"{directory.path.stem}-{found.path.name}{_ASIDE_SUFFIX}"
+                with closing(self._disk.open(path, create=True)) as kept:
+                    for offset in range(0, size, patches.COPY_BYTES):
+                        kept.write(offset, file.read(offset, patches.COPY_BYTES))
+                    kept.sync()
+                self._disk.sync_directory(self.path)
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        present = set(self._disk.names(self.path))
+        return [name for name in names if name in present]
+
+    def _is_replica_that(self, name: str, test: Callable[[ReplicaDirectory], bool]) -> bool:
+        try:
+            return parse_name(name) is not None and test(self.directory(name))
+        except (NotADirectoryError, PermissionError):  # not ours
+            return False

@@ -1,0 +1,349 @@
+"""One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from itertools import count
+from pathlib import PurePath
+
+import outcome
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from quorumlog.partitions.raft.entries import Entry, Member, Snapshot
+from quorumlog.protocol.features import FeatureNames
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.limits import MIB
+from quorumlog.runtime.clock import Clock
+
+from .directory import ReplicaDirectory
+from .disk import Disk, run_job
+from .errors import Damaged, LostState, StorageError, disk_failure
+from .file_cache import FileCache
+from .incarnations import version_on
+from .journal import Journal, Recovered
+from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
+from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
+from .names import MARKS, REPLICAS
+from .progress import MAX_RUNS, Progress, Run, Sighting
+from .recovery import Recovery
+from .replica_store import Aside, ReplicaStore, name_of, parse_name
+from .sidecars import Sidecars
+from .watermarks import Watermark, Watermarks
+
+_MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
+_CREATION_JOBS = 8  # a file system commits syncs that overlap together
+_MIN_FREE_BYTES = 1 * MIB  # for a commit that can be done without, since one that fails stops the broker
+
+
+class NewReplica(Struct, frozen=True):
+    partition: PartitionId
+    incarnation: int
+    version: int
+    start: Snapshot
+
+
+class Storage:
+    """Made by `open`. A replica exists from the commit of its row until the commit of its retirement.
+
+    A metastore that is missing, damaged, behind or an older copy may have lost any vote. The directory then takes a new
+    disk id, which makes every replica that it held a stranger, and their files are set aside. `amnesia` says why, until
+    a restart.
+    """
+
+    def __init__(self, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> None:
+        self.amnesia: str | None = None
+        self._disk = disk
+        self._root = root
+        self._metastore = metastore
+        self._files = FileCache(disk)
+        self._sidecars = Sidecars(disk)
+        self._replica_store = replica_store = ReplicaStore(disk, self._files, root / REPLICAS)
+        self._reserved_slots: set[int] = set()  # of replicas that are being made
+        with ExitStack() as cleanup, _explaining(f"open the data directory {root}"):
+            cleanup.callback(metastore.close)
+            identity, rows = self._load(root, broker)
+            names = replica_store.open()
+            self._marks = Watermarks.open(disk, root / MARKS, [row for row in rows if not row.retired])
+            cleanup.enter_context(closing(self._marks))
+            disk.sync_directory(root)
+            known = {name_of(row): row for row in rows}
+            unfinished = [name for name in names if name not in known and replica_store.is_unfinished(name)]
+            replica_store.destroy([*unfinished, *(name for name in names if name in known and known[name].retired)])
+            strays = [name for name in names if name not in known and name not in unfinished]
+            self._orphans = [name for name in strays if replica_store.has_entries(name)]
+            self.strays = [replica_store.path / name for name in strays if name not in self._orphans]
+            if identity is not None and (identity.rollback or self._is_behind(identity, rows)):
+                self.amnesia = identity.rollback or f"the metastore in {root} has lost its newest changes"
+                replica_store.set_aside([name for name, row in known.items() if not row.retired])
+                rows = [replace(row, retired=True) for row in rows]
+                commits = max(identity.commits, self._marks.commits)
+                identity = replace(identity, disk_id=disk_id, commits=commits, rollback=None)
+                metastore.save(identity, rows)
+            elif identity is None:
+                identity = Identity(broker, disk_id, commits=self._marks.commits)
+                metastore.save(identity, [])
+            self._marks.note_commits(identity.commits)
+            if identity.founding is not None:
+                self._set_orphans_aside()
+            elif (
+                self._orphans or replica_store.aside
+            ):  # they stay as they are for now, in case the metastore is put back
+                self.amnesia = self.amnesia or f"{root} holds replicas, and its metastore is missing"
+            cleanup.pop_all()
+        self.is_new = identity.disk_id == disk_id  # so it has promised nothing to anyone
+        self._writer = MetastoreWriter(disk, metastore, self._marks, identity, rows)
+
+    @classmethod
+    async def open(cls, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> "Storage":
+        """`disk_id` is used only if the directory needs a new one. If this fails, it closes the metastore."""
+        return await run_job(disk, partial(cls, disk, metastore, root, broker, disk_id))
+
+    @property
+    def identity(self) -> Identity:
+        return self._writer.identity
+
+    @property
+    def replicas(self) -> dict[PartitionId, ReplicaRow]:
+        """The rows as they are on disk, retired ones included. A vote shows here just before its `done` is called."""
+        return self._writer.rows
+
+    @property
+    def aside(self) -> list[Aside]:
+        """Copies that no replica owns any more. Any may be the last of its records, so none is ever deleted."""
+        return self._replica_store.aside
+
+    @property
+    def progress(self) -> Progress:
+        identity = self.identity
+        return Progress(identity.disk_id, identity.runs, identity.commits)
+
+    @property
+    def log_changes(self) -> int:
+        """It rises whenever any replica's log has changed."""
+        return self._marks.syncs
+
+    def on_promise(self, callback: Callable[[], None]) -> None:
+        """Call it once a term, a vote or a new replica is durable, and before any message that rests on that."""
+        self._writer.on_promise = callback
+
+    async def save_progress(self, sightings: tuple[Sighting, ...], new_run_id: int | None = None) -> None:
+        """One more commit, unless the disk is full."""
+
+        def amend(identity: Identity) -> Identity:
+            runs = identity.runs if new_run_id is None else (*identity.runs, Run(new_run_id, identity.commits))
+            return replace(identity, runs=runs[-MAX_RUNS:], sightings=sightings)
+
+        with suppress(OSError):  # of the measurement
+            if (await run_job(self._disk, partial(self._disk.space, self._root)))[0] >= _MIN_FREE_BYTES:
+                await self._writer.commit([Amendment(amend)])
+
+    async def save_rollback(self, reason: str) -> None:
+        """The next `open` takes a new disk id."""
+        await self._writer.commit([Amendment(partial(replace, rollback=reason))])
+
+    async def save_founding(
+        self, founding: Founding, peers: tuple[Peer, ...] = (), features: FeatureNames = ()
+    ) -> None:
+        if self._orphans:
+            with _explaining(f"set replicas aside in {self._replica_store.path}"):
+                await run_job(self._disk, self._set_orphans_aside)
+        await self._writer.commit([Amendment(partial(replace, founding=founding, peers=peers, features=features))])
+
+    def save_peer_list(
+        self, peers: tuple[Peer, ...], fenced: tuple[str, ...], features: FeatureNames, done: Callable[[], None]
+    ) -> None:
+        self._writer.submit([Amendment(partial(replace, peers=peers, fenced=fenced, features=features))], done)
+
+    def save_vote(self, partition: PartitionId, term: int, vote: Member | None, done: Callable[[], None]) -> None:
+        """`done` runs once it is durable, or once it is moot because the replica has been retired."""
+        self._writer.submit([Vote(partition, self.replicas[partition].incarnation, term, vote)], done)
+
+    def has_lost(self, partition: PartitionId, incarnation: int) -> bool:
+        """Whether that member of this broker's is gone for good. If not, it is here or may yet be made."""
+        disk_id, row = self.identity.disk_id, self.replicas.get(partition)
+        if version_on(disk_id, incarnation) is None:
+            return True
+        if row is None or version_on(disk_id, row.incarnation) is None:
+            return False
+        return row.retired if incarnation == row.incarnation else incarnation < row.incarnation
+
+    async def create_replicas(self, wanted: Sequence[NewReplica]) -> list[ReplicaRow]:
+        """All or none. Their files are durable before their rows commit, so a row's missing file is always damage."""
+        if not wanted:
+            return []
+        self._check_new(wanted)
+        taken = {row.slot for row in self.replicas.values() if not row.retired} | self._reserved_slots
+        free_slots = (slot for slot in count() if slot not in taken)
+        rows = [ReplicaRow(new.partition, new.incarnation, new.version, next(free_slots)) for new in wanted]
+        self._reserved_slots.update(row.slot for row in rows)
+        try:
+            await self._create_files([(row, new.start) for row, new in zip(rows, wanted, strict=True)])
+            await self._writer.commit(rows)
+        finally:
+            self._reserved_slots.difference_update(row.slot for row in rows)
+        names = {name_of(row) for row in rows}
+        self.strays = [path for path in self.strays if path.name not in names]
+        return rows
+
+    async def retire_replicas(self, partitions: Sequence[PartitionId], *, keep_files: bool = False) -> None:
+        """Their journals must be closed. If deleting their files fails or is cut short, `open` finishes it."""
+        rows = [row for partition in dict.fromkeys(partitions) if not (row := self.replicas[partition]).retired]
+        if not rows:
+            return
+        names = [name_of(row) for row in rows]
+        if keep_files:  # first, since a retired row says that its files may go
+            with _explaining(f"set replicas aside in {self._replica_store.path}"):
+                await run_job(self._disk, partial(self._replica_store.set_aside, names))
+        await self._writer.commit([Retirement(row.partition) for row in rows])
+        if not keep_files:
+            with _explaining(f"delete replicas in {self._replica_store.path}"):
+                await run_job(self._disk, partial(self._replica_store.destroy, names))
+
+    async def salvage(self, copy: Aside) -> None:
+        """Give the copy's files to the replica of its partition, which must be empty and closed.
+
+        Nothing says any longer how far they were durable, so the replica has whatever it can read of them.
+        """
+        row = self.replicas[copy.partition]
+
+        def job() -> None:
+            self._marks.assign(row, self._replica_store.bring_back(copy, name_of(row)))
+            self._marks.sync()
+
+        with _explaining(f"bring back {copy.path}"):
+            await run_job(self._disk, job)
+
+    def open_journal(
+        self,
+        row: ReplicaRow,
+        restore: Callable[[Snapshot], None],
+        replay: Callable[[Entry], None],
+        lost: Container[int] = (),
+    ) -> tuple[Journal, Recovered]:
+        """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
+        directory = self._replica_store.directory(name_of(row))
+        return Recovery(directory, self._sidecars, self._marks.slot(row), lost).run(restore, replay)
+
+    def marks(self) -> dict[PartitionId, Watermark]:
+        """Of each replica that has one, whether or not its journal is open."""
+        found = {}
+        for row in self.replicas.values():
+            with suppress(LostState):
+                if not row.retired:
+                    found[row.partition] = self._marks.slot(row).mark
+        return found
+
+    def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Watermark]:
+        """To read from, whether or not its journal is open."""
+        return self._replica_store.directory(name_of(row)), self._marks.slot(row).mark
+
+    async def run(self, clock: Clock) -> None:
+        """Sync the marks as they change. Raises StorageError once the broker can no longer keep its promises."""
+        while (failure := self._writer.failure or self._marks.failure) is None:
+            next_sync_s = clock.now() + _MARKS_SYNC_INTERVAL_S
+            if self._marks.changed:
+                try:
+                    with _explaining("sync the marks"):
+                        await run_job(self._disk, self._marks.sync)
+                except StorageError as error:
+                    failure = error
+                    break
+            await clock.sleep_until(next_sync_s)
+        self._writer.fail(failure)
+        raise failure
+
+    def close(self) -> None:
+        """Blocks."""
+        with closing(self._metastore), closing(self._files):
+            self._marks.close()
+
+    def _check_new(self, wanted: Sequence[NewReplica]) -> None:
+        if len({new.partition for new in wanted}) < len(wanted):
+            raise ValueError("a broker holds one replica of a partition, and two were asked for")
+        for new in wanted:
+            old = self.replicas.get(new.partition)
+            if old is not None and not old.retired:
+                raise ValueError(f"there is a replica of {new.partition} already: retire it first")
+            if old is not None and old.incarnation == new.incarnation:
+                raise ValueError(f"incarnation {new.incarnation} of {new.partition} was retired, and cannot return")
+
+    def _load(self, root: PurePath, broker: int) -> tuple[Identity | None, list[ReplicaRow]]:
+        try:
+            identity, rows = self._metastore.load()
+            if identity is None and rows:
+                raise Damaged(f"the metastore in {root} has lost the broker's identity")
+        except Damaged as damage:
+            self.amnesia = damage.args[0]
+            self._metastore.set_aside()
+            identity, rows = None, []
+        if identity is None:
+            self._disk.make_directory(root)
+            # Whoever made it may have been killed before syncing it. A parent that is closed to us is not our work.
+            with suppress(PermissionError):
+                self._disk.sync_directory(root.parent)
+        elif identity.broker != broker:
+            raise StorageError(
+                f"{root} belongs to broker {identity.broker}, and this is broker {broker}:"
+                f" start it with id {identity.broker}, or give it a data directory of its own"
+            )
+        return identity, rows
+
+    def _is_behind(self, identity: Identity, rows: list[ReplicaRow]) -> bool:
+        """The marks have seen a later commit, or a replica has lived here that the metastore never heard of."""
+        newest = {row.partition: version_on(identity.disk_id, row.incarnation) for row in rows}
+        for partition, incarnation in filter(None, map(parse_name, self._orphans)):
+            version, recorded = version_on(identity.disk_id, incarnation), newest.get(partition)
+            if version is not None and (recorded is None or version > recorded):
+                return True
+        return identity.commits < self._marks.commits
+
+    def _set_orphans_aside(self) -> None:
+        if self._orphans:
+            self._replica_store.set_aside(self._orphans)
+            self._orphans = []
+
+    async def _create_files(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
+        shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
+        with _explaining(f"create replicas in {self._replica_store.path}"):
+            # A new row replaces a retired one, which is all that says that its files, if any are left, may be deleted.
+            if replaced := [name_of(old) for row, _ in starts if (old := self.replicas.get(row.partition))]:
+                await run_job(self._disk, partial(self._replica_store.destroy, replaced))
+            await _run_jobs(self._disk, [partial(self._create_directories, share) for share in shares])
+            await run_job(self._disk, partial(self._finish_creating, starts))
+
+    def _create_directories(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
+        for row, start in starts:
+            self._replica_store.directory(name_of(row)).create(start)
+
+    def _finish_creating(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
+        self._disk.sync_directory(self._replica_store.path)
+        for row, start in starts:
+            self._marks.assign(row, start.index)
+        self._marks.sync()
+
+
+@contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise disk_failure(action, error) from error
+
+
+async def _run_jobs(disk: Disk, jobs: list[Callable[[], None]]) -> None:
+    """Wait for all of them even if one fails, so that a second attempt never overlaps the first."""
+    results: list[outcome.Outcome[None]] = []
+    finished = trio.Event()
+
+    def done(result: outcome.Outcome[None]) -> None:
+        results.append(result)
+        if len(results) == len(jobs):
+            finished.set()
+
+    for job in jobs:
+        disk.submit(job, done)
+    await finished.wait()
+    for result in results:
+        result.unwrap()

@@ -1,0 +1,188 @@
+"""The marks file: how far each replica's log is known to be durable, which tells a torn write from lost data.
+
+A slot has three copies of its mark. One is the last that was synced, and one may be what a running sync is making
+durable. Writes go to neither, so whatever a power cut tears, the last synced copy is whole.
+"""
+
+import struct
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import PurePath
+
+from msgspec import Struct
+
+from .disk import Disk, File
+from .errors import LostState, StorageError, disk_failure
+from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
+from .metastore import ReplicaRow
+
+_FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the mark, and the count of truncations
+_COMMITS = struct.Struct("<Q")  # of the metastore. It lies in the header's padding.
+_COMMITS_OFFSET = 32
+_COPIES = (0, 1, 2)
+_COPY_BYTES = 64
+_SLOT_BYTES = len(_COPIES) * _COPY_BYTES
+
+
+class Watermark(Struct, frozen=True, gc=False):
+    """It may lag the truth, and never leads it."""
+
+    start_index: int  # files before it may be deleted, and files after it must be there
+    last_index: int
+    commit_index: int
+    last_term: int = 0  # of the entry at `last_index`, if that is known
+
+
+class WatermarkSlot:
+    """One replica's mark. Its journal writes it on one thread while the broker syncs the file on another."""
+
+    def __init__(
+        self, marks: "Watermarks", number: int, incarnation: int, mark: Watermark, sequence: int, copy: int
+    ) -> None:
+        self.mark = mark
+        self.truncations = 0  # of the log, ever. The replica's directory has a count too, which is never lower.
+        self._marks = marks
+        self._number = number
+        self._incarnation = incarnation
+        self._sequence = sequence
+        self._lock = threading.Lock()
+        self._synced = self._syncing = self._newest = copy
+
+    def write(self, mark: Watermark) -> None:
+        with self._lock:
+            copy = next(copy for copy in _COPIES if copy != self._synced and copy != self._syncing)
+            self._sequence += 1
+            self._newest = self._syncing  # a write that fails may leave its copy torn
+            encoded = _encode(self._sequence, self._incarnation, mark, self.truncations)
+            self._marks.file.write(_offset(self._number, copy), encoded)
+            self._newest = copy
+            self.mark = mark
+        self._marks.note_change(self)
+
+    def write_durably(self, mark: Watermark) -> None:
+        self.write(mark)
+        self._marks.sync()
+
+    def begin_sync(self) -> None:
+        with self._lock:
+            self._syncing = self._newest
+
+    def end_sync(self) -> None:
+        with self._lock:
+            self._synced = self._syncing
+
+
+class Watermarks:
+    def __init__(self, file: File, path: PurePath) -> None:
+        self.file = file
+        self.failure: StorageError | None = None
+        self.commits = 0  # the metastore had made at least this many when the file was last written
+        self.syncs = 0
+        self._path = path
+        self._slots: dict[int, WatermarkSlot] = {}
+        self._changed: dict[WatermarkSlot, None] = {}
+        self._changed_lock = threading.Lock()
+        self._sync_lock = threading.Lock()
+
+    @classmethod
+    def open(cls, disk: Disk, path: PurePath, live_rows: Sequence[ReplicaRow]) -> "Watermarks":
+        """The caller syncs the directory. A replica whose mark is gone with the file has none: see `slot`."""
+        try:
+            with closing(disk.open(path)) as file:
+                contents = file.read(0, file.size())
+            create = False
+        except FileNotFoundError:
+            contents, create = b"", True
+        with suppress(BadBytes):  # each mark has a checksum of its own
+            MARKS.check(path, contents[:FILE_HEADER_BYTES])
+        contents = MARKS.header + contents[FILE_HEADER_BYTES:]
+        with ExitStack() as cleanup:
+            marks = cls(cleanup.enter_context(closing(disk.open(path, create=create))), path)
+            # After a failed fsync the cache may show marks that the disk does not have.
+            marks.file.write(0, contents)
+            marks.file.sync()
+            for row in live_rows:
+                marks._load(row, contents)
+            counted = contents[_COMMITS_OFFSET : _COMMITS_OFFSET + _COMMITS.size]
+            if len(counted) == _COMMITS.size and contents.startswith(with_checksum(counted), _COMMITS_OFFSET):
+                (marks.commits,) = _COMMITS.unpack(counted)
+            cleanup.pop_all()
+        return marks
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._changed)
+
+    def slot(self, row: ReplicaRow) -> WatermarkSlot:
+        if row.slot not in self._slots:
+            raise LostState(f"slot {row.slot} of {self._path} has no intact mark for partition {row.partition}")
+        return self._slots[row.slot]
+
+    def assign(self, row: ReplicaRow, start_index: int) -> None:
+        """Durable after the next `sync`. Every copy is written, so that none is left from the slot's last owner."""
+        mark = Watermark(start_index, start_index, start_index)
+        self.file.write(_offset(row.slot, 0), _encode(0, row.incarnation, mark) * len(_COPIES))
+        slot = self._slots[row.slot] = WatermarkSlot(self, row.slot, row.incarnation, mark, sequence=0, copy=0)
+        self.note_change(slot)
+
+    def note_commits(self, commits: int) -> None:
+        """Like a mark, the count may lag and never leads, so it needs no sync and a failure to write it is no harm."""
+        with suppress(OSError):
+            self.file.write(_COMMITS_OFFSET, with_checksum(_COMMITS.pack(commits)))
+
+    def note_change(self, slot: WatermarkSlot) -> None:
+        with self._changed_lock:
+            self._changed[slot] = None
+
+    def sync(self) -> None:
+        """A failure is final: a second fsync could report success for data that the first one dropped."""
+        with self._sync_lock:
+            if self.failure is not None:
+                raise self.failure
+            with self._changed_lock:
+                slots, self._changed = self._changed, {}
+            if not slots:
+                return
+            for slot in slots:
+                slot.begin_sync()
+            try:
+                self.file.sync()
+            except OSError as error:
+                self.failure = disk_failure(f"sync {self._path}", error)
+                raise self.failure from error
+            for slot in slots:
+                slot.end_sync()
+            self.syncs += 1
+
+    def close(self) -> None:
+        try:
+            if self.failure is None:
+                self.sync()
+        finally:
+            with self._sync_lock:
+                self.failure = self.failure or StorageError(f"{self._path} is closed: open the data directory again")
+                self.file.close()
+
+    def _load(self, row: ReplicaRow, contents: bytes) -> None:
+        newest = -1
+        for copy in _COPIES:
+            offset = _offset(row.slot, copy)
+            data = contents[offset : offset + _COPY_BYTES]
+            if len(data) == _COPY_BYTES and data == with_checksum(data[: _FIELDS.size]):
+                sequence, incarnation, *indexes, truncations = _FIELDS.unpack_from(data)
+                if incarnation == row.incarnation and sequence > newest:
+                    newest = sequence
+                    self._slots[row.slot] = WatermarkSlot(
+                        self, row.slot, incarnation, Watermark(*indexes), sequence, copy
+                    )
+                    self._slots[row.slot].truncations = truncations
+
+
+def _offset(slot: int, copy: int) -> int:
+    return _COPY_BYTES + slot * _SLOT_BYTES + copy * _COPY_BYTES  # the header is padded, so no copy spans two sectors
+
+
+def _encode(sequence: int, incarnation: int, mark: Watermark, truncations: int = 0) -> bytes:
+    indexes = mark.start_index, mark.last_index, mark.commit_index, mark.last_term
+    return with_checksum(_FIELDS.pack(sequence, incarnation, *indexes, truncations))

@@ -1,0 +1,187 @@
+"""The commands of `quorumlog cluster` that change which brokers there are, and where replicas live."""
+
+import time
+from typing import Annotated
+
+import anyio
+from msgspec.structs import asdict
+from typer import Argument, Option
+
+from quorumlog.protocol.errors import QuorumlogError
+from quorumlog.protocol.limits import DEFAULT_REPLICAS
+from quorumlog.protocol.membership import Loss, Move, label_of
+from quorumlog.protocol.replies import Losses, Moves, Reply
+from quorumlog.protocol.requests import CancelMoves, ForceRecover, ListMoves, Rebalance, RemoveBroker, Request
+
+from .options import AsJson, Yes, check_number
+from .output import ask_first, counted, emit_json, emit_table, tell
+from .target import Target, client_command
+
+_POLL_S = 0.2
+_PROGRESS_S = 2.0  # between lines
+
+DryRun = Annotated[bool, Option("--dry-run", help="Show what would be done, and do nothing.")]
+NoWait = Annotated[bool, Option("--no-wait", help="Return once the moves have been ordered.")]
+
+
+@client_command
+def rebalance(target: Target, dry_run: DryRun = False, no_wait: NoWait = False) -> None:
+    """Even out replicas and leaders among the live brokers.
+
+    It also forgets every `transfer`. The moves go on if this command is interrupted; `cancel` takes them back.
+    """
+    plan = _ask_moves(target, Rebalance(dry_run))
+    _emit_moves(plan.moves)
+    if not plan.moves:
+        tell("the cluster is balanced already")
+    elif not dry_run and not no_wait:
+        _follow(target, plan)
+        tell("the cluster is balanced")
+    with target.client() as client:
+        room = min(DEFAULT_REPLICAS, len(client.status().brokers))
+        if few := [topic.name for topic in client.topics() if topic.replicas < room]:
+            others = f" and {counted(len(few) - 1, 'other topic')} have" if few[1:] else " has"
+            tell(f"{few[0]}{others} fewer than {room} replicas: see `quorumlog topic alter {few[0]} --replicas {room}`")
+
+
+@client_command
+def remove(
+    target: Target,
+    broker: Annotated[int, Argument(min=1, callback=check_number, metavar="ID", help="The broker, live or dead.")],
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    no_wait: NoWait = False,
+) -> None:
+    """Move a broker's replicas to the others, and take it out of the cluster.
+
+    If it is running, it then stops. It cannot return with the same data directory.
+    """
+    plan = _ask_moves(target, RemoveBroker(broker, dry_run or not yes))
+    _emit_moves(plan.moves)
+    if short := [move for move in plan.moves if move.topic and len(move.target) < len(move.source)]:
+        tell(f"warning: {counted(len(short), 'partition')} will be a replica short until another broker joins")
+    if dry_run:
+        return
+    if not yes:
+        ask_first(f"Remove broker {broker} for good?", f"broker {broker} was not removed")
+        plan = _ask_moves(target, RemoveBroker(broker))
+    if not no_wait:
+        _follow(target, plan)
+        with target.client() as client:
+            if any(it.id == broker for it in client.status().brokers):
+                raise QuorumlogError(f"broker {broker} is still in the cluster: its removal has been cancelled")
+        tell(f"broker {broker} has been removed")
+
+
+@client_command
+def moves(
+    target: Target,
+    wait: Annotated[bool, Option("--wait", help="Wait until none is left.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the moves of replicas that have yet to finish."""
+    plan = _ask_moves(target, ListMoves())
+    if as_json:
+        emit_json([asdict(move) for move in plan.moves])
+    else:
+        _emit_moves(plan.moves)
+    if wait:
+        _follow(target, plan)
+    if wait or not plan.moves:
+        tell("no replica is moving")
+
+
+@client_command
+def cancel(target: Target, no_wait: NoWait = False) -> None:
+    """Take back every move and removal that has not finished."""
+    plan = _ask_moves(target, CancelMoves())
+    if not no_wait:
+        _follow(target, plan)
+    tell("cancelled: replicas that had finished moving stay where they are")
+
+
+@client_command
+def force_recover(target: Target, yes: Yes = False, dry_run: DryRun = False) -> None:
+    """Go on without a majority that is lost for good. This can lose acknowledged records.
+
+    Every broker that is down is shut out for ever, so first start all that can be started.
+    """
+    accepted = ForceRecover()
+    while isinstance(losses := _ask(target, accepted), Losses):
+        labels = [label_of(loss.topic, loss.partition) for loss in losses.partitions]
+        if labels:
+            emit_table(
+                ["partition", "goes on from", "may lose"],
+                [(label, *_stake(loss)) for label, loss in zip(labels, losses.partitions, strict=True)],
+            )
+        if losses.brokers:
+            tell(f"shut out for good, with whatever only they hold: broker {_listed(losses.brokers)}")
+        if dry_run:
+            return
+        if not yes:
+            ask_first("Give these up?", "nothing more was recovered" if accepted.partitions else "nothing was changed")
+        accepted = ForceRecover(accepted.brokers + losses.brokers, accepted.partitions + labels)
+    if accepted == ForceRecover():
+        tell("every partition has its majority, so nothing was changed; `cluster remove` takes out a dead broker")
+    else:
+        tell("recovered: groups go on from where each log was cut, and new brokers get replicas as they join")
+
+
+def _stake(loss: Loss) -> tuple[str, str]:
+    """What the partition goes on from, and what may be lost."""
+    if loss.heir is None:
+        return "nothing", "all records; positions begin again at 0" if loss.topic else "everything"
+    source = f"broker {loss.heir}" if loss.end is not None else f"what can be read on broker {loss.heir}"
+    if not loss.topic:
+        return source, ("the latest changes to topics", "the latest commits of positions")[loss.partition]
+    return source, "the newest records" if loss.end is None else f"records from position {loss.end} on"
+
+
+def _ask(target: Target, request: Request) -> Reply:
+    async def ask() -> Reply:
+        async with target.async_client() as client:
+            return await client._request(request)
+
+    return anyio.run(ask)
+
+
+def _ask_moves(target: Target, request: Request) -> Moves:
+    reply = _ask(target, request)
+    assert isinstance(reply, Moves)
+    return reply
+
+
+def _follow(target: Target, plan: Moves) -> None:
+    anyio.run(_poll, target, len(plan.moves))
+
+
+async def _poll(target: Target, total: int) -> None:
+    """Until nothing is left, or all that is left has been held up for a whole timeout."""
+    told_at_s = free_at_s = time.monotonic()
+    async with target.async_client() as client:
+        while isinstance(left := await client._request(ListMoves()), Moves) and (left.moves or left.departing):
+            now_s, total = time.monotonic(), max(total, len(left.moves))
+            active = [move for move in left.moves if not move.waiting]
+            if not active or not all(move.obstacle for move in active):
+                free_at_s = now_s
+            elif now_s - free_at_s > target.timeout_s:
+                raise QuorumlogError(
+                    f"{label_of(active[0].topic, active[0].partition)} cannot move, since {active[0].obstacle}:"
+                    " it will once its brokers are up; otherwise see `cluster cancel`, `remove` and `force-recover`"
+                )
+            if now_s - told_at_s >= _PROGRESS_S:
+                told_at_s = now_s
+                tell(f"{total - len(left.moves)} of {counted(total, 'move')} done, {len(active)} under way")
+            await anyio.sleep(_POLL_S)
+
+
+def _emit_moves(planned: list[Move]) -> None:
+    if planned:
+        rows = [
+            (label_of(it.topic, it.partition), _listed(it.source), _listed(it.target), it.obstacle) for it in planned
+        ]
+        emit_table(["partition", "from", "to", "obstacle"], rows)
+
+
+def _listed(brokers: list[int]) -> str:
+    return ",".join(map(str, brokers))

@@ -1,0 +1,119 @@
+"""`quorumlog serve`: one broker, in the foreground."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from quorumlog.broker.process.logs import start_logging
+from quorumlog.protocol.addresses import DEFAULT_ADDRESS
+
+ConfigFile = Annotated[
+    Path | None, Option("--config", envvar="QUORUMLOG_CONFIG", metavar="FILE", help="A TOML file of settings.")
+]
+Http = Annotated[str | None, Option("--http", metavar="HOST:PORT", help="Serve the HTTP API there.  [default: off]")]
+LogFormat = Annotated[
+    str | None, Option("--log-format", metavar="text|json", help="How the log on stderr is written.  [default: text]")
+]
+Kafka = Annotated[
+    str | None, Option("--kafka", metavar="HOST:PORT", help="Take Kafka's clients there.  [default: off]")
+]
+KafkaAdvertise = Annotated[
+    str | None, Option("--kafka-advertise", metavar="HOST:PORT", help="Where they find it, if not where it listens.")
+]
+TlsCert = Annotated[
+    Path | None, Option("--tls-cert", metavar="FILE", help="Speak only TLS, on every listener, with this certificate.")
+]
+TlsKey = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The certificate's private key.")]
+TlsCa = Annotated[
+    Path | None,
+    Option("--tls-ca", metavar="FILE", help="The authority that signs brokers' certificates.  [default: the system's]"),
+]
+Insecure = Annotated[bool, Option("--insecure", help="Allow listening beyond loopback, without TLS or without tokens.")]
+
+
+def serve(
+    config: ConfigFile = None,
+    broker_id: Annotated[int | None, Option("--id", metavar="N", help="This broker's id.  [default: 1]")] = None,
+    listen: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help=f"Where to take clients and peers.  [default: own entry in --peers, or {DEFAULT_ADDRESS}]",
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Where others find this broker, if not where it listens.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="DIR", help="The data directory.  [default: quorumlog-data]")] = None,
+    peers: Annotated[
+        str | None, Option(metavar="ID=HOST:PORT,...", help="Every broker of the cluster, this one too.")
+    ] = None,
+    join: Annotated[
+        str | None, Option(metavar="HOST:PORT,...", help="Join the running cluster that these brokers are in.")
+    ] = None,
+    priority: Annotated[
+        int | None, Option(metavar="N", help="A broker with a higher one is preferred as leader.  [default: 0]")
+    ] = None,
+    http: Http = None,
+    kafka: Kafka = None,
+    kafka_advertise: KafkaAdvertise = None,
+    validator: Annotated[
+        str | None,
+        Option(metavar="MODULE:NAME", help="A function that checks each batch before it is appended, or none."),
+    ] = None,
+    log_format: LogFormat = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
+    token_file: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file of clients' tokens and rights, and the peer secret.")
+    ] = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run one broker until SIGTERM or Ctrl-C.
+
+    With no settings it is a cluster of one. Flags override QUORUMLOG_* variables, which override the file.
+    """
+    flags = {
+        "id": broker_id,
+        "listen": listen,
+        "advertise": advertise,
+        "data": data,
+        "peers": peers,
+        "join": join,
+        "priority": priority,
+        "http": http,
+        "kafka": kafka,
+        "kafka_advertise": kafka_advertise,
+        "validator": validator,
+        "log_format": log_format,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "tls_ca": tls_ca,
+        "token_file": token_file,
+        "insecure": insecure or None,
+    }
+    with _uncollected():
+        from quorumlog.config.loader import load_settings
+
+        settings = load_settings(config, flags)
+        start_logging(settings.log_level, settings.log_format)
+
+        from quorumlog.broker.process.main import serve as run_broker
+
+    run_broker(settings)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What is imported stays for good. Looking for garbage in it would slow the start, and every full collection."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

@@ -1,0 +1,175 @@
+"""`quorumlog topic`: making, showing, changing and deleting topics."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import BadParameter, Option
+
+from quorumlog import Client
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.errors import TopicNotFound
+
+from .options import AsJson, TopicName, Yes, check_number
+from .output import ask_first, counted, emit_json, emit_line, emit_table, tell
+from .status import emit_partitions
+from .target import Target, client_command
+from .units import format_bytes, format_ms, parse_bytes, parse_retention_bytes, parse_retention_ms
+
+app = typer.Typer(help="Create, list, describe, alter and delete topics.", no_args_is_help=True)
+
+RetentionTime = Annotated[
+    int | None,
+    Option("--retention-time", parser=parse_retention_ms, metavar="TIME|off", help="Delete older records, such as 7d."),
+]
+RetentionBytes = Annotated[
+    int | None,
+    Option(parser=parse_retention_bytes, metavar="SIZE|off", help="Keep this much of each partition, such as 10GiB."),
+]
+SegmentBytes = Annotated[
+    int | None,
+    Option(parser=parse_bytes, metavar="SIZE", help="Retention deletes files of this size; 64MiB unless set."),
+]
+
+
+@app.command()
+@client_command
+def create(
+    target: Target,
+    name: TopicName,
+    partitions: Annotated[int, Option(min=1, callback=check_number, metavar="N", help="More can be added later.")] = 1,
+    replicas: Annotated[
+        int | None,
+        Option(
+            min=1,
+            callback=check_number,
+            metavar="N",
+            help="Copies of each partition.  [default: 3, or every broker if fewer]",
+        ),
+    ] = None,
+    index_keys: Annotated[
+        bool, Option("--index-keys", help="Make each key a stream that can be read alone. Rules out a retention.")
+    ] = False,
+    retention_ms: RetentionTime = None,
+    retention_bytes: RetentionBytes = None,
+    segment_bytes: SegmentBytes = None,
+) -> None:
+    """Create a topic.
+
+    Nothing in it is deleted unless a retention is set.
+    """
+    with target.client() as client:
+        topic = client.create_topic(
+            name,
+            partitions=partitions,
+            replicas=replicas,
+            index_keys=index_keys,
+            retention_ms=retention_ms,
+            retention_bytes=retention_bytes,
+            segment_bytes=segment_bytes,
+        )
+    tell(f"created {name} with {counted(topic.partitions, 'partition')} of {counted(topic.replicas, 'replica')}")
+
+
+@app.command("list")
+@client_command
+def list_topics(target: Target, as_json: AsJson = False) -> None:
+    """List the topics."""
+    with target.client() as client:
+        topics = client.topics()
+    if as_json:
+        emit_json(topics)
+    elif topics:
+        _emit_topics(topics)
+    else:
+        tell("there are no topics; make one with `quorumlog topic create NAME`")
+
+
+@app.command()
+@client_command
+def describe(target: Target, name: TopicName, as_json: AsJson = False) -> None:
+    """Show a topic's settings and partitions."""
+    with target.client() as client:
+        topic = find_topic(client, name)
+        partitions = [partition for partition in client.status().partitions if partition.topic == name]
+    if as_json:
+        emit_json(msgspec.structs.asdict(topic) | {"partition_status": partitions})
+    else:
+        _emit_topics([topic])
+        emit_line()
+        emit_partitions(partitions)
+
+
+@app.command()
+@client_command
+def alter(
+    target: Target,
+    name: TopicName,
+    retention_ms: RetentionTime = None,
+    retention_bytes: RetentionBytes = None,
+    segment_bytes: SegmentBytes = None,
+    partitions: Annotated[
+        int | None, Option(min=1, callback=check_number, metavar="N", help="Add partitions, up to this many in all.")
+    ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, callback=check_number, metavar="N", help="Copies of each partition.")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Add partitions even if the topic has sources, or a group lags on it.")
+    ] = False,
+) -> None:
+    """Change a topic's retention, segment size, partitions or replicas.
+
+    A setting that is not given stays as it is.
+    """
+    changes = {"retention_ms": retention_ms, "retention_bytes": retention_bytes, "segment_bytes": segment_bytes}
+    changes |= {"partitions": partitions, "replicas": replicas}
+    if all(value is None for value in changes.values()):
+        flags = "--retention-time, --retention-bytes, --segment-bytes, --partitions or --replicas"
+        raise BadParameter(f"nothing to change: give {flags}")
+    with target.client() as client:
+        before = find_topic(client, name) if partitions else None
+        topic = client.alter_topic(name, force=force, **changes)
+    if before and topic.partitions > before.partitions:
+        tell(f"warning: most keys of {name} move to another partition now, so their order holds only from here on")
+    if replicas:
+        tell("replicas are added or dropped in the background: `quorumlog cluster moves --wait` follows them")
+    _emit_topics([topic])
+
+
+@app.command()
+@client_command
+def delete(target: Target, name: TopicName, yes: Yes = False) -> None:
+    """Delete a topic and all its records."""
+    with target.client() as client:
+        if not yes:
+            find_topic(client, name)
+            ask_first(f"Delete {name} and all its records for good?", f"{name} was not deleted")
+        client.delete_topic(name)
+    tell(f"deleted {name}")
+
+
+def find_topic(client: Client, name: str) -> Topic:
+    for topic in client.topics():
+        if topic.name == name:
+            return topic
+    raise TopicNotFound(f"there is no topic {name}: `quorumlog topic list` shows those that exist")
+
+
+def _emit_topics(topics: Iterable[Topic]) -> None:
+    emit_table(
+        ["topic", "partitions", "replicas", "retention time", "retention bytes", "segment bytes", "keys"],
+        [
+            (
+                topic.name,
+                topic.partitions,
+                topic.replicas,
+                format_ms(topic.retention_ms) if topic.retention_ms else "off",
+                format_bytes(topic.retention_bytes) if topic.retention_bytes else "off",
+                format_bytes(topic.segment_bytes),
+                "indexed" if topic.index_keys else "-",
+            )
+            for topic in topics
+        ],
+    )

@@ -1,0 +1,287 @@
+"""The client for asyncio and trio."""
+
+from collections.abc import Iterable
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from quorumlog.client.groups.terms import terms_of
+from quorumlog.client.reading.openings import OPENING, Circle, note_opening, wait_for_openings
+from quorumlog.client.reading.selection import ConsistencyName, StartLike, select
+from quorumlog.client.routing.exchange import ask_all
+from quorumlog.client.writing.appends import Draft, draft_batch, draft_record
+from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
+from quorumlog.protocol.records import Ack, Data, Event
+from quorumlog.protocol.replies import Reply
+from quorumlog.protocol.requests import Request
+
+from . import exiting
+from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
+from .consumers import AsyncConsumer, raise_last_commit_error
+from .core import Core
+from .groups import admin
+from .host import ClientTasks
+from .producers import AsyncProducer, close_async
+from .readers import AsyncReader
+from .security import TlsLike, secured
+from .sources import forget_sources, list_sources
+from .surroundings import Surroundings
+
+
+class AsyncClient:
+    """Use it in `async with`, or between `connect` and `aclose`. Any number of tasks may share it.
+
+    `servers` is "HOST:PORT,HOST:PORT", by default from QUORUMLOG_SERVER. `timeout` is each call's, in seconds.
+    `token` defaults to QUORUMLOG_TOKEN. `tls` is a CA file, True for the system's authorities, or an SSLContext, and
+    defaults to QUORUMLOG_TLS_CA or QUORUMLOG_TLS. Beyond loopback a token is sent only over TLS, unless `insecure`,
+    which defaults to QUORUMLOG_INSECURE.
+    """
+
+    def __init__(
+        self,
+        servers: str | None = None,
+        *,
+        timeout: float = 30,
+        token: str | None = None,
+        tls: TlsLike = None,
+        insecure: bool | None = None,
+    ) -> None:
+        self._seeds = seeds_of(servers)
+        self._timeout_s = seconds(timeout)
+        self._surroundings = secured(token, tls, insecure)
+        self._users = True  # and not a simulation's or a listener's
+        self._host: ClientTasks | None = None
+
+    @classmethod
+    def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
+        """A client that takes nothing from the environment, for simulations and listeners."""
+        client = cls(servers, timeout=timeout, token="", tls=False)
+        client._surroundings, client._users = surroundings, False
+        return client
+
+    async def connect(self) -> Self:
+        """Start the client in the running event loop, for code that has no single `async with` block."""
+        await self._start(in_block=False)
+        return self
+
+    async def aclose(self) -> None:
+        """Close the open producers, which waits for their records, then the consumers, and then the connections."""
+        await self._close(None)
+
+    async def __aenter__(self) -> Self:
+        await self._start(in_block=True)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        host = self._host
+        assert host
+        try:
+            await self._close(error)
+        finally:
+            await host.leave_block()
+
+    async def create_topic(
+        self,
+        name: str,
+        *,
+        partitions: int | None = None,
+        replicas: int | None = None,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+        index_keys: bool | None = None,
+        exist_ok: bool = False,
+    ) -> Topic:
+        """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
+        return await self._core.create_topic(
+            name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys, exist_ok
+        )
+
+    async def alter_topic(
+        self,
+        name: str,
+        *,
+        retention_ms: int | None = None,
+        retention_bytes: int | None = None,
+        segment_bytes: int | None = None,
+        partitions: int | None = None,
+        replicas: int | None = None,
+        force: bool = False,
+    ) -> Topic:
+        """None leaves a setting as it is, and 0 turns a retention off.
+
+        With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
+        a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
+        """
+        return await self._core.alter_topic(
+            name, retention_ms, retention_bytes, segment_bytes, partitions, replicas, force
+        )
+
+    async def delete_topic(self, name: str) -> None:
+        await self._core.delete_topic(name)
+
+    async def topics(self) -> list[Topic]:
+        return await self._core.topics()
+
+    async def status(self) -> ClusterStatus:
+        return await self._core.status()
+
+    async def transfer_leader(self, topic: str, partition: int, *, to: int) -> None:
+        """Make a broker the partition's preferred leader, and wait until it leads."""
+        await self._core.transfer_leader(topic, partition, to)
+
+    async def positions(self, topic: str, *, consistency: ConsistencyName = "linearizable") -> list[PositionRange]:
+        return await self._core.positions(topic, consistency)
+
+    async def checkpoint(self, topic: str, *, at: StartLike = "earliest") -> Checkpoint:
+        """A place in every partition, to read from, advance and save. `at` is like a read's `start`."""
+        return await self._core.checkpoint(topic, at)
+
+    async def sources(self, topic: str, *, partition: int | None = None) -> list[Source]:
+        """The sources that the topic's partitions remember, each with its last sequence."""
+        return await list_sources(self._core.router, topic, partition)
+
+    async def forget_sources(self, topic: str, *names: str, partition: int | None = None) -> list[str]:
+        """Let these names start afresh, so that a resend is written again. Gives those that the topic had."""
+        return await forget_sources(self._core.router, topic, names, partition)
+
+    async def append(
+        self,
+        topic: str,
+        value: Data | Event,
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
+    ) -> Ack:
+        """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
+        core, options = self._core, options_of(expected_position, expected_version, source, sequence)
+        draft = draft_record(topic, value, key, partition, headers, timestamp, options, core.wall_ms)
+        return await self._append(core, draft)
+
+    async def append_batch(
+        self,
+        topic: str,
+        values: Iterable[Data | Event],
+        *,
+        key: Data = None,
+        partition: int | None = None,
+        headers: HeadersLike = (),
+        timestamp: int | None = None,
+        expected_position: int | None = None,
+        expected_version: int | None = None,
+        source: str | None = None,
+        sequence: int | None = None,
+    ) -> Ack:
+        """Append all of the records to one partition, side by side, or none of them."""
+        core, options = self._core, options_of(expected_position, expected_version, source, sequence)
+        draft = draft_batch(topic, values, key, partition, headers, timestamp, options, core.wall_ms)
+        return await self._append(core, draft)
+
+    def read(
+        self,
+        topic: str,
+        *,
+        partition: int | None = None,
+        start: StartLike = "earliest",
+        key: Data = None,
+        last: int | None = None,
+        limit: int | None = None,
+        follow: bool = False,
+        consistency: ConsistencyName = "linearizable",
+    ) -> AsyncReader:
+        """The records up to the current end, or with `follow`, without end. Each partition's come in order.
+
+        The positions are fixed in the background, before any later append from this event loop. To be sure of
+        seeing one from elsewhere, enter the reader with `async with` first.
+        """
+        selection = select(topic, partition, start, key, last, limit, follow, consistency)
+        prefetch = self._core.prefetch(selection)
+        note_opening(prefetch, self._circle)
+        return AsyncReader(self._core.scheduler, prefetch)
+
+    def producer(self, topic: str) -> AsyncProducer:
+        """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
+        if self._users:
+            exiting.cover_os_exit()
+        return AsyncProducer(self._core, self._circle, topic_name(topic))
+
+    def consumer(
+        self,
+        topic: str,
+        *,
+        group: str,
+        follow: bool = True,
+        auto_commit: bool = True,
+        session_timeout: float = 10,
+        skip_expired: bool = False,
+    ) -> AsyncConsumer:
+        """Join a group, whose members share the topic's partitions and go on from its saved positions.
+
+        A member that is silent for `session_timeout` seconds loses its partitions. `skip_expired` passes over records
+        that retention deleted before the group came to them, where otherwise PositionOutOfRange is raised.
+        """
+        terms = terms_of(topic, group, follow, auto_commit, session_timeout, skip_expired)
+        return AsyncConsumer(self._core, terms)
+
+    async def groups(self) -> list[Group]:
+        return await admin.list_groups(self._core.router)
+
+    async def describe_group(self, name: str) -> GroupStatus:
+        """A group's members, and its position and lag on each partition."""
+        return await admin.describe_group(self._core.router, name)
+
+    async def reset_group(self, name: str, topic: str, *, to: StartLike, partition: int | None = None) -> GroupReset:
+        """Set where a group without members goes on from, making it if need be. `to` is like a read's `start`."""
+        return await self._core.reset_group(name, topic, to, partition)
+
+    async def delete_group(self, name: str) -> None:
+        """Forget a group and its positions. It must have no members."""
+        await admin.delete_group(self._core.router, name)
+
+    async def _start(self, *, in_block: bool) -> None:
+        if self._host and not self._host.over:
+            raise RuntimeError("an AsyncClient is entered once at a time; share it as it is, or make another")
+        make_core = partial(Core, seeds=self._seeds, timeout_s=self._timeout_s, surroundings=self._surroundings)
+        self._host = ClientTasks(make_core, whole_program=self._users)
+        self._circle = Circle.here(frozenset(self._seeds if self._users else [self._host]))
+        await self._host.start(in_block=in_block)
+
+    async def _close(self, error: BaseException | None) -> None:
+        host = self._host
+        if host is None or (core := host.core) is None or core.scheduler.forked:
+            return
+        host.check_loop()
+        members = list(core.members)
+        try:
+            await close_async(core.scheduler, core.wind_up, core.deliveries.all(), error)
+        finally:
+            await host.stop()
+        if error is None:
+            raise_last_commit_error(members)
+
+    async def _append(self, core: Core, draft: Draft) -> Ack:
+        if OPENING:
+            await wait_for_openings(core.scheduler, self._circle, draft.topic)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
+
+    async def _request(self, request: Request) -> Reply:
+        """Send one request with the usual retries. A final failure is raised as its error."""
+        [reply] = await ask_all(self._core.router, [request], self._core.scheduler.new_deadline())
+        return reply
+
+    @property
+    def _core(self) -> Core:
+        if self._host is None or (core := self._host.core) is None:
+            raise RuntimeError("enter the client first, with `async with AsyncClient(...) as client`, or `connect` it")
+        core.scheduler.check_not_forked()
+        self._host.check_loop()
+        return core

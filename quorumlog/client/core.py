@@ -1,0 +1,265 @@
+"""One client's parts, and its operations as coroutines. `AsyncClient` and `Client` are two faces of this."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from quorumlog.client.groups.admin import save_positions
+from quorumlog.client.groups.member import GroupMember
+from quorumlog.client.groups.terms import Terms
+from quorumlog.client.reading.prefetch import Opened, Prefetch
+from quorumlog.client.reading.selection import Selection, StartLike, place, select
+from quorumlog.client.routing.exchange import ask, ask_all, gave_up, locate
+from quorumlog.client.routing.pool import ConnectionPool
+from quorumlog.client.routing.routes import ClientRouter, Route
+from quorumlog.client.routing.scheduler import Backoff, Callback, Scheduler
+from quorumlog.client.writing.appends import Appender
+from quorumlog.client.writing.deliveries import Deliveries, Delivery
+from quorumlog.client.writing.outbox import Outbox
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.cluster import ClusterStatus, GroupReset, PositionRange, Topic, TopicSettings
+from quorumlog.protocol.epochs import current_epoch
+from quorumlog.protocol.errors import (
+    OutcomeUnknown,
+    QuorumlogError,
+    Rejected,
+    StaleCheckpoint,
+    TopicExists,
+    TopicNotFound,
+    Unavailable,
+)
+from quorumlog.protocol.groups import SavedPosition
+from quorumlog.protocol.ids import new_id
+from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
+from quorumlog.protocol.replies import Done, Routes, Span, Status, Topics
+from quorumlog.protocol.requests import (
+    AlterTopic,
+    CreateTopic,
+    DeleteTopic,
+    GetStatus,
+    ListTopics,
+    Locate,
+    TransferLeader,
+)
+
+from .arguments import group_name, number, optional_number, topic_name
+from .existing import check_same
+from .surroundings import Surroundings
+
+
+class Core:
+    def __init__(self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, surroundings: Surroundings) -> None:
+        self.scheduler = Scheduler(tasks, timeout_s)
+        pool = ConnectionPool(self.scheduler, surroundings.connect, seeds, surroundings.hello)
+        self.router = ClientRouter(self.scheduler, pool, surroundings.random)
+        self.appender = Appender(self.router)
+        self.wall_ms = surroundings.wall_ms
+        self.members: dict[GroupMember, None] = {}  # until they have left their groups
+        self.deliveries = Deliveries(self.scheduler, self._stop_commits)
+        self._name = surroundings.name
+
+    def restart(self, tasks: TaskGroup) -> None:
+        """Go on after every task has been cancelled. Unacknowledged batches are sent again on new connections."""
+        self.scheduler.start(tasks)
+        self.router.pool.restart()
+        for member in self.members:
+            member.restart()
+
+    async def wind_up(self, max_wait_s: float) -> None:
+        """Close the producers, and then the consumers. Each of the two steps waits up to `max_wait_s`."""
+        for parts in (self.deliveries.all, lambda: list(self.members)):
+            closing: list[Delivery] | list[GroupMember] = parts()
+            for part in closing:
+                part.close(max_wait_s)
+            for part in closing:
+                await self.scheduler.wait_for(partial(part.closed, max_wait_s))
+
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int | None,
+        replicas: int | None,
+        retention_ms: int | None,
+        retention_bytes: int | None,
+        segment_bytes: int | None,
+        index_keys: bool | None,
+        exist_ok: bool,
+    ) -> Topic:
+        settings = TopicSettings(
+            optional_number("retention_ms", retention_ms) or None,
+            optional_number("retention_bytes", retention_bytes) or None,
+            optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
+            bool(index_keys),
+        )
+        request = CreateTopic(
+            topic_name(name),
+            new_id(self.router.random),
+            optional_number("partitions", partitions, 1) or 1,
+            optional_number("replicas", replicas, 1),
+            settings,
+        )
+        deadline, backoff = self.scheduler.new_deadline(), Backoff()
+        while anyio.current_time() < deadline:
+            try:
+                return self.router.adopt((await ask(self.router, request, Topics, deadline)).topics[0]).topic
+            except TopicExists:
+                if not exist_ok:
+                    raise
+            try:
+                topic = (await self._locate_fresh(name, deadline)).topic
+            except TopicNotFound:  # it is being deleted, so the name will be free
+                await backoff.sleep(deadline)
+            else:
+                check_same(
+                    topic,
+                    partitions=partitions,
+                    replicas=replicas,
+                    retention_ms=retention_ms,
+                    retention_bytes=retention_bytes,
+                    segment_bytes=segment_bytes,
+                    index_keys=index_keys,
+                )
+                return topic
+        raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
+
+    async def alter_topic(
+        self,
+        name: str,
+        retention_ms: int | None,
+        retention_bytes: int | None,
+        segment_bytes: int | None,
+        partitions: int | None,
+        replicas: int | None,
+        force: bool,
+    ) -> Topic:
+        changes = (
+            optional_number("retention_ms", retention_ms),
+            optional_number("retention_bytes", retention_bytes),
+            optional_number("segment_bytes", segment_bytes, 1),
+            optional_number("partitions", partitions, 1),
+            optional_number("replicas", replicas, 1),
+        )
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(name, deadline)
+        [altered] = (await ask(self.router, AlterTopic(route.topic.id, *changes, bool(force)), Topics, deadline)).topics
+        route.update(altered)
+        return altered
+
+    async def delete_topic(self, name: str) -> None:
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(name, deadline)
+        await ask(self.router, DeleteTopic(route.topic.id), Done, deadline)
+        route.gone = True
+
+    async def topics(self) -> list[Topic]:
+        return (await ask(self.router, ListTopics(), Topics, self.scheduler.new_deadline())).topics
+
+    async def status(self) -> ClusterStatus:
+        return (await ask(self.router, GetStatus(), Status, self.scheduler.new_deadline())).status
+
+    async def transfer_leader(self, topic: str, partition: int, to: int) -> None:
+        partition, to = number("partition", partition), number("to", to)
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(topic, deadline)
+        await ask(self.router, TransferLeader(route.partition_id(partition), to), Done, deadline)
+        backoff = Backoff()
+        while anyio.current_time() < deadline:
+            try:
+                routes = await ask(self.router, Locate(topic), Routes, deadline)
+            except Unavailable:
+                break
+            if routes.topic.id != route.topic.id:
+                raise TopicNotFound(f"topic {topic} was deleted during the transfer")
+            if routes.leaders[partition] == to:
+                self.router.learn(routes)
+                return
+            await backoff.sleep(deadline)
+        raise OutcomeUnknown(
+            f"broker {to} is now the preferred leader of {topic}/{partition}, but has not been seen to take over; "
+            "it does once it is up and has caught up"
+        )
+
+    async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
+        _, spans = await self._survey(select(topic, consistency=consistency))
+        return [PositionRange(number, span.start, span.end, current_epoch(span.cuts)) for number, span in spans.items()]
+
+    async def checkpoint(self, topic: str, at: StartLike) -> Checkpoint:
+        selection = replace(select(topic), start=place("at", at))
+        return selection.checkpoint(*await self._survey(selection))
+
+    async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
+        route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
+        self.scheduler.check_open()
+        return self.deliveries.add(Outbox(self.appender, route, self.wall_ms, post), topic)
+
+    def prefetch(self, selection: Selection) -> Prefetch:
+        self.scheduler.check_open()
+        return Prefetch(self.router, selection, partial(self._survey, selection))
+
+    async def locate_for(self, terms: Terms) -> Route:
+        request = Locate(terms.topic, fresh=True, create=terms.follow)
+        return await self._locate_to_read(request, terms.follow, self.scheduler.new_deadline())
+
+    def new_member(self, route: Route, terms: Terms) -> GroupMember:
+        self.scheduler.check_open()
+        member = GroupMember(self.router, route, terms, self.deliveries, self._name(), self.members.pop)
+        self.members[member] = None
+        return member
+
+    async def reset_group(self, name: str, topic: str, to: StartLike, partition: int | None) -> GroupReset:
+        name, selection = group_name(name), replace(select(topic, partition), start=place("to", to))
+        named = selection.start.positions if isinstance(selection.start, Checkpoint) else selection.start
+        if isinstance(named, dict) and not any(partition in (None, each) for each in named):
+            wanted = "any partition" if partition is None else f"partition {partition}"
+            raise ValueError(f"to has no position for {wanted}, so the reset would move nothing")
+        deadline = self.scheduler.new_deadline()
+        route = await self._locate_fresh(topic, deadline)
+        positions = [
+            SavedPosition(route.partition_id(each), selection.first_position(each, span)[0])
+            for each, span in (await self._spans(route, selection, deadline)).items()
+            if not isinstance(named, dict) or each in named
+        ]
+        return await save_positions(self.router, name, positions, deadline)
+
+    def _stop_commits(self, failed: Delivery) -> None:
+        """The lost records may be the outputs of any record that an open consumer has handed out."""
+        kinds = (OutcomeUnknown, Rejected, TopicNotFound, Unavailable)
+        kind = next((it for it in kinds if isinstance(failed.error, it)), QuorumlogError)
+        for member in list(self.members):
+            why = f"this consumer of group {member.terms.group} commits no more, since a producer failed"
+            member.holdings.fail(kind(f"{why}: {failed.loss()}"))
+
+    async def _locate_fresh(self, name: str, deadline: float) -> Route:
+        return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
+
+    async def _locate_to_read(self, request: Locate, follow: bool, deadline: float) -> Route:
+        """Only this client's first follow may make the topic, or a reader that tries again would undo a deletion."""
+        if (known := self.router.routes.get(request.topic)) and known.followed:
+            request = replace(request, create=False)
+        route = await locate(self.router, request, deadline)
+        route.followed |= follow
+        return route
+
+    async def _survey(self, selection: Selection) -> Opened:
+        """The range of each selected partition."""
+        deadline = self.scheduler.new_deadline()
+        request = Locate(selection.topic, create=selection.create)
+        route = await self._locate_to_read(request, selection.follow, deadline)
+        try:
+            return route, await self._spans(route, selection, deadline)
+        except (TopicNotFound, StaleCheckpoint):  # the broker was behind, and the name may belong to a new topic
+            route = await self._locate_to_read(Locate(selection.topic, fresh=True), selection.follow, deadline)
+            return route, await self._spans(route, selection, deadline)
+
+    async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:
+        numbers = selection.partitions(route)
+        requests = [selection.positions_request(route.partition_id(each)) for each in numbers]
+        spans = {}
+        for each, span in zip(numbers, await ask_all(self.router, requests, deadline, route), strict=True):
+            assert isinstance(span, Span)
+            spans[each] = span
+        return spans

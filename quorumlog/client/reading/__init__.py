@@ -1,0 +1,1 @@
+"""Reads: where they start, fetching ahead, and decoding."""

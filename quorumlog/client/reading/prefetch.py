@@ -1,0 +1,319 @@
+"""The event loop's half of a read: it fetches each partition's batches ahead of the reader, within a budget."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from itertools import islice
+from typing import Generic, Protocol, TypeVar
+
+import anyio
+from msgspec import Struct
+
+from quorumlog.client.routing.exchange import Exchange
+from quorumlog.client.routing.routes import ClientRouter, Route
+from quorumlog.client.routing.scheduler import Backoff, Callback, Done, Waiters, nothing
+from quorumlog.protocol.batch import Envelope, read_batch
+from quorumlog.protocol.cluster import PositionRange
+from quorumlog.protocol.epochs import current_epoch, epoch_at, incarnation, resume_at
+from quorumlog.protocol.errors import QuorumlogError, Unavailable
+from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.protocol.records import Record
+from quorumlog.protocol.replies import Fetched, Reply, Span
+from quorumlog.protocol.requests import Consistency, Fetch, Positions
+
+from .selection import Selection, out_of_range
+
+PREFETCH_BYTES = 8 * MIB
+FETCH_BYTES = 1 * MIB
+MAX_FETCHES = 4  # not counting standing ones, whose replies are small
+
+_PUSH_BYTES = 64 * KIB
+_BYTES_PER_WANTED = 16 * KIB  # a guess, which costs only round trips if it is low: a reply has at least one entry
+
+Opened = tuple[Route, dict[int, Span]]
+
+logger = logging.getLogger(__name__)
+
+
+class BatchSlice(Struct, gc=False):
+    """A batch, of which the records from `start` up to `end` are wanted."""
+
+    partition: int
+    batch: bytes
+    start: int
+    end: int
+    incarnation: str
+
+    def records(self, topic: str, envelope: Envelope) -> Iterable[Record]:
+        whole = read_batch(self.batch, topic, self.partition, self.incarnation)
+        if self.end - self.start == envelope.count:
+            return whole
+        return islice(whole, self.start - envelope.first_position, self.end - envelope.first_position)
+
+
+class Cursor:
+    """A `floating` one means "as early as there is", so it follows retention up."""
+
+    def __init__(self, number: int, end: int, position: int, floating: bool, epoch: int = 0) -> None:
+        self.number = number
+        self.position = position
+        self.epoch = epoch  # of the partition, when the position was reached
+        self.floating = floating
+        self.end = end  # as far as we know
+        self.active = True
+        self.cancel: Callback = nothing
+        self.backoff = Backoff()
+
+
+class Turns(Protocol):
+    """Lets many readers share some memory: one that has Turns holds a single reply at a time."""
+
+    def begin(self, resume: Callable[[], object]) -> bool:
+        """Whether to fetch now. If it must wait for other readers, `resume` is called later."""
+
+    def end(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Cursor)
+
+
+class Fetcher(ABC, Generic[C]):
+    """Moves the cursors that are put in `_ready`. Whoever takes the pieces, on any thread, reports it by `release`."""
+
+    def __init__(self, router: ClientRouter, consistency: Consistency, key: bytes | None) -> None:
+        self.over = False  # no more pieces will come
+        self.error: Exception | None = None
+        self.turns: Turns | None = None
+        self._router = router
+        self._consistency = consistency
+        self._key = key
+        self._route: Route | None = None
+        self._cursors: dict[int, C] = {}
+        self._ready: deque[C] = deque()
+        self._following = False
+        self._fetching: dict[C, None] = {}
+        self._held_bytes = 0
+        self._wanted = math.inf  # records
+        self._waiters = Waiters()
+        self._watch = router.scheduler.watch(math.inf, lambda reason: self.stop(Unavailable(reason)))
+
+    def release(self, size_bytes: int) -> None:
+        self._held_bytes -= size_bytes
+        self._pump()
+
+    def stop(self, error: Exception | None = None) -> None:
+        if self.over:
+            return
+        self.error = error
+        self.over = True
+        self._router.scheduler.cancel(self._watch)
+        for cursor in self._cursors.values():
+            cursor.cancel()
+        if self.turns:
+            self.turns.close()
+        self.wake()
+
+    def wake(self) -> None:
+        self._waiters.wake()
+
+    @abstractmethod
+    def _deliver(self, cursor: C, piece: BatchSlice) -> None: ...
+
+    @abstractmethod
+    def _reached_end(self, cursor: C) -> None: ...
+
+    @abstractmethod
+    def _out_of_range(self, position: int, held: PositionRange) -> Exception: ...
+
+    @abstractmethod
+    def _was_cut(self, cursor: C, position: int) -> None:
+        """A forced recovery has lost records that the cursor had passed, from this position on."""
+
+    def _pump(self) -> None:
+        if self.turns and not self._held_bytes and not self._fetching:
+            self.turns.end()
+        while self._ready and not self.over and self._held_bytes < PREFETCH_BYTES and len(self._fetching) < MAX_FETCHES:
+            cursor = self._ready.popleft()
+            if not cursor.active:
+                continue
+            if cursor.position < cursor.end:
+                if self.turns and not self.turns.begin(partial(self._router.scheduler.soon, self._pump)):
+                    self._ready.appendleft(cursor)
+                    return
+                self._fetch(cursor)
+            elif self._following:
+                self._stand(cursor)
+            else:
+                self._reached_end(cursor)
+
+    def _ask(self, cursor: C, request: Fetch | Positions, deadline: float, done: Done[Reply]) -> None:
+        cursor.cancel = Exchange(self._router, request, deadline, done, self._route).cancel
+
+    def _request(self, cursor: C, max_bytes: int, *, wait: bool) -> Fetch:
+        assert self._route
+        partition = self._route.partition_id(cursor.number)
+        return Fetch(partition, cursor.position, max_bytes, wait, self._consistency, self._key, epoch=cursor.epoch)
+
+    def _fetch(self, cursor: C) -> None:
+        self._fetching[cursor] = None
+        request = self._request(cursor, int(min(FETCH_BYTES, self._wanted * _BYTES_PER_WANTED)), wait=False)
+        self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
+
+    def _stand(self, cursor: C) -> None:
+        request = self._request(cursor, min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors)), wait=True)
+        self._ask(cursor, request, math.inf, partial(self._answered, cursor, request))
+
+    def _answered(self, cursor: C, request: Fetch, outcome: Reply | Exception) -> None:
+        self._fetching.pop(cursor, None)
+        if isinstance(outcome, Exception):
+            self.stop(outcome)
+        elif isinstance(outcome, Fetched):
+            self._advance(cursor, outcome)
+        else:
+            scheduler = self._router.scheduler
+            probe = partial(self._probe, cursor, Positions(request.partition, request.consistency))
+            cursor.cancel = partial(scheduler.cancel, scheduler.after(cursor.backoff.next_s(), probe))
+        self._pump()
+        self.wake()
+
+    def _advance(self, cursor: C, fetched: Fetched) -> None:
+        assert self._route
+        cursor.backoff.reset()
+        if (epoch := current_epoch(fetched.cuts)) != cursor.epoch:
+            position = resume_at(fetched.cuts, cursor.position, cursor.epoch)
+            cursor.epoch, cursor.end = epoch, min(cursor.end, fetched.end)
+            if position < cursor.position:
+                self._was_cut(cursor, position)
+                return
+        if self._following:
+            cursor.end = max(cursor.end, fetched.end)
+        if not fetched.batches and cursor.position < fetched.start:
+            if not cursor.floating:
+                self.stop(self._out_of_range(cursor.position, PositionRange(cursor.number, fetched.start, fetched.end)))
+                return
+            cursor.position = fetched.start
+        for batch in fetched.batches:
+            envelope = Envelope.of(batch)
+            start = max(envelope.first_position, cursor.position)  # a key's batches have gaps between them
+            end = envelope.end_position if self._following else min(envelope.end_position, cursor.end)
+            if end > start:
+                self._held_bytes += len(batch)
+                self._wanted -= end - start
+                cursor.position, cursor.floating = end, False
+                origin = incarnation(self._route.topic.id, epoch_at(fetched.cuts, start))
+                self._deliver(cursor, BatchSlice(cursor.number, batch, start, end, origin))
+        cursor.position = max(cursor.position, fetched.searched_to)
+        self._ready.append(cursor)
+        if self._wanted <= 0:
+            self.stop()
+
+    def _probe(self, cursor: C, request: Positions) -> None:
+        """A standing fetch has failed. Silence is no fault in one, so a request with a deadline must end the outage."""
+
+        def answered(outcome: Reply | Exception) -> None:
+            if isinstance(outcome, Exception):
+                self.stop(outcome)
+            else:
+                self._ready.append(cursor)
+                self._pump()
+
+        self._ask(cursor, request, self._router.scheduler.new_deadline(), answered)
+
+
+class Prefetch(Fetcher[Cursor]):
+    """The reader takes from the left of `pieces`.
+
+    A read of the newest records across partitions has a backlog to sort before it follows. None marks its end.
+    """
+
+    def __init__(self, router: ClientRouter, selection: Selection, open_read: Callable[[], Awaitable[Opened]]) -> None:
+        super().__init__(router, selection.consistency, selection.key)
+        self.selection = selection
+        self.pieces: deque[BatchSlice | None] = deque()
+        self.sorts_backlog = False
+        self._unfinished = 0
+        self._unwatch: Callback = nothing
+        self._opening = anyio.CancelScope()
+        router.scheduler.tasks.start_soon(self._open, open_read)
+
+    def opened(self, done: Done[None]) -> Callback:
+        """Done once the read's first positions are fixed, or it has failed."""
+        return self._waiters.add(lambda: self.over or self._route is not None, partial(done, None))
+
+    def available(self, done: Done[None]) -> Callback:
+        return self._waiters.add(lambda: self.over or bool(self.pieces), partial(done, None))
+
+    def check_opened(self) -> None:
+        if self._route is None and self.error:
+            raise self.error
+
+    def stop(self, error: Exception | None = None) -> None:
+        if not self.over:
+            self._opening.cancel()
+            self._unwatch()
+        super().stop(error)
+
+    async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
+        selection = self.selection
+        with self._opening:
+            try:
+                route, spans = await open_read()
+                self._cursors = {
+                    n: Cursor(n, at.end, *selection.first_position(n, at), current_epoch(at.cuts))
+                    for n, at in spans.items()
+                }
+            except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
+                self.stop(error)
+                return
+            self._route = route
+            self.sorts_backlog = selection.last is not None and len(spans) > 1
+            if selection.limit is not None and not self.sorts_backlog:
+                self._wanted = selection.limit
+            self._begin(following=selection.follow and not self.sorts_backlog)
+            self._pump()
+            self.wake()
+
+    def _begin(self, *, following: bool) -> None:
+        self._following = following
+        self._unfinished = len(self._cursors)
+        self._ready.extend(self._cursors.values())
+        if following and self._route and self.selection.partition is None and self.selection.key is None:
+            self._unwatch = self._router.watch(self._route, self._add_cursors)
+            self._add_cursors()
+
+    def _add_cursors(self) -> None:
+        """A partition that is added during the read is followed from its first record."""
+        assert self._route
+        for number in range(len(self._cursors), self._route.topic.partitions):
+            self._cursors[number] = Cursor(number, end=0, position=0, floating=True)
+            self._ready.append(self._cursors[number])
+        self._pump()
+
+    def _deliver(self, cursor: Cursor, piece: BatchSlice) -> None:
+        self.pieces.append(piece)
+
+    def _was_cut(self, cursor: Cursor, position: int) -> None:
+        lost = f"positions {position}-{cursor.position - 1} of {self.selection.topic}/{cursor.number}"
+        logger.warning("a forced recovery has lost %s, so the read goes back to the records that now get those", lost)
+        cursor.position = position
+        self._ready.append(cursor)
+
+    def _reached_end(self, cursor: Cursor) -> None:
+        self._unfinished -= 1
+        if self._unfinished:
+            return
+        if self.sorts_backlog:
+            self.pieces.append(None)
+            self.wake()
+        if self.selection.follow:
+            self._begin(following=True)
+        else:
+            self.stop()
+
+    def _out_of_range(self, position: int, held: PositionRange) -> Exception:
+        return out_of_range(self.selection.topic, position, held)

@@ -1,0 +1,1 @@
+"""Gets a request to the right broker, and retries it until its deadline."""

@@ -1,0 +1,271 @@
+"""One request that is safe to repeat, asked until it is answered, refused for good, or out of time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TypeVar
+
+from quorumlog.net.connection import Connection
+from quorumlog.protocol.epochs import current_epoch
+from quorumlog.protocol.errors import (
+    Forbidden,
+    OutcomeUnknown,
+    QuorumlogError,
+    Rejected,
+    TopicExists,
+    TopicNotFound,
+    Unauthenticated,
+    Unavailable,
+)
+from quorumlog.protocol.replies import Code, Failure, Fetched, Reply, Routes
+from quorumlog.protocol.requests import (
+    Consistency,
+    DescribeGroup,
+    Fetch,
+    GetDigests,
+    GetStatus,
+    GroupHeartbeat,
+    ListGroups,
+    ListMoves,
+    ListSources,
+    ListTopics,
+    Locate,
+    Positions,
+    Request,
+    Summarize,
+)
+
+from .routes import ClientRouter, Route
+from .scheduler import Backoff, Callback, Done
+
+R = TypeVar("R")
+
+PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
+
+_ERRORS = {
+    Code.TOPIC_NOT_FOUND: TopicNotFound,
+    Code.TOPIC_DELETED: TopicNotFound,
+    Code.TOPIC_EXISTS: TopicExists,
+    Code.FORGOTTEN: OutcomeUnknown,
+    Code.UNAUTHENTICATED: Unauthenticated,
+    Code.FORBIDDEN: Forbidden,
+    Code.DAMAGED: Unavailable,
+}
+_CHANGE_NOTHING = (
+    GetDigests,
+    Positions,
+    Fetch,
+    Locate,
+    ListTopics,
+    ListMoves,
+    GetStatus,
+    DescribeGroup,
+    ListGroups,
+    GroupHeartbeat,
+    Summarize,
+    ListSources,
+)
+
+
+class GroupMovedOn(Rejected):
+    """A member must join its group again. Consumers deal with this themselves."""
+
+    def __init__(self, message: str, code: Code) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def error_of(failure: Failure) -> QuorumlogError:
+    if failure.code in (Code.REBALANCING, Code.UNKNOWN_MEMBER, Code.STALE_GENERATION):
+        return GroupMovedOn(failure.message, failure.code)
+    return _ERRORS.get(failure.code, Rejected)(failure.message)
+
+
+def gave_up(router: ClientRouter, reason: str | None, last_problem: str) -> str:
+    """The words for an expiry. `reason` is the scheduler's."""
+    return reason or f"gave up after {router.scheduler.timeout_s:g} s: {last_problem}"
+
+
+def _refuse_if_behind(request: Request, reply: Reply) -> Reply:
+    """A copy that does not reach the position yet is waited for like any other passing failure."""
+    if isinstance(request, Fetch) and isinstance(reply, Fetched) and reply.end <= request.position:
+        if request.epoch not in (None, current_epoch(reply.cuts)):  # the log may never reach that position again
+            return reply
+        return Failure(Code.UNAVAILABLE, f"the broker's copy ends at {reply.end}, before position {request.position}")
+    return reply
+
+
+def _connection_for(router: ClientRouter, request: Request, route: Route | None) -> Connection | None:
+    if isinstance(request, Positions | Fetch):
+        if request.consistency is Consistency.LOCAL:
+            return router.pool.named()
+        if route is not None:
+            return router.connection_for(route, request.partition.number)
+    return router.pool.any()
+
+
+class Exchange:
+    """A standing fetch, or a request that is asked `once`, is not repeated: `done` gets a passing Failure as it is."""
+
+    def __init__(
+        self,
+        router: ClientRouter,
+        request: Request,
+        deadline: float,
+        done: Done[Reply],
+        route: Route | None = None,
+        *,
+        once: bool = False,
+    ) -> None:
+        self._router = router
+        self._request = request
+        self._route = route
+        self._done = done
+        self._once = once or (isinstance(request, Fetch) and request.wait)
+        self._over = False
+        self._unclean = False
+        self._problem: str | None = None
+        self._unconnected = False
+        self._attempt: tuple[Connection, int] | None = None
+        self._backoff = Backoff()
+        self._pause = 0
+        self._watch = router.scheduler.watch(deadline, self._expire)
+        self._send()
+
+    def problem(self) -> str:
+        if self._unconnected:
+            return self._router.pool.problem()
+        return self._problem or "the broker did not answer"
+
+    def cancel(self) -> None:
+        self._over = True
+        self._router.scheduler.cancel(self._watch)
+        self._router.scheduler.cancel(self._pause)
+        self._router.pool.forget(self._send)
+        if self._attempt:
+            connection, call_id = self._attempt
+            connection.cancel(call_id)
+
+    def _send(self) -> None:
+        connection = _connection_for(self._router, self._request, self._route)
+        self._unconnected = connection is None
+        if connection:
+            self._attempt = connection, connection.call(self._request, partial(self._answered, connection))
+        elif self._once:
+            self._pause = self._router.scheduler.after(0, partial(self._finish, Failure(Code.UNAVAILABLE, "")))
+        else:
+            self._router.pool.notify(self._send)
+
+    def _answered(self, connection: Connection, reply: Reply) -> None:
+        self._attempt = None
+        if self._over:
+            return
+        reply = _refuse_if_behind(self._request, reply)
+        if not isinstance(reply, Failure):
+            self._finish(reply)
+        elif reply.code not in PASSING:
+            if self._route and reply.code is Code.TOPIC_NOT_FOUND:
+                self._route.gone = True
+            self._finish(error_of(reply))
+        else:
+            self._problem = reply.message
+            self._unclean |= reply.code is Code.INTERRUPTED
+            self._doubt(connection)
+            if self._once:
+                self._finish(reply)
+            else:
+                self._pause = self._router.scheduler.after(self._backoff.next_s(), self._send)
+
+    def _doubt(self, connection: Connection) -> None:
+        if self._route and isinstance(self._request, Positions | Fetch):
+            self._router.doubt(self._route, self._request.partition.number, connection)
+        else:
+            self._router.pool.doubt(connection)
+
+    def _expire(self, reason: str | None) -> None:
+        if self._attempt:
+            self._doubt(self._attempt[0])
+        message = gave_up(self._router, reason, self.problem())
+        if (self._unclean or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
+            self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
+        else:
+            self._finish(self._router.pool.error(message))
+
+    def _finish(self, outcome: Reply | Exception) -> None:
+        self.cancel()
+        self._done(outcome)
+
+
+class Lookup:
+    """Find the topic that bears a name. It needs the catalog's quorum only when there is cause to doubt the broker."""
+
+    def __init__(self, router: ClientRouter, request: Locate, deadline: float, done: Done[Route]) -> None:
+        self._router = router
+        self._deadline = deadline
+        self._done = done
+        known = router.routes.get(request.topic)
+        self._ask(Locate(request.topic, request.fresh or bool(known and known.gone), request.create))
+
+    def problem(self) -> str:
+        return self._exchange.problem()
+
+    def cancel(self) -> None:
+        self._exchange.cancel()
+
+    def _ask(self, request: Locate) -> None:
+        self._exchange = Exchange(self._router, request, self._deadline, partial(self._answered, request))
+
+    def _answered(self, request: Locate, outcome: Reply | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._done(outcome)
+            return
+        assert isinstance(outcome, Routes)
+        known = self._router.routes.get(request.topic)
+        if known and known.topic.id != outcome.topic.id and not request.fresh:
+            self._ask(Locate(request.topic, fresh=True, create=request.create))  # one of us is behind
+        else:
+            route = self._router.learn(outcome)
+            route.gone &= not request.fresh
+            self._done(route)
+
+
+async def locate(router: ClientRouter, request: Locate, deadline: float) -> Route:
+    def start(done: Done[Route]) -> Callback:
+        return Lookup(router, request, deadline, done).cancel
+
+    return await router.scheduler.wait_for(start)
+
+
+async def ask_all(
+    router: ClientRouter, requests: Sequence[Request], deadline: float, route: Route | None = None
+) -> list[Reply]:
+    """The replies in the order of the requests, or the first error."""
+
+    def start(done: Done[list[Reply]]) -> Callback:
+        replies: dict[int, Reply] = {}
+
+        def cancel() -> None:
+            for exchange in exchanges:
+                exchange.cancel()
+
+        def answered(index: int, outcome: Reply | Exception) -> None:
+            if isinstance(outcome, Exception):
+                cancel()
+                done(outcome)
+                return
+            replies[index] = outcome
+            if len(replies) == len(requests):
+                done([replies[index] for index in range(len(requests))])
+
+        exchanges = [
+            Exchange(router, request, deadline, partial(answered, index), route)
+            for index, request in enumerate(requests)
+        ]
+        return cancel
+
+    return await router.scheduler.wait_for(start)
+
+
+async def ask(router: ClientRouter, request: Request, expected: type[R], deadline: float) -> R:
+    [reply] = await ask_all(router, [request], deadline)
+    assert isinstance(reply, expected)
+    return reply

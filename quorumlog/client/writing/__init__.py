@@ -1,0 +1,1 @@
+"""Appends and producers: batching, numbering and retrying, so that each record is written once."""

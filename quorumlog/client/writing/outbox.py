@@ -1,0 +1,370 @@
+"""A producer's records on their way to the pipelines. All runs on the event loop, but any thread may call `add`.
+
+The loop never waits for a sender, which a signal handler may have interrupted in order to flush. So they share no lock:
+senders append to a queue and count what they add, and the loop takes from its front and counts what it removes.
+"""
+
+import math
+from _thread import RLock  # `threading.RLock` gets patched by gevent and eventlet
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from quorumlog.client import arguments
+from quorumlog.client.arguments import HeadersLike
+from quorumlog.client.routing.routes import Route
+from quorumlog.client.routing.scheduler import Callback, Done, Waiters
+from quorumlog.protocol.batch import SEPARABLE, pack_batch, read_batch
+from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES
+from quorumlog.protocol.errors import OutcomeUnknown, QuorumlogError, RecordRejected, Unavailable
+from quorumlog.protocol.limits import MAX_RECORD_BYTES, MIB, REMEMBERED_BATCHES
+from quorumlog.protocol.partitioner import partition_for_key
+from quorumlog.protocol.records import Ack, Data, Event
+
+from .appends import Appender, compact_columns
+from .batches import PartlyRejected, Submission
+from .pipeline import BATCH_BYTES, Pipeline
+
+BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
+
+_STRIDE = 6  # a record's `arguments.Fields`, and then its index among all that the producer was sent
+_SIZE, _INDEX = 4, 5
+# A broker's work goes by batches and not by records, so only this many part-full ones are in flight, over all
+# partitions, and only one once there is a backlog. Other records wait for an answer, for a full batch, or until those
+# few seem to be stuck.
+_PART_FULL_BATCHES = 3
+_PART_FULL_BEHIND = 2  # and none goes behind this many batches of its own partition
+_STUCK_S = 0.1
+# With a backlog on this many partitions, one after another would take about as long as that wait. So they all wait it
+# out and go together, and share the brokers' reads and wake-ups.
+_TOGETHER_FROM = 32
+_CACHED_KEYS = 131_072  # hashing a key in Python costs twice as much as all else that is done for its record
+_CACHED_KEY_BYTES = 64
+_NO_HEADERS = ()
+
+
+class _Queue:
+    """One partition's records. They lie flat in `fields`, so that adding is one call and a column is one slice."""
+
+    __slots__ = (
+        "added_bytes",
+        "fields",
+        "finished",
+        "number",
+        "pipeline",
+        "removed_bytes",
+        "stir_at",
+        "submissions",
+        "taken",
+    )
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.fields: list[Any] = []
+        self.added_bytes = 0
+        self.removed_bytes = 0
+        self.stir_at = 0.0  # in `added_bytes`: the loop wants to hear of the first record, and then of a full batch
+        self.pipeline: Pipeline | None = None
+        self.submissions: deque[Submission] = deque()  # from the oldest that is open
+        self.taken = 0  # records made into submissions
+        self.finished = 0  # records before the oldest open submission
+
+    @property
+    def size_bytes(self) -> int:
+        return self.added_bytes - self.removed_bytes
+
+    def remove(self, end: int) -> tuple[list[Any], int]:
+        fields = self.fields[:end]
+        del self.fields[:end]
+        size_bytes = sum(fields[_SIZE::_STRIDE])
+        self.removed_bytes += size_bytes
+        return fields, size_bytes
+
+
+class Outbox:
+    def __init__(
+        self, appender: Appender, route: Route, wall_ms: Callable[[], int], post: Callable[[Callback], None]
+    ) -> None:
+        self.acknowledged = 0
+        self.skipped = 0
+        self.added_ms = 0
+        self.limit_bytes = BUFFER_BYTES  # 0 once nothing more may be added
+        self._appender = appender
+        self._scheduler = appender.router.scheduler
+        self._route = route
+        self._wall_ms = wall_ms
+        self._post = post
+        self._queues = [_Queue(number) for number in range(route.topic.partitions)]
+        self._keyless = self._queues[route.next_in_turn()]
+        self._by_key: dict[bytes, _Queue] = {}
+        self._adding = RLock()  # among senders only
+        self._added = 0
+        self._added_bytes = 0
+        self._released_bytes = 0  # answered or dropped
+        self._stirred: deque[_Queue] = deque()
+        self._dispatch_due = False
+        self._open_submissions = 0
+        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
+        self._waiting: dict[_Queue, None] = {}  # with a part-full batch, the longest waiting first
+        self._part_full: set[Submission] = set()
+        self._stuck_timer = 0
+        self._error: Exception | None = None
+        self._rejections: dict[int, RecordRejected] = {}  # by partition. The other partitions' records still go out.
+        self._waiters = Waiters()
+        self._watch = self._scheduler.watch(math.inf, lambda reason: self._fail(Unavailable(reason)))
+        self._unwatch = appender.router.watch(route, self._add_queues)
+
+    @property
+    def unconfirmed(self) -> int:
+        """How many records were taken, and are not known to be written or skipped."""
+        return self._added - self.acknowledged - self.skipped
+
+    @property
+    def _held_bytes(self) -> int:
+        return self._added_bytes - self._released_bytes
+
+    def add(
+        self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
+    ) -> bool:
+        """False if the record was not taken: wait for `room`, and try again."""
+        self.added_ms = stamp = self._wall_ms()
+        if timestamp is not None:
+            stamp = arguments.number("timestamp", timestamp)
+        if key is not None and type(key) is not bytes:
+            key = arguments.data("a key", key)
+        stored: bytes | None
+        # The usual record has nothing to convert and is within the limit, so it is spared the calls that see to that.
+        if (
+            type(value) is bytes
+            and headers is _NO_HEADERS
+            and (size_bytes := len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES) <= MAX_RECORD_BYTES
+        ):
+            stored = value
+        else:
+            fields = arguments.fields_of(value, key, arguments.headers_of(headers), stamp)
+            stored, key, headers, stamp, size_bytes = fields
+        if partition is not None:
+            number = arguments.number("partition", partition)
+            if self._route.checked(number, () if key is None else (key,)) >= len(self._queues):
+                return False  # the loop has just heard of it, and is about to add its queue
+            queue = self._queues[number]
+        elif key is None:
+            queue = self._keyless
+        else:
+            queue = self._by_key.get(key) or self._queue_for(key)
+        with self._adding:
+            record = stored, key, headers, stamp, size_bytes, self._added
+            # No call may come between this check and the counts: Python runs signal handlers and other threads at one.
+            if self._added_bytes - self._released_bytes >= self.limit_bytes:
+                return False
+            queue.fields += record
+            queue.added_bytes += size_bytes
+            self._added_bytes += size_bytes
+            self._added += 1
+        if queue.added_bytes >= queue.stir_at:
+            self._stir(queue)
+        return True
+
+    def room(self, done: Done[None]) -> Callback:
+        # Waiting for a whole batch of room keeps a sender from being woken for every few records.
+        return self._wait(done, lambda: self._held_bytes <= self.limit_bytes - BATCH_BYTES)
+
+    def flush(self, done: Done[None]) -> Callback:
+        """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
+        goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
+        self._dispatch_stirred()
+        for queue in self._queues:
+            if queue.fields:  # its sender may have been interrupted before it could stir the loop
+                self._send_full(queue)
+        self._send_part_full(flushing=True)
+
+        def reached() -> bool:
+            while goals and goals[-1][0].finished >= goals[-1][1]:
+                goals.pop()
+            return not goals
+
+        return self._wait(done, reached)
+
+    def finish(self, done: Done[None]) -> Callback:
+        """Take no more, and flush. Nothing can slip in between that and `close`."""
+        self.limit_bytes = 0
+        return self.flush(done)
+
+    def ended(self, done: Done[None]) -> Callback:
+        """Done once it has failed or been closed, and the counters are final."""
+        return self._wait(done, lambda: False)
+
+    def close(self) -> None:
+        """Drop whatever is not acknowledged."""
+        self._fail(self._failure() or RuntimeError("the producer is closed"))
+
+    def _add_queues(self) -> None:
+        self._queues = self._queues + [_Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
+        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
+        self._by_key = {}
+
+    def _queue_for(self, key: bytes) -> _Queue:
+        by_key = self._by_key  # read first, so that a choice among the old queues is not kept with the new
+        if len(queues := self._queues) == 1:
+            return self._keyless
+        queue = queues[partition_for_key(key, len(queues))]
+        if len(key) <= _CACHED_KEY_BYTES:
+            if len(by_key) >= _CACHED_KEYS:
+                by_key.clear()
+            by_key[key] = queue
+        return queue
+
+    def _stir(self, queue: _Queue) -> None:
+        try:
+            queue.stir_at = math.inf
+            self._stirred.append(queue)
+            if not self._dispatch_due:
+                self._dispatch_due = True
+                self._post(self._dispatch_stirred)
+        except BaseException:  # Ctrl-C must not leave later records waiting for a flush
+            queue.stir_at, self._dispatch_due = 0, False
+            raise
+
+    def _dispatch_stirred(self) -> None:
+        self._dispatch_due = False
+        for queue in [self._stirred.popleft() for _ in range(len(self._stirred))]:
+            self._send_full(queue)
+        self._send_part_full()
+
+    def _send_full(self, queue: _Queue) -> None:
+        while queue.size_bytes >= self._full_bytes and len(queue.submissions) < REMEMBERED_BATCHES:
+            self._waiting.pop(queue, None)
+            self._send(queue)
+        if len(queue.submissions) >= REMEMBERED_BATCHES:
+            return  # an answer brings us back
+        queue.stir_at = 0  # before looking, so that either we see a new record or its sender sees this
+        if queue.fields:
+            queue.stir_at = queue.removed_bytes + self._full_bytes
+            if len(queue.submissions) < _PART_FULL_BEHIND:
+                self._waiting[queue] = None
+
+    def _send_part_full(self, *, flushing: bool = False) -> None:
+        allowed = _PART_FULL_BATCHES
+        if self._held_bytes >= BATCH_BYTES:
+            allowed = 1 if len(self._waiting) < _TOGETHER_FROM else 0
+        while self._waiting and (len(self._part_full) < allowed or flushing):
+            queue = next(iter(self._waiting))
+            del self._waiting[queue]
+            self._part_full.add(self._send(queue))
+            self._send_full(queue)
+        if self._waiting and not self._stuck_timer:
+            self._stuck_timer = self._scheduler.after(_STUCK_S, self._pass_stuck)
+
+    def _pass_stuck(self) -> None:
+        """A partition that has no leader must not hold up the others."""
+        self._stuck_timer = 0
+        self._part_full.clear()
+        self._send_part_full(flushing=True)
+
+    def _send(self, queue: _Queue) -> Submission:
+        fields, size_bytes = self._take(queue)
+        values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
+        envelope, body = pack_batch(compact_columns(keys, values, timestamps, headers))
+        envelope.first_position = SEPARABLE
+        submission = Submission((envelope, body), size_bytes)
+        pipeline = queue.pipeline = queue.pipeline or self._appender.pipeline(self._route, queue.number)
+        watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(pipeline.expire, submission))
+        queue.taken += submission.count
+        queue.submissions.append(submission)
+        self._open_submissions += 1
+        pipeline.submit(submission, partial(self._answered, queue, submission, fields[_INDEX::_STRIDE], watch))
+        return submission
+
+    def _take(self, queue: _Queue) -> tuple[list[Any], int]:
+        """The fields of the next batch, and its size."""
+        end = len(queue.fields)
+        if (size_bytes := queue.size_bytes) > BATCH_BYTES:
+            # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
+            likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
+            totals = list(accumulate(queue.fields[_SIZE:likely:_STRIDE]))
+            end = max(1, bisect_right(totals, BATCH_BYTES)) * _STRIDE
+        return queue.remove(end)
+
+    def _answered(
+        self, queue: _Queue, submission: Submission, indexes: list[int], watch: int, outcome: Ack | QuorumlogError
+    ) -> None:
+        self._scheduler.cancel(watch)
+        self._open_submissions -= 1
+        self._released_bytes += submission.size_bytes
+        while queue.submissions and queue.submissions[0].done is None:
+            queue.finished += queue.submissions.popleft().count
+        if isinstance(outcome, Ack):
+            self.acknowledged += outcome.count
+            self.skipped += submission.count - outcome.count
+        elif isinstance(outcome, PartlyRejected):
+            self._stop_partition(queue, submission, indexes, outcome)
+        elif (rejection := self._rejections.get(queue.number)) is None or indexes[0] < rejection.index:
+            self._fail(type(outcome)(f"{outcome} (from the producer's record {indexes[0]} on, counting from 0)"))
+            return
+        if submission in self._part_full:
+            self._part_full.remove(submission)
+            self._scheduler.cancel(self._stuck_timer)
+            self._stuck_timer = 0
+        self._send_full(queue)
+        self._send_part_full()
+        self._waiters.wake()
+
+    def _stop_partition(
+        self, queue: _Queue, submission: Submission, indexes: list[int], outcome: PartlyRejected
+    ) -> None:
+        """Take no more records, and drop those that were to follow the rejected one on its partition."""
+        self.acknowledged += outcome.sifted.written
+        self.skipped += outcome.sifted.skipped
+        offset = outcome.sifted.written + outcome.sifted.skipped
+        assert isinstance(submission.content, tuple) and queue.pipeline
+        envelope, body = submission.content
+        bad = list(read_batch(envelope.wrap(body), "", queue.number))[offset]
+        event = Event(bad.value, bad.key, bad.headers, bad.timestamp)
+        self._rejections[queue.number] = RecordRejected(indexes[offset], queue.number, event, str(outcome))
+        self._drop_unsent([queue])
+        for later in reversed(
+            [it for it in queue.submissions if it.flight is None]
+        ):  # the pipeline has taken these back
+            queue.pipeline.recall(later)
+
+    def _drop_unsent(self, queues: list[_Queue]) -> None:
+        """And take no more records, for any partition."""
+        self.limit_bytes = 0
+        for queue in queues:
+            self._released_bytes += queue.remove(len(queue.fields))[1]
+            self._waiting.pop(queue, None)
+
+    def _fail(self, error: Exception) -> None:
+        if self._error is None:
+            self._error = error
+            self._scheduler.cancel(self._watch)
+            self._unwatch()
+            self._drop_unsent(self._queues)
+            for queue in self._queues:
+                for submission in reversed(list(queue.submissions)):
+                    assert queue.pipeline
+                    queue.pipeline.recall(submission)
+        elif isinstance(error, OutcomeUnknown) and isinstance(self._error, Unavailable):
+            self._error = error  # "not written" would promise too much
+        self._waiters.wake()
+
+    def _failure(self) -> Exception | None:
+        """A failure outranks a rejection, which would promise that the records before it are written."""
+        if self._error or not self._rejections:
+            return self._error
+        first, *others = sorted(self._rejections.values(), key=lambda rejection: rejection.index)
+        first.others = others
+        return first
+
+    def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
+        """An error is told once nothing is in flight, so that the counters are final by then."""
+
+        def over() -> bool:
+            if self._error:
+                return self._open_submissions == 0
+            return self._held_bytes == 0 if self._rejections else ready()
+
+        return self._waiters.add(over, lambda: done(self._failure()))

@@ -1,0 +1,1 @@
+"""Connections: sockets, TLS, framing and the handshake, for clients and brokers alike."""

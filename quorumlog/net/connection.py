@@ -1,0 +1,214 @@
+"""One connection to one broker: calls go out in order, and each reply goes to its callback."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, Self, TypeVar, runtime_checkable
+
+import anyio
+from msgspec.msgpack import Decoder
+from msgspec.structs import replace
+
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.features import FEATURES, feature_of, not_upgraded
+from quorumlog.protocol.limits import MAX_HANDSHAKE_BYTES, MIB
+from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
+from quorumlog.protocol.requests import Call, Cancel, Request
+
+from .framing import FrameReader, encode_frame
+from .handshake import GREETINGS, ClientHello, Unwelcome, Welcome, encode_hello
+
+G = TypeVar("G")
+
+_CHECKS_PER_SILENCE = 4
+
+
+class ByteStream(Protocol):
+    """The client's network seam. Both directions raise OSError when the connection fails."""
+
+    async def send(self, data: bytes, /) -> None: ...
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        """Empty once the other end has closed."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class EagerStream(Protocol):
+    """A ByteStream may offer this too, which saves each call a turn of the event loop."""
+
+    def try_send(self, data: bytes, /) -> int:
+        """Send what fits without waiting, and say how many bytes that was. Never raises."""
+
+
+Connect = Callable[[Address], Awaitable[ByteStream]]
+# Bounds one round trip, and raises TimeoutError. A bound on a whole dial would shut out a broker that is only far away.
+TimeoutScope = Callable[[], AbstractContextManager[None]]
+
+
+class Refused(Exception):
+    """A broker answered the hello and said no."""
+
+    def __init__(self, unwelcome: Unwelcome) -> None:
+        super().__init__(unwelcome.reason)
+        self.unwelcome = unwelcome
+        self.passing = unwelcome.passing
+
+
+class TlsError(OSError):
+    """TLS itself has refused. Unlike other failures of a connection, this would happen again."""
+
+
+async def greet(
+    connect: Connect,
+    address: Address,
+    hello: object,
+    greetings: Decoder[G | Unwelcome],
+    timeout_scope: TimeoutScope = nullcontext,
+) -> tuple[ByteStream, FrameReader, G]:
+    """Connect and shake hands. `patience` is for the hello alone. Raises OSError, ProtocolError or Refused."""
+    try:
+        stream, frames = await connect(address), FrameReader()
+        try:
+            with timeout_scope():
+                await stream.send(encode_hello(hello))
+                return stream, frames, await hear_greeting(stream, frames, greetings)
+        except BaseException:
+            stream.close()
+            raise
+    except TlsError as error:
+        raise Refused(Unwelcome(str(error), denied="tls")) from None
+
+
+async def hear(stream: ByteStream, frames: FrameReader, messages: Decoder[G]) -> G:
+    """The next frame of a handshake."""
+    while (message := frames.next(messages, MAX_HANDSHAKE_BYTES)) is None:
+        frames.feed(await receive(stream))
+    return message
+
+
+async def hear_greeting(stream: ByteStream, frames: FrameReader, greetings: Decoder[G | Unwelcome]) -> G:
+    if isinstance(greeting := await hear(stream, frames, greetings), Unwelcome):
+        raise Refused(greeting)
+    return greeting
+
+
+class Connection:
+    """`open` it, then keep `run` going in a task. When it ends, every open call is answered with INTERRUPTED."""
+
+    def __init__(self, address: Address, stream: ByteStream, frames: FrameReader, welcome: Welcome) -> None:
+        self.address = address
+        self.welcome = welcome
+        self.closed = False
+        self.unsent_bytes = 0
+        self._stream = stream
+        self._frames = frames
+        self._calls: dict[int, Respond] = {}
+        self._last_id = 0
+        self._features_off = set(FEATURES).difference(welcome.features)
+        self._refused: list[tuple[int, Failure]] = []  # calls that need one of those, which the writing task answers
+        self._unsent: list[bytes] = []
+        self._has_unsent = anyio.Event()
+        self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
+        self._silent_checks = 0
+        self._scope = anyio.CancelScope()
+
+    @classmethod
+    async def open(
+        cls, connect: Connect, address: Address, hello: ClientHello, timeout_scope: TimeoutScope = nullcontext
+    ) -> Self:
+        """Raises OSError, ProtocolError or Refused. The caller sets the deadline."""
+        return cls(address, *await greet(connect, address, replace(hello, features=FEATURES), GREETINGS, timeout_scope))
+
+    def call(self, request: Request, respond: Respond) -> int:
+        """Queue a request on a connection that is not closed. `respond` is called once, later."""
+        assert not self.closed
+        self._last_id += 1
+        if self._features_off and (feature := feature_of(request)) and feature in self._features_off:
+            self._refused.append((self._last_id, not_upgraded(feature)))
+            self._has_unsent.set()
+        else:
+            self._send(Call(self._last_id, request))
+        self._calls[self._last_id] = respond
+        return self._last_id
+
+    def cancel(self, call_id: int) -> None:
+        """Forget a call. The broker drops it if it is a standing fetch, and may carry out any other."""
+        if self._calls.pop(call_id, None) is not None:
+            self._send(Call(call_id, Cancel()))
+
+    def close(self, reason: str = "it was closed") -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._scope.cancel()
+        failure = Failure(Code.INTERRUPTED, f"lost the connection to {self.address}: {reason}")
+        calls, self._calls = self._calls, {}
+        for respond in calls.values():
+            respond(failure)
+
+    async def run(self) -> None:
+        try:
+            with self._scope:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._write)
+                    tasks.start_soon(self._watch_silence)
+                    await self._read()
+        finally:
+            self._stream.close()
+            self.close()
+
+    def _send(self, call: Call) -> None:
+        frame = encode_frame(call)
+        if self._try_send and not self.unsent_bytes:
+            frame = frame[self._try_send(frame) :]
+        if frame:
+            self._unsent.append(frame)
+            self.unsent_bytes += len(frame)
+            self._has_unsent.set()
+
+    async def _write(self) -> None:
+        try:
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent = anyio.Event()
+                while self._refused:
+                    call_id, failure = self._refused.pop(0)
+                    if respond := self._calls.pop(call_id, None):
+                        respond(failure)
+                data, self._unsent = b"".join(self._unsent), []
+                if data:
+                    await self._stream.send(data)
+                    self.unsent_bytes -= len(data)
+        except OSError as error:
+            self.close(str(error))
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                for answer in self._frames.drain(ANSWERS):
+                    if respond := self._calls.pop(answer.id, None):
+                        respond(answer.reply)
+                    elif answer.id == 0 and isinstance(answer.reply, Failure):
+                        raise ProtocolError(answer.reply.message)
+                self._frames.feed(await receive(self._stream))
+                self._silent_checks = 0
+        except (OSError, ProtocolError) as error:
+            self.close(str(error))
+
+    async def _watch_silence(self) -> None:
+        # Checks are counted rather than timed, so that a stall of this process is not blamed on the broker.
+        # Only bytes reset the count: callers that give up early must not hide a broker that never answers.
+        silence_s = self.welcome.silence_ms / 1000
+        while self._silent_checks <= _CHECKS_PER_SILENCE:
+            await anyio.sleep(silence_s / _CHECKS_PER_SILENCE)
+            if self._calls:
+                self._silent_checks += 1
+        self.close(f"the broker was silent for {silence_s:g} s")
+
+
+async def receive(stream: ByteStream) -> bytes:
+    if data := await stream.receive(MIB):
+        return data
+    raise ConnectionResetError("the broker closed it")

@@ -1,0 +1,72 @@
+"""How every connection opens: a preamble that names the wire version, one hello frame, and one frame in answer."""
+
+import re
+import struct
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from quorumlog.protocol.errors import ProtocolError
+from quorumlog.protocol.features import FeatureNames
+
+from .framing import encode_frame
+
+WIRE_VERSION = 1
+
+_MAGIC = b"QLOG"
+_PREAMBLE = struct.Struct("<4sH")
+PREAMBLE_BYTES = _PREAMBLE.size
+
+TOKEN = re.compile(r"[!-~]{1,512}")
+
+
+class ClientHello(Struct, tag="client", frozen=True):
+    cluster_id: str | None = None  # the cluster that this client has already talked to
+    forwarding: bool = False  # a gateway: answer from this broker, and forward no further
+    token: str | None = None
+    exposed: bool = False  # it comes through a gateway beyond loopback, so a broker that has no tokens must refuse
+    features: FeatureNames = ()  # those that the client has
+
+    def __repr__(self) -> str:
+        return f"ClientHello({self.cluster_id!r}, forwarding={self.forwarding})"  # and never the token
+
+
+class Welcome(Struct, tag="welcome"):
+    """While it owes an answer, a broker is never silent for `silence_ms`: a client takes that for a lost connection."""
+
+    cluster_id: str
+    broker: int
+    silence_ms: int
+    monitors: bool = True  # the client may see every topic and group
+    features: FeatureNames = ()  # to a client, those that are on in the cluster; to a peer, those that the broker has
+
+
+class Unwelcome(Struct, tag="unwelcome"):
+    """The last frame of a connection that the broker closes. `passing` says that trying again may help."""
+
+    reason: str
+    passing: bool = False
+    denied: Literal["token", "tls"] | None = None  # what the client must mend, which no other broker will overlook
+
+
+GREETINGS: Decoder[Welcome | Unwelcome] = Decoder(Welcome | Unwelcome)
+
+
+def encode_hello(hello: object) -> bytes:
+    return _PREAMBLE.pack(_MAGIC, WIRE_VERSION) + encode_frame(hello)
+
+
+def opens_tls(data: bytes) -> bool:
+    """Whether these first bytes of a connection are a TLS handshake or alert."""
+    return data[:1] in (b"\x15", b"\x16") and data[1:2] in (b"", b"\x03")
+
+
+def check_preamble(data: bytes) -> None:
+    if opens_tls(data):
+        raise ProtocolError("the client speaks TLS, and this port does not: start it with --tls-cert and --tls-key")
+    magic, version = _PREAMBLE.unpack_from(data)
+    if magic != _MAGIC:
+        raise ProtocolError("this port speaks Quorumlog's own protocol, and these bytes are something else")
+    if version != WIRE_VERSION:
+        raise ProtocolError(f"wire version {version} was asked for; this broker speaks version {WIRE_VERSION}")

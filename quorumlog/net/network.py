@@ -1,0 +1,55 @@
+"""The network seam, and TCP behind it."""
+
+import errno
+import socket
+from typing import Protocol
+
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.errors import QuorumlogError
+
+from .accepting import next_connection
+from .connection import ByteStream, TimeoutScope
+from .sockets import SocketStream, client_timeout_scope, connect_tcp
+
+_BACKLOG = 1024
+
+
+class Network(Protocol):
+    """A broker's way out, and the port that it listens on."""
+
+    async def connect(self, address: Address, timeout_scope: TimeoutScope = ..., /) -> ByteStream:
+        """Raises ConnectionRefusedError only if the machine is up and nothing listens there.
+
+        `patience` does not cover the look-up of a name, which may take far longer than an election timeout.
+        """
+
+    async def accept(self) -> ByteStream: ...
+
+
+def listen_on(address: Address, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        family, _, _, _, target = min(found, key=lambda choice: choice[0] != socket.AF_INET)
+        both = target[0] == "::" and socket.has_dualstack_ipv6()  # every address, IPv4's too
+        return socket.create_server(target, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            cause = f"the port is in use; stop whatever holds it, or choose another with {flag}"
+        else:
+            cause = f"{error}; give {flag} an address of this machine, and a port that you may use"
+        raise QuorumlogError(f"cannot listen on {address}: {cause}") from None
+
+
+class TcpNetwork:
+    def __init__(self, listen: Address, flag: str = "--listen") -> None:
+        self._listener = listen_on(listen, flag)
+        self._listener.setblocking(False)
+
+    async def connect(self, address: Address, timeout_scope: TimeoutScope = client_timeout_scope, /) -> ByteStream:
+        return await connect_tcp(address, timeout_scope)
+
+    async def accept(self) -> ByteStream:
+        return SocketStream(await next_connection(self._listener))
+
+    def close(self) -> None:
+        self._listener.close()

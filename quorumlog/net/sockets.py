@@ -1,0 +1,186 @@
+"""TCP for asyncio and trio alike. It goes to the event loop only when the socket would block."""
+
+import errno
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+
+from quorumlog.client.threads import in_thread
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.limits import KIB
+
+from .connection import TimeoutScope
+
+# Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
+_SMALL_BYTES = 32 * KIB
+_ROUND_TRIP_S = 5.0
+_STAGGER_S = 0.25  # how long one of a name's addresses may keep the next from being tried (RFC 8305)
+_SLOW_LOOK_UP_S = 0.5
+_REUSE_FACTOR = 4  # the answer to a slow look-up is used again for this many times as long as it took
+
+_Target = tuple[socket.AddressFamily, Any]  # and a socket address of that family
+_slow_answers: dict[Address, tuple[float, list[Any]]] = {}  # with the time until which each is used
+
+
+class BeyondLoopback(OSError):
+    """A token would have left this machine in the clear, so no connection was made."""
+
+
+class SocketStream:
+    """A ByteStream. Its owner closes it once no task is sending or receiving."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self._space = memoryview(bytearray(_SMALL_BYTES))
+        self._drained = True
+        self._in_bulk = False
+
+    def try_send(self, data: bytes, /) -> int:
+        try:
+            return self._socket.send(data)
+        except OSError:  # full or broken: `send` waits out the one and reports the other
+            return 0
+
+    async def send(self, data: bytes, /) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        room_bytes = max_bytes if self._in_bulk else min(max_bytes, _SMALL_BYTES)
+        while True:
+            if self._drained:
+                await anyio.wait_readable(self._socket)
+            else:
+                await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would keep the event loop
+            try:
+                if self._in_bulk:
+                    data = self._socket.recv(room_bytes)
+                else:
+                    data = bytes(self._space[: self._socket.recv_into(self._space, room_bytes)])
+            except BlockingIOError:
+                self._drained = True
+            else:
+                self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
+                return data
+
+    def remote_host(self) -> str:
+        try:
+            return str(self._socket.getpeername()[0])
+        except OSError:
+            return "a host that has left"
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+@contextmanager
+def client_timeout_scope() -> Iterator[None]:
+    """A client's bound on one round trip of a dial."""
+    with anyio.move_on_after(_ROUND_TRIP_S):
+        yield
+        return
+    raise TimeoutError("no answer")
+
+
+async def connect_tcp(
+    address: Address, timeout_scope: TimeoutScope = client_timeout_scope, *, loopback_only: bool = False
+) -> SocketStream:
+    """To whichever of a name's addresses answers first. Each has `patience`, and the look-up has the resolver's own.
+
+    `anyio.connect_tcp` cannot do that: a deadline around it either cuts a slow look-up off, or waits long for the dead.
+    """
+    targets = await _resolve(address)
+    if loopback_only and not (targets := [it for it in targets if _is_loopback(it)]):
+        raise BeyondLoopback(
+            "it is beyond loopback, where a token is sent only over TLS: add --tls-ca FILE or --tls (tls= in Python),"
+            " or on a trusted network --insecure (insecure=True)"
+        )
+    streams: list[SocketStream] = []
+    errors: list[OSError] = []
+
+    async def attempt(target: _Target, failed: anyio.Event) -> None:
+        try:
+            with timeout_scope():
+                streams.append(await _connect(*target))
+            attempts.cancel_scope.cancel()
+        except OSError as error:
+            errors.append(error)
+            failed.set()
+
+    try:
+        async with anyio.create_task_group() as attempts:
+            for target in targets:
+                attempts.start_soon(attempt, target, failed := anyio.Event())
+                with anyio.move_on_after(_STAGGER_S):
+                    await failed.wait()
+        if not streams:
+            raise errors[-1]  # so a refusal is not reported while another address is only silent
+        return streams.pop(0)
+    finally:
+        for spare in streams:
+            spare.close()
+
+
+async def _resolve(address: Address) -> list[_Target]:
+    try:
+        ipaddress.ip_address(address.host)
+    except ValueError:
+        until_s, found = _slow_answers.get(address, (0.0, []))
+        if until_s <= time.monotonic():
+            found = await in_thread(partial(_look_up, address))
+    else:  # a number needs no look-up, and so no thread
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return [(family, target) for family, _, _, _, target in found]
+
+
+def _look_up(address: Address) -> list[Any]:
+    """A slow answer is kept, even if its caller has given up: a link, or a caller's next try, needs it again."""
+    began_s = time.monotonic()
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise socket.gaierror(socket.EAI_NONAME, "that is not a host name") from None
+    except socket.gaierror as error:
+        raise socket.gaierror(error.errno, f"cannot look up the name: {error.strerror}") from None
+    if (took_s := time.monotonic() - began_s) >= _SLOW_LOOK_UP_S:
+        _slow_answers[address] = time.monotonic() + _REUSE_FACTOR * took_s, found
+    return found
+
+
+def _is_loopback(target: _Target) -> bool:
+    """A wildcard, when it is dialled, means this machine too."""
+    host = ipaddress.ip_address(target[1][0])
+    host = getattr(host, "ipv4_mapped", None) or host
+    return host.is_loopback or host.is_unspecified
+
+
+async def _connect(family: socket.AddressFamily, target: Any) -> SocketStream:
+    plain = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        plain.setblocking(False)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            plain.connect(target)
+        except BlockingIOError:  # EINPROGRESS, or on Windows WSAEWOULDBLOCK
+            await anyio.wait_writable(plain)
+        code = plain.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # Dialling a free local port again and again ends with the kernel joining the socket to itself.
+        if code == 0 and plain.getsockname() == plain.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        plain.close()
+        raise
+    return SocketStream(plain)

@@ -1,0 +1,199 @@
+"""A process's memory budget, split into pools. Bytes that wait anywhere are counted in one of them.
+
+The pools are apart so that none waits on another: requests drain as entries commit, answers as clients read, and
+entries from leaders as the disk takes them. Heartbeats, votes and acknowledgements are in none.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import trio
+
+from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.protocol.cluster import Problem
+from quorumlog.protocol.limits import KIB, MIB
+
+from .problems import WARNING
+
+DEFAULT_BUDGET_BYTES = 2048 * MIB
+
+# With three brokers, pools and shares take 24 parts. The rest is for the interpreter, state, and passing copies.
+_PARTS = 32
+_CONNECTION_BYTES = 64 * KIB
+_LASTING_S = 10.0
+_LULL_S = 1.0
+
+
+class Pool:
+    """It admits anything while it is under its limit, so nothing is too large for it. Use it on one event loop.
+
+    `waits` and `refusals` count pushback. `holds` says what is in it, for messages.
+    """
+
+    def __init__(self, name: str, holds: str, limit_bytes: int) -> None:
+        self.name = name
+        self.holds = holds
+        self.limit_bytes = limit_bytes
+        self.held_bytes = 0
+        self.waits = 0
+        self.refusals = 0
+        self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
+
+    @property
+    def full(self) -> bool:
+        return self.held_bytes >= self.limit_bytes
+
+    def try_take(self, size_bytes: int) -> bool:
+        if self.held_bytes >= self.limit_bytes:
+            return False
+        self.held_bytes += size_bytes
+        return True
+
+    def take(self, size_bytes: int) -> None:
+        """Count bytes that are in memory already, room or not."""
+        self.held_bytes += size_bytes
+
+    def take_then(self, size_bytes: int, then: Callable[[], object]) -> None:
+        """Waiters are served in order. `then` may be called from within anybody's `give`, so it must do little."""
+        if self.try_take(size_bytes):
+            then()
+        else:
+            self.waits += 1
+            self._waiters.append((size_bytes, then))
+
+    def withdraw(self, size_bytes: int, then: Callable[[], object]) -> None:
+        """Undo a `take_then` that is still waiting."""
+        self._waiters.remove((size_bytes, then))
+
+    async def acquire(self, size_bytes: int) -> None:
+        """Returns with no checkpoint if there is room. If it is cancelled, it has taken nothing."""
+        if self.try_take(size_bytes):
+            return
+        granted = trio.Event()
+        self.take_then(size_bytes, granted.set)
+        try:
+            await granted.wait()
+        except BaseException:
+            if granted.is_set():
+                self.give(size_bytes)
+            else:
+                self.withdraw(size_bytes, granted.set)
+            raise
+
+    def give(self, size_bytes: int) -> None:
+        self.held_bytes -= size_bytes
+        while self._waiters and self.held_bytes < self.limit_bytes:
+            wanted_bytes, then = self._waiters.popleft()
+            self.held_bytes += wanted_bytes
+            then()
+
+    def refuse(self) -> str:
+        """Count a refusal, and give its words."""
+        self.refusals += 1
+        return f"{self.describe()} (memory_budget_mib)"
+
+    def describe(self) -> str:
+        return f"{self.holds} fill their {self.limit_bytes / MIB:,.0f} MiB of the memory budget"
+
+
+class Holding:
+    """One owner's bytes in a pool, for an owner that knows how much it has rather than what has changed."""
+
+    __slots__ = ("_pool", "size_bytes")
+
+    def __init__(self, pool: Pool) -> None:
+        self.size_bytes = 0
+        self._pool = pool
+
+    async def acquire(self, size_bytes: int) -> None:
+        """Wait for room for that many more."""
+        await self._pool.acquire(size_bytes)
+        self.size_bytes += size_bytes
+
+    def set(self, size_bytes: int) -> None:
+        if size_bytes != self.size_bytes:
+            freed_bytes, self.size_bytes = self.size_bytes - size_bytes, size_bytes
+            self._pool.give(freed_bytes)
+
+
+class Budget:
+    """`evictions` counts connections that were closed for sitting on memory that others were waiting for."""
+
+    def __init__(self, total_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
+        part = total_bytes // _PARTS
+        self.total_bytes = total_bytes
+        self.requests = Pool("requests", "appends under way", 2 * part)
+        self.answers = Pool("answers", "answers to reads", 2 * part)
+        self.calls = Pool("calls", "open calls and followed partitions", 4 * part)
+        self.replication = Pool("replication", "entries that wait for the disk", 2 * part)
+        self.caches = Pool("caches", "recent entries", part)
+        self.pools = self.requests, self.answers, self.calls, self.replication, self.caches
+        # Shares that their owners keep to by themselves.
+        self.unsent_bytes = part  # of entries for one other broker, and again of requests that are forwarded to it
+        self.http_bytes = 2 * part  # of bodies, and again of answers
+        self.key_index_bytes = part
+        self.connections = 4 * part // _CONNECTION_BYTES
+        self.evictions = 0
+        self.large_answer_bytes = 0  # lately: an answer holds whole entries, however few bytes were asked for
+        self._pressure: dict[Pool, _Pressure] = {pool: _Pressure() for pool in self.pools if pool is not self.caches}
+
+    def watch(self, now_s: float) -> None:
+        """Call it several times a second, so that `problems` can tell lasting pushback from a burst."""
+        for pool, pressure in self._pressure.items():
+            pressure.note(pool, now_s)
+
+    def problems(self, broker: int) -> Iterator[Problem]:
+        for pool, pressure in self._pressure.items():
+            if pressure.lasting:
+                cure = "send less, check the disks and the slowest clients, or raise memory_budget_mib"
+                message = f"broker {broker} is pushing back: {pool.describe()}"
+                yield Problem("memory_budget", WARNING, message, cure, broker)
+
+
+class LogShare:
+    """Counts one replica's entries in memory. Each log has bounds of its own, but a broker has thousands of logs."""
+
+    def __init__(self, budget: Budget, log: RaftLog) -> None:
+        self._log = log
+        self._caches = budget.caches
+        self._proposed = Holding(budget.requests)
+        self._unwritten = Holding(budget.replication)
+        self._cached = Holding(budget.caches)
+
+    def update(self, *, leading: bool) -> None:
+        """A follower's written tail is left out: its leader has counted it, and only more entries may commit it."""
+        log, backlog_bytes = self._log, self._log.backlog_bytes
+        proposed_bytes = backlog_bytes if leading else 0
+        unwritten_bytes = backlog_bytes if backlog_bytes and not leading and log.writing else 0
+        cached_bytes = log.cached_bytes - backlog_bytes
+        # This follows every step, and few steps change more than one of them.
+        if proposed_bytes != self._proposed.size_bytes:
+            self._proposed.set(proposed_bytes)
+        if unwritten_bytes != self._unwritten.size_bytes:
+            self._unwritten.set(unwritten_bytes)
+        if cached_bytes != self._cached.size_bytes:
+            self._cached.set(cached_bytes)
+        if cached_bytes and self._caches.full:
+            log.evict(keep_bytes=0)
+            self._cached.set(0)
+
+    def release(self) -> None:
+        for holding in (self._proposed, self._unwritten, self._cached):
+            holding.set(0)
+
+
+class _Pressure:
+    def __init__(self) -> None:
+        self.lasting = False
+        self._pushbacks = 0
+        self._since_s: float | None = None
+        self._seen_at_s = 0.0
+
+    def note(self, pool: Pool, now_s: float) -> None:
+        pushbacks = pool.waits + pool.refusals
+        if pool.full or pushbacks != self._pushbacks:
+            self._pushbacks, self._seen_at_s = pushbacks, now_s
+            self._since_s = now_s if self._since_s is None else self._since_s
+        elif now_s - self._seen_at_s > _LULL_S:
+            self._since_s = None
+        self.lasting = self._since_s is not None and self._seen_at_s - self._since_s >= _LASTING_S

@@ -1,0 +1,49 @@
+"""A cluster as backup and restore need it: whole batches, by topic id, under the client's retries and timeout."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeVar, cast
+
+from quorumlog import Client
+from quorumlog.client.routing.exchange import ask_all
+from quorumlog.protocol.cluster import Topic
+from quorumlog.protocol.errors import TopicNotFound
+from quorumlog.protocol.groups import GroupView
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.replies import Groups, Summary
+from quorumlog.protocol.requests import DescribeGroup, ListGroups, Request, Summarize
+
+R = TypeVar("R")
+
+_AT_ONCE = 64  # requests that share one timeout
+
+
+class Remote:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    def ask(self, request: Request, expected: type[R]) -> R:
+        return self.ask_each([request], expected)[0]
+
+    def ask_each(self, requests: Sequence[Request], expected: type[R]) -> list[R]:
+        thread = self.client._thread
+
+        async def some(first: int) -> list[R]:
+            deadline = thread.core.scheduler.new_deadline()
+            replies = await ask_all(thread.core.router, requests[first : first + _AT_ONCE], deadline)
+            assert all(isinstance(reply, expected) for reply in replies)
+            return cast(list[R], replies)
+
+        return [reply for first in range(0, len(requests), _AT_ONCE) for reply in thread.run(some, first)]
+
+    def check_right(self, request: Request) -> None:
+        """The request names no topic, so it does nothing, and a token that lacks its right hears so at the outset."""
+        with suppress(TopicNotFound):
+            self.ask(request, object)
+
+    def summaries(self, topic: Topic) -> list[Summary]:
+        return self.ask_each([Summarize(PartitionId(topic.id, n)) for n in range(topic.partitions)], Summary)
+
+    def groups(self) -> list[GroupView]:
+        requests = [DescribeGroup(group.name) for group in self.ask(ListGroups(), Groups).groups]
+        return [group for reply in self.ask_each(requests, Groups) for group in reply.groups]

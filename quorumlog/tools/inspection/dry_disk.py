@@ -1,0 +1,29 @@
+"""A disk that reads the real files and drops every change, so that recovery can be tried without being carried out."""
+
+import os
+from pathlib import PurePath
+
+from quorumlog.partitions.storage.local_disk import LocalDisk, LocalFile
+
+
+class _DryFile(LocalFile):
+    def write(self, offset: int, data: bytes | bytearray) -> None: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    def sync(self) -> None: ...
+
+
+class DryDisk(LocalDisk):
+    def open(self, path: PurePath, *, create: bool = False) -> LocalFile:
+        return _DryFile(os.open(os.devnull if create else path, os.O_RDONLY))
+
+    def make_directory(self, path: PurePath) -> None: ...
+
+    def sync_directory(self, path: PurePath) -> None: ...
+
+    def rename(self, source: PurePath, target: PurePath) -> None: ...
+
+    def remove(self, path: PurePath) -> None: ...
+
+    def remove_directory(self, path: PurePath) -> None: ...

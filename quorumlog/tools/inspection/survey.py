@@ -1,0 +1,169 @@
+"""A whole data directory: whose it is, which replicas it holds, and what is wrong with them."""
+
+import fcntl
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from quorumlog.broker.catalog.machine import CatalogMachine
+from quorumlog.broker.groups.state import GroupsMachine
+from quorumlog.partitions.records.machine import RecordMachine
+from quorumlog.partitions.replica.applier import Applier
+from quorumlog.partitions.replica.state_machine import StateMachine
+from quorumlog.partitions.storage.directory import ReplicaDirectory
+from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.file_cache import FileCache
+from quorumlog.partitions.storage.metastore import Identity, ReplicaRow
+from quorumlog.partitions.storage.names import LOCK, MARKS, METASTORE, REPLICAS
+from quorumlog.partitions.storage.replica_store import name_of, parse_name
+from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
+from quorumlog.partitions.storage.watermarks import Watermarks
+from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
+
+from .copy import ReplicaFiles, SegmentReport
+from .dry_disk import DryDisk
+
+_SYSTEM = {CATALOG: "(catalog)", GROUPS: "(groups)"}
+
+
+class ReplicaReport(Struct, frozen=True):
+    """`start` and `end` are of the records that are known to have committed. A `stray` is not in use."""
+
+    directory: str
+    topic: str | None
+    topic_id: str
+    partition: int
+    stray: bool
+    term: int | None
+    voted_for: int | None
+    voters: list[int]
+    commit_index: int | None
+    start: int | None
+    end: int | None
+    segments: list[SegmentReport]
+    torn: bool
+    damage: list[str]
+
+
+class Report(Struct, frozen=True):
+    """`damage` is what belongs to no one replica."""
+
+    broker: int | None
+    disk_id: str | None
+    cluster_id: str | None
+    damage: list[str]
+    replicas: list[ReplicaReport]
+
+
+class Found(Struct, frozen=True):
+    name: str
+    partition: PartitionId
+    row: ReplicaRow | None
+
+
+class DataDirectory:
+    """Made by `stopped`."""
+
+    def __init__(self, root: Path, held: ExitStack) -> None:
+        self.damage: list[str] = []
+        self._root = root
+        self._disk = DryDisk()
+        self._files = held.enter_context(closing(FileCache(self._disk)))
+        self._identity, rows = self._read_metastore()
+        self._marks: Watermarks | None = None
+        try:
+            self._marks = held.enter_context(closing(Watermarks.open(self._disk, root / MARKS, rows)))
+        except StorageError as error:
+            self.damage.append(error.args[0])
+        self.found = self._find(rows)
+        self._names: dict[str, str] = {}
+        for found in sorted(self.found, key=lambda found: found.row is not None):  # its own has the last word
+            if found.partition == CATALOG:
+                self.replay(found, catalog := CatalogMachine())
+                self._names |= {topic.id: topic.name for topic in catalog.state.topics.values()}
+
+    def topic_of(self, found: Found) -> str | None:
+        return _SYSTEM.get(found.partition) or self._names.get(found.partition.topic_id)
+
+    def report(self, replicas: list[Found]) -> Report:
+        reports = sorted(map(self._describe, replicas), key=lambda it: (it.topic or it.topic_id, it.partition))
+        if (it := self._identity) is None:
+            return Report(None, None, None, self.damage, reports)
+        return Report(it.broker, it.disk_id, it.founding.cluster_id if it.founding else None, self.damage, reports)
+
+    def replay(self, found: Found, machine: StateMachine) -> tuple[ReplicaFiles, Applier[Any]]:
+        slot, damage = None, []
+        try:
+            slot = self._marks.slot(found.row) if self._marks and found.row else None
+        except StorageError as error:
+            damage.append(error.args[0])
+        copy = ReplicaFiles(ReplicaDirectory(self._disk, self._files, self._root / REPLICAS / found.name), slot)
+        copy.damage |= dict.fromkeys(damage)
+        copy.replay(applier := Applier(machine))
+        return copy, applier
+
+    def _describe(self, found: Found) -> ReplicaReport:
+        partition, row, topic = found.partition, found.row, self.topic_of(found)
+        records = RecordMachine(topic or partition.topic_id, partition.number, None)
+        system: dict[PartitionId, StateMachine] = {CATALOG: CatalogMachine(), GROUPS: GroupsMachine()}
+        copy, applier = self.replay(found, system.get(partition, records))
+        return ReplicaReport(
+            directory=found.name,
+            topic=topic,
+            topic_id=partition.topic_id,
+            partition=partition.number,
+            stray=row is None,
+            term=row.term if row else None,
+            voted_for=row.vote.broker if row and row.vote else None,
+            voters=[voter.broker for voter in applier.configuration.voters],
+            commit_index=copy.mark.commit_index if copy.mark else None,
+            start=None if partition in system else records.state.start.position,
+            end=None if partition in system else records.state.end_position,
+            segments=copy.segments,
+            torn=copy.torn,
+            damage=list(copy.damage),
+        )
+
+    def _read_metastore(self) -> tuple[Identity | None, list[ReplicaRow]]:
+        """From a copy, since SQLite writes to a database in WAL mode even to read it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in METASTORE, f"{METASTORE}-wal":
+                if (self._root / name).exists():
+                    shutil.copyfile(self._root / name, Path(scratch, name))
+            try:
+                with closing(SqliteMetastore(Path(scratch, METASTORE))) as metastore:
+                    identity, rows = metastore.load()
+            except StorageError as error:
+                self.damage.append(error.args[0].replace(scratch, str(self._root)))
+                return None, []
+        if identity is None:
+            self.damage.append(f"{self._root / METASTORE} is missing, or has lost the broker's identity")
+        return identity, [row for row in rows if not row.retired]
+
+    def _find(self, rows: list[ReplicaRow]) -> list[Found]:
+        unseen, found = {name_of(row): row for row in rows}, []
+        for path in sorted(self._root.glob("replicas/*/")):
+            if parsed := parse_name(path.stem):  # a copy that was set aside has a suffix
+                found.append(Found(path.name, parsed[0], unseen.pop(path.name, None)))
+        self.damage += (f"{self._root / 'replicas' / name} is missing" for name in unseen)
+        return found
+
+
+@contextmanager
+def stopped(root: Path) -> Iterator[DataDirectory]:
+    """No broker can start on the directory meanwhile."""
+    names = {path.name for path in root.iterdir()} if root.is_dir() else set()
+    if not names & {METASTORE, REPLICAS}:
+        raise StorageError(f"{root} is not a broker's data directory: name the one that holds {METASTORE}")
+    with ExitStack() as held:
+        try:
+            if LOCK in names:
+                fcntl.flock(held.enter_context((root / LOCK).open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StorageError(f"{root} is in use by a broker: stop it, or ask it with `quorumlog status`") from None
+        yield DataDirectory(root, held)
