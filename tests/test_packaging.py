@@ -22,7 +22,7 @@ import quorumlog
 from quorumlog.tools.local_cluster import LocalCluster
 
 assert [module.OWNER for module in (broker, config, gateway, partitions)] == ["application"] * 4
-assert Path(quorumlog.__file__).is_relative_to(sys.prefix)
+assert Path(quorumlog.__file__).is_relative_to(Path(sys.prefix).parent)
 assert (files("quorumlog") / "py.typed").is_file()
 assert (files("quorumlog.config") / "examples" / "single.toml").is_file()
 assert all((files("quorumlog.gateway.http") / "static" / it).is_file() for it in ("index.html", "main.js", "style.css"))
@@ -72,21 +72,26 @@ def wheel(scratch):
     call("git", "clone", CHECKOUT, "source", cwd=scratch)
     call(sys.executable, "-m", "build", "--outdir", "dist", "source", cwd=scratch)
     [built] = (scratch / "dist").glob("*.whl")
-    return built
+    return [built]
 
 
 def git_url(scratch):
-    return f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"
+    return [f"git+{CHECKOUT.as_uri()}@{call('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).decode().strip()}"]
+
+
+def editable(scratch):
+    call("git", "clone", CHECKOUT, "source", cwd=scratch)
+    return ["--editable", scratch / "source"]
 
 
 @pytest.mark.thorough
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, git_url, editable])
 def test_installed_project_does_the_main_job_beside_an_application(source, tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
     python = tmp_path / "venv" / "bin" / "python"
     install = ["-m", "pip", "install", "--constraint", CHECKOUT / "constraints.txt"]
-    call(python, *install, source(tmp_path), "pytest", cwd=tmp_path)
+    call(python, *install, *source(tmp_path), "pytest", cwd=tmp_path)
 
     application = tmp_path / "application"
     application.mkdir()
