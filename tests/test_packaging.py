@@ -19,7 +19,7 @@ from pathlib import Path
 
 import broker, config, gateway, partitions
 import quorumlog
-from quorumlog.tools.local_cluster import LocalCluster
+from quorumlog.tools.local_cluster import ProcessCluster
 
 assert [module.OWNER for module in (broker, config, gateway, partitions)] == ["application"] * 4
 assert Path(quorumlog.__file__).is_relative_to(Path(sys.prefix).parent)
@@ -31,7 +31,7 @@ def command(broker_id, *arguments):
     script = Path(sys.executable).with_name("quorumlog")
     subprocess.run([script, *arguments, "--server", cluster.address_of(broker_id)], check=True)
 
-with LocalCluster(3, settings={"validator": "config:check"}) as cluster:
+with ProcessCluster(3, settings={"validator": "config:check"}) as cluster:
     with quorumlog.Client(cluster.address) as log:
         log.create_topic("quakes", partitions=6)
         assert log.append("quakes", "").count == 0
