@@ -97,7 +97,9 @@ def check_lines(head: bytes, *, ended: bool, paused: bool) -> bool:
     except json.JSONDecodeError as error:
         # A log's `[INFO] ...` fails within its line, and a damaged line of JSON fails at the next.
         cut_short = error.pos == len(lines)
-        if error.lineno > 2 or (cut_short and (paused or error.lineno > 1)):
+        # From Python 3.13 on, the error for a trailing comma points at the comma, and not at what follows it.
+        read_on = cut_short or "trailing comma" in error.msg
+        if error.lineno > 2 or (read_on and error.lineno > 1) or (cut_short and paused):
             raise spanning from None
         return ended or not cut_short
     if end > len(first):
