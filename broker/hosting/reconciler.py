@@ -212,7 +212,7 @@ class Reconciler:
 
 def _seize_if_heir(partition: Replica[Any], seizure: MembershipGoal) -> None:
     if partition.me in seizure.voters and partition.raft.log.configuration.version < seizure.version:
-        partition.raft.seize(seizure.version)
+        partition.raft.force_configuration(seizure.version)
 
 
 def _set_goal(partition: Replica[Any], goal: MembershipGoal) -> None:

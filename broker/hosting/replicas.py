@@ -180,7 +180,7 @@ class HostedReplicas:
         kind = KeyedReplica if opened.applier.machine.index_keys else RecordReplica
         on_change = partial(self.on_change, opened.row.partition)
         partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
-        partition.raft.state.throttle = self._throttle
+        partition.raft.context.throttle = self._throttle
         partition.refuse_appends(self.append_refusal)
         self._configure(partition)
         return partition

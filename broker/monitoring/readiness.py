@@ -89,7 +89,7 @@ class Readiness:
     def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
         if (replica := self._running(partition)) is None:
             return "not running"
-        log, state = replica.raft.log, replica.raft.state
+        log, state = replica.raft.log, replica.raft.context
         if self._clock.now() - state.disk_busy_since_s >= state.settings.stall_s:
             return "hung on the disk"
         if replica not in self._proofs:

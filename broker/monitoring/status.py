@@ -180,10 +180,10 @@ def _describe(partition: Replica[Any]) -> ReplicaStatus:
     # A broker that has lost its files is not in sync until the removal of its old member has committed.
     members = {*configuration.members, *partition.applier.configuration.members}
     renewing = {broker for broker, count in Counter(it.broker for it in members).items() if count > 1}
-    renewing.update(it.broker for it in voters if it in raft.state.lost)
+    renewing.update(it.broker for it in voters if it in raft.context.lost)
     return ReplicaStatus(
         partition.id,
-        raft.state.term,
+        raft.context.term,
         leader is not None and leader.established,
         raft.log.commit_index,
         [voter.broker for voter in voters],

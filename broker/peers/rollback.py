@@ -149,7 +149,7 @@ class RollbackGuard:
         ends = []
         for partition, mark in self._storage.marks().items():
             running = (supervisor := self._replicas.get(partition)) and supervisor.running
-            if not running or may_campaign(running.raft.state):
+            if not running or may_campaign(running.raft.context):
                 ends.append(LogEnd(partition, mark.last_term, mark.last_index))
         return ends
 

@@ -204,8 +204,8 @@ class Node:
         give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
         while clock.now() < give_up_at_s:
             for partition in self.mesh.running():
-                if not partition.raft.state.retiring:
-                    partition.post(partition.raft.retire)
+                if not partition.raft.context.shutting_down:
+                    partition.post(partition.raft.begin_shutdown)
                 if (leader := partition.raft.leading) and len(partition.raft.log.configuration.voters) > 1:
                     led[partition] = None
                     if leader.leadership_transfer.target is not None:

@@ -26,19 +26,19 @@ class Mode(Enum):
 
 
 class LeaderAppender:
-    def __init__(self, state: RaftContext, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
+    def __init__(self, context: RaftContext, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
         self.follower = follower
         self.mode = Mode.PIPELINE
         self.match_index = 0  # never falls
         self.next_index = next_index  # always above match_index
-        self._state = state
+        self._context = context
         self._in_flight: deque[tuple[int, int]] = deque()  # each append's last index and size
         self._in_flight_bytes = 0
         self._loading = False
-        self._load_asked_at_s = state.now_s
+        self._load_asked_at_s = context.now_s
         self._snapshot: OutgoingSnapshot | None = None
-        self._waiting_since_s = state.now_s
-        self._chunk_max_wait_s = state.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
+        self._waiting_since_s = context.now_s
+        self._chunk_max_wait_s = context.settings.heartbeat_interval_s  # it grows, in case the link is merely slow
         self._pinned_index = -1  # of the latest snapshot that the follower needed
         self._pinned_until_s = -math.inf
         self._may_wait = may_wait
@@ -48,11 +48,11 @@ class LeaderAppender:
     @property
     def starved(self) -> bool:
         """Whether the read of what the follower needs next has hung on the leader's disk."""
-        return self._loading and self._state.now_s - self._load_asked_at_s >= self._state.hung_reads.max_wait_s
+        return self._loading and self._context.now_s - self._load_asked_at_s >= self._context.hung_reads.max_wait_s
 
     def replicate(self) -> None:
         """Send whatever the window has room for."""
-        log, settings = self._state.log, self._state.settings
+        log, settings = self._context.log, self._context.settings
         while (
             self.next_index <= log.last_index
             and self.mode is Mode.PIPELINE
@@ -64,55 +64,55 @@ class LeaderAppender:
             elif entries := log.cached_from(self.next_index, settings.max_append_bytes):
                 self._settled_bytes = None
                 self._send(entries)
-            elif self._state.now_s < self._resume_at_s and self._may_wait():
-                self._state.catch_up_at_s = min(self._state.catch_up_at_s, self._resume_at_s)
+            elif self._context.now_s < self._resume_at_s and self._may_wait():
+                self._context.catch_up_at_s = min(self._context.catch_up_at_s, self._resume_at_s)
                 return
             else:
-                self._loading, self._load_asked_at_s = True, self._state.now_s
+                self._loading, self._load_asked_at_s = True, self._context.now_s
                 last_index = log.first_cached_index - 1
-                self._state.emit(LoadEntries(self.follower, self.next_index, last_index, settings.max_append_bytes))
+                self._context.emit(LoadEntries(self.follower, self.next_index, last_index, settings.max_append_bytes))
 
     def probe(self) -> None:
         """Take all that is in flight for lost, and ask whether the follower has the entry before `next_index`."""
         self._in_flight.clear()
         self._in_flight_bytes = 0
         self._snapshot = self._settled_bytes = None
-        self._waiting_since_s = self._state.now_s
-        start_index = self._state.log.start_index
+        self._waiting_since_s = self._context.now_s
+        start_index = self._context.log.start_index
         if self.next_index > start_index:
             self.mode = Mode.PROBE
             self._send([])
             return
         self.mode = Mode.SNAPSHOT
         if not self._loading:  # or every nudge would add to the reads that wait. One that follows this read asks again.
-            self._loading, self._load_asked_at_s = True, self._state.now_s
-            self._state.emit(LoadSnapshot(self.follower, start_index))
+            self._loading, self._load_asked_at_s = True, self._context.now_s
+            self._context.emit(LoadSnapshot(self.follower, start_index))
         if start_index != self._pinned_index:
-            self._pinned_index, self._pinned_until_s = start_index, self._state.now_s + self._state.settings.pin_s
+            self._pinned_index, self._pinned_until_s = start_index, self._context.now_s + self._context.settings.pin_s
 
     def nudge(self) -> None:
         """The follower is alive. If it is also behind and quiet, a message was lost: make it say where it is."""
-        state = self._state
-        max_wait_s = self._chunk_max_wait_s if self._snapshot else state.settings.heartbeat_interval_s
-        if self.match_index == state.log.last_index or state.now_s - self._waiting_since_s < max_wait_s:
+        context = self._context
+        max_wait_s = self._chunk_max_wait_s if self._snapshot else context.settings.heartbeat_interval_s
+        if self.match_index == context.log.last_index or context.now_s - self._waiting_since_s < max_wait_s:
             return
-        self._waiting_since_s = state.now_s
-        if self.mode is Mode.PIPELINE and self.next_index > state.log.start_index:
+        self._waiting_since_s = context.now_s
+        if self.mode is Mode.PIPELINE and self.next_index > context.log.start_index:
             self._send([])  # it queues behind any entries that are merely slow
-        elif self._snapshot and self._snapshot.last_index == state.log.start_index:
-            self._chunk_max_wait_s = min(2 * max_wait_s, state.settings.election_timeout_s)
+        elif self._snapshot and self._snapshot.last_index == context.log.start_index:
+            self._chunk_max_wait_s = min(2 * max_wait_s, context.settings.election_timeout_s)
             self._send_chunk(self._snapshot)
         else:
             self.probe()
 
     def pins(self, index: int) -> bool:
         """Whether compacting to `index` would cost this follower a second snapshot."""
-        return self.match_index < index and self._state.now_s < self._pinned_until_s
+        return self.match_index < index and self._context.now_s < self._pinned_until_s
 
     def on_accepted(self, reply: AppendAccepted) -> None:
         if reply.match_index > self.match_index:
             self.match_index = reply.match_index
-            self._waiting_since_s = self._state.now_s
+            self._waiting_since_s = self._context.now_s
             while self._in_flight and self._in_flight[0][0] <= self.match_index:
                 self._in_flight_bytes -= self._in_flight.popleft()[1]
         if self.mode is not Mode.PIPELINE:
@@ -125,7 +125,7 @@ class LeaderAppender:
     def on_refused(self, reply: AppendRefused) -> None:
         answers_probe = self.mode is Mode.PROBE and reply.previous_index == self.next_index - 1
         if reply.previous_index > self.match_index and (self.mode is Mode.PIPELINE or answers_probe):
-            possible_match = self._state.log.last_possible_match(reply.hint_index, reply.hint_term)
+            possible_match = self._context.log.last_possible_match(reply.hint_index, reply.hint_term)
             self.next_index = max(possible_match, self.match_index) + 1
             self.probe()
 
@@ -137,7 +137,7 @@ class LeaderAppender:
 
     def on_entries_loaded(self, entries: list[Entry]) -> None:
         self._end_load()
-        wanted = self.mode is Mode.PIPELINE and self.next_index > self._state.log.start_index
+        wanted = self.mode is Mode.PIPELINE and self.next_index > self._context.log.start_index
         if wanted and entries and entries[0].index == self.next_index:
             self._pay(sum(map(entry_bytes, entries)))
             self._send(entries)
@@ -151,34 +151,34 @@ class LeaderAppender:
     def _end_load(self) -> None:
         if self._loading:
             self._loading = False
-            self._state.hung_reads.served(self._state.now_s - self._load_asked_at_s)
+            self._context.hung_reads.served(self._context.now_s - self._load_asked_at_s)
 
     def _pay(self, size_bytes: int) -> None:
-        state, appended_bytes = self._state, self._state.log.appended_bytes
+        context, appended_bytes = self._context, self._context.log.appended_bytes
         settled_bytes = appended_bytes if self._settled_bytes is None else self._settled_bytes
         free_bytes = min(size_bytes, appended_bytes - settled_bytes)
         self._settled_bytes = settled_bytes + free_bytes
         if size_bytes > free_bytes and self._may_wait():
-            self._resume_at_s = state.throttle.spend(size_bytes - free_bytes, state.now_s)
+            self._resume_at_s = context.throttle.spend(size_bytes - free_bytes, context.now_s)
 
     def _send(self, entries: list[Entry]) -> None:
-        state = self._state
+        context = self._context
         previous_index = self.next_index - 1
-        previous_term = state.log.term_at(previous_index)
+        previous_term = context.log.term_at(previous_index)
         assert previous_term is not None
-        append = AppendEntries(state.term, previous_index, previous_term, entries, state.log.commit_index)
-        state.send(self.follower, append)
+        append = AppendEntries(context.term, previous_index, previous_term, entries, context.log.commit_index)
+        context.send(self.follower, append)
         if entries:
             if not self._in_flight:
-                self._waiting_since_s = state.now_s
+                self._waiting_since_s = context.now_s
             size_bytes = sum(map(entry_bytes, entries))
             self.next_index += len(entries)
             self._in_flight.append((self.next_index - 1, size_bytes))
             self._in_flight_bytes += size_bytes
 
     def _send_chunk(self, snapshot: OutgoingSnapshot) -> None:
-        state = self._state
-        self._waiting_since_s = state.now_s
-        chunk = snapshot.chunk(state.term, state.settings.snapshot_chunk_bytes)
+        context = self._context
+        self._waiting_since_s = context.now_s
+        chunk = snapshot.chunk(context.term, context.settings.snapshot_chunk_bytes)
         self._pay(len(chunk.data))
-        state.send(self.follower, chunk)
+        context.send(self.follower, chunk)

@@ -39,20 +39,20 @@ class RaftContext:
         self.unreachable: set[int] = set()  # brokers
         self.lost: set[Member] = set()  # their own brokers have said that these will never speak again
         self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.defer_to`.
-        self.defer_until_s = -math.inf
+        self.peer_logs_until_s = -math.inf
         self.throttle = CatchUpThrottle()
         self.catch_up_at_s = math.inf  # when the first follower that waits for the throttle may go on
-        self.loyal_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
-        self.retiring = False  # the broker is about to stop
+        self.live_leader_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
+        self.shutting_down = False  # the broker is about to stop
         self.impaired = False  # it cannot serve every request, so it leads only for want of another
         self.disk_busy_since_s = math.inf  # with no write finishing
         self.hung_reads = HungReads(settings.stall_s)
         self._held: deque[Send] = deque(maxlen=_MAX_HELD)
 
     @property
-    def electorate(self) -> Configuration:
+    def quorum_configuration(self) -> Configuration:
         """Whose majorities elect, commit and confirm reads."""
-        return self.log.configuration.excusing(self.lost) if self.lost else self.log.configuration
+        return self.log.configuration.without_lost(self.lost) if self.lost else self.log.configuration
 
     @property
     def disk_stalled(self) -> bool:
@@ -60,14 +60,14 @@ class RaftContext:
 
     @property
     def willing_to_lead(self) -> bool:
-        able = not self.retiring and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
+        able = not self.shutting_down and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
         return able and self.required_log == (self.log.last_term, self.log.last_index)
 
     @property
     def required_log(self) -> tuple[int, int]:
         """The last term and index that a candidate must have reached, for this replica's vote."""
         own = self.log.last_term, self.log.last_index
-        return max([own, *self.peer_logs.values()]) if self.now_s < self.defer_until_s else own
+        return max([own, *self.peer_logs.values()]) if self.now_s < self.peer_logs_until_s else own
 
     def rank(self, member: Member) -> int:
         """0 is the highest priority."""

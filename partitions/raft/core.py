@@ -34,8 +34,8 @@ class Raft:
         now_s: float,
     ) -> None:
         self.log = log
-        self.state = RaftContext(me, settings, random, log, term, vote, now_s)
-        self.role: Role = InactiveRole(self.state)
+        self.context = RaftContext(me, settings, random, log, term, vote, now_s)
+        self.role: Role = InactiveRole(self.context)
 
     @property
     def leading(self) -> LeaderRole | None:
@@ -47,51 +47,53 @@ class Raft:
         return self.role.deadline_s
 
     def start(self) -> None:
-        state = self.state
-        alone = self.log.configuration.has_quorum(state.me.__eq__)
+        context = self.context
+        alone = self.log.configuration.has_quorum(context.me.__eq__)
         # Until a change to one voter commits, the leader may be the replica that is leaving.
         long_alone = alone and self.log.superseded_configuration is None
-        if state.settings.leases and state.term > 0 and not long_alone:
+        if context.settings.leases and context.term > 0 and not long_alone:
             # Before the restart, this replica may have promised a leader its loyalty for this long.
-            state.loyal_until_s = state.now_s + state.settings.election_timeout_s
+            context.live_leader_until_s = context.now_s + context.settings.election_timeout_s
             self._become(Become.FOLLOWER)
         else:
-            first_in_line = alone or state.priorities[:1] == (state.me.broker,)
-            self._become(Become.PRE_CANDIDATE if first_in_line and may_campaign(state) else Become.FOLLOWER)
+            first_in_line = alone or context.priorities[:1] == (context.me.broker,)
+            self._become(Become.PRE_CANDIDATE if first_in_line and may_campaign(context) else Become.FOLLOWER)
 
     def stop(self) -> None:
         self.role.leave()
-        self.role = InactiveRole(self.state)
+        self.role = InactiveRole(self.context)
 
     def advance_to(self, now_s: float) -> None:
-        self.state.now_s = now_s
+        self.context.now_s = now_s
 
     def take_effects(self) -> list[Effect]:
-        state, log = self.state, self.log
+        context, log = self.context, self.log
         while (transition := self.role.act()) is not None:
             self._become(transition)
-        if log.writing and state.disk_busy_since_s == math.inf:
-            state.disk_busy_since_s = state.now_s
+        if log.writing and context.disk_busy_since_s == math.inf:
+            context.disk_busy_since_s = context.now_s
         effects, log.effects = log.effects, []
         return effects
 
     def receive(self, sender: Member, message: Message) -> None:
-        state, kind = self.state, type(message)
+        context, kind = self.context, type(message)
         if isinstance(self.role, InactiveRole):
             return
         if isinstance(message, RequestVote):
             self._on_request_vote(sender, message)
             return
-        if message.term < state.term:
+        if message.term < context.term:
             if kind not in REPLIES and kind is not Unquiesce:
-                state.send(sender, StaleTerm(state.term))
+                context.send(sender, StaleTerm(context.term))
             return
-        if message.term > state.term and not (isinstance(message, VoteReply) and message.pre_vote and message.granted):
+        if message.term > context.term and not (
+            isinstance(message, VoteReply) and message.pre_vote and message.granted
+        ):
             if kind not in FROM_LEADER and sender not in self.log.configuration.members:
                 return  # a replica that has been removed unseats nobody
             self._follow_term(message.term, vote=None)
         elif kind in FROM_LEADER and not isinstance(self.role, FollowerRole):
-            assert not self.leading, f"two leaders in term {state.term}"
+            assert not self.leading, f"two leaders in term {context.term}"
             self._become(Become.FOLLOWER)
         self._become(self.role.receive(sender, message))
 
@@ -107,59 +109,61 @@ class Raft:
         return True
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
-        if brokers != self.state.priorities:
-            self.state.priorities = brokers
+        if brokers != self.context.priorities:
+            self.context.priorities = brokers
             if leader := self.leading:
                 leader.leadership_transfer.hurry()
 
-    def retire(self) -> None:
+    def begin_shutdown(self) -> None:
         """The broker is about to stop: hand leadership on, and do not take it again."""
-        self.state.retiring = True
+        self.context.shutting_down = True
 
     def set_impaired(self, impaired: bool) -> None:
         """While it is, hand leadership to a voter that is not, and take it only by an election."""
-        self.state.impaired = impaired
+        self.context.impaired = impaired
 
-    def defer_to(self, broker: int, last_term: int, last_index: int) -> None:
+    def note_peer_log(self, broker: int, last_term: int, last_index: int) -> None:
         """After a restart: help to elect nobody whose log is behind this one of a peer's, while that peer is in touch.
 
         This replica may have held those entries and lost them, with no peer to say so: a leader acknowledges to none.
         Most likely it never had them, so a peer that fails to win holds up elections only for a while.
         """
-        state = self.state
-        if broker not in state.unreachable and (last_term, last_index) > (self.log.last_term, self.log.last_index):
-            state.peer_logs[broker] = last_term, last_index
-            state.defer_until_s = state.now_s + state.settings.stall_s
+        context = self.context
+        if broker not in context.unreachable and (last_term, last_index) > (self.log.last_term, self.log.last_index):
+            context.peer_logs[broker] = last_term, last_index
+            context.peer_logs_until_s = context.now_s + context.settings.stall_s
 
-    def seize(self, version: int) -> None:
+    def force_configuration(self, version: int) -> None:
         """Become the only voter without anyone's consent. This is not Raft: what only the others hold is lost.
 
         It is for a group whose majority is gone for good, once those members have been shut out.
         """
-        state, log = self.state, self.log
-        self._follow_term(state.term + 1, vote=state.me)
-        log.append([ConfigurationEntry(log.last_index + 1, state.term, Configuration((state.me,), version=version))])
+        context, log = self.context, self.log
+        self._follow_term(context.term + 1, vote=context.me)
+        log.append(
+            [ConfigurationEntry(log.last_index + 1, context.term, Configuration((context.me,), version=version))]
+        )
         self._become(Become.PRE_CANDIDATE)
 
     # What the disk reports.
 
     def vote_saved(self, term: int, vote: Member | None) -> None:
         if not isinstance(self.role, InactiveRole):
-            self.state.vote_saved(term, vote)
+            self.context.vote_saved(term, vote)
 
     def written(self, write_id: int) -> None:
         self.log.written(write_id)
-        self.state.disk_busy_since_s = math.inf
+        self.context.disk_busy_since_s = math.inf
 
     def entries_loaded(self, follower: Member, entries: list[Entry]) -> None:
         """`entries` is empty if they have been compacted away since they were asked for."""
-        self.state.hung_reads.finished(follower)
+        self.context.hung_reads.finished(follower)
         if (leader := self.leading) and (appender := leader.appenders.get(follower)):
             appender.on_entries_loaded(entries)
 
     def snapshot_loaded(self, follower: Member, snapshot: Snapshot | None) -> None:
         """None if it has been dropped since it was asked for, or cannot be read."""
-        self.state.hung_reads.finished(follower)
+        self.context.hung_reads.finished(follower)
         if (leader := self.leading) and (appender := leader.appenders.get(follower)):
             appender.on_snapshot_loaded(snapshot)
 
@@ -167,9 +171,9 @@ class Raft:
 
     def peer_lost(self, broker: int, heard_at_s: float) -> None:
         """Messages to and from the broker may have been lost, and none gets through until `peer_returned`."""
-        self.state.unreachable.add(broker)
-        self.state.peer_logs.pop(broker, None)
-        self.state.lost = {member for member in self.state.lost if member.broker != broker}  # it will say so again
+        self.context.unreachable.add(broker)
+        self.context.peer_logs.pop(broker, None)
+        self.context.lost = {member for member in self.context.lost if member.broker != broker}  # it will say so again
         self.role.on_peer_lost(broker, heard_at_s)
 
     def peer_dead(self, broker: int) -> None:
@@ -177,7 +181,7 @@ class Raft:
         self.role.on_peer_dead(broker)
 
     def peer_returned(self, broker: int) -> None:
-        self.state.unreachable.discard(broker)
+        self.context.unreachable.discard(broker)
         self.role.on_peer_returned(broker)
 
     def member_lost(self, member: Member, version: int = 0) -> None:
@@ -185,36 +189,36 @@ class Raft:
 
         That broker knows the group to have reached `version`. A replica that has not was itself taken for lost.
         """
-        state, configuration = self.state, self.log.configuration
-        if member not in state.lost and configuration.is_voter(member) and configuration.version >= version:
-            state.lost.add(member)
-            if isinstance(self.role, CandidateRole) and state.electorate.has_quorum(state.me.__eq__):
+        context, configuration = self.context, self.log.configuration
+        if member not in context.lost and configuration.is_voter(member) and configuration.version >= version:
+            context.lost.add(member)
+            if isinstance(self.role, CandidateRole) and context.quorum_configuration.has_quorum(context.me.__eq__):
                 self._become(Become.PRE_CANDIDATE)  # the round under way still waits for that vote
 
     def _on_request_vote(self, candidate: Member, request: RequestVote) -> None:
-        state = self.state
-        self.role.on_canvassed(candidate)
+        context = self.context
+        self.role.on_vote_requested(candidate)
         # A replica with a live leader does not even take the term, or one bad link could unseat that leader.
-        if request.term < state.term or (self.role.loyal and not request.invited):
-            state.send(candidate, VoteReply(state.term, False, request.pre_vote))
+        if request.term < context.term or (self.role.has_live_leader and not request.transfer):
+            context.send(candidate, VoteReply(context.term, False, request.pre_vote))
             return
-        granted = deserves_vote(state, candidate, request)
+        granted = deserves_vote(context, candidate, request)
         if not request.pre_vote:
-            if request.term > state.term:
+            if request.term > context.term:
                 self._follow_term(request.term, vote=candidate if granted else None)
-            elif granted and state.vote is None:
-                state.set_term_and_vote(state.term, candidate)
-        state.send(candidate, VoteReply(request.term if granted else state.term, granted, request.pre_vote))
+            elif granted and context.vote is None:
+                context.set_term_and_vote(context.term, candidate)
+        context.send(candidate, VoteReply(request.term if granted else context.term, granted, request.pre_vote))
         if granted:
             self._become(self.role.on_granted(candidate, request.pre_vote))
 
     def _follow_term(self, term: int, vote: Member | None) -> None:
-        state = self.state
+        context = self.context
         self.role.leave()
-        state.set_term_and_vote(term, vote)
-        if not state.settings.leases:
-            state.loyal_until_s = -math.inf
-        self.role = FollowerRole(state)
+        context.set_term_and_vote(term, vote)
+        if not context.settings.leases:
+            context.live_leader_until_s = -math.inf
+        self.role = FollowerRole(context)
 
     def _become(self, transition: Become | None) -> None:
         if transition is None:
@@ -222,12 +226,12 @@ class Raft:
         self.role.leave()
         match transition:
             case Become.FOLLOWER:
-                self.role = FollowerRole(self.state)
+                self.role = FollowerRole(self.context)
             case Become.PRE_CANDIDATE:
-                self.role = CandidateRole(self.state, pre_vote=True)
+                self.role = CandidateRole(self.context, pre_vote=True)
             case Become.CANDIDATE:
-                self.role = CandidateRole(self.state, pre_vote=False)
-            case Become.INVITED_CANDIDATE:
-                self.role = CandidateRole(self.state, pre_vote=False, invited=True)
+                self.role = CandidateRole(self.context, pre_vote=False)
+            case Become.TRANSFER_CANDIDATE:
+                self.role = CandidateRole(self.context, pre_vote=False, transfer=True)
             case Become.LEADER:
-                self.role = LeaderRole(self.state)
+                self.role = LeaderRole(self.context)

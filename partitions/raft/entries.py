@@ -43,7 +43,7 @@ class Configuration(Struct, frozen=True, array_like=True):
         """A replica that is joining knows of no voters yet, and so of no quorum."""
         return bool(self.voters and self.quorum_value(agrees))
 
-    def excusing(self, lost: Container[Member]) -> "Configuration":
+    def without_lost(self, lost: Container[Member]) -> "Configuration":
         """Who decides, given members that are gone for good. Of two voters, the one that is left decides alone.
 
         Every majority of two includes it, so it holds every commit, and no rival has won without its vote.

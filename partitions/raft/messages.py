@@ -15,7 +15,7 @@ class RequestVote(_Message, frozen=True, tag=1):
     last_index: int
     last_term: int
     pre_vote: bool = False
-    invited: bool = False  # the leader told the sender to stand, so loyalty to that leader is no reason to refuse
+    transfer: bool = False  # the leader told the sender to stand, so loyalty to that leader is no reason to refuse
 
 
 class VoteReply(_Message, frozen=True, tag=2):
@@ -56,7 +56,7 @@ class Heartbeat(_Message, frozen=True, tag=6):
     commit_index: int
     round: int
     sent_at_s: float  # on the leader's clock, and only ever echoed
-    vouch: bool = False
+    quiesce: bool = False
 
 
 class HeartbeatReply(_Message, frozen=True, tag=7):

@@ -19,8 +19,8 @@ class _LeaderRead(Struct):
 
 
 class LeaderReads:
-    def __init__(self, state: RaftContext) -> None:
-        self._state = state
+    def __init__(self, context: RaftContext) -> None:
+        self._context = context
         self._waiting: deque[_LeaderRead] = deque()
 
     def __bool__(self) -> bool:
@@ -31,7 +31,7 @@ class LeaderReads:
         return self._waiting[-1].round if self._waiting else 0
 
     def add(self, heartbeat_round: int, read_id: int, follower: Member | None) -> None:
-        self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower, self._state.now_s))
+        self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower, self._context.now_s))
 
     def confirm(self, answered_round: int) -> None:
         while self._waiting and self._waiting[0].round <= answered_round:
@@ -39,17 +39,17 @@ class LeaderReads:
             self.answer(read.read_id, read.follower)
 
     def answer(self, read_id: int, follower: Member | None) -> None:
-        state = self._state
+        context = self._context
         if follower is None:
-            state.emit(ReadReady(read_id))
+            context.emit(ReadReady(read_id))
         else:
-            state.send(follower, ReadIndexReply(state.term, read_id, state.log.commit_index))
+            context.send(follower, ReadIndexReply(context.term, read_id, context.log.commit_index))
 
     def fail(self, asked_by_s: float = math.inf) -> None:
         """Followers give up on their own reads, when they lose the leader or after a timeout."""
         while self._waiting and self._waiting[0].asked_at_s <= asked_by_s:
             if (read := self._waiting.popleft()).follower is None:
-                self._state.emit(ReadFailed(read.read_id))
+                self._context.emit(ReadFailed(read.read_id))
 
 
 class _FollowerRead(Struct):
@@ -61,8 +61,8 @@ class _FollowerRead(Struct):
 class FollowerReads:
     """A follower asks the leader for the index, and then waits until it has applied that much itself."""
 
-    def __init__(self, state: RaftContext) -> None:
-        self._state = state
+    def __init__(self, context: RaftContext) -> None:
+        self._context = context
         self._waiting: dict[int, _FollowerRead] = {}  # by nonce, oldest first
 
     def __bool__(self) -> bool:
@@ -74,19 +74,19 @@ class FollowerReads:
 
     def ask(self, leader: Member, read_id: int, lease: bool) -> None:
         # The nonce is random so that a late reply cannot pass for the answer to a later read, even after a restart.
-        state = self._state
-        nonce = state.random.getrandbits(63)
-        self._waiting[nonce] = _FollowerRead(read_id, state.now_s + state.settings.election_timeout_s)
-        state.send(leader, ReadIndexRequest(state.term, nonce, lease))
+        context = self._context
+        nonce = context.random.getrandbits(63)
+        self._waiting[nonce] = _FollowerRead(read_id, context.now_s + context.settings.election_timeout_s)
+        context.send(leader, ReadIndexRequest(context.term, nonce, lease))
 
     def on_reply(self, reply: ReadIndexReply) -> None:
         if read := self._waiting.get(reply.nonce):
             read.index = reply.index
 
     def settle(self, *, giving_up: bool = False) -> None:
-        state = self._state
+        context = self._context
         for nonce, read in list(self._waiting.items()):
-            ready = read.index <= state.log.commit_index
-            if ready or giving_up or read.deadline_s <= state.now_s:
+            ready = read.index <= context.log.commit_index
+            if ready or giving_up or read.deadline_s <= context.now_s:
                 del self._waiting[nonce]
-                state.emit(ReadReady(read.read_id) if ready else ReadFailed(read.read_id))
+                context.emit(ReadReady(read.read_id) if ready else ReadFailed(read.read_id))

@@ -9,7 +9,7 @@ class RaftSettings(Struct, frozen=True):
     election_timeout_s: float = 1.0  # the shortest; each wait is drawn from up to twice this
     heartbeat_interval_s: float = 0.1
     leases: bool = False
-    vouching: bool = True  # the host reports lost peers, so an idle group needs no heartbeats of its own
+    quiescence: bool = True  # the host reports lost peers, so an idle group needs no heartbeats of its own
     announce_commits: bool = False  # tell followers of each commit at once, not with the next append or heartbeat
 
     max_append_bytes: int = 1 * MIB  # of one message, which may pass it by one entry

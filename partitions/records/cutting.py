@@ -48,7 +48,7 @@ class Cutter:
 
     def __init__(self, partition: Replica[RecordMachine]) -> None:
         self._partition = partition
-        self._settings = partition.raft.state.settings
+        self._settings = partition.raft.context.settings
         self._busy = False
 
     def ready(self, first_index: int) -> bool:
@@ -108,7 +108,7 @@ class Cutter:
             if raft.log.start_index < snapshot.index and clock.now() > give_up_at_s:
                 journal.plan_cut(None)
                 return
-            if clock.now() - raft.state.disk_busy_since_s > _PAUSE_TIMEOUTS * self._settings.election_timeout_s:
+            if clock.now() - raft.context.disk_busy_since_s > _PAUSE_TIMEOUTS * self._settings.election_timeout_s:
                 return
             await clock.sleep(self._settings.heartbeat_interval_s / 10)
 

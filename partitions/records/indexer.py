@@ -88,7 +88,7 @@ class Indexer:
             return
         self._busy, self._asked = True, questions
         if self._deadline is None:
-            clock, max_wait_s = partition.host.clock, partition.raft.state.settings.stall_s
+            clock, max_wait_s = partition.host.clock, partition.raft.context.settings.stall_s
             self._deadline = clock.call_at(clock.now() + max_wait_s, self._give_up)
         job = partial(self._work, Committed(partition.journal, partition.raft.log), end_position, questions)
         partition.reader.read(job, partial(self._finished, end_position))
@@ -122,7 +122,7 @@ class Indexer:
             answers = [None] * len(questions)
             partition, self._rebuilding = self._partition, True
             logger.error("the index of keys of %s failed, and is made again: %s", partition.label, error)
-            clock, pause_s = partition.host.clock, partition.raft.state.settings.election_timeout_s
+            clock, pause_s = partition.host.clock, partition.raft.context.settings.election_timeout_s
             self._resume_at_s = clock.now() + pause_s
             clock.call_at(self._resume_at_s + pause_s / 10, self.advance)
         else:

@@ -257,7 +257,7 @@ class RecordReplica(Replica[RecordMachine]):
                 respond(reply)
 
         clock, hung = self.host.clock, f"broker {self.me.broker}'s disk hangs on a read of {self.label}"
-        deadline_s = clock.now() + self.raft.state.settings.stall_s
+        deadline_s = clock.now() + self.raft.context.settings.stall_s
         alarm = clock.call_at(deadline_s, partial(once, Failure(Code.NOT_LEADER, hung)))
         return once
 

@@ -114,7 +114,7 @@ class Repairer:
             self._partition.fail(error)
 
     async def _keep_trying(self, case: _Case) -> None:
-        clock, timeout_s = self._host.clock, self._partition.raft.state.settings.election_timeout_s
+        clock, timeout_s = self._host.clock, self._partition.raft.context.settings.election_timeout_s
         pause_s = timeout_s
         while not self._partition.stopped:
             try:

@@ -40,7 +40,7 @@ class Loader:
 
     def _load(self, job: Callable[[], T], loaded: Callable[[T], None], nothing: T) -> None:
         """A follower that returns may need entries of every partition at once, so loads take turns."""
-        clock, pool, settings = self._host.clock, self._host.budget.replication, self._raft.state.settings
+        clock, pool, settings = self._host.clock, self._host.budget.replication, self._raft.context.settings
 
         def finished(result: Outcome[T]) -> None:
             if isinstance(result, Error) and isinstance(result.error, Unreadable):  # the follower has to wait

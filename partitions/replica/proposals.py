@@ -24,21 +24,21 @@ class Proposals:
         self, leader: LeaderRole, label: str, meter: CommitMeter, fair_queue: FairQueue, claim: QueueSlot
     ) -> None:
         self.leader = leader
-        self.term = leader.state.term
+        self.term = leader.context.term
         self.roll_wanted = False  # open a segment now, even with nothing to put in it
         self._label = label
         self._meter = meter
         meter.elected()
         self._fair_queue = fair_queue
         self._claim = claim
-        self._log = leader.state.log
+        self._log = leader.context.log
         self._waiting: deque[Proposal] = deque()
         self._waiting_bytes = 0
         self._admitted: deque[tuple[int, Reply, Respond]] = deque()  # with the index that must commit first
         self._sequencer: Sequencer | None = None
         self._segment_bytes = 0
         self._date_offset_ms = 0  # from the monotonic clock, when the sequencer was made
-        self._progress = (self._log.commit_index, leader.state.now_s)  # the index, and since when it has held us up
+        self._progress = (self._log.commit_index, leader.context.now_s)  # the index, and since when it has held us up
         self._had_work = False
 
     def add(self, proposal: Proposal) -> None:
@@ -57,7 +57,7 @@ class Proposals:
 
     def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:
         """Put what is waiting into one entry, as far as it fits and the broker's fair queue lasts."""
-        now_ms = round(1000 * self.leader.state.now_s)
+        now_ms = round(1000 * self.leader.context.now_s)
         if self._sequencer is None:
             self._date_offset_ms = append_ms - now_ms
             self._sequencer, self._segment_bytes = applier.machine.sequencer(), applier.segment_bytes
@@ -66,7 +66,7 @@ class Proposals:
         sequencer, index = self._sequencer, self._log.last_index + 1
         lowest_position, newest_ms = sequencer.end_position, 0
         batches: list[bytes] = []
-        room_bytes = min(self.leader.state.settings.max_append_bytes, max_segment_bytes)
+        room_bytes = min(self.leader.context.settings.max_append_bytes, max_segment_bytes)
         while self._waiting and room_bytes > 0 and not self._fair_queue.used_up:
             proposal = self._waiting[0]
             admission = sequencer.admit(proposal, steady_ms)
@@ -93,7 +93,7 @@ class Proposals:
             positions = lowest_position, sequencer.end_position - 1
             entry = ApplicationEntry(index, self.term, *positions, append_ms, newest_ms, opens, batches)
             size_bytes = entry_bytes(entry)
-            self._meter.proposed(index, size_bytes, self.leader.state.now_s)
+            self._meter.proposed(index, size_bytes, self.leader.context.now_s)
             self._segment_bytes = size_bytes + (0 if opens else self._segment_bytes)
             self.roll_wanted = False
             self.leader.propose(entry)
@@ -101,14 +101,14 @@ class Proposals:
     def answer_committed(self) -> None:
         """Call this only while still leading: afterwards, what commits at an index may be another leader's entry."""
         admitted, commit_index = self._admitted, self._log.commit_index
-        self._meter.committed(commit_index, self.leader.state.now_s)
+        self._meter.committed(commit_index, self.leader.context.now_s)
         while admitted and admitted[0][0] <= commit_index:
             _, reply, respond = admitted.popleft()
             respond(reply)
 
     def give_up_if_stuck(self) -> None:
         """Followers whose disks hang still answer heartbeats, so the leader stays, and retries would pile up here."""
-        state, commit_index = self.leader.state, self._log.commit_index
+        state, commit_index = self.leader.context, self._log.commit_index
         if commit_index != self._progress[0] or not self._had_work:
             self._progress = commit_index, state.now_s
         elif state.now_s - self._progress[1] >= state.settings.stall_s:

@@ -157,9 +157,9 @@ class Replica(Generic[M]):
     def check_peer_memory(self) -> None:
         """Post it whenever a peer has said what it remembers."""
         peer_memory, raft = self.host.peer_memory, self.raft
-        peer_memory.check(self.id, self.me.incarnation, raft.state.term, raft.log)
+        peer_memory.check(self.id, self.me.incarnation, raft.context.term, raft.log)
         for broker, end in peer_memory.take_log_ends(self.id).items():
-            raft.defer_to(broker, end.last_term, end.last_index)
+            raft.note_peer_log(broker, end.last_term, end.last_index)
 
     async def between_writes(self, job: Callable[[], T]) -> T:
         return await run_job(self._writer, job)
@@ -217,7 +217,7 @@ class Replica(Generic[M]):
     def _step(self) -> None:
         raft, log = self.raft, self.raft.log
         commit_index, proposals = log.commit_index, self._proposals
-        now_s = max(self.host.clock.now(), raft.state.now_s)
+        now_s = max(self.host.clock.now(), raft.context.now_s)
         raft.advance_to(now_s)
         events, self._inbox = self._inbox, []
         for event in events:
@@ -289,9 +289,9 @@ class Replica(Generic[M]):
         if self._proposals is not None:
             self._proposals.answer_committed()
         elif leader is not None:
-            logger.info("%s: leading in term %d", self.label, leader.state.term)
+            logger.info("%s: leading in term %d", self.label, leader.context.term)
             self._proposals = Proposals(leader, self.label, self.commit_meter, self.host.fair_queue, self._claim)
-            self.host.links.announce(self.id, leader.state.term)
+            self.host.links.announce(self.id, leader.context.term)
 
     def _queue_snapshots(self) -> None:
         while self.applier.unsaved:
@@ -308,10 +308,10 @@ class Replica(Generic[M]):
         if writer.recorded_commit_index == commit_index and not self._must_compact():
             self._tidy_at_s = math.inf
         elif due or self._tidy_at_s == math.inf:
-            self._tidy_at_s = now_s + self.raft.state.settings.election_timeout_s / 4
+            self._tidy_at_s = now_s + self.raft.context.settings.election_timeout_s / 4
 
     def _timer_rang(self, deadline_s: float) -> None:
-        self.raft.advance_to(max(deadline_s, self.raft.state.now_s))  # the clock may be a rounding error short of it
+        self.raft.advance_to(max(deadline_s, self.raft.context.now_s))  # the clock may be a rounding error short of it
         self._wakeup.ring()
 
     # What the disk reports. A failure is raised in this partition's task, and ends `run`.

@@ -54,13 +54,13 @@ async def test_hung_sync_fails_over_that_partition_alone(cluster):
         hung, other = cluster.partition_id("t", 0), cluster.partition_id("t", 3)
         await trio.sleep(5 * cluster.timeout_s)
         assert cluster.leader(hung) == cluster.leader(other) == 1
-        term = cluster.replicas(other)[1].raft.state.term
+        term = cluster.replicas(other)[1].raft.context.term
         with patch.object(cluster.replicas(hung)[1]._writer, "_disk"):  # its next job never runs
             await log.append("t", b"committed by the others", partition=0)
         await cluster.until(lambda: cluster.leader(hung) not in (None, 1))
         await log.append("t", b"after", partition=0)
         await log.append("t", b"beside", partition=3)
-    assert (cluster.leader(other), cluster.replicas(other)[1].raft.state.term) == (1, term)
+    assert (cluster.leader(other), cluster.replicas(other)[1].raft.context.term) == (1, term)
     [problem] = problems(cluster[1], "disk_hung")
     assert "a write of t/0 has hung on broker 1" in problem.message
 

@@ -56,9 +56,9 @@ async def test_leader_whose_index_keeps_failing_hands_over_until_it_works_again(
         partition = await make_stream(cluster, log)
         with failing(cluster, cluster.replicas(partition)[1]):
             await log.append("t", b"1", key="k", expected_version=1)
-            term = cluster.replicas(partition)[2].raft.state.term
+            term = cluster.replicas(partition)[2].raft.context.term
             await trio.sleep(20)
-            assert cluster.replicas(partition)[2].raft.state.term == term
+            assert cluster.replicas(partition)[2].raft.context.term == term
         await cluster.until(lambda: cluster.leader(partition) == 1)
         with pytest.raises(PositionConflict) as conflict:
             await log.append("t", b"stale", key="k", expected_version=1)

@@ -150,7 +150,7 @@ class SimulatedCluster:
 
     def leader(self, partition):
         """The broker that leads it in the highest term, or None."""
-        claims = [(each.raft.state.term, n) for n, each in self.replicas(partition).items() if each.raft.leading]
+        claims = [(each.raft.context.term, n) for n, each in self.replicas(partition).items() if each.raft.leading]
         return max(claims)[1] if claims else None
 
     def frames(self, since_s=0.0):

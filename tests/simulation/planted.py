@@ -44,11 +44,11 @@ class Bug(Struct, frozen=True):
 BUGS = {
     "vote-not-persisted": Bug(MetastoreWriter._merge, "vote=change.vote", "vote=None"),
     "ack-before-fsync": Bug(Segment.append, "file.sync()", "pass"),
-    "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_fresh(state, request)", "True"),
+    "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_fresh(context, request)", "True"),
     "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
     "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),
     "read-without-a-quorum-round": Bug(
-        LeaderRole._serve_reads, "self.state.electorate.quorum_value(self._answered_round)", "self._round"
+        LeaderRole._serve_reads, "self.context.quorum_configuration.quorum_value(self._answered_round)", "self._round"
     ),
     "producers-missing-from-snapshot": Bug(RecordState.encode, "self.producers.save()", "SavedProducers()"),
     "bad-bytes-used": Bug(FileFrameReader.take, "crc32.iscsi(body) != checksum", "False"),

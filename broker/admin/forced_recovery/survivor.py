@@ -82,7 +82,8 @@ class Survivor:
         partition = order.copy.partition
         system = self._system.get(partition)
         if order.act is RecoveryAction.SEIZE and system and (replica := system.supervisor.running):
-            replica.post(partial(replica.raft.seize, 0))  # no version is lower, so the catalog's next word counts
+            # No version is lower than 0, so the catalog's next placement overrides this one.
+            replica.post(partial(replica.raft.force_configuration, 0))
         elif order.act is RecoveryAction.FORGET and system:
             system.forget()
         elif order.act is RecoveryAction.FORGET:

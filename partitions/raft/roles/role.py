@@ -13,15 +13,15 @@ class Become(Enum):
     FOLLOWER = auto()
     PRE_CANDIDATE = auto()
     CANDIDATE = auto()
-    INVITED_CANDIDATE = auto()
+    TRANSFER_CANDIDATE = auto()
     LEADER = auto()
 
 
 class Role:
     leader: Member | None = None
 
-    def __init__(self, state: RaftContext) -> None:
-        self.state = state
+    def __init__(self, context: RaftContext) -> None:
+        self.context = context
 
     @property
     def deadline_s(self) -> float:
@@ -29,9 +29,9 @@ class Role:
         return math.inf
 
     @property
-    def loyal(self) -> bool:
+    def has_live_leader(self) -> bool:
         """Whether a leader is believed to be alive, so that rivals get no support."""
-        return self.state.now_s < self.state.loyal_until_s
+        return self.context.now_s < self.context.live_leader_until_s
 
     def receive(self, sender: Member, message: Message) -> Become | None:
         """A message of the current term, or the grant of a pre-vote."""
@@ -42,9 +42,9 @@ class Role:
         return None
 
     def read(self, read_id: int, lease: bool) -> None:
-        self.state.emit(ReadFailed(read_id))
+        self.context.emit(ReadFailed(read_id))
 
-    def on_canvassed(self, candidate: Member) -> None:
+    def on_vote_requested(self, candidate: Member) -> None:
         """The candidate has asked for a vote or pre-vote, in whatever term."""
 
     def on_granted(self, candidate: Member, pre_vote: bool) -> Become | None:

@@ -65,8 +65,8 @@ def test_old_entry_commits_under_one_of_the_current_term():
     assert [entry.term for entry in e.applied][:2] == [1, 3]
 
 
-def test_idle_new_leader_commits_what_it_inherited_even_with_a_full_backlog(vouching):
-    a, *_ = group = Group("ABC", logs={"A": [1, 1, 1]}, max_backlog_bytes=100, vouching=vouching)
+def test_idle_new_leader_commits_what_it_inherited_even_with_a_full_backlog(quiescence):
+    a, *_ = group = Group("ABC", logs={"A": [1, 1, 1]}, max_backlog_bytes=100, quiescence=quiescence)
     group.elect(a, settle=False)
     assert not a.leading.accepts_proposals
     group.run(0.25)
@@ -81,8 +81,8 @@ def test_follower_commits_no_further_than_the_append_reaches():
 
 
 @pytest.mark.parametrize("lagging_log", [[], [1, 1, 1, 1]], ids=["short", "divergent"])
-def test_heartbeat_announces_no_more_than_the_follower_has_matched(lagging_log, vouching):
-    a, _, c = group = Group("ABC", logs={"A": [2, 2], "B": [2, 2], "C": lagging_log}, vouching=vouching)
+def test_heartbeat_announces_no_more_than_the_follower_has_matched(lagging_log, quiescence):
+    a, _, c = group = Group("ABC", logs={"A": [2, 2], "B": [2, 2], "C": lagging_log}, quiescence=quiescence)
     with group.intercept(AppendEntries, to=c):
         group.elect(a)
     assert (a.commit_index, c.applied) == (4, [])

@@ -37,8 +37,8 @@ def a_in_role(role, voters="ABC"):
 
 
 @pytest.mark.parametrize("voters", ["A", "AB", "ABC", "ABCDE"])
-def test_new_group_elects_one_leader_that_all_follow(voters, vouching):
-    group = Group(voters, vouching=vouching)
+def test_new_group_elects_one_leader_that_all_follow(voters, quiescence):
+    group = Group(voters, quiescence=quiescence)
     group.run(5)
     assert group.leader
     assert {(replica.leader, replica.commit_index) for replica in group} == {(group.leader, 2)}
@@ -149,8 +149,8 @@ def test_granted_pre_vote_changes_no_term_or_vote():
     assert (b.term, b.vote, b.emitted(SaveVote)) == (0, None, [])
 
 
-def test_follower_back_from_isolation_leaves_the_leader_in_place(vouching):
-    a, _, _, d, e = group = Group("ABCDE", vouching=vouching)
+def test_follower_back_from_isolation_leaves_the_leader_in_place(quiescence):
+    a, _, _, d, e = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     before = [(replica.term, replica.vote) for replica in group]
     group.isolate(d, e)
@@ -163,8 +163,8 @@ def test_follower_back_from_isolation_leaves_the_leader_in_place(vouching):
     assert {replica.leader for replica in group} == {a}
 
 
-def test_one_broken_link_does_not_unseat_the_leader(vouching):
-    a, b, c = group = Group("ABC", vouching=vouching)
+def test_one_broken_link_does_not_unseat_the_leader(quiescence):
+    a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.cut(a, c)
     group.forget_sent()
@@ -175,8 +175,8 @@ def test_one_broken_link_does_not_unseat_the_leader(vouching):
     assert (group.leader, a.term, b.term) == (a, 1, 1)
 
 
-def test_leader_without_a_majority_resigns_and_frees_its_follower(vouching):
-    a, b, c, d, e = group = Group("ABCDE", vouching=vouching)
+def test_leader_without_a_majority_resigns_and_frees_its_follower(quiescence):
+    a, b, c, d, e = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     group.crash(e)
     group.cut(a, c, d)
@@ -185,8 +185,8 @@ def test_leader_without_a_majority_resigns_and_frees_its_follower(vouching):
     assert group.leader in (b, c, d)
 
 
-def test_fresher_log_wins_over_a_higher_term(vouching):
-    a, b, _ = group = Group("ABC", only="AB", logs={"A": [1], "B": [1, 2]}, terms={"A": 8}, vouching=vouching)
+def test_fresher_log_wins_over_a_higher_term(quiescence):
+    a, b, _ = group = Group("ABC", only="AB", logs={"A": [1], "B": [1, 2]}, terms={"A": 8}, quiescence=quiescence)
     group.run(10)
     assert group.leader is b
     assert (a.leader, a.terms, a.commit_index) == (b, [1, 2, 9], 4)

@@ -30,8 +30,8 @@ def holds_lease(leader):
     return leader.read(lease=True).outcome == "ready"
 
 
-def test_lease_read_needs_no_messages(vouching):
-    a, *_ = group = a_holds_a_lease(vouching=vouching)
+def test_lease_read_needs_no_messages(quiescence):
+    a, *_ = group = a_holds_a_lease(quiescence=quiescence)
     assert holds_lease(a)
     assert group.sent() == []
 
@@ -51,15 +51,15 @@ def test_follower_read_uses_the_lease_of_its_leader():
     assert (read.outcome, group.sent(Heartbeat)) == ("ready", [])
 
 
-def test_lease_ends_well_before_loyalty_does_and_a_minority_cannot_renew_it(vouching):
-    a, b, c, _, _, x = group = a_holds_a_lease("ABCDE", learners="X", vouching=vouching)
+def test_lease_ends_well_before_loyalty_does_and_a_minority_cannot_renew_it(quiescence):
+    a, b, c, _, _, x = group = a_holds_a_lease("ABCDE", learners="X", quiescence=quiescence)
     group.isolate(a, b, x)
     group.run(0.79)
     assert holds_lease(a)
     group.run(0.02)
     assert not holds_lease(a)
     group.run(0.18)
-    assert c.loyal
+    assert c.has_live_leader
 
 
 def test_lease_runs_from_when_the_heartbeat_was_sent():
@@ -71,7 +71,7 @@ def test_lease_runs_from_when_the_heartbeat_was_sent():
 
 
 def test_lease_lapses_in_an_idle_group_and_the_next_read_renews_it():
-    a, *_ = group = a_holds_a_lease(vouching=True)
+    a, *_ = group = a_holds_a_lease(quiescence=True)
     group.run(10)
     read = a.read(lease=True)
     assert read.outcome == "waiting"
@@ -120,8 +120,8 @@ def test_loyalty_outlasts_a_change_of_term():
     assert b.answer(c, RequestVote(3, 9, 1)) == [VoteReply(2, granted=False)]
 
 
-def test_ordering_a_transfer_voids_the_lease_for_the_rest_of_the_term(vouching):
-    a, b, _ = group = a_holds_a_lease(vouching=vouching)
+def test_ordering_a_transfer_voids_the_lease_for_the_rest_of_the_term(quiescence):
+    a, b, _ = group = a_holds_a_lease(quiescence=quiescence)
     late = group.intercept(TimeoutNow)
     a.transfer(b)
     assert not holds_lease(a)
@@ -136,7 +136,7 @@ def test_ordering_a_transfer_voids_the_lease_for_the_rest_of_the_term(vouching):
 
 
 def test_dead_leader_is_not_replaced_before_a_timeout():
-    a, b, c = group = a_holds_a_lease(vouching=True)
+    a, b, c = group = a_holds_a_lease(quiescence=True)
     group.isolate(a)
     group.report_dead(a, to=[b, c])
     group.run(0.99)

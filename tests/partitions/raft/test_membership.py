@@ -151,8 +151,8 @@ def test_voter_being_demoted_counts_in_the_old_half_to_the_end():
     assert a.reconfigure(Configuration(members(a, c), learners=members(b))) is None
 
 
-def test_successor_of_a_joint_leader_needs_both_majorities_and_finishes_once(vouching):
-    a, b, c, d, e = group = Group("ABC", learners="DE", vouching=vouching)
+def test_successor_of_a_joint_leader_needs_both_majorities_and_finishes_once(quiescence):
+    a, b, c, d, e = group = Group("ABC", learners="DE", quiescence=quiescence)
     group.elect(a)
     joint = Configuration(members(b, d, e), outgoing=members(a, b, c))
     a.reconfigure(joint)
@@ -169,8 +169,8 @@ def test_successor_of_a_joint_leader_needs_both_majorities_and_finishes_once(vou
 
 
 @pytest.mark.parametrize("joint", [False, True])
-def test_leader_that_removes_itself_leads_until_that_commits(joint, vouching):
-    a, b, c = group = Group("ABC", vouching=vouching)
+def test_leader_that_removes_itself_leads_until_that_commits(joint, quiescence):
+    a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     c.disk.writes.held = True
     a.reconfigure(Configuration(members(b, c), outgoing=members(a, b, c) if joint else ()))
@@ -188,8 +188,8 @@ def test_leader_that_removes_itself_leads_until_that_commits(joint, vouching):
     assert group.leader.applied[index - 2].term == 1
 
 
-def test_removed_leader_with_the_only_copy_of_its_removal_stands_once_more(vouching):
-    a, b = group = Group("AB", vouching=vouching)
+def test_removed_leader_with_the_only_copy_of_its_removal_stands_once_more(quiescence):
+    a, b = group = Group("AB", quiescence=quiescence)
     group.elect(a)
     group.isolate(a)
     a.reconfigure(Configuration(members(b)))
@@ -224,8 +224,8 @@ def test_overwritten_configuration_is_forgotten_now_and_after_a_restart():
     assert b.configuration == original
 
 
-def test_learner_that_missed_its_promotion_votes_but_does_not_stand(vouching):
-    a, b, c = group = Group("AB", learners="C", vouching=vouching)
+def test_learner_that_missed_its_promotion_votes_but_does_not_stand(quiescence):
+    a, b, c = group = Group("AB", learners="C", quiescence=quiescence)
     group.elect(a)
     group.isolate(c)
     a.reconfigure(Configuration(members(a, b, c)))
@@ -249,8 +249,8 @@ def test_removing_a_silent_voter_commits_what_was_waiting_for_it():
     assert a.commit_index == index
 
 
-def test_removed_replica_counts_for_nothing_and_unseats_nobody(vouching):
-    a, b, c = group = Group("ABC", vouching=vouching)
+def test_removed_replica_counts_for_nothing_and_unseats_nobody(quiescence):
+    a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.isolate(c)
     a.reconfigure(Configuration(members(a, b)))

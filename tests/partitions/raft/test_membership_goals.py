@@ -19,8 +19,8 @@ def test_replica_that_knows_no_configuration_starts_and_waits():
     assert (b.role, b.raft.deadline_s, group.sent()) == ("follower", math.inf, [])
 
 
-def test_newcomer_learns_then_votes_jointly_then_replaces(vouching):
-    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+def test_newcomer_learns_then_votes_jointly_then_replaces(quiescence):
+    a, b, c, d = group = Group("ABC", joiners="D", quiescence=quiescence)
     group.elect(a)
     a.aim_for(MembershipGoal(members(a, b, d), version=1))
     group.run(1)
@@ -33,8 +33,8 @@ def test_newcomer_learns_then_votes_jointly_then_replaces(vouching):
     assert a.leading.goal is None
 
 
-def test_learner_is_promoted_only_once_it_has_caught_up(vouching):
-    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+def test_learner_is_promoted_only_once_it_has_caught_up(quiescence):
+    a, b, c, d = group = Group("ABC", joiners="D", quiescence=quiescence)
     group.elect(a)
     with group.intercept(AppendEntries, to=d, where=lambda sent: sent.message.entries):
         a.aim_for(MembershipGoal(members(a, b, c, d), version=1))
@@ -44,8 +44,8 @@ def test_learner_is_promoted_only_once_it_has_caught_up(vouching):
     assert a.configuration == Configuration(members(a, b, c, d), version=1)
 
 
-def test_newcomer_that_opens_late_is_still_brought_in(vouching):
-    a, b = group = Group("A", joiners="B", only="A", vouching=vouching)
+def test_newcomer_that_opens_late_is_still_brought_in(quiescence):
+    a, b = group = Group("A", joiners="B", only="A", quiescence=quiescence)
     group.elect(a)
     a.aim_for(MembershipGoal(members(a, b), version=1))
     group.run(5)
@@ -74,8 +74,8 @@ def test_newer_goal_drops_a_learner_that_never_came():
     assert a.configuration == Configuration(members(a, b, c), version=2)
 
 
-def test_joint_step_waits_until_its_new_half_could_commit(vouching):
-    a, b, _ = group = Group("ABC", vouching=vouching)
+def test_joint_step_waits_until_its_new_half_could_commit(quiescence):
+    a, b, _ = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.crash(b)
     group.run(2)
@@ -87,8 +87,8 @@ def test_joint_step_waits_until_its_new_half_could_commit(vouching):
     assert a.configuration == Configuration(members(a, b), version=1)
 
 
-def test_group_moves_to_wholly_new_replicas(vouching):
-    a, _, _, d, e, f = group = Group("ABC", joiners="DEF", vouching=vouching)
+def test_group_moves_to_wholly_new_replicas(quiescence):
+    a, _, _, d, e, f = group = Group("ABC", joiners="DEF", quiescence=quiescence)
     group.elect(a)
     a.propose(b"kept")
     a.aim_for(MembershipGoal(members(d, e, f), version=1))
@@ -97,8 +97,8 @@ def test_group_moves_to_wholly_new_replicas(vouching):
     assert [replica.applied[1].batches for replica in (d, e, f)] == [[b"kept"]] * 3
 
 
-def test_learner_that_the_goal_names_follows_and_never_votes(vouching):
-    a, b, c, d = group = Group("ABC", joiners="D", vouching=vouching)
+def test_learner_that_the_goal_names_follows_and_never_votes(quiescence):
+    a, b, c, d = group = Group("ABC", joiners="D", quiescence=quiescence)
     group.elect(a)
     a.aim_for(MembershipGoal(members(a, b), version=1, learners=members(c, d)))
     group.run(2)
@@ -106,7 +106,7 @@ def test_learner_that_the_goal_names_follows_and_never_votes(vouching):
 
 
 def test_voter_that_has_just_gone_silent_is_not_made_the_only_one():
-    a, b, _ = group = Group("ABC", vouching=True)
+    a, b, _ = group = Group("ABC", quiescence=True)
     group.elect(a)
     with group.intercept(to=b):
         a.aim_for(MembershipGoal(members(b), version=1))
@@ -129,10 +129,10 @@ def test_word_that_the_others_are_lost_lets_only_one_of_two_lead(voters, leads):
 
 def test_messages_that_wait_for_a_vote_to_be_saved_are_bounded():
     a, b = Group("AB", only="A")
-    state = a.raft.state
-    state.set_term_and_vote(5, None)
+    context = a.raft.context
+    context.set_term_and_vote(5, None)
     for index in range(10_000):
-        state.send(b.member, AppendAccepted(5, index))
-    state.vote_saved(5, None)
-    sent = [effect.message.match_index for effect in state.log.effects if isinstance(effect, Send)]
+        context.send(b.member, AppendAccepted(5, index))
+    context.vote_saved(5, None)
+    sent = [effect.message.match_index for effect in context.log.effects if isinstance(effect, Send)]
     assert len(sent) < 1000 and sent[-1] == 9999

@@ -14,16 +14,16 @@ def test_preferred_voter_of_a_new_group_leads_without_waiting():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_next_in_priority_succeeds_a_lost_leader(seed, vouching):
-    a, _, _, d, _ = group = Group("ABCDE", priorities="ADBEC", seed=seed, vouching=vouching)
+def test_next_in_priority_succeeds_a_lost_leader(seed, quiescence):
+    a, _, _, d, _ = group = Group("ABCDE", priorities="ADBEC", seed=seed, quiescence=quiescence)
     group.run(0.25)
     group.crash(a)
     group.run_until(lambda: group.leader, within_s=2)
     assert (group.leader, d.term) == (d, 2)
 
 
-def test_priority_never_wins_a_vote_for_an_old_log(vouching):
-    a, _, c = group = Group("ABC", only="AC", priorities="ABC", logs={"C": [1, 1]}, vouching=vouching)
+def test_priority_never_wins_a_vote_for_an_old_log(quiescence):
+    a, _, c = group = Group("ABC", only="AC", priorities="ABC", logs={"C": [1, 1]}, quiescence=quiescence)
     group.run(10)
     assert list(group.checks.leaders.values()) == [c, a]
     assert a.terms[:2] == [1, 1]
@@ -49,8 +49,8 @@ def b_leads_in_place_of_a(voters="ABC", **settings):
     return group
 
 
-def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(vouching):
-    a, b, _ = group = b_leads_in_place_of_a(vouching=vouching)
+def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(quiescence):
+    a, b, _ = group = b_leads_in_place_of_a(quiescence=quiescence)
     with group.intercept(AppendEntries, to=a):
         group.restart(a)
         assert not group.run(3, until=lambda: not b.leading.accepts_proposals)
@@ -60,14 +60,14 @@ def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(vouch
     assert (group.leader, a.term) == (a, 3)
 
 
-def test_preferred_learner_is_not_handed_leadership(vouching):
-    a, *_ = group = Group("ABC", learners="X", priorities="XABC", vouching=vouching)
+def test_preferred_learner_is_not_handed_leadership(quiescence):
+    a, *_ = group = Group("ABC", learners="X", priorities="XABC", quiescence=quiescence)
     group.run(10)
     assert (group.leader, a.term, group.sent(TimeoutNow)) == (a, 1, [])
 
 
-def test_change_of_priorities_moves_leadership_at_once(vouching):
-    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+def test_change_of_priorities_moves_leadership_at_once(quiescence):
+    a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     for replica in group:
         replica.do(replica.raft.set_priorities, (c.broker, b.broker, a.broker))
@@ -75,16 +75,16 @@ def test_change_of_priorities_moves_leadership_at_once(vouching):
     assert c.leading
 
 
-def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(vouching):
-    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(quiescence):
+    a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     a.do(a.raft.set_priorities, (c.broker, b.broker, a.broker))
     group.run(0.5)
     assert (group.leader, c.term) == (c, 2)
 
 
-def test_hand_backs_that_fail_are_tried_less_and_less_often(vouching):
-    a, b, _ = group = b_leads_in_place_of_a(vouching=vouching)
+def test_hand_backs_that_fail_are_tried_less_and_less_often(quiescence):
+    a, b, _ = group = b_leads_in_place_of_a(quiescence=quiescence)
     with group.intercept(TimeoutNow) as orders:
         group.restart(a)
         group.run(30)
@@ -93,7 +93,7 @@ def test_hand_backs_that_fail_are_tried_less_and_less_often(vouching):
 
 
 def test_preferred_voter_is_passed_over_until_it_can_reach_a_majority():
-    a, b, c, d, e = group = b_leads_in_place_of_a("ABCDE", vouching=True)
+    a, b, c, d, e = group = b_leads_in_place_of_a("ABCDE", quiescence=True)
     group.cut(a, c, d, e)
     group.restart(a)
     group.run(20)
@@ -103,7 +103,7 @@ def test_preferred_voter_is_passed_over_until_it_can_reach_a_majority():
 
 
 def test_target_that_has_just_lost_its_majority_does_not_stand():
-    a, b, c, d, e = group = Group("ABCDE", vouching=True)
+    a, b, c, d, e = group = Group("ABCDE", quiescence=True)
     group.elect(a)
     group.cut(b, c, d, e)
     a.transfer(b)
@@ -111,56 +111,56 @@ def test_target_that_has_just_lost_its_majority_does_not_stand():
     assert (b.term, a.leading.accepts_proposals) == (1, True)
 
 
-def retire(*replicas):
+def begin_shutdown(*replicas):
     for replica in replicas:
-        replica.do(replica.raft.retire)
+        replica.do(replica.raft.begin_shutdown)
 
 
-def test_retiring_leader_hands_over_at_once_and_never_leads_again(vouching):
-    a, _, c = group = Group("ABC", priorities="ACB", vouching=vouching)
+def test_retiring_leader_hands_over_at_once_and_never_leads_again(quiescence):
+    a, _, c = group = Group("ABC", priorities="ACB", quiescence=quiescence)
     group.run(0.25)
     index = a.propose()
-    retire(a)
+    begin_shutdown(a)
     group.settle()
     assert c.leading and a.commit_index >= index
     group.run(10)
     assert (group.leader, c.term, len(group.sent(TimeoutNow))) == (c, 2, 1)
 
 
-def test_retiring_leader_passes_over_a_retiring_successor(vouching):
-    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+def test_retiring_leader_passes_over_a_retiring_successor(quiescence):
+    a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
-    retire(b, a)
+    begin_shutdown(b, a)
     group.settle()
     assert (group.leader, c.term) == (c, 2)
 
 
-def test_retiring_leader_passes_over_a_successor_that_lags(vouching):
-    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+def test_retiring_leader_passes_over_a_successor_that_lags(quiescence):
+    a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     b.disk.writes.held = True
     a.propose()
     group.run(0.25)
-    retire(a)
+    begin_shutdown(a)
     group.settle()
     assert c.leading
 
 
 @pytest.mark.parametrize("voters", ["A", "ABC"])
-def test_retiring_leader_with_no_successor_keeps_serving(voters, vouching):
-    a, *others = group = Group(voters, priorities=voters, vouching=vouching)
+def test_retiring_leader_with_no_successor_keeps_serving(voters, quiescence):
+    a, *others = group = Group(voters, priorities=voters, quiescence=quiescence)
     group.run(0.25)
-    retire(*others, a)
+    begin_shutdown(*others, a)
     group.run(3)
     index = a.propose()
     group.settle()
     assert (a.term, a.commit_index) == (1, index)
 
 
-def test_retiring_follower_votes_but_does_not_stand(vouching):
-    a, b, c = group = Group("ABC", priorities="ABC", vouching=vouching)
+def test_retiring_follower_votes_but_does_not_stand(quiescence):
+    a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
-    retire(b)
+    begin_shutdown(b)
     group.crash(a)
     group.run(5)
     assert (group.leader, b.vote, group.sent(RequestVote, sender=b)) == (c, c.member, [])
@@ -169,5 +169,5 @@ def test_retiring_follower_votes_but_does_not_stand(vouching):
 def test_retiring_candidate_withdraws():
     a, *_ = Group("ABC", only="A", priorities="ABC")
     assert a.role == "pre-candidate"
-    retire(a)
+    begin_shutdown(a)
     assert a.role == "follower"

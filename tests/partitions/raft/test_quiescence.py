@@ -19,7 +19,7 @@ def assert_idle(group):
 
 def idle_group(voters="ABC", **options):
     """A leads, and the others follow it in priority."""
-    group = Group(voters, priorities=voters, vouching=True, **options)
+    group = Group(voters, priorities=voters, quiescence=True, **options)
     group.run(0.5)
     assert_idle(group)
     return group
@@ -85,9 +85,9 @@ def test_lost_leader_is_waited_for_from_when_it_was_last_heard():
     b.do(b.raft.peer_lost, a.broker, group.now_s - 0.5)
     assert 0.5 <= b.raft.deadline_s - group.now_s <= 1.5
     group.run(0.45)
-    assert b.loyal
+    assert b.has_live_leader
     group.run(0.1)
-    assert not b.loyal
+    assert not b.has_live_leader
 
 
 def test_loss_or_death_of_another_follower_does_not_disturb_a_follower():
@@ -152,7 +152,7 @@ def test_dead_leader_is_replaced_promptly_when_the_next_in_priority_has_an_old_l
 
 
 def test_dead_leader_is_replaced_in_one_term_among_equal_priorities():
-    a, *_ = group = Group("ABC", vouching=True)
+    a, *_ = group = Group("ABC", quiescence=True)
     group.elect(a)
     group.crash(a)
     group.report_dead(a)
@@ -230,15 +230,15 @@ def test_removed_follower_is_told_that_the_vouch_has_ended():
     a, b, c = group = idle_group()
     a.reconfigure(Configuration(members(a, b)))
     group.settle()
-    assert (c.leader, c.loyal) == (None, False)
+    assert (c.leader, c.has_live_leader) == (None, False)
 
 
 def test_reply_that_waits_for_the_disk_does_not_follow_the_end_of_its_vouch():
-    a, b, *others = group = Group("ABCDE", only="B", vouching=True)
+    a, b, *others = group = Group("ABCDE", only="B", quiescence=True)
     b.disk.votes.held = True
     for other in others:
         b.do(b.raft.peer_lost, other.broker, 0.0)
-    b.answer(a, Heartbeat(1, 0, 1, 0.0, vouch=True))
+    b.answer(a, Heartbeat(1, 0, 1, 0.0, quiesce=True))
     b.do(b.raft.peer_returned, others[0].broker)
     b.finish_vote()
     assert group.sent() == [Unquiesce(1)]

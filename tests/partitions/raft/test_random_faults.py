@@ -50,7 +50,7 @@ class Storm:
                 self.reads.append((reader.read(lease=random.random() < 0.5), committed_index))
             case 11:
                 self.disturb_a_message()
-            case 12 if other.broker in replica.raft.state.unreachable:
+            case 12 if other.broker in replica.raft.context.unreachable:
                 group.report_dead(other, to=[replica])
             case 13 | 14:
                 self.deliver_in_one_step(replica)
@@ -68,8 +68,8 @@ class Storm:
 
     def disturb_a_message(self):
         """Lose, delay or repeat one, as far as a host's promise of delivery allows."""
-        in_transit, vouching = self.group.network.in_transit, self.group.settings.vouching
-        if exposed := [sent for sent in in_transit if not vouching or type(sent.message) in BULK]:
+        in_transit, quiescence = self.group.network.in_transit, self.group.settings.quiescence
+        if exposed := [sent for sent in in_transit if not quiescence or type(sent.message) in BULK]:
             sent = self.random.choice(exposed)
             in_transit.remove(sent)
             in_transit.extend([sent] * self.random.randrange(3))
@@ -81,8 +81,8 @@ class Storm:
 
 @pytest.mark.parametrize("leases", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_group_stays_safe_and_recovers(seed, leases, vouching):
-    storm = Storm(seed, leases=leases, vouching=vouching)
+def test_group_stays_safe_and_recovers(seed, leases, quiescence):
+    storm = Storm(seed, leases=leases, quiescence=quiescence)
     group = storm.group
     for _ in range(500):
         storm.step()
@@ -94,5 +94,5 @@ def test_group_stays_safe_and_recovers(seed, leases, vouching):
     group.run(5)
     for replica in map(group.replica_of, group.leader.configuration.members):
         assert replica.applied_index >= index
-        assert not vouching or replica.raft.deadline_s == math.inf
+        assert not quiescence or replica.raft.deadline_s == math.inf
     assert all(read.applied_index >= floor for read, floor in storm.reads if read.outcome == "ready")

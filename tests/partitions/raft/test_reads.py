@@ -16,8 +16,8 @@ from .harness import Group
 
 
 @pytest.mark.parametrize("reader", ["leader", "follower"])
-def test_read_at_a_new_leader_waits_for_its_first_commit(reader, vouching):
-    a, b, _ = group = Group("ABC", logs=dict.fromkeys("ABC", (1, 1)), vouching=vouching)
+def test_read_at_a_new_leader_waits_for_its_first_commit(reader, quiescence):
+    a, b, _ = group = Group("ABC", logs=dict.fromkeys("ABC", (1, 1)), quiescence=quiescence)
     slow = group.intercept(AppendAccepted)
     group.elect(a)
     read = (a if reader == "leader" else b).read()
@@ -44,8 +44,8 @@ def test_read_at_a_restarted_lone_voter_waits_for_its_first_commit():
     assert (read.outcome, read.applied_index) == ("ready", index + 1)
 
 
-def test_deposed_leader_never_answers_and_fails_the_read_on_resigning(vouching):
-    a, b, _, x, y = group = Group("ABC", learners="XY", priorities="AB", vouching=vouching)
+def test_deposed_leader_never_answers_and_fails_the_read_on_resigning(quiescence):
+    a, b, _, x, y = group = Group("ABC", learners="XY", priorities="AB", quiescence=quiescence)
     group.elect(a)
     group.isolate(a, x, y)
     group.report_dead(a, to=group.replicas[1:3])
@@ -98,8 +98,8 @@ def test_one_round_confirms_every_read_before_it():
     assert [read.outcome for read in reads] == ["ready"] * 3
 
 
-def test_reads_that_arrive_together_share_one_round(vouching):
-    a, *_ = group = Group("ABC", vouching=vouching)
+def test_reads_that_arrive_together_share_one_round(quiescence):
+    a, *_ = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.forget_sent()
     a.do(lambda: [a.raft.read(a.new_read_id()) for _ in range(50)])
@@ -108,7 +108,7 @@ def test_reads_that_arrive_together_share_one_round(vouching):
 
 
 def test_read_is_not_put_off_by_a_heartbeat_to_one_follower():
-    a, _, c = group = Group("ABC", vouching=True)
+    a, _, c = group = Group("ABC", quiescence=True)
     group.elect(a)
     group.intercept(sender=c)
     a.do(lambda: (a.raft.read(a.new_read_id()), a.raft.peer_returned(c.broker)))
@@ -128,8 +128,8 @@ def test_leader_applies_what_has_committed_before_it_releases_a_read():
 
 
 @pytest.mark.parametrize("reader", ["C", "X"], ids=["voter", "learner"])
-def test_follower_read_waits_until_the_index_is_applied(reader, vouching):
-    a, *_ = group = Group("ABC", learners="X", vouching=vouching)
+def test_follower_read_waits_until_the_index_is_applied(reader, quiescence):
+    a, *_ = group = Group("ABC", learners="X", quiescence=quiescence)
     group.elect(a)
     [follower] = [replica for replica in group if replica.name == reader]
     slow = group.intercept(AppendEntries, to=follower)
@@ -143,8 +143,8 @@ def test_follower_read_waits_until_the_index_is_applied(reader, vouching):
     assert (read.outcome, read.applied_index) == ("ready", index)
 
 
-def test_follower_read_sees_a_commit_that_was_not_yet_announced(vouching):
-    a, b, _ = group = Group("ABC", vouching=vouching)
+def test_follower_read_sees_a_commit_that_was_not_yet_announced(quiescence):
+    a, b, _ = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     index = a.propose()
     group.settle()
@@ -154,8 +154,8 @@ def test_follower_read_sees_a_commit_that_was_not_yet_announced(vouching):
     assert (read.outcome, read.applied_index) == ("ready", index)
 
 
-def test_follower_of_a_deposed_leader_gets_no_read_index(vouching):
-    a, b, *_ = group = Group("ABCDE", vouching=vouching)
+def test_follower_of_a_deposed_leader_gets_no_read_index(quiescence):
+    a, b, *_ = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     group.isolate(a, b)
     read = b.read()
@@ -178,8 +178,8 @@ def test_late_index_does_not_answer_a_later_follower_read(restart):
     assert later.outcome == "waiting"
 
 
-def test_follower_read_fails_if_the_leader_does_not_answer(vouching):
-    a, b, _ = group = Group("ABC", vouching=vouching)
+def test_follower_read_fails_if_the_leader_does_not_answer(quiescence):
+    a, b, _ = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.intercept(ReadIndexRequest)
     read = b.read()
@@ -196,7 +196,7 @@ def test_follower_read_fails_when_the_term_changes():
 
 
 def test_read_fails_at_once_with_no_leader_to_ask():
-    a, b, _ = group = Group("ABC", vouching=True)
+    a, b, _ = group = Group("ABC", quiescence=True)
     assert b.read().outcome == "failed"
     group.elect(a)
     group.isolate(b)

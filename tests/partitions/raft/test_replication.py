@@ -6,7 +6,7 @@ from quorumlog.partitions.raft.writes import AppendToLog, TruncateLog
 from .harness import Group, entries
 
 
-def test_divergent_logs_converge_and_are_cut_only_from_the_first_conflict(vouching):
+def test_divergent_logs_converge_and_are_cut_only_from_the_first_conflict(quiescence):
     logs = {
         "A": [1, 1, 3, 3, 5],
         "B": [1, 1, 3, 3],
@@ -16,7 +16,7 @@ def test_divergent_logs_converge_and_are_cut_only_from_the_first_conflict(vouchi
         "F": [1, 1, 3, 4, 4, 4, 4],
         "G": [1, 2, 2, 2, 2, 2, 2, 2],
     }
-    a, *_ = group = Group("ABCDEFG", logs=logs, terms=dict.fromkeys(logs, 6), vouching=vouching)
+    a, *_ = group = Group("ABCDEFG", logs=logs, terms=dict.fromkeys(logs, 6), quiescence=quiescence)
     group.elect(a)
     assert [replica.terms for replica in group] == [[1, 1, 3, 3, 5, 7]] * 7
     cuts = {replica.name: [cut.index for cut in replica.emitted(TruncateLog)] for replica in group}
@@ -76,8 +76,8 @@ def test_acknowledgement_from_an_earlier_leadership_earns_no_credit():
     assert (a.appender(b).match_index, a.commit_index) == (0, 1)
 
 
-def test_silent_follower_is_paused_at_the_window_and_restarted_by_heartbeats(vouching):
-    a, b, c = group = Group("ABC", max_in_flight_bytes=3000, vouching=vouching)
+def test_silent_follower_is_paused_at_the_window_and_restarted_by_heartbeats(quiescence):
+    a, b, c = group = Group("ABC", max_in_flight_bytes=3000, quiescence=quiescence)
     group.elect(a)
     with group.intercept(AppendEntries, to=c) as lost:
         for _ in range(10):
@@ -92,8 +92,8 @@ def test_silent_follower_is_paused_at_the_window_and_restarted_by_heartbeats(vou
     assert c.applied == a.applied
 
 
-def test_lost_acknowledgement_is_asked_for_again(vouching):
-    a, _ = group = Group("AB", vouching=vouching)
+def test_lost_acknowledgement_is_asked_for_again(quiescence):
+    a, _ = group = Group("AB", quiescence=quiescence)
     group.elect(a)
     with group.intercept(AppendAccepted):
         index = a.propose()

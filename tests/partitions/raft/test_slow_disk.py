@@ -173,7 +173,7 @@ def test_own_vote_of_an_earlier_term_does_not_count_in_the_next():
 
 
 def test_entries_stay_in_memory_until_the_leader_has_written_them():
-    a, _, _, x = group = Group("ABC", learners="X", recent_cache_bytes=0, max_cache_bytes=0, vouching=True)
+    a, _, _, x = group = Group("ABC", learners="X", recent_cache_bytes=0, max_cache_bytes=0, quiescence=True)
     group.elect(a)
     group.isolate(x)
     a.disk.writes.held = True
@@ -186,7 +186,7 @@ def test_entries_stay_in_memory_until_the_leader_has_written_them():
 
 @pytest.mark.parametrize("compacted_meanwhile", [False, True])
 def test_entries_that_have_left_memory_are_read_back_for_a_follower(compacted_meanwhile):
-    a, _, c = group = Group("ABC", max_append_bytes=200, vouching=True)
+    a, _, c = group = Group("ABC", max_append_bytes=200, quiescence=True)
     group.elect(a)
     group.isolate(c)
     for _ in range(10):
@@ -222,8 +222,8 @@ def test_entries_read_back_for_a_place_that_the_follower_has_left_are_not_sent()
     assert group.sent(AppendEntries, to=c) == [AppendEntries(1, 3, 1, entries(4, [1, 1]), 5)]
 
 
-def test_leader_whose_only_majority_includes_a_hung_disk_makes_way_for_the_others(vouching):
-    a, b, c, d, e = group = Group("ABCDE", vouching=vouching)
+def test_leader_whose_only_majority_includes_a_hung_disk_makes_way_for_the_others(quiescence):
+    a, b, c, d, e = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     group.cut(a, b, c)
     e.disk.writes.held = e.disk.votes.held = True
@@ -232,16 +232,16 @@ def test_leader_whose_only_majority_includes_a_hung_disk_makes_way_for_the_other
     group.run_until(lambda: all(replica.raft.log.commit_index >= index for replica in (b, c, d)))
 
 
-def test_leader_stays_when_hung_disks_leave_nobody_a_majority(vouching):
-    a, b, c = group = Group("ABC", vouching=vouching)
+def test_leader_stays_when_hung_disks_leave_nobody_a_majority(quiescence):
+    a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     b.disk.writes.held = c.disk.writes.held = True
     a.propose()
     assert not group.run(20, until=lambda: not a.leading)
 
 
-def test_follower_counts_again_once_its_disk_has_come_back(vouching):
-    a, b, c, _, e = group = Group("ABCDE", vouching=vouching)
+def test_follower_counts_again_once_its_disk_has_come_back(quiescence):
+    a, b, c, _, e = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     e.disk.writes.held = True
     a.propose()
@@ -268,24 +268,24 @@ def resigned_over_a_hung_read(**settings):
 
 
 @pytest.mark.parametrize("leases", [False, True])
-def test_leader_that_resigned_over_a_hung_read_stays_out_until_the_read_finishes(vouching, leases):
-    a, b, *_ = group = resigned_over_a_hung_read(vouching=vouching, leases=leases)
+def test_leader_that_resigned_over_a_hung_read_stays_out_until_the_read_finishes(quiescence, leases):
+    a, b, *_ = group = resigned_over_a_hung_read(quiescence=quiescence, leases=leases)
     assert not group.run(20, until=lambda: a.leading)
     assert b.leading
     a.disk.loads.held = False
     group.run_until(lambda: a.leading)
 
 
-def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(vouching):
-    a, b, _, d, _ = group = resigned_over_a_hung_read(vouching=vouching)
+def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(quiescence):
+    a, b, _, d, _ = group = resigned_over_a_hung_read(quiescence=quiescence)
     group.crash(b)
     a.disk.loads.clear()  # these never finish, and later ones do
     a.disk.loads.held = False
     group.run_until(lambda: a.leading and d.applied == a.applied)
 
 
-def test_read_for_another_follower_does_not_pass_for_the_one_that_hangs(vouching):
-    a, *_ = group = resigned_over_a_hung_read(vouching=vouching)
+def test_read_for_another_follower_does_not_pass_for_the_one_that_hangs(quiescence):
+    a, *_ = group = resigned_over_a_hung_read(quiescence=quiescence)
     a.disk.loads.popleft()()
     assert len(a.disk.loads) == 1
     assert not group.run(20, until=lambda: a.leading)
@@ -319,22 +319,22 @@ def commit_through_slow_reads(group, follower, read_s):
 
 
 @pytest.mark.parametrize("read_s", [6, 9, 30])
-def test_only_replica_that_can_lead_gets_through_reads_that_are_all_slow(vouching, read_s):
-    _, b, c = group = with_c_waiting_for_a_read(vouching=vouching)
+def test_only_replica_that_can_lead_gets_through_reads_that_are_all_slow(quiescence, read_s):
+    _, b, c = group = with_c_waiting_for_a_read(quiescence=quiescence)
     group.crash(b)
     commit_through_slow_reads(group, c, read_s)
 
 
 @pytest.mark.parametrize("read_s", [6, 9])
-def test_two_replicas_whose_reads_are_slow_do_not_resign_in_turn_for_ever(vouching, read_s):
-    _, b, _, d, _ = group = resigned_over_a_hung_read(vouching=vouching)
+def test_two_replicas_whose_reads_are_slow_do_not_resign_in_turn_for_ever(quiescence, read_s):
+    _, b, _, d, _ = group = resigned_over_a_hung_read(quiescence=quiescence)
     b.disk.loads.held = True
     group.run_until(lambda: b.leading)
     commit_through_slow_reads(group, d, read_s)
 
 
-def test_patience_for_reads_is_back_to_normal_after_a_quick_one(vouching):
-    a, b, _ = group = with_c_waiting_for_a_read(vouching=vouching)
+def test_patience_for_reads_is_back_to_normal_after_a_quick_one(quiescence):
+    a, b, _ = group = with_c_waiting_for_a_read(quiescence=quiescence)
     group.crash(b)
     group.run_until(lambda: not a.leading)
     a.disk.loads.popleft()()
@@ -345,8 +345,8 @@ def test_patience_for_reads_is_back_to_normal_after_a_quick_one(vouching):
     group.run_until(lambda: not a.leading, within_s=6)
 
 
-def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_hung_read(vouching):
-    a, b, c = group = with_c_waiting_for_a_read(vouching=vouching)
+def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_hung_read(quiescence):
+    a, b, c = group = with_c_waiting_for_a_read(quiescence=quiescence)
     group.run(6)
     group.crash(c)
     group.cut(a, b)
@@ -356,8 +356,8 @@ def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_h
     group.run_until(lambda: a.leading, within_s=3)
 
 
-def with_c_waiting_for_a_snapshot(vouching):
-    a, _, c = group = Group("ABC", vouching=vouching)
+def with_c_waiting_for_a_snapshot(quiescence):
+    a, _, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.crash(c)
     a.propose()
@@ -369,9 +369,9 @@ def with_c_waiting_for_a_snapshot(vouching):
     return group
 
 
-def test_snapshot_is_asked_for_again_only_once_its_read_has_ended(vouching):
+def test_snapshot_is_asked_for_again_only_once_its_read_has_ended(quiescence):
     """Each read that waits holds a part of the broker's memory budget."""
-    a, _, c = group = with_c_waiting_for_a_snapshot(vouching)
+    a, _, c = group = with_c_waiting_for_a_snapshot(quiescence)
     group.run(10)
     assert len(a.emitted(LoadSnapshot)) == 1
     a.disk.loads.clear()
@@ -380,8 +380,8 @@ def test_snapshot_is_asked_for_again_only_once_its_read_has_ended(vouching):
     group.run_until(lambda: c.applied == a.applied, within_s=1)
 
 
-def test_leader_resigns_over_a_hung_read_of_a_snapshot_and_returns_when_it_ends(vouching):
-    a, b, c = group = with_c_waiting_for_a_snapshot(vouching)
+def test_leader_resigns_over_a_hung_read_of_a_snapshot_and_returns_when_it_ends(quiescence):
+    a, b, c = group = with_c_waiting_for_a_snapshot(quiescence)
     group.crash(b)
     group.run_until(lambda: not a.leading, within_s=6)
     a.disk.loads.held = False

@@ -33,8 +33,8 @@ def whole_snapshot(group, terms, leader_term):
 
 
 @pytest.mark.parametrize("compact_to", [5, 7])
-def test_follower_behind_the_log_start_gets_a_snapshot_in_an_idle_group(compact_to, vouching):
-    a, _, c = group = c_left_behind(compact_to, vouching=vouching)
+def test_follower_behind_the_log_start_gets_a_snapshot_in_an_idle_group(compact_to, quiescence):
+    a, _, c = group = c_left_behind(compact_to, quiescence=quiescence)
     group.heal()
     group.run(0.5)
     assert [restore.snapshot.index for restore in c.emitted(RestoreSnapshot)] == [compact_to]
@@ -101,8 +101,8 @@ def test_damaged_transfer_is_not_installed_and_starts_again():
     assert c.applied == a.applied
 
 
-def test_next_leader_finishes_what_an_interrupted_transfer_began(vouching):
-    a, b, c = group = c_left_behind(snapshot_chunk_bytes=100, vouching=vouching)
+def test_next_leader_finishes_what_an_interrupted_transfer_began(quiescence):
+    a, b, c = group = c_left_behind(snapshot_chunk_bytes=100, quiescence=quiescence)
     group.heal()
     group.run_until(lambda: len(group.sent(SnapshotProgress)) == 2)
     group.crash(a)
@@ -111,10 +111,10 @@ def test_next_leader_finishes_what_an_interrupted_transfer_began(vouching):
     assert (c.applied, c.applied_index) == (b.applied, 8)
 
 
-def test_crash_at_any_step_of_installing_leaves_the_old_state_or_the_new(vouching):
+def test_crash_at_any_step_of_installing_leaves_the_old_state_or_the_new(quiescence):
     outcomes = set()
     for steps in range(25):
-        a, _, c = group = c_left_behind(snapshot_chunk_bytes=100, vouching=vouching)
+        a, _, c = group = c_left_behind(snapshot_chunk_bytes=100, quiescence=quiescence)
         group.heal()
         group.run_until(lambda group=group: group.sent(InstallSnapshot))
         group.settle(until=iter([False] * steps + [True]).__next__)

@@ -9,7 +9,7 @@ from .harness import Group
 
 def bereaved(voters):
     """A led and has died. Nobody has been told that it is dead."""
-    group = Group(voters, priorities=voters, vouching=True)
+    group = Group(voters, priorities=voters, quiescence=True)
     group.run(0.5)
     group.crash(group.leader)
     return group

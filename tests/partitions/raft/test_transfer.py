@@ -10,8 +10,8 @@ from .harness import Group, members
 
 
 @pytest.mark.parametrize("target", ["current", "behind", "needs a snapshot"])
-def test_target_is_brought_level_and_then_stands_without_a_pre_vote(target, vouching):
-    a, b, c = group = Group("ABC", vouching=vouching)
+def test_target_is_brought_level_and_then_stands_without_a_pre_vote(target, quiescence):
+    a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     if target != "current":
         group.isolate(c)
@@ -26,11 +26,11 @@ def test_target_is_brought_level_and_then_stands_without_a_pre_vote(target, vouc
     assert not a.leading.accepts_proposals
     group.run_until(lambda: order.caught, within_s=0.5)
     assert (c.disk.log.last_index, bool(c.emitted(RestoreSnapshot))) == (index, target == "needs a snapshot")
-    assert b.loyal and not a.leading.accepts_proposals
+    assert b.has_live_leader and not a.leading.accepts_proposals
     order.release()
     group.settle()
     assert (group.leader, c.term, a.vote, b.vote) == (c, 2, c.member, c.member)
-    assert set(group.sent(RequestVote, sender=c)) == {RequestVote(2, index, 1, invited=True)}
+    assert set(group.sent(RequestVote, sender=c)) == {RequestVote(2, index, 1, transfer=True)}
 
 
 def test_order_waits_until_every_proposal_has_committed():
@@ -49,11 +49,11 @@ def test_order_waits_until_every_proposal_has_committed():
 def test_invited_candidate_with_an_old_log_is_refused():
     a, b, c = group = Group("ABC")
     group.elect(a)
-    assert b.answer(c, RequestVote(2, 1, 0, invited=True)) == [VoteReply(2, granted=False)]
+    assert b.answer(c, RequestVote(2, 1, 0, transfer=True)) == [VoteReply(2, granted=False)]
 
 
-def test_transfer_is_abandoned_one_timeout_after_the_first_request(vouching):
-    a, _, c = group = Group("ABC", vouching=vouching)
+def test_transfer_is_abandoned_one_timeout_after_the_first_request(quiescence):
+    a, _, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.isolate(c)
     for _ in range(9):
@@ -67,7 +67,7 @@ def test_transfer_is_abandoned_one_timeout_after_the_first_request(vouching):
 
 
 def test_transfer_is_abandoned_as_soon_as_the_target_is_lost():
-    a, _, c = group = Group("ABC", vouching=True)
+    a, _, c = group = Group("ABC", quiescence=True)
     group.elect(a)
     a.transfer(c)
     group.crash(c)

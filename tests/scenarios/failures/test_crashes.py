@@ -60,7 +60,7 @@ async def test_terms_never_fall_and_new_writes_stay_when_two_restart_before_the_
             await writer.write()
             await cluster.start()
         last_leader = await writer.settled()
-        terms = {n: replica.raft.state.term for n, replica in cluster.replicas(writer.partition).items()}
+        terms = {n: replica.raft.context.term for n, replica in cluster.replicas(writer.partition).items()}
         assert min(terms.values()) > 3
         for machine in cluster.machines:
             machine.kill()
@@ -71,7 +71,7 @@ async def test_terms_never_fall_and_new_writes_stay_when_two_restart_before_the_
         with cluster.isolating(last_leader):  # so that the term is its own memory's
             cluster[last_leader].start()
             returned = await cluster.until(lambda: cluster.replicas(writer.partition).get(last_leader))
-            assert returned.raft.state.term == terms[last_leader]
+            assert returned.raft.context.term == terms[last_leader]
         await writer.settled()
         await writer.write()
     won_terms = [term for _, term in elections]

@@ -58,7 +58,7 @@ class Suspects:
         make_plain()
 
     def _knows(self, peer, replica, is_copy):
-        key, state = (replica.id, replica.me), replica.raft.state
+        key, state = (replica.id, replica.me), replica.raft.context
         acknowledged = self._acknowledged[key].get(peer.process, (0, 0))
         if acknowledged > (state.term, state.log.last_index) and replica.id in peer.node.mesh.replicas:
             return True

@@ -40,7 +40,7 @@ class ReplicaWatch:
         group[self._me] = self
         self.check_state()
         self._note_logged(log.cached)
-        promises.check_remembered(raft.state)
+        promises.check_remembered(raft.context)
         self._check_elections()
 
     @property
@@ -90,7 +90,7 @@ class ReplicaWatch:
             self._count("leader removed itself")
         self._role = raft.leading
         if raft.leading:
-            self._ledger.note_leader(self._me, raft.state.term, raft.log)
+            self._ledger.note_leader(self._me, raft.context.term, raft.log)
             self._count("election")
             if self._ledger.partition == GROUPS and any(it.shares for it in self._ledger.machine.histories.values()):
                 self._count("new coordinator for members")
@@ -125,7 +125,7 @@ class ReplicaWatch:
     def _note_committed(self, entries):
         for entry in entries:
             self._applied_index = entry.index
-            if self._ledger.note_committed(self._me, entry, self._raft.state.term):
+            if self._ledger.note_committed(self._me, entry, self._raft.context.term):
                 newest = self._configurations[max(self._configurations)]
                 check_on_majority_of_disks(self._cluster, self._ledger, entry, newest)
                 self._check_elections()
@@ -143,4 +143,4 @@ class ReplicaWatch:
         return name + _SUFFIXES.get(self._ledger.partition, "")
 
     def _count(self, name):
-        self._cluster.trace.count(name, self._me.broker, self._ledger.partition, self._raft.state.term)
+        self._cluster.trace.count(name, self._me.broker, self._ledger.partition, self._raft.context.term)

@@ -25,7 +25,7 @@ class Group:
     """Founders start from a snapshot at index 1, so `logs` gives the terms of each one's entries from index 2.
 
     `joiners` start with nothing. If `only` is given, the other replicas stay down and the test speaks for them.
-    With `vouching`, replicas are told of cuts and crashes; without, their messages just vanish.
+    With `quiescence`, replicas are told of cuts and crashes; without, their messages just vanish.
     """
 
     def __init__(
@@ -40,10 +40,10 @@ class Group:
         priorities="",
         only=None,
         seed=0,
-        vouching=False,
+        quiescence=False,
         **settings,
     ):
-        self.settings = RaftSettings(vouching=vouching, **settings)
+        self.settings = RaftSettings(quiescence=quiescence, **settings)
         self.priorities = tuple(map(ord, priorities))
         self.seed = seed
         self.now_s = 0.0
@@ -171,10 +171,10 @@ class Group:
         in_transit = self.network.in_transit
         for envelope in [e for e in in_transit if {e.sender, e.to} == {replica, peer}]:
             in_transit.remove(envelope)
-        if self.settings.vouching:
+        if self.settings.quiescence:
             replica.do(replica.raft.peer_lost, peer.broker, self.now_s)
 
     def _tell_returned(self, one, other):
-        if self.settings.vouching:
+        if self.settings.quiescence:
             one.do(one.raft.peer_returned, other.broker)
             other.do(other.raft.peer_returned, one.broker)

@@ -47,8 +47,8 @@ class Replica:
     def __repr__(self):
         return self.name
 
-    term = property(lambda self: self.raft.state.term)
-    vote = property(lambda self: self.raft.state.vote)
+    term = property(lambda self: self.raft.context.term)
+    vote = property(lambda self: self.raft.context.vote)
     leading = property(lambda self: self.raft.leading if self.up else None)
     leader = property(lambda self: self.group.replica_of(self.raft.role.leader))
     commit_index = property(lambda self: self.raft.log.commit_index)
@@ -65,8 +65,8 @@ class Replica:
         return type(role).__name__.removesuffix("Role").lower()
 
     @property
-    def loyal(self):
-        return self.do(lambda: self.raft.role.loyal)
+    def has_live_leader(self):
+        return self.do(lambda: self.raft.role.has_live_leader)
 
     def emitted(self, kind):
         """Its effects of a kind, or its changes to the log of a kind."""
