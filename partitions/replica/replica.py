@@ -36,7 +36,6 @@ from quorumlog.partitions.storage.errors import LostState
 from quorumlog.partitions.storage.journal import Journal
 from quorumlog.partitions.storage.metastore import ReplicaRow
 from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
-from quorumlog.runtime.budget import LogShare
 from quorumlog.runtime.clock import Timer
 from quorumlog.runtime.fair_queue import QueueSlot
 from quorumlog.runtime.meters import CommitMeter
@@ -45,6 +44,7 @@ from quorumlog.runtime.wakeup import Wakeup
 from .applier import Applier, M
 from .host import Host
 from .loader import Loader
+from .log_share import LogShare
 from .proposals import Proposals, no_leader
 from .reader import JournalReader
 from .state_machine import Proposal

@@ -16,10 +16,10 @@ import sniffio
 from anyio.abc import TaskGroup
 
 from quorumlog.client.routing.scheduler import CLOSED, FORKED, Callback, Done, Start, nothing
+from quorumlog.runtime.threads import Mailbox, new_mailbox, start_thread
 
 from . import exiting
 from .core import Core
-from .threads import Mailbox, new_mailbox, start_thread
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import anyio
 
-from quorumlog.client.threads import in_thread
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.limits import KIB
+from quorumlog.runtime.threads import in_thread
 
 from .connection import TimeoutScope
 

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from quorumlog.runtime.threads import loop_entry
+
 T = TypeVar("T")
 
 Callback = Callable[[], None]
@@ -32,13 +34,6 @@ _LONGEST_PAUSE_S = 0.1
 
 def nothing() -> None:
     pass
-
-
-def loop_entry() -> Callable[..., object]:
-    """The one way into the running event loop that is safe from anywhere; anyio's own would wait for the loop."""
-    loop: Any = anyio.lowlevel.current_token().native_token
-    enter: Callable[..., object] = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-    return enter
 
 
 class Backoff:

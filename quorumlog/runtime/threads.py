@@ -19,9 +19,8 @@ from typing import Any, Protocol, TypeVar
 import anyio
 import outcome
 
-from quorumlog.client.routing.scheduler import Callback, loop_entry
-
 T = TypeVar("T")
+_Callback = Callable[[], None]
 
 
 class Mailbox(Protocol):
@@ -41,10 +40,10 @@ class _Gevent:
     def in_hub(self) -> bool:
         return self._gevent.getcurrent() is self._gevent.get_hub()
 
-    def listen(self, descriptor: int, callback: Callback) -> Callback:
+    def listen(self, descriptor: int, callback: _Callback) -> _Callback:
         watcher = self._gevent.get_hub().loop.io(descriptor, 1)
         watcher.start(callback)
-        stop: Callback = watcher.close
+        stop: _Callback = watcher.close
         return stop
 
     def end_hub(self) -> None:
@@ -63,7 +62,7 @@ class _Eventlet:
     def in_hub(self) -> bool:
         return self._eventlet.getcurrent() is self._hub().greenlet
 
-    def listen(self, descriptor: int, callback: Callback) -> Callback:
+    def listen(self, descriptor: int, callback: _Callback) -> _Callback:
         hub = self._hub()
         return partial(hub.remove, hub.add(hub.READ, descriptor, lambda _: callback(), lambda _: None, lambda: None))
 
@@ -84,7 +83,7 @@ def _green() -> _Gevent | _Eventlet | None:
     return None
 
 
-def start_thread(target: Callback, name: str) -> threading.Thread | None:
+def start_thread(target: _Callback, name: str) -> threading.Thread | None:
     """Start a daemon thread, and give it unless `threading` is patched. Python 3.12 raises RuntimeError at exit."""
     if green := _green():
         green.original("_thread", "start_new_thread")(_run_beside, (green, target))
@@ -94,11 +93,18 @@ def start_thread(target: Callback, name: str) -> threading.Thread | None:
     return thread
 
 
-def _run_beside(green: _Gevent | _Eventlet, target: Callback) -> None:
+def _run_beside(green: _Gevent | _Eventlet, target: _Callback) -> None:
     try:
         target()
     finally:
         green.end_hub()  # patched sockets have made one for this thread, and it holds file descriptors
+
+
+def loop_entry() -> Callable[..., object]:
+    """The one way into the running event loop that is safe from anywhere; anyio's own would wait for the loop."""
+    loop: Any = anyio.lowlevel.current_token().native_token
+    enter: Callable[..., object] = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+    return enter
 
 
 async def in_thread(call: Callable[[], T]) -> T:
@@ -137,11 +143,11 @@ class _HubCallbacks:
         self._receiver, self._sender = socket.socketpair()
         self._receiver.setblocking(False)
         self._sender.setblocking(False)
-        self._due: deque[Callback] = deque()
+        self._due: deque[_Callback] = deque()
         self._waiting = 0
-        self._stop_listening: Callback | None = None
+        self._stop_listening: _Callback | None = None
 
-    def post(self, callback: Callback) -> None:
+    def post(self, callback: _Callback) -> None:
         self._due.append(callback)
         with suppress(BlockingIOError):  # the hub has wake-ups enough
             self._sender.send(b"\0")
