@@ -89,8 +89,8 @@ def serve_gateway(settings: GatewaySettings) -> None:
         _http_socket(settings) as http_socket,
     ):
         logger.info("the gateway listens on %s", settings.listen)
-        surroundings, clock = as_client(settings, credentials), Clock()
-        gateway = StandaloneGateway(settings.server, network.accept, surroundings, clock, Limits(settings), credentials)
+        dependencies, clock = as_client(settings, credentials), Clock()
+        gateway = StandaloneGateway(settings.server, network.accept, dependencies, clock, Limits(settings), credentials)
         monitor = Monitor(gateway.objection, gateway.samples)
         with kafka_listener(settings, gateway, clock, credentials) as kafka:
             _run(gateway, monitor, kafka, _http_listener(http_socket, settings, settings.server, monitor, credentials))
@@ -126,7 +126,7 @@ def _http_listener(
         timeout_s=timeout_s,
         any_host=settings.insecure or "http" in settings.beyond_loopback(),
         credentials=credentials,
-        surroundings=as_client(settings, credentials),
+        dependencies=as_client(settings, credentials),
         known_open=isinstance(settings, Settings) and not settings.token_file,
         budget_bytes=settings.memory_budget_mib * MIB,
     )

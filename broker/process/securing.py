@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from quorumlog.client.surroundings import REAL_SURROUNDINGS, Surroundings
+from quorumlog.client.dependencies import REAL_DEPENDENCIES, ClientDependencies
 from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.settings import GatewaySettings, ListenerSettings
 from quorumlog.net.connection import ByteStream
@@ -37,12 +37,12 @@ def following(settings: ListenerSettings) -> Iterator[Credentials]:
         stopping.set()
 
 
-def as_client(settings: ListenerSettings, credentials: Credentials) -> Surroundings:
+def as_client(settings: ListenerSettings, credentials: Credentials) -> ClientDependencies:
     """For what passes tokens on: a gateway, and HTTP. It shows no certificate and no proof, and so has no rights."""
     exposed = isinstance(settings, GatewaySettings) and bool(settings.beyond_loopback()) and not settings.insecure
     connect = partial(_connect, credentials, settings.local_address)
-    surroundings = replace(REAL_SURROUNDINGS, connect=connect, hello=ClientHello(exposed=exposed))
-    return replace(surroundings, connect_with_token=None) if credentials.trust or settings.insecure else surroundings
+    dependencies = replace(REAL_DEPENDENCIES, connect=connect, hello=ClientHello(exposed=exposed))
+    return replace(dependencies, connect_with_token=None) if credentials.trust or settings.insecure else dependencies
 
 
 async def _connect(credentials: Credentials, own: Address, address: Address) -> ByteStream:

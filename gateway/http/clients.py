@@ -7,8 +7,9 @@ from contextvars import ContextVar
 import trio
 
 from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.internal import embedded_client, pool_of
 from quorumlog.client.routing.pool import ConnectionPool
-from quorumlog.client.surroundings import Surroundings
 from quorumlog.gateway.routing.token_clients import TokenClients
 from quorumlog.protocol.errors import Forbidden
 
@@ -31,11 +32,11 @@ class Clients:
     """`known_open` says that the cluster has no tokens, which a gateway must ask the brokers to know."""
 
     def __init__(
-        self, tasks: trio.Nursery, servers: str, timeout_s: float, surroundings: Surroundings, *, known_open: bool
+        self, tasks: trio.Nursery, servers: str, timeout_s: float, dependencies: ClientDependencies, *, known_open: bool
     ) -> None:
         self._servers = servers
         self._timeout_s = timeout_s
-        self._surroundings = surroundings
+        self._dependencies = dependencies
         self._known_open = known_open
         self._token_clients = TokenClients(tasks, self._open)
 
@@ -57,8 +58,8 @@ class Clients:
 
     @asynccontextmanager
     async def _open(self, token: str | None) -> AsyncIterator[tuple[AsyncClient, ConnectionPool]]:
-        async with AsyncClient._create(self._servers, self._timeout_s, self._surroundings.bearing(token)) as client:
-            yield client, client._core.router.pool
+        async with embedded_client(self._servers, self._timeout_s, self._dependencies.with_token(token)) as client:
+            yield client, pool_of(client)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quorumlog.client.readers import AsyncReader
-from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.checkpoint import Checkpoint, checkpoint_after
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.json_records import json_record
 from quorumlog.protocol.records import Record
@@ -77,4 +77,4 @@ def _error_event(cause: Exception) -> bytes:
 
 
 def _event(record: Record) -> bytes:
-    return b"id: %b\ndata: %b\n\n" % (str(Checkpoint._after(record)).encode(), msgspec.json.encode(json_record(record)))
+    return b"id: %b\ndata: %b\n\n" % (str(checkpoint_after(record)).encode(), msgspec.json.encode(json_record(record)))

@@ -6,7 +6,8 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from quorumlog.client.groups.admin import GroupProgress, group_positions
+from quorumlog.client.groups.admin import GroupProgress
+from quorumlog.client.internal import group_progress
 from quorumlog.protocol.cluster import Group, GroupStatus
 from quorumlog.protocol.limits import MAX_GROUP_CHARACTERS
 
@@ -42,8 +43,7 @@ async def describe_group(service: HttpService, at: InGroup) -> GroupStatus:
 
 async def show_positions(service: HttpService, at: InGroup) -> GroupProgress:
     """Show a group's members and positions, even while its partitions have no leader."""
-    core = service.client._core
-    return await group_positions(core.router, at.group, core.scheduler.new_deadline())
+    return await group_progress(service.client, at.group)
 
 
 async def reset_group(service: HttpService, at: InGroup, body: ResetBody) -> Response:

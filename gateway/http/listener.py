@@ -8,7 +8,7 @@ from typing import Self
 
 import trio
 
-from quorumlog.client.surroundings import REAL_SURROUNDINGS, Surroundings
+from quorumlog.client.dependencies import REAL_DEPENDENCIES, ClientDependencies
 from quorumlog.config.credentials import Credentials
 from quorumlog.gateway.monitoring.monitor import Monitor
 from quorumlog.net.accepting import next_connection
@@ -40,7 +40,7 @@ class HttpListener:
         timeout_s: float,
         any_host: bool,
         credentials: Credentials | None = None,
-        surroundings: Surroundings = REAL_SURROUNDINGS,
+        dependencies: ClientDependencies = REAL_DEPENDENCIES,
         known_open: bool = False,
         budget_bytes: int = DEFAULT_BUDGET_BYTES,
     ) -> None:
@@ -50,7 +50,7 @@ class HttpListener:
         self._timeout_s = timeout_s
         self._any_host = any_host
         self._credentials = credentials or Credentials()
-        self._surroundings = surroundings
+        self._dependencies = dependencies
         self._known_open = known_open
         self._budget_bytes = budget_bytes
         self._stopping = threading.Event()
@@ -80,7 +80,7 @@ class HttpListener:
 
     async def _run(self) -> None:
         async with trio.open_nursery() as dialling:
-            clients = Clients(dialling, self._servers, self._timeout_s, self._surroundings, known_open=self._known_open)
+            clients = Clients(dialling, self._servers, self._timeout_s, self._dependencies, known_open=self._known_open)
             service = HttpService(memory := HttpMemory(self._budget_bytes))
             gate = Gate(make_app(service, self._monitor), clients, memory, any_host=self._any_host)
             connections = Connections(gate, self._credentials, memory)

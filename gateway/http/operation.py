@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.limits import MAX_TOPIC_CHARACTERS
 from quorumlog.protocol.replies import Routes
 from quorumlog.protocol.requests import Locate
@@ -63,7 +64,7 @@ class HttpService:
 
     async def locate(self, request: Locate) -> Routes:
         """Unlike a list of the topics, this needs no quorum of the catalog."""
-        routes = await self.client._request(request)
+        routes = await send_request(self.client, request)
         assert isinstance(routes, Routes)
         return routes
 

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from quorumlog.client.internal import open_reader, send_request
 from quorumlog.client.readers import AsyncReader
 from quorumlog.client.reading.selection import check_topic, select, suits_new_topic
 from quorumlog.client.routing.routes import Route
-from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.checkpoint import Checkpoint, checkpoint_after
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.json_records import Base64, JsonRecord, bytes_of, json_record
 from quorumlog.protocol.limits import MIB
@@ -91,10 +92,8 @@ async def _read(service: HttpService, query: Reading, named_partition: int | Non
     start: Place = "earliest" if place == "earliest" else checkpoint  # which follows a trim that comes in between
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
-        core, selection = service.client._core, select(query.topic, partition, start, key, limit=limit, follow=follow)
-        prefetch = core.prefetch(replace(selection, create=False))
-        prefetch.turns = PoolTurns(service.memory.answers)
-        return AsyncReader(core.scheduler, prefetch)
+        selection = select(query.topic, partition, start, key, limit=limit, follow=follow)
+        return open_reader(service.client, replace(selection, create=False), PoolTurns(service.memory.answers))
 
     if streams:
         # These places move, so a client that reconnects before its first record would miss some.
@@ -135,7 +134,7 @@ def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
 async def _checkpoint_at(service: HttpService, route: Route, partition: int, place: Place) -> Checkpoint:
     """A reader does not say where it began, and a page without records must."""
     selection = select(route.topic.name, partition, place)
-    span = await service.client._request(selection.positions_request(route.partition_id(partition)))
+    span = await send_request(service.client, selection.positions_request(route.partition_id(partition)))
     assert isinstance(span, Span)
     return selection.checkpoint(route, {partition: span})
 
@@ -162,7 +161,7 @@ async def _page(
         with service.wait(wait_s):
             async with reader(limit, True) as coming:
                 all(map(add, await anext(coming.batches())))
-    checkpoint = Checkpoint._after(last) if last else checkpoint
+    checkpoint = checkpoint_after(last) if last else checkpoint
     [position] = checkpoint.positions.values()
     return json_response({"records": encoded, "next": position, "checkpoint": str(checkpoint)})
 

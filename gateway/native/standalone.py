@@ -15,9 +15,9 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
+from quorumlog.client.dependencies import ClientDependencies
 from quorumlog.client.routing.pool import ConnectionPool, Unreachable
 from quorumlog.client.routing.scheduler import Scheduler
-from quorumlog.client.surroundings import Surroundings
 from quorumlog.config.credentials import Credentials
 from quorumlog.gateway.monitoring.metrics import Sample, process_samples
 from quorumlog.gateway.routing.admission import Limits
@@ -56,14 +56,14 @@ class StandaloneGateway:
         self,
         servers: list[Address],
         accept: Callable[[], Awaitable[ByteStream]],
-        surroundings: Surroundings,
+        dependencies: ClientDependencies,
         clock: Clock,
         limits: Limits,
         credentials: Credentials,
     ) -> None:
         self._servers = servers
         self._accept = accept
-        self._surroundings = surroundings
+        self._dependencies = dependencies
         self._clock = clock
         self.limits = limits
         self._greeter = Greeter(credentials, clock, limits.admission)
@@ -108,15 +108,15 @@ class StandaloneGateway:
             logger.info("the brokers ask for tokens, so the gateway passes its clients' on")
 
     def _pin(self, welcome: Welcome) -> None:
-        if (hello := self._surroundings.hello).cluster_id is None:
-            self._surroundings = replace(self._surroundings, hello=replace(hello, cluster_id=welcome.cluster_id))
+        if (hello := self._dependencies.hello).cluster_id is None:
+            self._dependencies = replace(self._dependencies, hello=replace(hello, cluster_id=welcome.cluster_id))
             logger.info("the gateway serves cluster %s", welcome.cluster_id)
 
     @asynccontextmanager
     async def _open_relay(self, token: str | None) -> AsyncIterator[tuple[_Relay, ConnectionPool]]:
         async with anyio.create_task_group() as dials:
-            surroundings = self._surroundings.bearing(token)
-            pool = ConnectionPool(Scheduler(dials, math.inf), surroundings.connect, self._servers, surroundings.hello)
+            dependencies = self._dependencies.with_token(token)
+            pool = ConnectionPool(Scheduler(dials, math.inf), dependencies.connect, self._servers, dependencies.hello)
             yield _Relay(Upstream(pool, self.limits.budget.unsent_bytes)), pool
 
     async def _gateway_for(self, token: str | None) -> Gateway:
@@ -129,7 +129,7 @@ class StandaloneGateway:
         if relay.gateway is None:
             self._pin(me)
             relay.gateway = Gateway(
-                relay.upstream, me, self._surroundings.connect, self._clock, self._tasks, self.limits, Credentials()
+                relay.upstream, me, self._dependencies.connect, self._clock, self._tasks, self.limits, Credentials()
             )
             self._tasks.start_soon(relay.gateway.run)
         return relay.gateway

@@ -9,9 +9,10 @@ from typing import Annotated
 from msgspec import Struct
 from typer import Argument, BadParameter, Option
 
-from quorumlog import Producer, RecordRejected
+from quorumlog.client.internal import cached_route
+from quorumlog.client.producers import Producer
 from quorumlog.protocol.columns import record_size
-from quorumlog.protocol.errors import QuorumlogError
+from quorumlog.protocol.errors import QuorumlogError, RecordRejected
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
 from quorumlog.protocol.records import Headers
 
@@ -69,7 +70,7 @@ def append(
     interrupt_on_termination()
     with open_input(file) as stream, target.client() as client:
         producer = client.producer(topic)
-        route = client._thread.core.router.routes[topic]  # to list the topics would take a controller
+        route = cached_route(client, topic)  # listing the topics would fail while there is no controller
         route.checked(partition or 0)  # now, since no line may come
         partitions = route.topic.partitions
         record_key = None if key is None else os.fsencode(key)

@@ -8,7 +8,7 @@ import anyio
 from msgspec.structs import asdict, replace
 from typer import BadParameter, Option
 
-from quorumlog import Client
+from quorumlog.client.blocking_client import Client
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import MAX_RECORD_BYTES, MAX_TOPIC_PARTITIONS, MIB
 from quorumlog.tools.bench import (

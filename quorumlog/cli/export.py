@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from quorumlog import Client, PositionOutOfRange, QuorumlogError, Reader, Record, Rejected, StaleCheckpoint, Topic
+from quorumlog.client.blocking_client import Client
+from quorumlog.client.readers import Reader
+from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.columns import record_size
+from quorumlog.protocol.errors import PositionOutOfRange, QuorumlogError, Rejected, StaleCheckpoint
 from quorumlog.protocol.limits import MIB, check_topic_name
+from quorumlog.protocol.records import Record
 
 from .options import TopicName
 from .output import counted, tell

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from quorumlog import GroupPartition
+from quorumlog.protocol.cluster import GroupPartition
 
 from .options import AsJson, check_number
 from .output import counted, emit_json, emit_line, emit_table, tell

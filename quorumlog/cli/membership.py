@@ -7,6 +7,7 @@ import anyio
 from msgspec.structs import asdict
 from typer import Argument, Option
 
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import DEFAULT_REPLICAS
 from quorumlog.protocol.membership import Loss, Move, label_of
@@ -140,7 +141,7 @@ def _stake(loss: Loss) -> tuple[str, str]:
 def _ask(target: Target, request: Request) -> Reply:
     async def ask() -> Reply:
         async with target.async_client() as client:
-            return await client._request(request)
+            return await send_request(client, request)
 
     return anyio.run(ask)
 
@@ -159,7 +160,7 @@ async def _poll(target: Target, total: int) -> None:
     """Until nothing is left, or all that is left has been held up for a whole timeout."""
     told_at_s = free_at_s = time.monotonic()
     async with target.async_client() as client:
-        while isinstance(left := await client._request(ListMoves()), Moves) and (left.moves or left.departing):
+        while isinstance(left := await send_request(client, ListMoves()), Moves) and (left.moves or left.departing):
             now_s, total = time.monotonic(), max(total, len(left.moves))
             active = [move for move in left.moves if not move.waiting]
             if not active or not all(move.obstacle for move in active):

@@ -10,9 +10,9 @@ from io import UnsupportedOperation
 import msgspec
 import typer
 
-from quorumlog import Record
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.json_records import json_record
+from quorumlog.protocol.records import Record
 from quorumlog.protocol.text import printable, printable_json, printable_lines
 
 

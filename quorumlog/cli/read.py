@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from quorumlog import Consumer
+from quorumlog.client.consumers import Consumer
 from quorumlog.client.reading.selection import ConsistencyName
 
 from .options import TopicName, check_number

@@ -23,7 +23,9 @@ from typing import Self
 
 import typer
 
-from quorumlog import Consumer, PartitionLost, QuorumlogError, Record
+from quorumlog.client.consumers import Consumer
+from quorumlog.protocol.errors import PartitionLost, QuorumlogError
+from quorumlog.protocol.records import Record
 
 from .output import emit
 

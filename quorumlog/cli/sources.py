@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from quorumlog import QuorumlogError
+from quorumlog.protocol.errors import QuorumlogError
 
 from .options import AsJson, TopicName, check_number
 from .output import counted, emit_json, emit_table, tell

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from quorumlog import AsyncClient, Client
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.blocking_client import Client
 from quorumlog.net.handshake import TOKEN
 from quorumlog.protocol.addresses import DEFAULT_ADDRESS
 from quorumlog.protocol.errors import QuorumlogError

@@ -7,7 +7,7 @@ import msgspec
 import typer
 from typer import BadParameter, Option
 
-from quorumlog import Client
+from quorumlog.client.blocking_client import Client
 from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.errors import TopicNotFound
 

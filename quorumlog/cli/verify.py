@@ -34,4 +34,4 @@ def verify(target: Target) -> None:
 
 async def _compare(target: Target) -> Findings:
     async with target.async_client() as client:
-        return await compare_cluster(client._core)
+        return await compare_cluster(client)

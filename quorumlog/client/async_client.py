@@ -8,13 +8,10 @@ from typing import Self
 from quorumlog.client.groups.terms import terms_of
 from quorumlog.client.reading.openings import OPENING, Circle, note_opening, wait_for_openings
 from quorumlog.client.reading.selection import ConsistencyName, StartLike, select
-from quorumlog.client.routing.exchange import ask_all
 from quorumlog.client.writing.appends import Draft, draft_batch, draft_record
 from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
 from quorumlog.protocol.records import Ack, Data, Event
-from quorumlog.protocol.replies import Reply
-from quorumlog.protocol.requests import Request
 
 from . import exiting
 from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
@@ -26,7 +23,6 @@ from .producers import AsyncProducer, close_async
 from .readers import AsyncReader
 from .security import TlsLike, secured
 from .sources import forget_sources, list_sources
-from .surroundings import Surroundings
 
 
 class AsyncClient:
@@ -49,16 +45,9 @@ class AsyncClient:
     ) -> None:
         self._seeds = seeds_of(servers)
         self._timeout_s = seconds(timeout)
-        self._surroundings = secured(token, tls, insecure)
-        self._users = True  # and not a simulation's or a listener's
+        self._dependencies = secured(token, tls, insecure)
+        self._embedded = False  # see `internal.embedded_client`
         self._host: ClientTasks | None = None
-
-    @classmethod
-    def _create(cls, servers: str, timeout: float, surroundings: Surroundings) -> Self:
-        """A client that takes nothing from the environment, for simulations and listeners."""
-        client = cls(servers, timeout=timeout, token="", tls=False)
-        client._surroundings, client._users = surroundings, False
-        return client
 
     async def connect(self) -> Self:
         """Start the client in the running event loop, for code that has no single `async with` block."""
@@ -210,7 +199,7 @@ class AsyncClient:
 
     def producer(self, topic: str) -> AsyncProducer:
         """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
-        if self._users:
+        if not self._embedded:
             exiting.cover_os_exit()
         return AsyncProducer(self._core, self._circle, topic_name(topic))
 
@@ -250,9 +239,9 @@ class AsyncClient:
     async def _start(self, *, in_block: bool) -> None:
         if self._host and not self._host.over:
             raise RuntimeError("an AsyncClient is entered once at a time; share it as it is, or make another")
-        make_core = partial(Core, seeds=self._seeds, timeout_s=self._timeout_s, surroundings=self._surroundings)
-        self._host = ClientTasks(make_core, whole_program=self._users)
-        self._circle = Circle.here(frozenset(self._seeds if self._users else [self._host]))
+        make_core = partial(Core, seeds=self._seeds, timeout_s=self._timeout_s, dependencies=self._dependencies)
+        self._host = ClientTasks(make_core, whole_program=not self._embedded)
+        self._circle = Circle.here(frozenset([self._host] if self._embedded else self._seeds))
         await self._host.start(in_block=in_block)
 
     async def _close(self, error: BaseException | None) -> None:
@@ -272,11 +261,6 @@ class AsyncClient:
         if OPENING:
             await wait_for_openings(core.scheduler, self._circle, draft.topic)
         return await core.scheduler.wait_for(partial(core.appender.start, draft))
-
-    async def _request(self, request: Request) -> Reply:
-        """Send one request with the usual retries. A final failure is raised as its error."""
-        [reply] = await ask_all(self._core.router, [request], self._core.scheduler.new_deadline())
-        return reply
 
     @property
     def _core(self) -> Core:

@@ -44,8 +44,8 @@ class Client:
         tls: TlsLike = None,
         insecure: bool | None = None,
     ) -> None:
-        seeds, timeout_s, surroundings = seeds_of(servers), seconds(timeout), secured(token, tls, insecure)
-        self._background = Background(lambda tasks: Core(tasks, seeds, timeout_s, surroundings))
+        seeds, timeout_s, dependencies = seeds_of(servers), seconds(timeout), secured(token, tls, insecure)
+        self._background = Background(lambda tasks: Core(tasks, seeds, timeout_s, dependencies))
 
     def close(self) -> None:
         """Close the open producers, which waits for their records, then the consumers, and then the connections."""

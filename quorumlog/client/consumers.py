@@ -1,4 +1,4 @@
-"""What `consumer` returns: one class for blocking code and one for async code, over the same member and handout."""
+"""What `consumer` returns: one class for blocking code and one for async code, over the same member and buffer."""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 
 import anyio
 
-from quorumlog.client.groups.handout import Handout
+from quorumlog.client.groups.buffer import ConsumerBuffer
 from quorumlog.client.groups.member import GroupMember
 from quorumlog.client.groups.terms import Terms
 from quorumlog.client.routing.scheduler import HURRY_S
@@ -36,41 +36,41 @@ class Consumer:
         self._thread = thread = background.thread()
         self._scheduler = thread.core.scheduler
         self._member = member
-        self._handout = Handout(member, thread.post, thread.core.scheduler.now)
+        self._buffer = ConsumerBuffer(member, thread.post, thread.core.scheduler.now)
         when_dropped(self, thread.post, member.close)
 
     def __iter__(self) -> Iterator[Record]:
         """A new loop begins with the record at which the last one was left, unless that has been committed."""
-        self._handout.give_back()
+        self._buffer.give_back()
         return iter(self.__next__, None)
 
     def __next__(self) -> Record:
         try:
-            if not self._scheduler.forked and (record := self._handout.step()) is not None:
+            if not self._scheduler.forked and (record := self._buffer.step()) is not None:
                 return record
             if records := self._take(1, 0):
                 return records[0]
         except BaseException:  # Ctrl-C may have come between handing a record out and returning it
-            self._handout.give_back()
+            self._buffer.give_back()
             raise
         raise StopIteration
 
     def batches(self, max_records: int = 500, max_wait: float = 0) -> Iterator[list[Record]]:
         """The same records in lists, none empty. A list waits up to `max_wait` seconds to fill."""
         limits = _limits(max_records, max_wait)
-        self._handout.give_back()
+        self._buffer.give_back()
         return iter(partial(self._take, *limits), [])
 
     def commit(self, record: Record | None = None) -> None:
         """Save the group's place: after all that has been handed out, or after `record` on its partition."""
-        self._thread.wait_for(self._handout.commit(record))
+        self._thread.wait_for(self._buffer.commit(record))
 
     def source(self, record: Record, output: int = 0) -> str:
         """The `source` for an append that this record causes, whose `sequence` is the record's position.
 
         If one record causes several appends, number them with `output`.
         """
-        return self._handout.source(record, output)
+        return self._buffer.source(record, output)
 
     def stop(self) -> None:
         """End the iteration when the next record is asked for. Any thread or signal handler may call this."""
@@ -91,17 +91,17 @@ class Consumer:
     def _take(self, max_records: int, max_wait_s: float) -> list[Record]:
         self._thread.check_not_forked()
         try:
-            self._handout.finish()
-            while (records := self._handout.take(max_records, max_wait_s)) is None:
+            self._buffer.finish()
+            while (records := self._buffer.take(max_records, max_wait_s)) is None:
                 self._wait()
             return records
         except BaseException:
-            self._handout.give_back()
+            self._buffer.give_back()
             raise
 
     def _wait(self) -> None:
         try:
-            self._thread.wait_for(self._handout.more())
+            self._thread.wait_for(self._buffer.more())
         except RuntimeError:
             if not self._member.feed.halted:  # or else another thread has closed this consumer, and then its client
                 raise
@@ -145,7 +145,7 @@ class AsyncConsumer:
         self._terms = terms
         self._now = core.scheduler.now
         self._member: GroupMember | None = None
-        self._handout: Handout | None = None
+        self._buffer: ConsumerBuffer | None = None
         self._stopped = False
         self._turn_ends_s = 0.0
 
@@ -155,8 +155,8 @@ class AsyncConsumer:
         return _Calls(self.__anext__)
 
     async def __anext__(self) -> Record:
-        handout = self._opened()
-        if self._now() < self._turn_ends_s and (record := handout.step()) is not None:
+        buffer = self._opened()
+        if self._now() < self._turn_ends_s and (record := buffer.step()) is not None:
             return record
         return (await self._take(1, 0))[0]
 
@@ -189,7 +189,7 @@ class AsyncConsumer:
             raise RuntimeError("a consumer is entered once; ask the client for another")
         self._core.scheduler.check_not_forked()
         self._member = self._core.new_member(await self._core.locate_for(self._terms), self._terms)
-        self._handout = Handout(self._member, lambda callback: callback(), self._now)
+        self._buffer = ConsumerBuffer(self._member, lambda callback: callback(), self._now)
         if self._stopped:
             self.stop()
         return self
@@ -211,24 +211,24 @@ class AsyncConsumer:
 
     async def _take(self, max_records: int, max_wait_s: float) -> list[Record]:
         """Every wait comes before the records are taken, so cancellation loses none."""
-        handout = self._opened()
-        handout.finish()
+        buffer = self._opened()
+        buffer.finish()
         if self._now() >= self._turn_ends_s:
             await anyio.lowlevel.checkpoint()
             self._turn_ends_s = self._now() + _TURN_S
         assert self._member
         self._member.stalls.check()  # the handler may have blocked the loop
-        while (records := handout.take(max_records, max_wait_s)) is None:
-            await self._core.scheduler.wait_for(handout.more())
+        while (records := buffer.take(max_records, max_wait_s)) is None:
+            await self._core.scheduler.wait_for(buffer.more())
         if not records:
             raise StopAsyncIteration
         return records
 
-    def _opened(self) -> Handout:
-        if self._handout is None:
+    def _opened(self) -> ConsumerBuffer:
+        if self._buffer is None:
             raise RuntimeError("enter the consumer first: `async with client.consumer(topic, group=...) as consumer`")
         self._core.scheduler.check_not_forked()
-        return self._handout
+        return self._buffer
 
 
 class _Calls(Generic[T]):

@@ -47,20 +47,22 @@ from quorumlog.protocol.requests import (
 )
 
 from .arguments import group_name, number, optional_number, topic_name
+from .dependencies import ClientDependencies
 from .existing import check_same
-from .surroundings import Surroundings
 
 
 class Core:
-    def __init__(self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, surroundings: Surroundings) -> None:
+    def __init__(
+        self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, dependencies: ClientDependencies
+    ) -> None:
         self.scheduler = Scheduler(tasks, timeout_s)
-        pool = ConnectionPool(self.scheduler, surroundings.connect, seeds, surroundings.hello)
-        self.router = ClientRouter(self.scheduler, pool, surroundings.random)
+        pool = ConnectionPool(self.scheduler, dependencies.connect, seeds, dependencies.hello)
+        self.router = ClientRouter(self.scheduler, pool, dependencies.random)
         self.appender = Appender(self.router)
-        self.wall_ms = surroundings.wall_ms
+        self.wall_ms = dependencies.wall_ms
         self.members: dict[GroupMember, None] = {}  # until they have left their groups
         self.deliveries = Deliveries(self.scheduler, self._stop_commits)
-        self._name = surroundings.name
+        self._name = dependencies.name
 
     def restart(self, tasks: TaskGroup) -> None:
         """Go on after every task has been cancelled. Unacknowledged batches are sent again on new connections."""
@@ -231,7 +233,7 @@ class Core:
         kind = next((it for it in kinds if isinstance(failed.error, it)), QuorumlogError)
         for member in list(self.members):
             why = f"this consumer of group {member.terms.group} commits no more, since a producer failed"
-            member.holdings.fail(kind(f"{why}: {failed.loss()}"))
+            member.owned.fail(kind(f"{why}: {failed.loss()}"))
 
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)

@@ -10,21 +10,21 @@ from quorumlog.net.handshake import TOKEN
 from quorumlog.net.tls import connect_tls
 from quorumlog.protocol.errors import QuorumlogError
 
-from .surroundings import REAL_SURROUNDINGS, Surroundings
+from .dependencies import REAL_DEPENDENCIES, ClientDependencies
 
 TlsLike = bool | str | os.PathLike[str] | ssl.SSLContext | None
 
 
-def secured(token: str | None, tls: TlsLike, insecure: bool | None = None) -> Surroundings:
-    surroundings, token = REAL_SURROUNDINGS, _token_of(token)
+def secured(token: str | None, tls: TlsLike, insecure: bool | None = None) -> ClientDependencies:
+    dependencies, token = REAL_DEPENDENCIES, _token_of(token)
     if not isinstance(insecure, bool | None):  # the text "false" would count as true
         raise TypeError(f"insecure must be a bool, not {type(insecure).__name__}")
     if context := _context_of(tls):
-        connect = partial(connect_tls, surroundings.connect, context)
-        surroundings = replace(surroundings, connect=connect, connect_with_token=None)
+        connect = partial(connect_tls, dependencies.connect, context)
+        dependencies = replace(dependencies, connect=connect, connect_with_token=None)
     elif token and (_is_on("QUORUMLOG_INSECURE") if insecure is None else insecure):
-        surroundings = replace(surroundings, connect_with_token=None)
-    return surroundings.bearing(token)
+        dependencies = replace(dependencies, connect_with_token=None)
+    return dependencies.with_token(token)
 
 
 def _token_of(token: str | None) -> str | None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Self
 
 from .epochs import split_incarnation
 from .records import Record
@@ -31,18 +30,6 @@ class Checkpoint:
                 raise ValueError(f"the checkpoint names partition {partition} twice")
             self._places[partition] = position, epoch[0] if epoch else 0
 
-    @classmethod
-    def _of(cls, topic_id: str, places: Mapping[int, tuple[int, int]]) -> Self:
-        made = cls.__new__(cls)
-        made._topic_id, made._places = topic_id, dict(places)
-        return made
-
-    @classmethod
-    def _after(cls, record: Record) -> Self:
-        """For the record's partition alone."""
-        topic_id, epoch = split_incarnation(record.incarnation)
-        return cls._of(topic_id, {record.partition: (record.position + 1, epoch)})
-
     @property
     def topic_id(self) -> str:
         return self._topic_id
@@ -69,5 +56,26 @@ class Checkpoint:
     def __eq__(self, other: object) -> bool:
         return str(self) == str(other) if isinstance(other, Checkpoint) else NotImplemented
 
-    def __copy__(self) -> Self:
-        return self._of(self._topic_id, self._places)
+    def __copy__(self) -> "Checkpoint":
+        return checkpoint_of(self._topic_id, self._places)
+
+
+# These are functions and not methods, because `Checkpoint` is public and they are for Quorumlog's own use.
+
+
+def checkpoint_of(topic_id: str, places: Mapping[int, tuple[int, int]]) -> Checkpoint:
+    """`places` gives each partition's next position, and the epoch in which that position was reached."""
+    made = Checkpoint.__new__(Checkpoint)
+    made._topic_id, made._places = topic_id, dict(places)
+    return made
+
+
+def checkpoint_after(record: Record) -> Checkpoint:
+    """A checkpoint just after this record, for its partition alone."""
+    topic_id, epoch = split_incarnation(record.incarnation)
+    return checkpoint_of(topic_id, {record.partition: (record.position + 1, epoch)})
+
+
+def places_of(checkpoint: Checkpoint) -> Mapping[int, tuple[int, int]]:
+    """The `places` that `checkpoint_of` takes."""
+    return checkpoint._places

@@ -9,7 +9,7 @@ from time import perf_counter
 import anyio
 from msgspec import Struct
 
-from quorumlog import AsyncClient
+from quorumlog.client.async_client import AsyncClient
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import KIB
 

@@ -11,8 +11,11 @@ from pathlib import Path
 import msgspec
 from sqlite_utils import Database
 
-from quorumlog import Checkpoint, PositionRange, QuorumlogError, Record, Topic
+from quorumlog.protocol.checkpoint import Checkpoint, checkpoint_of, places_of
+from quorumlog.protocol.cluster import PositionRange, Topic
+from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.json_records import json_headers
+from quorumlog.protocol.records import Record
 
 LOCK_WAIT_S = 5.0
 
@@ -27,7 +30,7 @@ class ExportTable:
     """`checkpoint` is where to go on from. `lost` counts the rows that have been moved to the table `lost_name`."""
 
     def __init__(self, database: Database, path: Path, name: str, topic: Topic) -> None:
-        self.checkpoint = Checkpoint._of(topic.id, {})
+        self.checkpoint = checkpoint_of(topic.id, {})
         self.lost = 0
         self.lost_name = f"{name} lost"
         self._database = database
@@ -72,13 +75,13 @@ class ExportTable:
             if self._saved_checkpoint() != self.checkpoint:
                 raise QuorumlogError(f"another export is writing to {self}; run one at a time")
             for run, its_rows in zip(runs, rows, strict=True):
-                if run[0].position < checkpoint._places.get(run[0].partition, (0, 0))[0]:
+                if run[0].position < places_of(checkpoint).get(run[0].partition, (0, 0))[0]:
                     lost += self._move_lost(run[0])
                 connection.executemany(f'INSERT INTO "{self._name}" ({_NAMES}) VALUES (?, ?, ?, ?, ?, ?)', its_rows)
                 checkpoint.advance(run[-1])
             connection.executemany(
                 f'UPDATE "{_PROGRESS}" SET next_position = ?, epoch = ? WHERE name = ? AND "partition" = ?',
-                ((*place, self._folded_name, partition) for partition, place in checkpoint._places.items()),
+                ((*place, self._folded_name, partition) for partition, place in places_of(checkpoint).items()),
             )
         self.checkpoint, self.lost = checkpoint, self.lost + lost
 
@@ -107,7 +110,7 @@ class ExportTable:
     def _saved_checkpoint(self) -> Checkpoint:
         query = f'SELECT "partition", next_position, epoch FROM "{_PROGRESS}" WHERE name = ? AND topic_id = ?'
         rows = self._database.execute(query, [self._folded_name, self._topic.id]).fetchall()
-        return Checkpoint._of(self._topic.id, {partition: (position, epoch) for partition, position, epoch in rows})
+        return checkpoint_of(self._topic.id, {partition: (position, epoch) for partition, position, epoch in rows})
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

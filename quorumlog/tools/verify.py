@@ -9,8 +9,8 @@ from collections.abc import Iterable
 import anyio
 from msgspec import Struct
 
-from quorumlog.client.core import Core
-from quorumlog.client.routing.exchange import ask
+from quorumlog.client.async_client import AsyncClient
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.ids import CATALOG, SYSTEM, PartitionId
 from quorumlog.protocol.membership import label_of
 from quorumlog.protocol.replies import HASH_BYTES, Digests, IndexCheck
@@ -28,16 +28,16 @@ class Findings(Struct):
     notes: list[str] = []  # that call for nothing
 
 
-async def compare_cluster(core: Core) -> Findings:
+async def compare_cluster(client: AsyncClient) -> Findings:
     """Each partition is compared as far as it had committed when its turn came, so appends may go on."""
-    status, topics = await core.status(), {topic.name: topic for topic in await core.topics()}
+    status, topics = await client.status(), {topic.name: topic for topic in await client.topics()}
     findings, brokers = Findings(), [broker.id for broker in status.brokers]
     for partition in SYSTEM:
-        await _Comparison(core, partition, label_of("", partition.number), findings).run(brokers, expected=False)
+        await _Comparison(client, partition, label_of("", partition.number), findings).run(brokers, expected=False)
     for it in status.partitions:
         if it.topic in topics:
             partition, label = PartitionId(topics[it.topic].id, it.partition), label_of(it.topic, it.partition)
-            comparison = _Comparison(core, partition, label, findings)
+            comparison = _Comparison(client, partition, label, findings)
             await comparison.run([*it.replicas, *it.learners], expected=True)
             if topics[it.topic].index_keys:
                 await comparison.check_indexes([*it.replicas, *it.learners])
@@ -45,8 +45,8 @@ async def compare_cluster(core: Core) -> Findings:
 
 
 class _Comparison:
-    def __init__(self, core: Core, partition: PartitionId, label: str, findings: Findings) -> None:
-        self._core = core
+    def __init__(self, client: AsyncClient, partition: PartitionId, label: str, findings: Findings) -> None:
+        self._client = client
         self._partition = partition
         self._label = label
         self._findings = findings
@@ -91,10 +91,9 @@ class _Comparison:
                 self._findings.notes.append(f"{subject} was not checked: that needs every broker to be upgraded")
 
     async def _check_index(self, broker: int) -> Digests:
-        router, step = self._core.router, IndexStep.FIRST
+        step = IndexStep.FIRST
         while True:
-            request = GetDigests(self._partition, broker, 0, 0, step)
-            answer = await ask(router, request, Digests, router.scheduler.new_deadline())
+            answer = await self._digests(GetDigests(self._partition, broker, 0, 0, step))
             if answer.index_check is not IndexCheck.UNDER_WAY:
                 return answer
             step = IndexStep.NEXT
@@ -118,11 +117,12 @@ class _Comparison:
         return size // HASH_BYTES
 
     async def _ask(self, brokers: Iterable[int], first_index: int, last_index: int) -> dict[int, Digests]:
-        answers, router = {}, self._core.router
-        for broker in brokers:
-            request = GetDigests(self._partition, broker, first_index, last_index)
-            answers[broker] = await ask(router, request, Digests, router.scheduler.new_deadline())
-        return answers
+        return {n: await self._digests(GetDigests(self._partition, n, first_index, last_index)) for n in brokers}
+
+    async def _digests(self, request: GetDigests) -> Digests:
+        reply = await send_request(self._client, request)
+        assert isinstance(reply, Digests)
+        return reply
 
     def _usable(self, answers: dict[int, Digests]) -> dict[int, Digests]:
         for broker, digests in answers.items():

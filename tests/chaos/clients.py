@@ -9,7 +9,8 @@ from msgspec import json
 from msgspec.structs import replace
 
 from quorumlog import AsyncClient, OutcomeUnknown, PositionConflict, QuorumlogError, Rejected, Unavailable
-from quorumlog.client.surroundings import REAL_SURROUNDINGS
+from quorumlog.client.dependencies import REAL_DEPENDENCIES
+from quorumlog.client.internal import embedded_client
 from quorumlog.protocol.limits import KIB
 from quorumlog.protocol.partitioner import partition_for_key
 
@@ -65,9 +66,9 @@ class Clients:
         async def connect(address):
             if str(address) != only:
                 raise ConnectionRefusedError
-            return await REAL_SURROUNDINGS.connect(address)
+            return await REAL_DEPENDENCIES.connect(address)
 
-        return AsyncClient._create(only, timeout_s, replace(REAL_SURROUNDINGS, connect=connect))
+        return embedded_client(only, timeout_s, replace(REAL_DEPENDENCIES, connect=connect))
 
     async def _work(self, number, log, partition, until):
         places = [key for key in _KEYS if key.whole == partition] or [partition]

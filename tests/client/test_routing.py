@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from quorumlog import AsyncClient, OutcomeUnknown, TopicExists, TopicNotFound, Unavailable
+from quorumlog.client.internal import send_request
 from quorumlog.net.handshake import Unwelcome
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.replies import Code, Done
@@ -203,7 +204,7 @@ async def test_transfer_returns_once_the_target_leads(cluster, log):
 @virtual
 async def test_raw_request_is_retried(cluster, log):
     cluster.script(MoveReplicas, refuse(Code.NOT_LEADER))
-    assert await log._request(MoveReplicas(PartitionId(cluster.topics["t"].id, 0), [1, 2])) == Done()
+    assert await send_request(log, MoveReplicas(PartitionId(cluster.topics["t"].id, 0), [1, 2])) == Done()
 
 
 @virtual

@@ -7,8 +7,8 @@ from random import Random
 import trio
 import trio.testing
 
-from quorumlog import AsyncClient
-from quorumlog.client.surroundings import Surroundings
+from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.internal import embedded_client
 from quorumlog.net.sockets import client_timeout_scope
 
 from .fake_cluster import FakeCluster, Session
@@ -43,8 +43,8 @@ class VirtualCluster(FakeCluster):
         self.create("t")
 
     def client(self, servers="broker1:7460", timeout=30):
-        surroundings = Surroundings(self._connect, Random(0), lambda: EPOCH_MS + int(trio.current_time() * 1000))
-        return AsyncClient._create(servers, timeout, surroundings)
+        dependencies = ClientDependencies(self._connect, Random(0), lambda: EPOCH_MS + int(trio.current_time() * 1000))
+        return embedded_client(servers, timeout, dependencies)
 
     def kill(self, broker):
         self.down.add(broker)

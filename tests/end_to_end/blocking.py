@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 import outcome
 
+from quorumlog.client.internal import send_request
 from quorumlog.tools.backup.archive import reading, writing
 from quorumlog.tools.backup.remote import Remote
 from quorumlog.tools.backup.restore import Restoration, choose
@@ -23,6 +24,9 @@ class _Client:
     def __getattr__(self, name):
         return partial(self._call, getattr(self._log, name))
 
+    def send(self, request):
+        return self._call(send_request, self._log, request)
+
     def _call(self, method, *arguments, **options):
         self.calls.put(partial(method, *arguments, **options))
         return self._results.get().unwrap()
@@ -34,7 +38,7 @@ class _Client:
 
 class _Remote(Remote):
     def ask_each(self, requests, expected):
-        return [self.client._request(request) for request in requests]
+        return [self.client.send(request) for request in requests]
 
 
 async def with_remote(log, work):

@@ -5,6 +5,7 @@ from contextlib import suppress
 import trio
 
 from quorumlog import Rejected
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.requests import Rebalance
 from tests.scenarios.test_forced_recovery import recover
 from tests.simulation.checks.violation import Violation
@@ -41,7 +42,7 @@ async def add_brokers(world, log):
         for machine in [world.cluster.add(), world.cluster.add()]:
             machine.start()
         await world.until_whole()
-        await log._request(Rebalance())
+        await send_request(log, Rebalance())
         world.count("brokers added")
 
 

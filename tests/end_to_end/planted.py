@@ -3,8 +3,8 @@
 import sys
 
 from quorumlog.broker.admin.forced_recovery.epochs import Epochs
-from quorumlog.client.groups.handout import Handout
-from quorumlog.client.groups.holdings import Holdings
+from quorumlog.client.groups.buffer import ConsumerBuffer
+from quorumlog.client.groups.owned_partitions import OwnedPartitions
 from quorumlog.client.reading import selection
 from quorumlog.partitions.records.verdicts import Sifting
 from quorumlog.partitions.replica.dates import Dates
@@ -20,10 +20,12 @@ BUGS = {
         "        elif kind is Kind.SKIPPED:\n            self.kept += [False] * length\n        elif length > 1:",
     ),
     "commit-ahead-of-the-producer": Bug(
-        Holdings.tend, "self._deliveries.when_durable(partial(self._send, targets))", "self._send(targets)"
+        OwnedPartitions.tend, "self._deliveries.when_durable(partial(self._send, targets))", "self._send(targets)"
     ),
-    "source-named-after-the-partition": Bug(Handout.source, 'return f"{stream}/', 'return stream or f"{stream}/'),
-    "one-source-for-two-outputs": Bug(Handout.source, "number('output', output)", "0"),
+    "source-named-after-the-partition": Bug(
+        ConsumerBuffer.source, 'return f"{stream}/', 'return stream or f"{stream}/'
+    ),
+    "one-source-for-two-outputs": Bug(ConsumerBuffer.source, "number('output', output)", "0"),
     "checkpoint-without-the-topics-id": Bug(
         selection.check_topic,
         "checkpoint.topic_id != topic.id",

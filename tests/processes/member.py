@@ -22,7 +22,7 @@ def main(server, topic, group, journal_path):
         for record in consumer:
             time.sleep(WORK_S)  # so that a kill is likely to find a record in hand
             # The public API does not say where one assignment of a partition ends and the next begins.
-            assignment = assignments.setdefault(consumer._handout._served[record.partition], len(assignments))
+            assignment = assignments.setdefault(consumer._buffer._served[record.partition], len(assignments))
             fields = os.getpid(), assignment, record.partition, record.position, record.value
             os.write(journal, b"%d %d %d %d %b\n" % fields)
 

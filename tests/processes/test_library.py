@@ -11,7 +11,8 @@ import trio
 from msgspec.structs import replace
 
 from quorumlog import Ack, AsyncClient, Event, PositionRange, TopicNotFound
-from quorumlog.client.surroundings import REAL_SURROUNDINGS
+from quorumlog.client.dependencies import REAL_DEPENDENCIES
+from quorumlog.client.internal import embedded_client
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
 
 from .support import MAX_WAIT_S, connect, new_name, values, wait_until_settled
@@ -74,12 +75,12 @@ def test_client_that_can_reach_one_broker_uses_every_partition(cluster, client):
     async def through_firewall(address):
         if str(address) != cluster.address_of(2):
             raise OSError(errno.EHOSTUNREACH, "No route to host")
-        return await REAL_SURROUNDINGS.connect(address)
+        return await REAL_DEPENDENCIES.connect(address)
 
     async def main(name):
-        surroundings = replace(REAL_SURROUNDINGS, connect=through_firewall)
+        dependencies = replace(REAL_DEPENDENCIES, connect=through_firewall)
         async with (
-            AsyncClient._create(cluster.address_of(2), MAX_WAIT_S, surroundings) as log,
+            embedded_client(cluster.address_of(2), MAX_WAIT_S, dependencies) as log,
             log.read(name, follow=True, limit=9000) as following,
         ):
             async with log.producer(name) as producer:

@@ -59,7 +59,7 @@ async def read_own_copy(cluster, broker):
 
 async def verify(cluster):
     async with cluster.client() as log:
-        return await compare_cluster(log._core)
+        return await compare_cluster(log)
 
 
 def problems(machine, kind):

@@ -7,6 +7,7 @@ import trio
 
 from quorumlog.broker.catalog.model import TopicEntry
 from quorumlog.broker.hosting.replicas import HostedReplicas
+from quorumlog.client.internal import send_request
 from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.protocol.requests import MoveReplicas
 from tests.simulation.cluster import simulated
@@ -92,7 +93,7 @@ async def test_stuck_move_costs_no_look_at_other_partitions(cluster):
         cluster[absent := 3 if leader != 3 else 2].kill()
         await trio.sleep(2)
         with trio.move_on_after(1):
-            await log._request(MoveReplicas(partition, [absent]))
+            await send_request(log, MoveReplicas(partition, [absent]))
         assert cluster[leader].node.catalog.state.placement(partition).moving
         with (
             patch.object(TopicEntry, "partitions", autospec=True, side_effect=TopicEntry.partitions) as scans,
@@ -112,5 +113,5 @@ async def test_move_of_one_partition_costs_no_look_at_the_others(cluster):
         await trio.sleep(2)
         partition = cluster.partition_id("t", 7)
         with patch.object(HostedReplicas, "running", autospec=True, side_effect=HostedReplicas.running) as looks:
-            await log._request(MoveReplicas(partition, [cluster.leader(partition) % 3 + 1]))
+            await send_request(log, MoveReplicas(partition, [cluster.leader(partition) % 3 + 1]))
         assert {call.args[1] for call in looks.call_args_list} == {partition}

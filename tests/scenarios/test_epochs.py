@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from quorumlog import Checkpoint, PartitionLost
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.epochs import Cut, epoch_at, resume_at
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.groups import Offer, SavedPosition, Share
@@ -112,10 +113,10 @@ async def test_member_cannot_commit_a_position_from_before_the_cut(cluster):
     async with cluster.client() as log:
         async with losing_a_tail(cluster, log):
             partition = cluster.partition_id("t")
-            joined = await log._request(JoinGroup("g", "m", 0, "any", [Offer("p", b"")], 600_000, 600_000))
-            await log._request(SyncGroup("g", "m", joined.generation, [Share("m")]))
+            joined = await send_request(log, JoinGroup("g", "m", 0, "any", [Offer("p", b"")], 600_000, 600_000))
+            await send_request(log, SyncGroup("g", "m", joined.generation, [Share("m")]))
         with pytest.raises(Rejected, match="no longer a member"):
-            await log._request(CommitPositions("g", "m", joined.generation, [SavedPosition(partition, 4)], True))
+            await send_request(log, CommitPositions("g", "m", joined.generation, [SavedPosition(partition, 4)], True))
         assert await consumed(log) == KEPT + NEW
 
 
@@ -136,7 +137,7 @@ async def test_commit_of_a_lost_record_does_not_cover_its_successor(cluster):
 async def test_partition_that_begins_again_empty_is_read_from_its_start(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", replicas=1)
-        await log._request(MoveReplicas(cluster.partition_id("t"), [3]))
+        await send_request(log, MoveReplicas(cluster.partition_id("t"), [3]))
         await log.append_batch("t", LOST)
         assert await consumed(log) == LOST
         checkpoint = await log.checkpoint("t", at="latest")
@@ -167,7 +168,7 @@ async def test_salvaged_copy_that_was_cut_short_is_read_from_the_cut(cluster):
 async def test_groups_that_are_recovered_from_before_the_rewind_are_moved_back_again(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", replicas=1)
-        await log._request(MoveReplicas(cluster.partition_id("t"), [4]))
+        await send_request(log, MoveReplicas(cluster.partition_id("t"), [4]))
         await log.append_batch("t", LOST)
         await consumed(log)
         await trio.sleep(1)
@@ -175,7 +176,7 @@ async def test_groups_that_are_recovered_from_before_the_rewind_are_moved_back_a
         cluster[4].kill()
         await trio.sleep(2)
         await recover(log)
-        await log._request(MoveReplicas(cluster.partition_id("t"), [1, 5]))
+        await send_request(log, MoveReplicas(cluster.partition_id("t"), [1, 5]))
         await log.append_batch("t", NEW)
         await trio.sleep(1)
         for broker in (1, 2, 3, 5):

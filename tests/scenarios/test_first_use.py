@@ -6,6 +6,7 @@ import pytest
 from quorumlog import TopicNotFound
 from quorumlog.broker.catalog import state
 from quorumlog.broker.catalog.state import CatalogState
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.requests import Locate
 from tests.simulation.cluster import simulated
 
@@ -50,10 +51,10 @@ async def test_catalog_remembers_the_newest_deleted_names_until_they_are_used_ag
     await making_topics(cluster)
     async with cluster.client() as log:
         for name in "abc":
-            await log._request(Locate(name, create=True, unless_deleted=True))
+            await send_request(log, Locate(name, create=True, unless_deleted=True))
             await log.delete_topic(name)
         with pytest.raises(TopicNotFound, match="has been deleted"):
-            await log._request(Locate("b", create=True, unless_deleted=True))
+            await send_request(log, Locate("b", create=True, unless_deleted=True))
         await log.append("c", "again")
         assert list(CatalogState(cluster[1].node.catalog.state.encode()).deleted_names) == ["b"]
 

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from quorumlog import Unavailable
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.membership import Loss, label_of
 from quorumlog.protocol.replies import Done, Losses
@@ -18,7 +19,7 @@ from .changes import values
 async def recover(log):
     """All that it asked to give up."""
     accepted, losses = ForceRecover(), []
-    while isinstance(reply := await log._request(accepted), Losses):
+    while isinstance(reply := await send_request(log, accepted), Losses):
         losses += reply.partitions
         accepted = ForceRecover(accepted.brokers + reply.brokers, [label_of(it.topic, it.partition) for it in losses])
     return losses
@@ -32,7 +33,7 @@ async def test_survivor_goes_on_from_what_it_has_and_the_lost_cannot_return(clus
         await log.append("single", b"only on 2")
         await log.append("t", b"kept")
         await trio.sleep(1)
-        assert await log._request(ForceRecover()) == Done()
+        assert await send_request(log, ForceRecover()) == Done()
         with cluster.isolating(3):
             await log.append("t", b"lost")
             cluster[1].kill()
@@ -40,7 +41,7 @@ async def test_survivor_goes_on_from_what_it_has_and_the_lost_cannot_return(clus
             await trio.sleep(2)
     async with cluster.client(only=3) as log:
         expected = [Loss("", 0, 3, 0), Loss("", 1, 3, 0), Loss("t", 0, 3, end=1), Loss("single", 0, None, None)]
-        assert await log._request(ForceRecover()) == Losses([1, 2], expected)
+        assert await send_request(log, ForceRecover()) == Losses([1, 2], expected)
         assert not cluster[3].node.cluster_view.fenced
         assert await recover(log) == expected
         assert (await log.append("t", b"new")).position == 1
@@ -95,7 +96,7 @@ async def test_freshest_copy_wins_and_the_catalog_goes_back_to_what_the_survivor
 async def test_only_partitions_without_a_majority_are_touched(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", partitions=2)
-        await log._request(MoveReplicas(cluster.partition_id("t", 1), [3, 4, 1]))
+        await send_request(log, MoveReplicas(cluster.partition_id("t", 1), [3, 4, 1]))
         for number in (0, 1):
             await log.append("t", b"%d" % number, partition=number)
         await trio.sleep(1)

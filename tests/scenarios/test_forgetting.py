@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from quorumlog import Unavailable
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.requests import ListTopics
 from tests.scenarios.failures.support import CALM, writing
@@ -77,7 +78,7 @@ async def test_broker_that_lost_its_catalog_deletes_nothing_and_leads_it_again(c
         cluster[1].start()
         await at_rest(cluster)
         await cluster.until(lambda: cluster.leader(CATALOG) == 1)
-        assert [it.name for it in (await writer.log._request(ListTopics())).topics] == ["t"]
+        assert [it.name for it in (await send_request(writer.log, ListTopics())).topics] == ["t"]
         assert cluster[1].metastore.row(writer.partition).incarnation == replica
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from quorumlog import Rejected
 from quorumlog.broker.process.node import Node
+from quorumlog.client.internal import send_request
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.ids import CATALOG, GROUPS
 from quorumlog.protocol.partitioner import partition_for_key
@@ -53,7 +54,7 @@ async def test_cluster_grows_to_three_and_shrinks_again_though_a_broker_dies_in_
             assert len(cluster.referee.ledgers[GROUPS].configuration.voters) == (1 if count == 2 else 3)
         for count, broker in ((2, 1), (1, 2)):
             await with_a_death(writer.log.alter_topic("t", replicas=count))
-            await with_a_death(writer.log._request(RemoveBroker(broker)))
+            await with_a_death(send_request(writer.log, RemoveBroker(broker)))
         assert cluster.brokers == [3]
 
 
@@ -62,14 +63,14 @@ async def test_rebalance_outlives_its_controller_and_forgets_transfers(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", partitions=4)
         await log.transfer_leader("t", 0, to=2)
-        [undone] = (await log._request(Rebalance(dry_run=True))).moves
+        [undone] = (await send_request(log, Rebalance(dry_run=True))).moves
         assert (undone.source, undone.target) == ([2, 1, 3], [1, 2, 3])
         cluster.add().start()
         await at_rest(cluster)
         before = catalog_of(cluster).revision
-        assert (await log._request(Rebalance(dry_run=True))).moves and catalog_of(cluster).revision == before
+        assert (await send_request(log, Rebalance(dry_run=True))).moves and catalog_of(cluster).revision == before
         with patch("quorumlog.broker.catalog.layout.MAX_MOVES", 1):
-            await log._request(Rebalance())
+            await send_request(log, Rebalance())
             assert sum(bool(it.queued) for _, it in catalog_of(cluster).placements()) == 2
             controller = cluster[cluster.leader(CATALOG)]
             controller.kill()
@@ -78,7 +79,7 @@ async def test_rebalance_outlives_its_controller_and_forgets_transfers(cluster):
             await at_rest(cluster)
         await cluster.until(lambda: {cluster.leader(cluster.partition_id("t", n)) for n in range(4)} == {1, 2, 3, 4})
         assert set(Counter(n for it in (await log.status()).partitions for n in it.replicas).values()) == {3}
-        assert (await log._request(Rebalance())).moves == []
+        assert (await send_request(log, Rebalance())).moves == []
 
 
 @simulated(brokers=4, raft=CALM)
@@ -86,11 +87,11 @@ async def test_removal_that_is_held_up_says_why_and_can_be_cancelled(cluster):
     async with cluster.client() as log:
         await log.create_topic("t")
         cluster[4].kill()
-        await log._request(RemoveBroker(3))
+        await send_request(log, RemoveBroker(3))
         await trio.sleep(1)
-        left = await log._request(ListMoves())
+        left = await send_request(log, ListMoves())
         assert [(it.target, it.obstacle) for it in left.moves if it.topic] == [([1, 2, 4], "broker 4 is down")]
-        await log._request(CancelMoves())
+        await send_request(log, CancelMoves())
         cluster[4].start()
         await at_rest(cluster)
         assert cluster.brokers == [1, 2, 3, 4] and list(cluster.replicas(cluster.partition_id("t"))) == [1, 2, 3]
@@ -101,10 +102,10 @@ async def test_dead_broker_is_removed_and_refused_and_its_replicas_go_to_the_nex
     async with writing(cluster) as writer:
         await writer.write()
         with pytest.raises(Rejected, match="topic alter t --replicas 2"):
-            await writer.log._request(RemoveBroker(3))
+            await send_request(writer.log, RemoveBroker(3))
         cluster[3].kill()
         await trio.sleep(1)
-        await writer.log._request(RemoveBroker(3))
+        await send_request(writer.log, RemoveBroker(3))
         await cluster.until(lambda: list(catalog_of(cluster).brokers) == [1, 2])
         cluster[3].start()
         await cluster.until(lambda: not cluster[3].up)
@@ -117,7 +118,7 @@ async def test_dead_broker_is_removed_and_refused_and_its_replicas_go_to_the_nex
 async def test_broker_that_is_on_its_way_out_is_no_guide_to_one_that_joins(cluster):
     with patch.object(Node, "stop", lambda _: trio.sleep(5)):
         async with cluster.client() as log:
-            await log._request(RemoveBroker(1))
+            await send_request(log, RemoveBroker(1))
         await cluster.until(lambda: cluster[1].removed)
         cluster.add().start()
         await cluster.until(lambda: list(catalog_of(cluster).brokers) == [2, 3], within_s=4)

@@ -3,6 +3,7 @@
 import trio
 
 from quorumlog.broker.monitoring.metrics import samples_of
+from quorumlog.client.internal import send_request
 from quorumlog.gateway.monitoring.metrics import Metric
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.requests import RemoveBroker
@@ -70,7 +71,7 @@ async def test_replicas_that_a_removed_broker_leaves_missing_are_counted(cluster
         cluster[3].kill()
         await trio.sleep(3)
         assert values(cluster, 1, Metric.SHORT_PARTITIONS) == {(): 0}
-        await log._request(RemoveBroker(3))
+        await send_request(log, RemoveBroker(3))
         await cluster.until(lambda: len(cluster[1].node.catalog.brokers) == 2)
         assert values(cluster, 1, Metric.SHORT_PARTITIONS) == {(): 2}
 

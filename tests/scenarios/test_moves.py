@@ -5,6 +5,7 @@ from unittest.mock import patch
 import trio
 
 from quorumlog.broker.hosting.replicas import HostedReplicas
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.requests import MoveReplicas
 from tests.simulation.cluster import simulated
 
@@ -17,7 +18,7 @@ async def test_replica_that_is_made_while_it_is_already_leaving_is_deleted_when_
     async with cluster.client() as log, trio.open_nursery() as tasks:
         await log.create_topic("t", replicas=4)
         partition = cluster.partition_id("t")
-        tasks.start_soon(log._request, MoveReplicas(partition, [1, 5]))
+        tasks.start_soon(send_request, log, MoveReplicas(partition, [1, 5]))
         await cluster.until(lambda: cluster[1].node.catalog.state.placement(partition).moving)
         with _making_only_what_moves():
             cluster[4].start()

@@ -8,6 +8,7 @@ import trio
 
 from quorumlog import Checkpoint, GroupNotFound, GroupReset, Rejected, Source, StaleCheckpoint
 from quorumlog.broker.monitoring.metrics import samples_of
+from quorumlog.client.internal import send_request
 from quorumlog.gateway.monitoring.metrics import Metric
 from quorumlog.protocol.groups import Offer, Share
 from quorumlog.protocol.partitioner import partition_for_key
@@ -169,8 +170,8 @@ async def test_group_that_has_yet_to_commit_lags_too(cluster):
     async with cluster.client() as log:
         await log.create_topic("t")
         await log.append("t", b"old", key=MOVES)
-        joined = await log._request(JoinGroup("g", "m", 0, "any", [Offer("p", b"")], 60_000, 60_000))
-        await log._request(SyncGroup("g", "m", joined.generation, [Share("m", [cluster.partition_id("t")])]))
+        joined = await send_request(log, JoinGroup("g", "m", 0, "any", [Offer("p", b"")], 60_000, 60_000))
+        await send_request(log, SyncGroup("g", "m", joined.generation, [Share("m", [cluster.partition_id("t")])]))
         with pytest.raises(Rejected, match="group g has a lag of 1"):
             await log.alter_topic("t", partitions=2)
 

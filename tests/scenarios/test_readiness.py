@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.requests import Rebalance, RemoveBroker
 from tests.scenarios.failures.support import CALM
 from tests.simulation.cluster import simulated
@@ -169,6 +170,6 @@ async def test_brokers_stay_ready_while_one_joins_takes_its_share_and_leaves(clu
         await ready(cluster, 4)
         tasks.start_soon(watch, 4)
         for change in Rebalance(), RemoveBroker(4):
-            await log._request(change)
+            await send_request(log, change)
             await at_rest(cluster)
         tasks.cancel_scope.cancel()

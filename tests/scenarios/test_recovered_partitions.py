@@ -10,6 +10,7 @@ from msgspec.msgpack import decode, encode
 from quorumlog import Unavailable
 from quorumlog.broker.groups.group import GroupMembership
 from quorumlog.broker.process import dispatch
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.ids import GROUPS
 from quorumlog.protocol.replies import Assigned
 from quorumlog.protocol.requests import MoveReplicas
@@ -39,7 +40,7 @@ async def test_leader_whose_replica_of_the_groups_is_stuck_serves_once_the_group
     async with cluster.client() as log:
         await log.create_topic("t", replicas=2)
         partition = cluster.partition_id("t")
-        await log._request(MoveReplicas(partition, [4, 3]))
+        await send_request(log, MoveReplicas(partition, [4, 3]))
         await log.transfer_leader("t", 0, to=4)
         await log.append_batch("t", LOST)
         assert await consumed(log) == LOST

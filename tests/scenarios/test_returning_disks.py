@@ -5,6 +5,7 @@ import trio
 
 from quorumlog import OutcomeUnknown, Unavailable
 from quorumlog.broker.peers.wire import Addressed
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.membership import Loss
 from quorumlog.protocol.requests import MoveReplicas
 from tests.scenarios.failures.support import CALM, record_elections
@@ -63,7 +64,7 @@ async def test_voter_of_two_that_was_replaced_does_not_lead_on_hearing_that_the_
         partition = cluster.partition_id("t")
         mount = unmount(cluster, cluster[1])
         await trio.sleep(3)
-        await log._request(MoveReplicas(partition, [3]))
+        await send_request(log, MoveReplicas(partition, [3]))
         await log.append("t", b"after")
         await trio.sleep(1)
     mount()
@@ -115,7 +116,7 @@ async def test_only_copy_that_was_set_aside_in_the_middle_of_a_move_is_recovered
         cluster[2].node.mesh.received = receive_no_entries
         cluster[2].node.mesh._links[1].session.end("so that the next session has the filter")
         with trio.move_on_after(3):
-            await log._request(MoveReplicas(partition, [2]))
+            await send_request(log, MoveReplicas(partition, [2]))
         assert cluster.replicas(partition)[2].raft.log.last_index == begun
         lose(cluster, cluster[1])
         cluster[2].node.mesh.received = receive
@@ -131,7 +132,7 @@ async def test_last_copy_is_not_deleted_when_the_recovered_catalog_shows_that_it
         await log.create_topic("t", replicas=1)
         await log.append("t", b"kept")
         partition, catalog = cluster.partition_id("t"), cluster[3].node.catalog
-        await log._request(MoveReplicas(partition, [3]))
+        await send_request(log, MoveReplicas(partition, [3]))
         await trio.sleep(1)
         replica = catalog.supervisor.running
         receive = replica.receive
@@ -142,7 +143,7 @@ async def test_last_copy_is_not_deleted_when_the_recovered_catalog_shows_that_it
                 replica.receive = lambda *_: None  # it never hears that this entry has committed
 
         replica.receive = receive_until_the_move_ends
-        await log._request(MoveReplicas(partition, [2]))
+        await send_request(log, MoveReplicas(partition, [2]))
         await trio.sleep(0.2)
         cluster[1].kill()
         cluster[2].kill()

@@ -1,6 +1,7 @@
 """What `status` says is wrong, on the simulated cluster."""
 
 from quorumlog.cli.status import faults_of
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.requests import RemoveBroker
 from tests.simulation.cluster import simulated
@@ -45,7 +46,7 @@ async def test_topic_is_short_of_replicas_from_the_removal_of_a_dead_broker_unti
         cluster[3].kill()
         await status_when(log, lambda it: "broker_down" in kinds(it))
         await log.create_topic("c", replicas=2)
-        await log._request(RemoveBroker(3))
+        await send_request(log, RemoveBroker(3))
         status = await status_when(log, lambda it: len(it.brokers) == 2 and set(kinds(it)) <= {"short_of_replicas"})
         assert faults_of(status) == ["2 partitions short of replicas (a/0, b/0)"]
         assert "--join" in status.problems[0].cure and "--replicas" in status.problems[0].cure

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from quorumlog.broker.monitoring.metrics import samples_of
+from quorumlog.client.internal import send_request
 from quorumlog.gateway.monitoring.metrics import Metric
 from quorumlog.protocol.batch import Kind
 from quorumlog.protocol.columns import Columns
@@ -98,7 +99,7 @@ async def test_only_replica_whose_date_is_ahead_expires_nothing_while_its_peer_r
         await trio.sleep(3)
         wrong = cluster[cluster.leader(CATALOG)]
         await log.create_topic("t", retention_ms=7 * DAY_MS, replicas=1)
-        await log._request(MoveReplicas(cluster.partition_id("t"), [wrong.id]))
+        await send_request(log, MoveReplicas(cluster.partition_id("t"), [wrong.id]))
         await log.append("t", b"kept")
         replica = cluster.replicas(cluster.partition_id("t"))[wrong.id]
         replica.roll()

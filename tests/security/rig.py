@@ -5,9 +5,9 @@ from functools import partial
 
 import trio
 
-from quorumlog import AsyncClient
 from quorumlog.broker.peers.proof import PeerNetwork
-from quorumlog.client.surroundings import Surroundings
+from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.internal import embedded_client
 from quorumlog.config.certificates import trusting
 from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.settings import Settings
@@ -39,12 +39,12 @@ class Rig:
         for broker in 2 * (brokers or (1, 2, 3)):
             self.credentials[broker].refresh()
 
-    def surroundings(self, cluster, host, token=None, ca=True):
+    def dependencies(self, cluster, host, token=None, ca=True):
         connect = Port(cluster.network, host, Process()).connect
         if ca:
             connect = partial(connect_tls, connect, trusting(self.keys.ca if ca is True else ca))
         hello = ClientHello(token=TOKENS.get(token, token))
-        return Surroundings(connect, cluster.random_for(host), lambda: EPOCH_MS, hello=hello)
+        return ClientDependencies(connect, cluster.random_for(host), lambda: EPOCH_MS, hello=hello)
 
     def client(self, cluster, token, *, via=None, ca=True):
         """`token` is a name in the file, or a secret. With `via`, it can reach only that broker, or the gateway."""
@@ -53,19 +53,19 @@ class Rig:
         seeds = [via] if via else cluster.brokers
         cluster.network.cut([host], [broker for broker in cluster.brokers if broker not in seeds])
         servers = ",".join(str(address_of(n)) for n in seeds)
-        return AsyncClient._create(servers, 30, self.surroundings(cluster, host, token, ca))
+        return embedded_client(servers, 30, self.dependencies(cluster, host, token, ca))
 
     def dialler(self, cluster, credentials):
         """The `connect` of a broker that has these credentials."""
         return PeerNetwork(Port(cluster.network, "stranger", Process()), credentials).connect
 
-    async def start_gateway(self, cluster, surroundings=None):
+    async def start_gateway(self, cluster, dependencies=None):
         port, credentials = Port(cluster.network, GATEWAY, Process()), Credentials()
         port.listen()
         credentials.identity = self.credentials[1].identity
-        surroundings = surroundings or self.surroundings(cluster, GATEWAY)
+        dependencies = dependencies or self.dependencies(cluster, GATEWAY)
         servers = [address_of(n) for n in cluster.brokers]
-        gateway = StandaloneGateway(servers, port.accept, surroundings, Clock(), Limits(Settings()), credentials)
+        gateway = StandaloneGateway(servers, port.accept, dependencies, Clock(), Limits(Settings()), credentials)
         cluster.tasks.start_soon(gateway.run)
         await cluster.until(lambda: gateway.objection() != "the gateway is starting")
         return gateway
@@ -84,8 +84,8 @@ class Rig:
     @asynccontextmanager
     async def asking(self, cluster, token, via):
         """Sends requests as they are, with none of a client's look-ups before them."""
-        surroundings = self.surroundings(cluster, "raw", token)
-        connection = await Connection.open(surroundings.connect, address_of(via), surroundings.hello)
+        dependencies = self.dependencies(cluster, "raw", token)
+        connection = await Connection.open(dependencies.connect, address_of(via), dependencies.hello)
 
         async def ask(request):
             replies = []

@@ -131,13 +131,13 @@ async def test_address_learnt_from_the_cluster_gets_no_token(cluster, clear):
 @simulated()
 async def test_gateway_passes_a_token_on_only_if_it_may(cluster, clear, listener, insecure):
     settings = GatewaySettings(listen="127.0.0.1:7470", server="broker2:7460", insecure=insecure)
-    surroundings = as_client(settings, Credentials())
+    dependencies = as_client(settings, Credentials())
 
     async def admit(tasks):
         if listener == "http":
-            clients = Clients(tasks, "broker2:7460", 30, surroundings, known_open=False)
+            clients = Clients(tasks, "broker2:7460", 30, dependencies, known_open=False)
             return await clients.admit("/v1/topics", f"Bearer {TOKEN}")
-        arguments = settings.server, trio.sleep_forever, surroundings, Clock(), Limits(settings), Credentials()
+        arguments = settings.server, trio.sleep_forever, dependencies, Clock(), Limits(settings), Credentials()
         tasks.start_soon((gateway := StandaloneGateway(*arguments)).run)
         await cluster.until(lambda: gateway.objection() is None)
         return await gateway.admit(TOKEN)

@@ -160,8 +160,8 @@ def test_manual_makes_files_that_brokers_accept(tmp_path, monkeypatch):
 
 def test_client_takes_its_token_from_the_environment_and_never_quotes_it(keys, monkeypatch):
     monkeypatch.setenv("QUORUMLOG_TOKEN", f"{SECRET}\r\n")
-    assert AsyncClient()._surroundings.hello.token == SECRET
-    assert AsyncClient(token="")._surroundings.hello.token is None
+    assert AsyncClient()._dependencies.hello.token == SECRET
+    assert AsyncClient(token="")._dependencies.hello.token is None
     with pytest.raises(QuorumlogError, match="malformed") as error:
         AsyncClient(token=f"Bearer {SECRET}")
     said = [str(error.value)]

@@ -54,7 +54,7 @@ async def test_client_cannot_pose_as_a_broker(cluster, rig, tmp_path):
     uncertified = credentials_of(rig.keys)
     uncertified.identity.peer = uncertified.trust
     posers = {
-        "has shown no certificate": [rig.surroundings(cluster, "poser").connect, rig.dialler(cluster, uncertified)],
+        "has shown no certificate": [rig.dependencies(cluster, "poser").connect, rig.dialler(cluster, uncertified)],
         "has not proved to be one": [rig.dialler(cluster, credentials_of(rig.keys, token_file=None))],
         "the peer secrets differ": [rig.dialler(cluster, guessing)],
         "does not trust this side's certificate": [rig.dialler(cluster, credentials_of(foreign))],
@@ -67,7 +67,7 @@ async def test_client_cannot_pose_as_a_broker(cluster, rig, tmp_path):
     assert await greet(rig.dialler(cluster, credentials_of(rig.keys)), address_of(1), forwarder, GREETINGS)
     await rig.start_gateway(cluster)
     for hello in hellos_of_brokers(cluster):
-        assert "gateway" in await refusal_of(rig.surroundings(cluster, "poser").connect, hello, GATEWAY)
+        assert "gateway" in await refusal_of(rig.dependencies(cluster, "poser").connect, hello, GATEWAY)
 
 
 @pytest.mark.parametrize("trick", ["echo", "relay"])
@@ -82,7 +82,7 @@ async def test_broker_does_not_trust_a_listener_that_only_has_a_good_certificate
         await (incoming := IncomingConnection(await port.accept())).secure(identity.native)
         challenge, onward = await incoming.read_hello(Decoder(proof.Challenge)), None
         if trick == "relay":
-            connect = rig.surroundings(cluster, "poser").connect
+            connect = rig.dependencies(cluster, "poser").connect
             onward, frames, challenge = await greet(connect, address_of(1), challenge, Decoder(proof.Challenge))
         await incoming.stream.send(encode_frame(challenge))
         answer = await hear(incoming.stream, incoming.frames, Decoder(proof.Proof))

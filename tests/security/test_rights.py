@@ -99,7 +99,7 @@ async def test_listings_hold_only_what_the_caller_may_see(cluster, rig):
             assert [it.name for it in await client.topics()] == [it.topic for it in status.partitions] == topics
             assert [it.topic for it in (await client.describe_group("billing")).partitions] == topics
             assert [it.name for it in await client.groups()] == groups
-            assert not [secret for secret in SECRETS if secret in repr((status, client._surroundings))]
+            assert not [secret for secret in SECRETS if secret in repr((status, client._dependencies))]
         with pytest.raises(Forbidden, match="no read right"):
             await values(watcher, "orders")
         with pytest.raises(Forbidden, match="may not use group"):

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import trio
 from msgspec import Struct
 
-from quorumlog import AsyncClient
-from quorumlog.client.surroundings import Surroundings
+from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.internal import embedded_client
 from quorumlog.config.settings import Settings
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import CATALOG, PartitionId
@@ -122,8 +122,10 @@ class SimulatedCluster:
         seeds = [only] if only else self.brokers
         self.network.cut([host], [broker for broker in self.brokers if broker not in seeds])
         port = Port(self.network, host, Process())
-        surroundings = Surroundings(port.connect, self.random_for(host), lambda: EPOCH_MS + int(self.now_s * 1000))
-        async with AsyncClient._create(",".join(str(address_of(n)) for n in seeds), timeout, surroundings) as client:
+        dependencies = ClientDependencies(
+            port.connect, self.random_for(host), lambda: EPOCH_MS + int(self.now_s * 1000)
+        )
+        async with embedded_client(",".join(str(address_of(n)) for n in seeds), timeout, dependencies) as client:
             yield client
 
     def isolating(self, *brokers):

@@ -15,7 +15,7 @@ from quorumlog.broker.groups import state as groups_state
 from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.rollback import RollbackGuard
-from quorumlog.client.groups.holdings import Holdings
+from quorumlog.client.groups.owned_partitions import OwnedPartitions
 from quorumlog.partitions.raft import election
 from quorumlog.partitions.raft.core import Raft
 from quorumlog.partitions.raft.entries import Configuration
@@ -62,7 +62,7 @@ BUGS = {
         Dates.earliest_ms, "self._steady_ms() + _reached(replicas, offsets)", "self._clock.wall_ms()"
     ),
     "leader-alone-stamps": Bug(Dates.latest_ms, "min(agreed_ms, max(dates.values()))", "wall_ms"),
-    "record-in-hand-committed": Bug(Holdings.uncommitted, "it.done", "it.handed"),
+    "record-in-hand-committed": Bug(OwnedPartitions.uncommitted, "it.done", "it.handed"),
     "wiped-broker-passes-for-its-old-self": Bug(
         SystemPartition.missing_replicas,
         "    start = ",

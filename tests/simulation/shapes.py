@@ -11,7 +11,7 @@ from .network import Weather
 _SHRUNK = {
     "partitions.replica.system_partition.SEGMENT_BYTES": [150, 500],
     "broker.peers.session.MAX_UNSENT_DATA_BYTES": [500, 5000],
-    "client.groups.holdings.COMMIT_INTERVAL_S": [0.1, 0.2],
+    "client.groups.owned_partitions.COMMIT_INTERVAL_S": [0.1, 0.2],
     "client.writing.pipeline.BATCH_BYTES": [100, 1000],
     "client.reading.prefetch.FETCH_BYTES": [1, 1000],
     "partitions.storage.segment.POINT_SPACING_BYTES": [200],

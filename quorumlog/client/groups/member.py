@@ -22,7 +22,7 @@ from quorumlog.protocol.requests import GroupHeartbeat, JoinGroup, LeaveGroup, S
 
 from .assignment import KIND, PROTOCOL, share_out
 from .feed import Feed
-from .holdings import Holdings, unconfirmed
+from .owned_partitions import OwnedPartitions, unconfirmed
 from .stalls import Stalls
 from .terms import LONGEST_SESSION_S, Terms
 
@@ -50,7 +50,7 @@ class GroupMember:
     ) -> None:
         self.terms = terms
         self.feed = Feed(router, route, terms)
-        self.holdings = Holdings(router, route, terms, self.feed, deliveries, lambda: self._beating.cancel())
+        self.owned = OwnedPartitions(router, route, terms, self.feed, deliveries, lambda: self._beating.cancel())
         self.stalls = Stalls(router.scheduler, terms.session_s, self._catch_up)
         self.left = False
         self.last_commit_error: Exception | None = None
@@ -108,7 +108,7 @@ class GroupMember:
         self._end()
 
     def _end(self) -> None:
-        self.holdings.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
+        self.owned.fail(Unavailable(CLOSED) if self._scheduler.closed else RuntimeError(CONSUMER_CLOSED))
         self._scheduler.cancel(self._doubt)
         self.stalls.stop()
         self.left = True
@@ -119,7 +119,7 @@ class GroupMember:
         self.last_commit_error = unconfirmed("closing was cut short")
         try:
             with suppress(PartitionLost):
-                await self._scheduler.wait_for(partial(self.holdings.commit, self.holdings.uncommitted()))
+                await self._scheduler.wait_for(partial(self.owned.commit, self.owned.uncommitted()))
             self.last_commit_error = None
         except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
             self.last_commit_error = error
@@ -133,14 +133,14 @@ class GroupMember:
                 except GroupMovedOn as news:
                     if news.code is Code.UNKNOWN_MEMBER:
                         self._note_dropped()
-                        self.holdings.lose_all()
+                        self.owned.lose_all()
                         self._id, self._generation = self._new_id(), 0
                     self._in_touch()
         except (QuorumlogError, RuntimeError) as error:
-            self.holdings.fail(error)
+            self.owned.fail(error)
 
     async def _join(self) -> None:
-        group, offers = self.terms.group, [Offer(PROTOCOL, encode(self.holdings.claim()))]
+        group, offers = self.terms.group, [Offer(PROTOCOL, encode(self.owned.claim()))]
         # Joining never waits for a handler, so a rebalance needs no more time than a session.
         join = JoinGroup(
             group, self._id, self._generation, KIND, offers, self._session_ms, self._session_ms, self._name
@@ -148,17 +148,17 @@ class GroupMember:
         joined = await self._stand(join, Joined)
         self._generation = joined.generation
         sync = SyncGroup(group, self._id, self._generation, share_out(joined.members))
-        self.holdings.assign(self._id, self._generation, await self._stand(sync, Assigned))
+        self.owned.assign(self._id, self._generation, await self._stand(sync, Assigned))
 
     async def _beat(self) -> None:
         """Until it has given a partition up, and the group should know."""
         backoff = Backoff()
-        while not self.holdings.owes_join:
+        while not self.owned.owes_join:
             wait_ms = 0 if self._behind else self._session_ms // _HEARTBEATS_PER_SESSION
             self._beating = anyio.CancelScope()
             with self._beating:
                 await self._stand(GroupHeartbeat(self.terms.group, self._id, self._generation, wait_ms), replies.Done)
-                if not wait_ms and self.holdings.committing:  # another stall could outlast the commit's deadline
+                if not wait_ms and self.owned.committing:  # another stall could outlast the commit's deadline
                     await backoff.sleep()
                 elif not wait_ms:
                     backoff.reset()

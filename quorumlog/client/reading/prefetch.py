@@ -68,8 +68,8 @@ class Cursor:
         self.backoff = Backoff()
 
 
-class Turns(Protocol):
-    """Lets many readers share some memory: one that has Turns holds a single reply at a time."""
+class FetchPermit(Protocol):
+    """Lets many readers share some memory: one that has FetchPermit holds a single reply at a time."""
 
     def begin(self, resume: Callable[[], object]) -> bool:
         """Whether to fetch now. If it must wait for other readers, `resume` is called later."""
@@ -88,7 +88,7 @@ class Fetcher(ABC, Generic[C]):
     def __init__(self, router: ClientRouter, consistency: Consistency, key: bytes | None) -> None:
         self.over = False  # no more pieces will come
         self.error: Exception | None = None
-        self.turns: Turns | None = None
+        self.permit: FetchPermit | None = None
         self._router = router
         self._consistency = consistency
         self._key = key
@@ -114,8 +114,8 @@ class Fetcher(ABC, Generic[C]):
         self._router.scheduler.cancel(self._watch)
         for cursor in self._cursors.values():
             cursor.cancel()
-        if self.turns:
-            self.turns.close()
+        if self.permit:
+            self.permit.close()
         self.wake()
 
     def wake(self) -> None:
@@ -135,14 +135,14 @@ class Fetcher(ABC, Generic[C]):
         """A forced recovery has lost records that the cursor had passed, from this position on."""
 
     def _pump(self) -> None:
-        if self.turns and not self._held_bytes and not self._fetching:
-            self.turns.end()
+        if self.permit and not self._held_bytes and not self._fetching:
+            self.permit.end()
         while self._ready and not self.over and self._held_bytes < PREFETCH_BYTES and len(self._fetching) < MAX_FETCHES:
             cursor = self._ready.popleft()
             if not cursor.active:
                 continue
             if cursor.position < cursor.end:
-                if self.turns and not self.turns.begin(partial(self._router.scheduler.soon, self._pump)):
+                if self.permit and not self.permit.begin(partial(self._router.scheduler.soon, self._pump)):
                     self._ready.appendleft(cursor)
                     return
                 self._fetch(cursor)

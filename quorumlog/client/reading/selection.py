@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from quorumlog.client import arguments
 from quorumlog.client.routing.routes import Route
-from quorumlog.protocol.checkpoint import Checkpoint
+from quorumlog.protocol.checkpoint import Checkpoint, checkpoint_of, places_of
 from quorumlog.protocol.cluster import PositionRange, Topic, not_indexed
 from quorumlog.protocol.epochs import current_epoch, resume_at
 from quorumlog.protocol.errors import PositionOutOfRange, Rejected, StaleCheckpoint
@@ -71,7 +71,7 @@ class Selection(Struct, frozen=True):
         if self.last is not None:
             return max(held.start, held.end - self.last), True
         if isinstance(self.start, Checkpoint):  # a partition that it lacks has been added since
-            position: object = resume_at(held.cuts, *self.start._places.get(number, (0, 0)))
+            position: object = resume_at(held.cuts, *places_of(self.start).get(number, (0, 0)))
         else:
             position = self.start.get(number, "earliest") if isinstance(self.start, dict) else self.start
         if not isinstance(position, int):
@@ -83,7 +83,7 @@ class Selection(Struct, frozen=True):
     def checkpoint(self, route: Route, spans: dict[int, Span]) -> Checkpoint:
         """Where the read would begin."""
         places = {n: (self.first_position(n, span)[0], current_epoch(span.cuts)) for n, span in spans.items()}
-        return Checkpoint._of(route.topic.id, places)
+        return checkpoint_of(route.topic.id, places)
 
 
 def check_topic(checkpoint: Checkpoint, topic: Topic) -> None:

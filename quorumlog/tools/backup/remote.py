@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from quorumlog import Client
-from quorumlog.client.routing.exchange import ask_all
+from quorumlog.client.blocking_client import Client
+from quorumlog.client.internal import send_requests
 from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.errors import TopicNotFound
 from quorumlog.protocol.groups import GroupView
@@ -26,15 +26,8 @@ class Remote:
         return self.ask_each([request], expected)[0]
 
     def ask_each(self, requests: Sequence[Request], expected: type[R]) -> list[R]:
-        thread = self.client._thread
-
-        async def some(first: int) -> list[R]:
-            deadline = thread.core.scheduler.new_deadline()
-            replies = await ask_all(thread.core.router, requests[first : first + _AT_ONCE], deadline)
-            assert all(isinstance(reply, expected) for reply in replies)
-            return cast(list[R], replies)
-
-        return [reply for first in range(0, len(requests), _AT_ONCE) for reply in thread.run(some, first)]
+        chunks = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
+        return [reply for chunk in chunks for reply in send_requests(self.client, chunk, expected)]
 
     def check_right(self, request: Request) -> None:
         """The request names no topic, so it does nothing, and a token that lacks its right hears so at the outset."""

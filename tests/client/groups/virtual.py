@@ -9,8 +9,8 @@ from random import Random
 import trio
 import trio.testing
 
-from quorumlog import AsyncClient
-from quorumlog.client.surroundings import Surroundings
+from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.internal import embedded_client
 from quorumlog.protocol.requests import Cancel, GroupRequest
 from tests.broker.groups.rig import Rig
 from tests.client.virtual import EPOCH_MS, VirtualCluster
@@ -28,8 +28,8 @@ class GroupCluster(VirtualCluster):
         self._abandons = {}
 
     def client(self, broker=1, timeout=30):
-        surroundings = Surroundings(self._connect, Random(next(self._seeds)), lambda: EPOCH_MS)
-        return AsyncClient._create(f"broker{broker}:7460", timeout, surroundings)
+        dependencies = ClientDependencies(self._connect, Random(next(self._seeds)), lambda: EPOCH_MS)
+        return embedded_client(f"broker{broker}:7460", timeout, dependencies)
 
     @asynccontextmanager
     async def consumer(self, topic="t", broker=1, timeout=30, **options):

@@ -58,8 +58,8 @@ def outages_of(cluster):
     listen, kafka = (f"127.0.0.1:{port}" for port in free_ports(2))
     settings, credentials = GatewaySettings(listen=listen, kafka=kafka, server=cluster.address), Credentials()
     outage, stopping, begin = Outage(kafka), threading.Event(), KafkaConnection._begin
-    surroundings, clock = as_client(settings, credentials), Clock()
-    gateway = StandaloneGateway(settings.server, trio.sleep_forever, surroundings, clock, Limits(settings), credentials)
+    dependencies, clock = as_client(settings, credentials), Clock()
+    gateway = StandaloneGateway(settings.server, trio.sleep_forever, dependencies, clock, Limits(settings), credentials)
 
     async def begin_with_outage(connection, frame):
         session, api = connection._session, APIS[struct.unpack_from(">h", frame)[0]]

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from quorumlog import OutcomeUnknown, Rejected, TopicExists, TopicNotFound, Unavailable
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.requests import MoveReplicas
 from tests.simulation.checks.violation import Violation
@@ -43,7 +44,7 @@ async def move(world, log):
     wanted = world.random.sample(brokers, min(len(brokers), world.random.choice([1, 2, 3, 3, 3, 4])))
     world.note("move", topic.name, number, wanted)
     with suppress(*_NO_ANSWER, Rejected):  # one that was given up on may land late, and take this one's place
-        await log._request(MoveReplicas(PartitionId(topic.id, number), wanted))
+        await send_request(log, MoveReplicas(PartitionId(topic.id, number), wanted))
         world.cluster.trace.count("move finished")
 
 

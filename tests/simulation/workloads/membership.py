@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from quorumlog import OutcomeUnknown, Rejected, Unavailable
+from quorumlog.client.internal import send_request
 from quorumlog.protocol.requests import CancelMoves, Rebalance, RemoveBroker
 
 _MOST_JOINS = 2
@@ -20,12 +21,12 @@ async def change_members(world, log):
                 world.note("remove", broker)
                 for topic in world.topics if 1 < len(cluster.brokers) <= 3 else ():
                     await log.alter_topic(topic.name, replicas=max(1, len(cluster.brokers) - 1))  # one may have left
-                await log._request(RemoveBroker(broker))
+                await send_request(log, RemoveBroker(broker))
             case "rebalance" | "join":
-                if (await log._request(Rebalance())).moves:
+                if (await send_request(log, Rebalance())).moves:
                     cluster.trace.count("rebalance begun")
             case "replicas":
                 await log.alter_topic(random.choice(world.topics).name, replicas=random.randint(1, 3))
             case "cancel":
-                if (await log._request(CancelMoves())).moves:
+                if (await send_request(log, CancelMoves())).moves:
                     cluster.trace.count("moves cancelled")

@@ -16,7 +16,7 @@ from quorumlog.net.handshake import ClientHello
 from quorumlog.net.sockets import connect_tcp
 
 
-class Surroundings(Struct, frozen=True):
+class ClientDependencies(Struct, frozen=True):
     connect: Connect
     random: Random
     wall_ms: Callable[[], int]
@@ -24,7 +24,7 @@ class Surroundings(Struct, frozen=True):
     hello: ClientHello = ClientHello()  # which holds its token
     connect_with_token: Connect | None = None  # where that is not `connect`
 
-    def bearing(self, token: str | None) -> Self:
+    def with_token(self, token: str | None) -> Self:
         connect = self.connect_with_token if token and self.connect_with_token else self.connect
         return replace(self, connect=connect, hello=replace(self.hello, token=token))
 
@@ -38,6 +38,6 @@ def _host_and_pid() -> str:
 
 
 # These have no TLS, so they keep a token on this machine.
-REAL_SURROUNDINGS = Surroundings(
+REAL_DEPENDENCIES = ClientDependencies(
     connect_tcp, SystemRandom(), _wall_ms, _host_and_pid, connect_with_token=partial(connect_tcp, loopback_only=True)
 )

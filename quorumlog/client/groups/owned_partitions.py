@@ -21,7 +21,7 @@ COMMIT_INTERVAL_S = 0.5
 Targets = dict[AssignedPartition, int]
 
 
-class Holdings:
+class OwnedPartitions:
     """One commit is in flight at a time. `on_release` is called when partitions have been given up."""
 
     def __init__(

@@ -19,8 +19,8 @@ from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.records import Record
 
 from .feed import AssignedPartition
-from .holdings import Targets, lost
 from .member import CONSUMER_CLOSED, GroupMember
+from .owned_partitions import Targets, lost
 
 MAX_GATHERED_BYTES = 64 * MIB  # a batch stops waiting for more records at about this size
 _NAME_CHARACTERS = 80  # of a group's and of a topic's name, so that a source's stays within its limit
@@ -36,7 +36,7 @@ class _Chunk:
         self.size_bytes = 0
 
 
-class Handout:
+class ConsumerBuffer:
     def __init__(self, member: GroupMember, post: Callable[[Callback], None], now: Callable[[], float]) -> None:
         self._member = member
         self._feed = member.feed
@@ -118,7 +118,7 @@ class Handout:
             targets = {self._assigned_partition_of(record): record.position + 1}
         for assigned_partition, position in targets.items():
             assigned_partition.done = max(assigned_partition.done, position)
-        return partial(self._member.holdings.commit, targets)
+        return partial(self._member.owned.commit, targets)
 
     def source(self, record: Record, output: int) -> str:
         """A name under which positions only ever rise, unless a record comes again that was handled before."""
@@ -154,7 +154,7 @@ class Handout:
     def _let_go(self) -> None:
         self._hot = None
         if not all(assigned_partition.active for assigned_partition in self._in_hand):
-            self._post(self._member.holdings.tend)
+            self._post(self._member.owned.tend)
         self._in_hand.clear()
         # A loss fails every commit until the user has moved on from one that reported it.
         for assigned_partition in self._committing:
