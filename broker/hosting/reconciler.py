@@ -102,12 +102,12 @@ class Reconciler:
             self.describe_broker()
             self._wake_for_all()
         elif any(placement.moving for placement in self._catalog.state.system):
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def _partition_changed(self, partition: PartitionId) -> None:
         if partition in self._unfinished:
             self._changed[partition] = None
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
         self._to_survey.update(dict.fromkeys(partitions))
@@ -115,11 +115,11 @@ class Reconciler:
 
     def _wake_for_all(self) -> None:
         self._all_due = True
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def _retry_soon(self) -> None:
         """A report may be lost, and the controller may change."""
-        self._retry.ring_by(self._clock.now() + self._retry_s)
+        self._retry.fire_by(self._clock.now() + self._retry_s)
 
     async def _enforce_retention(self, interval_s: float) -> None:
         while True:

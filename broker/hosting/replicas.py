@@ -69,7 +69,7 @@ class HostedReplicas:
         self._throttle = throttle
         self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
         self._to_salvage: list[Aside] = []
-        catalog.watchers.append(self._wakeup.ring)
+        catalog.watchers.append(self._wakeup.notify)
 
     def running(self, partition: PartitionId) -> RecordReplica | None:
         return supervisor.running if (supervisor := self.hosted.get(partition)) else None
@@ -107,7 +107,7 @@ class HostedReplicas:
 
     def salvage(self, copy: Aside) -> None:
         self._to_salvage.append(copy)
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
@@ -137,18 +137,18 @@ class HostedReplicas:
                 elif self._may_start(partition, placement) and not self._frozen:
                     self._start(partition, label, tasks)
         self._to_create.update(dict.fromkeys(due))
-        self._creation_due.ring()
+        self._creation_due.notify()
 
     def _review(self, *partitions: PartitionId) -> None:
         self._to_review.update(dict.fromkeys(partitions))
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def _review_all(self) -> None:
         self._circumstances = None
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def _retry_later(self) -> None:
-        self._retry.ring_by(self._host.clock.now() + self._settings.election_timeout_s)
+        self._retry.fire_by(self._host.clock.now() + self._settings.election_timeout_s)
 
     def _placements(self, among: Iterable[PartitionId] | None = None) -> list[tuple[PartitionId, Placement]]:
         state = self._catalog.state

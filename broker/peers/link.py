@@ -93,7 +93,7 @@ class Link:
             self.session.end("it is no longer in the cluster")
 
     def knocked(self) -> None:
-        self._knock.ring()
+        self._knock.notify()
 
     def accept(self, hello: PeerHello, connection: PeerConnection) -> None:
         """Take over a connection that the peer has dialled. It would not dial if the present session still worked."""

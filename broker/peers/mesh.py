@@ -120,7 +120,7 @@ class Mesh:
             if peer != self._me and peer not in self._links:
                 self._links[peer] = self._new_link(peer)
                 self._unstarted.append(self._links[peer])
-                self._wakeup.ring()
+                self._wakeup.notify()
         for peer, link in self._links.items():
             if peer not in known:
                 link.close()

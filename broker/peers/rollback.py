@@ -100,7 +100,7 @@ class RollbackGuard:
         self._sessions.pop(peer, None)
         self.ignored.discard(peer)
         self.peer_memory.log_ends.pop(peer, None)
-        self._save_soon.ring()
+        self._save_soon.notify()
 
     def note_accepted(self, peer: int, frame: Addressed) -> None:
         """For each AppendAccepted. A replica's acknowledgements only rise, and one connection carries them in order."""
@@ -115,7 +115,7 @@ class RollbackGuard:
             return
         self._sightings[progress.disk_id] = now
         if before is None or before.run_id != now.run_id:
-            self._save_soon.ring()
+            self._save_soon.notify()
 
     def on_recollection(self, peer: int, frame: Recollection) -> None:
         if any(map(self._storage.progress.contradicts, frame.sightings)):
@@ -138,7 +138,7 @@ class RollbackGuard:
 
     def _note_heard(self, peer: int) -> None:
         self._heard.add(peer)
-        self._news.ring()
+        self._news.notify()
 
     def _announce(self) -> None:
         for session in self._sessions.values():

@@ -82,7 +82,7 @@ class KafkaConnection:
             if length > limit_bytes:
                 raise ProtocolError(f"a request of {length:,} bytes is over the limit of {limit_bytes:,}")
             self._open.append(await self._begin(await frames.read(length)))
-            self._arrived.ring()
+            self._arrived.notify()
             if (count := count + 1) % _REQUESTS_AT_ONCE == 0:
                 await trio.lowlevel.checkpoint()
 
@@ -134,7 +134,7 @@ class KafkaConnection:
             if self._open[0].api is not PRODUCE:
                 self._call.set(0)
             self._frames.release(self._open.popleft().held_bytes)
-            self._answered.ring()
+            self._answered.notify()
 
     async def _answer_one(self, request: _Open) -> None:
         try:

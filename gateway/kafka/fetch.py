@@ -66,7 +66,7 @@ class _Tail:
             self.note(reply)
         elif isinstance(reply, Failure):
             self.refusal = refusal_for(request, reply)
-        self._news.ring()
+        self._news.notify()
 
 
 class _FetchedPartition:

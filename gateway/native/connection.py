@@ -246,6 +246,6 @@ class NativeConnection:
         self._made_room()
 
     def _made_room(self) -> None:
-        self._room.ring()
+        self._room.notify()
         if self._reads.waiting:
-            self._reads.due.ring()
+            self._reads.due.notify()

@@ -51,7 +51,7 @@ class ReadQueue:
             self._start(call_id, request, room)
         else:
             self.waiting[call_id] = request
-            self.due.ring()
+            self.due.notify()
 
     async def run(self) -> None:
         pool = self._budget.answers

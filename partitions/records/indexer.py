@@ -133,7 +133,7 @@ class Indexer:
         for (_, answer), found in zip(questions, answers, strict=False):  # none are left if they were given up
             answer(found)
         self._busy = False
-        self._idle.ring()
+        self._idle.notify()
         self.advance()
 
     def _give_up(self) -> None:

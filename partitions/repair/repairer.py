@@ -63,14 +63,14 @@ class Repairer:
         elif case.error is None:
             case.waiting.append(then)
         else:
-            case.asked.ring()
+            case.asked.notify()
             then(case.error)
 
     def stop(self) -> None:
         for case in self._cases.values():
             case.error = StorageError("it is being closed")
             case.answer()
-            case.asked.ring()
+            case.asked.notify()
 
     async def examine(self, place: Place, rest: Callable[[int], Awaitable[None]] | None = None) -> None:
         """Check and mend a segment's committed entries from `place` on. `rest` is told the bytes of each step."""
@@ -93,7 +93,7 @@ class Repairer:
 
         def then(error: StorageError | None) -> None:
             errors.append(error)
-            answered.ring()
+            answered.notify()
 
         self.mend(rot, then, look_further=False)
         await answered.wait()

@@ -89,7 +89,7 @@ class Replica(Generic[M]):
         self._effects: Iterator[Effect] = iter(())  # after an error, what is left may hold the end of a vouch
         self._wakeup = Wakeup()
         self._writer = JournalWriter(
-            host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.ring
+            host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.notify
         )
         self.repairer = Repairer(self)
         self.reader = JournalReader(host, settings.stall_s, self.repairer.mend, self.fail)
@@ -116,7 +116,7 @@ class Replica(Generic[M]):
 
     def post(self, event: Callable[[], object]) -> None:
         self._inbox.append(event)
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def receive(self, sender: Member, message: Message) -> None:
         self.post(partial(self.raft.receive, sender, message))
@@ -126,13 +126,13 @@ class Replica(Generic[M]):
             proposal.respond(no_leader(self.label))
         else:
             self._proposals.add(proposal)
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def roll(self) -> None:
         """If this replica leads, begin a new segment."""
         if self._proposals is not None:
             self._proposals.roll_wanted = True
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def confirm(self, done: Callable[[bool], None], *, lease: bool = False) -> None:
         """`done(True)` once the machine holds every write acknowledged before now. `done(False)` without a leader."""
@@ -167,11 +167,11 @@ class Replica(Generic[M]):
     def fail(self, error: Exception) -> None:
         """End `run` with this error. Other partitions go on."""
         self._inbox.insert(0, Error(error).unwrap)
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def stop(self) -> None:
         self.stopped = True
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     # The task.
 
@@ -228,7 +228,7 @@ class Replica(Generic[M]):
         if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
             self._carry_out_effects()
         self._flush(now_s)
-        self._timer.ring_by(min(raft.deadline_s, self._tidy_at_s))
+        self._timer.fire_by(min(raft.deadline_s, self._tidy_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
             self.changed()
         self._share.update(leading=self._proposals is not None)
@@ -250,7 +250,7 @@ class Replica(Generic[M]):
             proposals.propose(self.applier, append_ms, self.max_segment_bytes)
             self._carry_out_effects()
             if proposals.ready:
-                self._wakeup.ring()
+                self._wakeup.notify()
 
     def _carry_out_effects(self) -> None:
         self._queue_snapshots()
@@ -312,7 +312,7 @@ class Replica(Generic[M]):
 
     def _timer_rang(self, deadline_s: float) -> None:
         self.raft.advance_to(max(deadline_s, self.raft.context.now_s))  # the clock may be a rounding error short of it
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     # What the disk reports. A failure is raised in this partition's task, and ends `run`.
 

@@ -148,11 +148,11 @@ class SystemPartition(Generic[S]):
     def forget(self) -> None:
         """Set this replica's files aside, and begin again as a new member."""
         self._overhaul = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def salvage(self, copy: Aside) -> None:
         self._overhaul = partial(self._host.storage.salvage, copy)
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
         self._priorities = brokers

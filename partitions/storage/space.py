@@ -37,7 +37,7 @@ class Space:
         if self.short:
             return False
         if self.free_bytes < self.reserve_bytes:
-            self.spent.ring()
+            self.spent.notify()
             return False
         self.free_bytes -= size_bytes
         return True
@@ -46,7 +46,7 @@ class Space:
         """What a leader has admitted may use half of what is left: a trim or a deletion would wait behind it."""
         if not self.short:
             if self.free_bytes < self.reserve_bytes:
-                self.spent.ring()
+                self.spent.notify()
             fits = self.free_bytes >= self.reserve_bytes / 2
         elif fits := size_bytes <= min(self._spare_bytes, self.free_bytes / 2):
             self._spare_bytes -= size_bytes

@@ -38,7 +38,7 @@ class FrameSender:
         if frame:
             self._frames.append(frame)
             self.unsent_bytes += len(frame)
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def discard(self) -> None:
         """The connection has ended, and only the cycle collector, which counts no bytes, would free what it holds."""

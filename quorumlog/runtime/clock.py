@@ -17,7 +17,7 @@ class Alarm:
 
     def __init__(self, callback: Callable[[], object], clock: "Clock | None" = None) -> None:
         self.callback: Callable[[], object] | None = callback
-        self.clock = clock  # while the alarm is due to ring
+        self.clock = clock  # while the alarm is pending
 
     def cancel(self) -> None:
         self.callback = None
@@ -33,7 +33,7 @@ class Clock:
         self._alarms: list[tuple[float, int, Alarm]] = []
         self._cancelled = 0  # of those in the heap
         self._order = count()
-        self._nap = trio.CancelScope()
+        self._sleep_scope = trio.CancelScope()
 
     def now(self) -> float:
         """Monotonic seconds."""
@@ -50,7 +50,7 @@ class Clock:
 
     def call_at(self, deadline_s: float, callback: Callable[[], object]) -> Alarm:
         if not self._alarms or deadline_s < self._alarms[0][0]:
-            self._nap.cancel()
+            self._sleep_scope.cancel()
         alarm = Alarm(callback, self)
         heapq.heappush(self._alarms, (deadline_s, next(self._order), alarm))
         return alarm
@@ -75,20 +75,20 @@ class Clock:
         """Without `on_error`, an exception from an alarm's callback ends this."""
         alarms = self._alarms
         while True:
-            with trio.CancelScope() as self._nap:
+            with trio.CancelScope() as self._sleep_scope:
                 deadline_s = alarms[0][0] if alarms else math.inf
                 await self.sleep_until(deadline_s)
                 # The sleep may end a rounding error early, and an alarm that was slept for is due all the same.
                 due_s = max(self.now(), deadline_s)
-                while not self._nap.cancel_called and alarms and alarms[0][0] <= due_s:
+                while not self._sleep_scope.cancel_called and alarms and alarms[0][0] <= due_s:
                     try:
-                        self._ring(heapq.heappop(alarms)[2])
+                        self._fire(heapq.heappop(alarms)[2])
                     except Exception as error:
                         if on_error is None:
                             raise
                         on_error(error)
 
-    def _ring(self, alarm: Alarm) -> None:
+    def _fire(self, alarm: Alarm) -> None:
         if alarm.callback is None:
             self._cancelled -= 1
         else:
@@ -105,26 +105,26 @@ class Clock:
 
 
 class Timer:
-    """One alarm for a deadline that keeps moving. `rang` gets the deadline that the alarm was set for."""
+    """One alarm for a deadline that keeps moving. `on_fire` gets the deadline that the alarm was set for."""
 
-    def __init__(self, clock: Clock, rang: Callable[[float], None]) -> None:
+    def __init__(self, clock: Clock, on_fire: Callable[[float], None]) -> None:
         self._clock = clock
-        self._rang = rang
+        self._on_fire = on_fire
         self._alarm: Alarm | None = None
         self._deadline_s = math.inf
 
-    def ring_by(self, deadline_s: float) -> None:
+    def fire_by(self, deadline_s: float) -> None:
         # An alarm that has become too early is left alone. It costs one idle ring, and moving it costs every call.
         if deadline_s < self._deadline_s:
             self.cancel()
-            self._alarm, self._deadline_s = self._clock.call_at(deadline_s, self._ring), deadline_s
+            self._alarm, self._deadline_s = self._clock.call_at(deadline_s, self._fire), deadline_s
 
     def cancel(self) -> None:
         if self._alarm:
             self._alarm.cancel()
         self._alarm, self._deadline_s = None, math.inf
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         deadline_s = self._deadline_s
         self.cancel()
-        self._rang(deadline_s)
+        self._on_fire(deadline_s)

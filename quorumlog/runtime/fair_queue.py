@@ -39,7 +39,7 @@ class FairQueue:
         claim.mark = self._served_mark + lead_bytes + work_bytes
         self._spent_bytes += work_bytes
         if self.used_up:
-            self._wakeup.ring()
+            self._wakeup.notify()
 
     def enqueue(self, claim: "QueueSlot") -> None:
         """Those that have had the least go first, so a flood holds up other partitions for one batch at a time."""

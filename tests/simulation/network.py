@@ -129,7 +129,7 @@ class Port:
 
         def arrived():
             listeners.append(network.listeners.get(target))
-            network.send_signal(target, self._host, partial(self.process.call, answered.ring))
+            network.send_signal(target, self._host, partial(self.process.call, answered.notify))
 
         network.send_signal(self._host, target, arrived)
         with timeout_scope():
@@ -145,7 +145,7 @@ class Port:
             if not port.process.alive:  # it died during the handshake
                 end.vanish()
         listener._backlog.append(far)
-        listener.process.call(listener._has_backlog.ring)
+        listener.process.call(listener._has_backlog.notify)
         return near
 
     def _new_stream(self, dialled):

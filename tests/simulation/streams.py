@@ -90,8 +90,8 @@ class Stream:
         self._wake()
 
     def _wake(self):
-        self._process.call(self._readable.ring)
-        self._process.call(self._room.ring)
+        self._process.call(self._readable.notify)
+        self._process.call(self._room.notify)
 
     def _write(self, data):
         network = self._network
@@ -123,7 +123,7 @@ class Stream:
         if queue:
             network.timeline.at(queue[0][0], self._deliver)
         if was_full:
-            self._process.call(self._room.ring)
+            self._process.call(self._room.notify)
 
     def _arrive(self, segment):
         if segment is _RESET:
@@ -137,4 +137,4 @@ class Stream:
                 self._received.append(segment)
             else:
                 self._ended = True
-            self._process.call(self._readable.ring)
+            self._process.call(self._readable.notify)

@@ -25,7 +25,7 @@ async def unlucky_member(world, _):
     host = f"member{len(cluster.clients) + 1}"
     async with cluster.client(name=host, timeout=20 * cluster.timeout_s) as log, trio.open_nursery() as tasks:
         handed = Wakeup()
-        tasks.start_soon(_belong, world, log, session_s, handed.ring)
+        tasks.start_soon(_belong, world, log, session_s, handed.notify)
         with trio.move_on_after(world.timeouts_s(0.5, 5)):
             for _ in range(world.random.randint(1, 2)):
                 await handed.wait()
