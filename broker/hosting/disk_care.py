@@ -67,10 +67,10 @@ class DiskCare:
         host.problems.sources.append(self._problems)
         scrubber = Scrubber(host, self._mesh.running, self._settings.scrub_mib_per_s * MIB)
         scrub = partial(scrubber.run, self._raft.election_timeout_s)
-        self.maintenance.tasks.start_soon(host.confinement.keep_running, "the scrub", scrub)
+        self.maintenance.tasks.start_soon(host.error_boundary.keep_running, "the scrub", scrub)
         try:
             while True:
-                with host.confinement.step("measuring the free space"):
+                with host.error_boundary.step("measuring the free space"):
                     await self._measure()
                 await self._clock.sleep(self._raft.heartbeat_interval_s / 10)
                 with self._clock.move_on_after(self._raft.election_timeout_s):

@@ -33,7 +33,7 @@ from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.runtime.clock import Clock, Timer
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 from quorumlog.runtime.wakeup import Wakeup
 
 from .replicas import HostedReplicas
@@ -49,7 +49,7 @@ class Reconciler:
         cluster_view: ClusterView,
         mesh: Mesh,
         clock: Clock,
-        confinement: Confinement,
+        error_boundary: ErrorBoundary,
     ) -> None:
         self._me = me
         self._system = system
@@ -58,7 +58,7 @@ class Reconciler:
         self._cluster_view = cluster_view
         self._mesh = mesh
         self._clock = clock
-        self._step = partial(confinement.step, on_failure=self._retry_soon)
+        self._step = partial(error_boundary.step, on_failure=self._retry_soon)
         self._wakeup = Wakeup()
         self._retry = Timer(clock, lambda _: self._wake_for_all())
         self._retry_s = 0.0

@@ -64,7 +64,7 @@ class HostedReplicas:
         self._to_review: dict[PartitionId, None] = {}
         self._to_create: dict[PartitionId, None] = {}  # those that may be missing
         self._retry = Timer(host.clock, lambda _: self._review_all())
-        self._step = partial(host.confinement.step, on_failure=self._retry_later)
+        self._step = partial(host.error_boundary.step, on_failure=self._retry_later)
         self._frozen = False
         self._throttle = throttle
         self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged

@@ -16,7 +16,7 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.runtime.budget import Budget
 from quorumlog.runtime.clock import Clock
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 from quorumlog.runtime.wakeup import Wakeup
 
 from .cluster_view import ClusterView, DialFailure
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class LinkObserver(Protocol):
     """Calls for one peer come in order: `returned`, its frames, `lost`, and perhaps `dead`."""
 
-    confinement: Confinement
+    error_boundary: ErrorBoundary
 
     def returned(self, peer: int, session: PeerSession) -> None: ...
 
@@ -117,7 +117,7 @@ class Link:
         self._cluster_view.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
         # A frame may have been half handled, which the end of the session makes good as it would a lost one.
-        with self._observer.confinement.step(f"the session with broker {self.peer}", session.close):
+        with self._observer.error_boundary.step(f"the session with broker {self.peer}", session.close):
             self._observer.returned(self.peer, session)
             await session.run(partial(self._observer.received, self.peer))
         self.session = None

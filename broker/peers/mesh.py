@@ -25,7 +25,7 @@ from quorumlog.protocol.features import FEATURES, Feature
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.budget import Budget
 from quorumlog.runtime.clock import Clock
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 from quorumlog.runtime.wakeup import Wakeup
 
 from .cluster_view import ClusterView
@@ -65,7 +65,7 @@ class Mesh:
         clock: Clock,
         random: Random,
         budget: Budget,
-        confinement: Confinement,
+        error_boundary: ErrorBoundary,
     ) -> None:
         self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
         self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
@@ -77,7 +77,7 @@ class Mesh:
         # For a call from another cluster that has a broker with this id here.
         self.on_foreign_call: Callable[[PeerHello], None] = lambda _: None
         self.dates = Dates(clock, settings.id, raft.election_timeout_s)
-        self.confinement = confinement
+        self.error_boundary = error_boundary
         identity = storage.identity
         assert identity.founding is not None
         self._me = settings.id
@@ -260,7 +260,7 @@ class Mesh:
         elif isinstance(frame, LeaderClaim):
             self._cluster_view.note_claim(peer, frame.partition, frame.term)
         elif not isinstance(frame, Beat):
-            with self.confinement.step(f"handling a {type(frame).__name__} from broker {peer}"):
+            with self.error_boundary.step(f"handling a {type(frame).__name__} from broker {peer}"):
                 self.handlers[type(frame)](peer, frame)
         elif frame.date_ms is not None:
             self.dates.note(peer, frame.date_ms)
@@ -281,14 +281,14 @@ class Mesh:
         self.on_dismissed()
 
     async def _keep(self, link: Link) -> None:
-        await self.confinement.keep_running(f"the link to broker {link.peer}", link.run)
+        await self.error_boundary.keep_running(f"the link to broker {link.peer}", link.run)
         del self._links[link.peer]
         self.follow_cluster_view()  # its id may have been taken again
 
     async def _beat(self) -> None:
         while True:
             await self._clock.sleep(self._interval_s)
-            with self.confinement.step("sending heartbeats"):
+            with self.error_boundary.step("sending heartbeats"):
                 beat = Beat(self.dates.note_own())
                 for session in self._sessions():
                     session.tick(beat)

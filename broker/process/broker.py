@@ -26,7 +26,7 @@ from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.errors import Unavailable
 from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.validation import EntryValidator
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 
 from .node import Node, Seams
 
@@ -80,16 +80,16 @@ class Broker:
         storage = await Storage.open(seams.disk, seams.metastore, settings.data, settings.id, new_id(seams.random))
         for stray in storage.strays:
             logger.warning("%s belongs to no replica that this broker knows, and is left as it is", stray)
-        confinement = Confinement(seams.clock, self._raft.election_timeout_s)
+        error_boundary = ErrorBoundary(seams.clock, self._raft.election_timeout_s)
         bootstrap = Bootstrap(settings, storage, seams.network.connect, seams.clock)
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(seams.clock.run, partial(confinement.report, "a timer"))
+            tasks.start_soon(seams.clock.run, partial(error_boundary.report, "a timer"))
             tasks.start_soon(storage.run, seams.clock)
             tasks.start_soon(self._listen, bootstrap, tasks)
             with self._until_stopped:
                 founding = await bootstrap.found()
                 node = Node(
-                    settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits, confinement
+                    settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits, error_boundary
                 )
                 node.mesh.guard.on_rollback = self._until_stopped.cancel
                 await node.start()

@@ -49,7 +49,7 @@ from quorumlog.protocol.features import FEATURES
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.validation import EntryValidator
 from quorumlog.runtime.clock import Clock
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 
 from .dispatch import Dispatcher
 
@@ -82,7 +82,7 @@ class Node:
         founding: Founding,
         tasks: trio.Nursery,
         limits: Limits,
-        confinement: Confinement,
+        error_boundary: ErrorBoundary,
     ) -> None:
         clock, connect, random = seams.clock, seams.network.connect, seams.random
         self._raft = raft
@@ -90,7 +90,9 @@ class Node:
         self._tasks = tasks
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms, features=FEATURES)
         self.cluster_view: ClusterView = ClusterView(settings, storage.identity, lambda: self.catalog.brokers)
-        self.mesh = Mesh(settings, raft, storage, self.cluster_view, connect, clock, random, limits.budget, confinement)
+        self.mesh = Mesh(
+            settings, raft, storage, self.cluster_view, connect, clock, random, limits.budget, error_boundary
+        )
         calls = PeerCalls(self.mesh, self.cluster_view, clock, random.getrandbits(62), raft.stall_s)
         self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
         host = Host(
@@ -102,7 +104,7 @@ class Node:
             seams.open_key_index,
             care.maintenance,
             self.mesh.dates,
-            confinement,
+            error_boundary,
             self.mesh.guard.peer_memory,
             limits.budget,
             self.cluster_view.features,
@@ -113,7 +115,7 @@ class Node:
         self.problems.sources.append(lambda: limits.problems(settings.id))
         self.second_cluster = SecondCluster(seams.disk, settings.data, self.cluster_view)
         self.mesh.on_foreign_call = self.second_cluster.note_call
-        for part in (self.second_cluster, self.mesh.dates, confinement, seams.credentials):
+        for part in (self.second_cluster, self.mesh.dates, error_boundary, seams.credentials):
             self.problems.sources.append(part.problems)
         self.catalog = Catalog(host, founding, raft, self.mesh.common_features)
         self.coordinator = Coordinator(host, founding, raft, self.catalog)
@@ -133,7 +135,7 @@ class Node:
         me = BrokerEntry(
             settings.id, storage.identity.disk_id, str(settings.address), settings.priority, settings.listeners
         )
-        self._reconciler = Reconciler(me, self._system, *parts, confinement)
+        self._reconciler = Reconciler(me, self._system, *parts, error_boundary)
         epochs = Epochs(self.catalog, self.coordinator, self.cluster_view, self.mesh)
         survivor = Survivor(
             self.catalog, self._system, self.replicas, self.peer_list, self.cluster_view, storage, epochs
@@ -173,7 +175,7 @@ class Node:
     async def start(self) -> None:
         await self.mesh.guard.begin_run(self._host.random)
         self._tasks.start_soon(self.disk_care.run, self._host)
-        keep_running = self._host.confinement.keep_running
+        keep_running = self._host.error_boundary.keep_running
         self._tasks.start_soon(keep_running, "sharing out turns among partitions", self._host.fair_queue.run)
         await self.second_cluster.load()
         await self._host.storage.create_replicas([new for system in self._system for new in system.missing_replicas()])

@@ -17,7 +17,7 @@ from quorumlog.protocol.features import Feature
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.budget import Budget
 from quorumlog.runtime.clock import Clock
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 from quorumlog.runtime.fair_queue import FairQueue
 from quorumlog.runtime.problems import Problems
 
@@ -51,7 +51,7 @@ class Host(Struct, frozen=True):
     open_key_index: Callable[[PurePath], KeyIndex]
     maintenance: Maintenance
     dates: Dates
-    confinement: Confinement
+    error_boundary: ErrorBoundary
     peer_memory: PeerMemory
     budget: Budget = field(default_factory=Budget)
     features: Container[str] = ()  # those that are on in the cluster. More may come, and none goes.

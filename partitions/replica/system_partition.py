@@ -186,7 +186,7 @@ class SystemPartition(Generic[S]):
             logger.error("%s", error)
             return False
         except Exception as error:
-            self._host.confinement.report(f"making the replica of {self.label} again", error)
+            self._host.error_boundary.report(f"making the replica of {self.label} again", error)
             return False
         return True
 

@@ -7,7 +7,7 @@ from quorumlog.partitions.repair.closed import ClosedRepair
 from quorumlog.partitions.repair.repairer import Repairer
 from quorumlog.partitions.replica import request_errors
 from quorumlog.partitions.replica.supervisor import Supervisor
-from quorumlog.runtime.confinement import Confinement
+from quorumlog.runtime.error_boundary import ErrorBoundary
 from tests.simulation.checks.violation import Violation
 
 
@@ -39,6 +39,6 @@ def watching_damage(cluster):
         patch.object(ClosedRepair, "run", began),
         patch.object(Supervisor, "_report_bug", fail),
         patch.object(request_errors, "report", lambda error: fail(None, error)),
-        patch.object(Confinement, "report", fail),
+        patch.object(ErrorBoundary, "report", fail),
     ):
         yield

@@ -14,7 +14,7 @@ _SHOWN_S = 60.0  # how long a failure stays in `status`, and how often one that 
 logger = logging.getLogger(__name__)
 
 
-class Confinement:
+class ErrorBoundary:
     """`work` names what failed, such as "moving orders/0"."""
 
     def __init__(self, clock: Clock, pause_s: float) -> None:
