@@ -14,7 +14,7 @@ from quorumlog.broker.peers.wire import DigestQuery, DigestReply
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.records.keyed_replica import KeyedReplica
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.storage import patches
+from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.frames import Corruption
 from quorumlog.partitions.storage.journal import Journal
@@ -88,7 +88,8 @@ def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests)
         journal.directory.evict(first_index)
         # A file that is open reads well even after it has been deleted or replaced.
         if isinstance(
-            found := patches.check(journal.directory, patches.Place(first_index, first_index, 0), 0), Corruption
+            found := repair_io.check(journal.directory, repair_io.FrameLocation(first_index, first_index, 0), 0),
+            Corruption,
         ):
             raise found
         segment.file.reopen()

@@ -18,10 +18,10 @@ from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.repair.scrubber import Scrubber
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.maintenance import DiskCounters, Maintenance
-from quorumlog.partitions.storage import patches
+from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.disk import Disk
 from quorumlog.partitions.storage.errors import StorageError
-from quorumlog.partitions.storage.patches import RepairCopy, RepairRequest
+from quorumlog.partitions.storage.repair_io import RepairCopy, RepairRequest
 from quorumlog.partitions.storage.space import Space
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.cluster import Problem
@@ -119,7 +119,9 @@ class DiskCare:
         if row is None or row.retired:
             self._mesh.tell_bulk(peer, CopyReply(query.id, _piece(RepairCopy(), query)))
         else:
-            self._disk.submit(lambda: _piece(patches.offer(*storage.files_of(row), query.wanted), query), finished)
+            self._disk.submit(
+                lambda: _piece(repair_io.read_copy(*storage.files_of(row), query.wanted), query), finished
+            )
 
     async def _measure(self) -> None:
         space, was_short = self.space, self.space.short

@@ -10,8 +10,8 @@ from quorumlog.net.handshake import Unwelcome, Welcome
 from quorumlog.partitions.raft.messages import Message
 from quorumlog.partitions.replica.peer_memory import Acknowledgement, LogEnd
 from quorumlog.partitions.storage.metastore import Founding, Peer
-from quorumlog.partitions.storage.patches import RepairRequest
 from quorumlog.partitions.storage.progress import Progress, Sighting
+from quorumlog.partitions.storage.repair_io import RepairRequest
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.features import FeatureNames
 from quorumlog.protocol.ids import PartitionId

@@ -7,7 +7,7 @@ from enum import Enum
 import trio
 
 from quorumlog.partitions.replica.maintenance import Donors
-from quorumlog.partitions.storage.patches import RepairCopy, RepairRequest
+from quorumlog.partitions.storage.repair_io import RepairCopy, RepairRequest
 from quorumlog.protocol.ids import PartitionId
 
 

@@ -6,13 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from quorumlog.partitions.raft.entries import Snapshot
-from quorumlog.partitions.storage import patches, sidecars
+from quorumlog.partitions.storage import repair_io, sidecars
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX, StoredSnapshot
 from quorumlog.partitions.storage.disk import run_job
 from quorumlog.partitions.storage.errors import StorageError, Unreadable
 from quorumlog.partitions.storage.frames import Corruption
-from quorumlog.partitions.storage.patches import Place, RepairCopy, RepairRequest
 from quorumlog.partitions.storage.recovery import NeedsCopy
+from quorumlog.partitions.storage.repair_io import FrameLocation, RepairCopy, RepairRequest
 from quorumlog.partitions.storage.segment import Segment
 from quorumlog.protocol.cluster import Problem
 from quorumlog.runtime.problems import CRITICAL, WARNING
@@ -72,17 +72,17 @@ class Repairer:
             case.answer()
             case.asked.notify()
 
-    async def examine(self, place: Place, rest: Callable[[int], Awaitable[None]] | None = None) -> None:
+    async def examine(self, place: FrameLocation, rest: Callable[[int], Awaitable[None]] | None = None) -> None:
         """Check and mend a segment's committed entries from `place` on. `rest` is told the bytes of each step."""
         mended, last_index = None, self._last_index(place.segment)
         while (place.index <= last_index or not place.offset) and (segment := self._segment(place.segment)):
-            found = await run_job(self._host.disk, partial(patches.check, self._journal.directory, place, last_index))
+            found = await run_job(self._host.disk, partial(repair_io.check, self._journal.directory, place, last_index))
             if isinstance(found, Corruption):
                 if found.args != mended and await self.try_to_mend(found):
-                    mended, place = found.args, Place.of(found)
+                    mended, place = found.args, FrameLocation.of(found)
                     continue
                 gap = await run_job(self._host.disk, partial(self._journal.gap, segment, found.index))
-                found = Place(place.segment, gap.next_index, gap.next_offset)
+                found = FrameLocation(place.segment, gap.next_index, gap.next_offset)
             if rest:
                 await rest(found.offset - place.offset)
             place = found
@@ -106,7 +106,7 @@ class Repairer:
             self._report(case, None)
             case.answer()
             if look_further and case.rot.path.suffix == SEGMENT_SUFFIX:
-                await self.examine(Place.of(case.rot))
+                await self.examine(FrameLocation.of(case.rot))
         except (OSError, StorageError) as error:
             logger.debug("cannot check the rest of %s: %s", case.rot.path, error)
         except Exception as error:
@@ -143,24 +143,24 @@ class Repairer:
         """It looks again first: the place may have been mended or dropped since it was read."""
         rot, disk, directory = case.rot, self._host.disk, self._journal.directory
         donors, partition = self._host.maintenance.donors, self._partition
-        if patches.is_snapshot(rot):
-            damaged = await run_job(disk, partial(patches.check_snapshot, directory, rot.index))
+        if repair_io.is_snapshot(rot):
+            damaged = await run_job(disk, partial(repair_io.check_snapshot, directory, rot.index))
             if not damaged or rot.index not in self._journal.snapshot_indexes:
                 return None
             self._confirm(case)
             return await refetch(
                 donors, partition.id, RepairRequest(None, rot.index), partial(self._use_snapshot, rot.index)
             )
-        place = Place.of(rot)
+        place = FrameLocation.of(rot)
         if (segment := self._segment(place.segment)) is None:
             return None
         if rot.path.suffix == sidecars.SUFFIX:
             self._confirm(case)
-            await partition.between_writes(partial(self._journal.mend_sidecar, segment))
+            await partition.between_writes(partial(self._journal.rebuild_sidecar, segment))
         elif not place.offset:
-            if await self._change(segment, partial(patches.mend_header, directory, place.segment)):
+            if await self._change(segment, partial(repair_io.repair_header, directory, place.segment)):
                 self._confirm(case)
-        elif isinstance(await run_job(disk, partial(patches.check, directory, place, place.index)), Place):
+        elif isinstance(await run_job(disk, partial(repair_io.check, directory, place, place.index)), FrameLocation):
             segment.file.reopen()
         elif place.index <= (last_index := self._last_index(place.segment)):
             self._confirm(case)
@@ -171,14 +171,16 @@ class Repairer:
 
     async def _use(self, segment: Segment, rot: Corruption, offer: RepairCopy) -> object:
         """An entry with our index and our term is our entry, whether or not its holder knows that it has committed."""
-        place = Place.of(rot)
+        place = FrameLocation.of(rot)
         if offer.snapshot and self._was_cut_at(segment, offer.snapshot):
             # Without the damaged entry it cannot cut the segment itself, so it starts again from the other's snapshot.
             slot = self._journal.slot
             self._partition.fail(NeedsCopy(rot, self._journal.directory, slot, slot.mark))
         indexes = range(place.index, place.index + len(offer.frames))
         terms = dict(zip(indexes, map(self._partition.raft.log.term_at, indexes), strict=True))
-        job = partial(patches.patch, self._journal.directory, place, offer, lambda it: it.term == terms[it.index])
+        job = partial(
+            repair_io.write_copy, self._journal.directory, place, offer, lambda it: it.term == terms[it.index]
+        )
         return offer.frames and await self._change(segment, job)
 
     def _was_cut_at(self, segment: Segment, start: Snapshot) -> bool:
@@ -209,7 +211,7 @@ class Repairer:
 
     async def _unreadable(self, rot: Corruption, lack: Lack) -> Unreadable:
         what = f"a part of {self._partition.label} that holds no records"
-        if not patches.is_snapshot(rot) and (segment := self._segment(Place.of(rot).segment)):
+        if not repair_io.is_snapshot(rot) and (segment := self._segment(FrameLocation.of(rot).segment)):
             gap = await run_job(self._host.disk, partial(self._journal.gap, segment, rot.index))
             if (first := max(gap.first_position, self._partition.start_position)) < gap.end_position:
                 what = f"positions {first}-{gap.end_position - 1} of {self._partition.label}"
@@ -222,7 +224,7 @@ class Repairer:
     def _report(self, case: _Case, lack: Lack | None) -> None:
         problem, partition = None, self._partition
         if lack is not None:
-            served = lack is Lack.UNWRITABLE or patches.is_snapshot(case.rot)
+            served = lack is Lack.UNWRITABLE or repair_io.is_snapshot(case.rot)
             problem = Problem(
                 "damage", WARNING if served else CRITICAL, str(case.error), lack.cure, partition.me.broker
             )

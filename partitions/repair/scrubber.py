@@ -10,11 +10,11 @@ import trio
 from quorumlog.partitions.records.keyed_replica import KeyedReplica
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.storage import patches, sidecars
+from quorumlog.partitions.storage import repair_io, sidecars
 from quorumlog.partitions.storage.disk import run_job
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.frames import Corruption
-from quorumlog.partitions.storage.patches import Place
+from quorumlog.partitions.storage.repair_io import FrameLocation
 from quorumlog.protocol.replies import IndexCheck
 
 FIRST_PAUSE_TIMEOUTS = 5  # a broker that has just started has enough to do
@@ -54,7 +54,7 @@ class Scrubber:
     async def _scrub(self, partition: Replica[Any]) -> None:
         for first_index in [summary.first_index for summary in partition.journal.segments]:
             await run_job(self._host.disk, partial(partition.journal.directory.evict, first_index))
-            await partition.repairer.examine(Place(first_index, first_index, 0), self._rest)
+            await partition.repairer.examine(FrameLocation(first_index, first_index, 0), self._rest)
             if partition.stopped:
                 return
             for rot in await run_job(self._host.disk, partial(_check_beside, partition, first_index)):
@@ -80,7 +80,7 @@ def _check_beside(partition: Replica[Any], first_index: int) -> list[Corruption]
     """The snapshot before a segment, and its sidecar."""
     journal, found = partition.journal, []
     if first_index - 1 in journal.snapshot_indexes:
-        found.append(patches.check_snapshot(journal.directory, first_index - 1))
+        found.append(repair_io.check_snapshot(journal.directory, first_index - 1))
     if (segment := journal.segment(first_index)) and not journal.sidecar_is_intact(segment):
         found.append(Corruption.of_file(segment.file.path.with_suffix(sidecars.SUFFIX), "is damaged or missing"))
     return [rot for rot in found if rot]

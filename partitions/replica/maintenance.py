@@ -6,7 +6,7 @@ from typing import Protocol
 import trio
 from msgspec import Struct
 
-from quorumlog.partitions.storage.patches import RepairCopy, RepairRequest
+from quorumlog.partitions.storage.repair_io import RepairCopy, RepairRequest
 from quorumlog.partitions.storage.space import Space
 from quorumlog.protocol.ids import PartitionId
 

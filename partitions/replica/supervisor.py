@@ -107,7 +107,7 @@ class Supervisor(Generic[M, P]):
         try:
             await self._live()
         except NeedsCopy as need:
-            rot, repair = need.rot, ClosedRepair(self._host, self.id, self._label, need)
+            rot, repair = need.corruption, ClosedRepair(self._host, self.id, self._label, need)
             is_new, self._last_damage = str(rot) != self._last_damage, str(rot)
             self._host.maintenance.counters.damage_found += is_new
             report, self.damaged = partial(self._report_damage, rot), True

@@ -102,7 +102,7 @@ class Journal:
     def sidecar_is_intact(self, segment: Segment) -> bool:
         return self._sidecars.is_intact(segment)
 
-    def mend_sidecar(self, segment: Segment) -> None:
+    def rebuild_sidecar(self, segment: Segment) -> None:
         """Never at the same time as a `write`."""
         if not segment.file.closed:
             self._sidecars.make_again(segment)

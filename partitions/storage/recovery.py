@@ -21,10 +21,10 @@ class NeedsCopy(Damaged):
 
     def __init__(self, rot: Corruption, directory: ReplicaDirectory, slot: WatermarkSlot, mark: Watermark) -> None:
         super().__init__(*rot.args)
-        self.rot = rot
+        self.corruption = rot
         self.directory = directory
         self.slot = slot
-        self.mark = mark  # as far as the newest snapshot shows it to be, which may be further than the slot's
+        self.watermark = mark  # as far as the newest snapshot shows it to be, which may be further than the slot's
 
 
 class Recovery:

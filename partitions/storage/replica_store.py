@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from quorumlog.protocol.ids import PartitionId
 
-from . import patches
+from . import repair_io
 from .directory import SEGMENT_SUFFIX, SNAPSHOT_SUFFIX, ReplicaDirectory
 from .disk import Disk
 from .errors import Damaged
@@ -111,15 +111,15 @@ class ReplicaStore:
     def _keep_damaged_end(self, directory: ReplicaDirectory) -> None:
         """With no mark, recovery takes any damage in the last segment for a torn write, and cuts off all after it."""
         first_index = max(directory.indexes(SEGMENT_SUFFIX))
-        found: patches.Place | Corruption = patches.Place(first_index, first_index, 0)
-        while isinstance(found, patches.Place):
-            found = patches.check(directory, found, sys.maxsize)
+        found: repair_io.FrameLocation | Corruption = repair_io.FrameLocation(first_index, first_index, 0)
+        while isinstance(found, repair_io.FrameLocation):
+            found = repair_io.check(directory, found, sys.maxsize)
         with directory.open(found.path) as file:
             if found.offset < (size := file.size()):
                 path = self.path / f"{directory.path.stem}-{found.path.name}{_ASIDE_SUFFIX}"
                 with closing(self._disk.open(path, create=True)) as kept:
-                    for offset in range(0, size, patches.COPY_BYTES):
-                        kept.write(offset, file.read(offset, patches.COPY_BYTES))
+                    for offset in range(0, size, repair_io.COPY_BYTES):
+                        kept.write(offset, file.read(offset, repair_io.COPY_BYTES))
                     kept.sync()
                 self._disk.sync_directory(self.path)
 

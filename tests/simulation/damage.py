@@ -28,7 +28,7 @@ def watching_damage(cluster):
         confirm(repairer, case)
 
     def began(repair, *arguments):
-        found(repair._host, repair._need.rot, "damage found at start")
+        found(repair._host, repair._need.corruption, "damage found at start")
         return run(repair, *arguments)
 
     def fail(*arguments):

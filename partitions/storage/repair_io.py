@@ -25,7 +25,7 @@ CHECK_BYTES = 256 * KIB  # in one job
 COPY_BYTES = 1 * MIB  # in one message, which may pass it by one entry
 
 
-class Place(Struct, frozen=True, array_like=True):
+class FrameLocation(Struct, frozen=True, array_like=True):
     """Where an entry's frame begins. At offset 0, it is the segment's header."""
 
     segment: int
@@ -33,14 +33,14 @@ class Place(Struct, frozen=True, array_like=True):
     offset: int
 
     @classmethod
-    def of(cls, rot: Corruption) -> "Place":
+    def of(cls, rot: Corruption) -> "FrameLocation":
         return cls(int(rot.path.stem), rot.index, rot.offset)
 
 
 class RepairRequest(Struct, frozen=True, array_like=True):
     """The frames from a place up to `last_index`, or without a place the snapshot at `last_index`."""
 
-    place: Place | None
+    place: FrameLocation | None
     last_index: int
 
 
@@ -52,7 +52,7 @@ class RepairCopy(Struct, frozen=True, array_like=True):
     snapshot: Snapshot | None = None
 
 
-def check(directory: ReplicaDirectory, place: Place, last_index: int) -> Place | Corruption:
+def check(directory: ReplicaDirectory, place: FrameLocation, last_index: int) -> FrameLocation | Corruption:
     """Checks some frames from `place`, and returns where to go on or what is wrong."""
     index, offset = place.index, place.offset or FILE_HEADER_BYTES
     try:
@@ -60,7 +60,7 @@ def check(directory: ReplicaDirectory, place: Place, last_index: int) -> Place |
             index, offset = index + 1, offset + len(frame)
     except Corruption as rot:
         return rot
-    return Place(place.segment, index, offset)
+    return FrameLocation(place.segment, index, offset)
 
 
 def check_snapshot(directory: ReplicaDirectory, index: int) -> Corruption | None:
@@ -71,7 +71,7 @@ def check_snapshot(directory: ReplicaDirectory, index: int) -> Corruption | None
     return None
 
 
-def offer(directory: ReplicaDirectory, mark: Watermark, wanted: RepairRequest) -> RepairCopy:
+def read_copy(directory: ReplicaDirectory, mark: Watermark, wanted: RepairRequest) -> RepairCopy:
     """Only what passes its checksums is offered."""
     place, frames = wanted.place, []
     try:
@@ -87,7 +87,7 @@ def offer(directory: ReplicaDirectory, mark: Watermark, wanted: RepairRequest) -
     return RepairCopy(frames, mark.commit_index)
 
 
-def mend_header(directory: ReplicaDirectory, first_index: int) -> bool:
+def repair_header(directory: ReplicaDirectory, first_index: int) -> bool:
     """Every segment has the same, so it needs no copy. A missing file is made. False if nothing was wrong."""
     path = directory.path_of(first_index, SEGMENT_SUFFIX)
     with directory.open(path, create=first_index not in directory.indexes(SEGMENT_SUFFIX)) as file:
@@ -101,9 +101,9 @@ def mend_header(directory: ReplicaDirectory, first_index: int) -> bool:
     return True
 
 
-def patch(
-    directory: ReplicaDirectory, place: Place, copy: RepairCopy, is_ours: Callable[[Entry], bool]
-) -> Place | None:
+def write_copy(
+    directory: ReplicaDirectory, place: FrameLocation, copy: RepairCopy, is_ours: Callable[[Entry], bool]
+) -> FrameLocation | None:
     """Write the frames for as long as each is the entry that was there. Returns the place after them, if any was."""
     path = directory.path_of(place.segment, SEGMENT_SUFFIX)
     entries = [decode_frame(frame, path, index, ENTRY) for index, frame in enumerate(copy.frames, place.index)]
@@ -113,8 +113,11 @@ def patch(
     if isinstance(first, ApplicationEntry) and first.opens_segment and first.index != place.segment:
         if not is_ours(first):
             return None
-        mend_header(directory, first.index)
-        place, path = Place(first.index, first.index, FILE_HEADER_BYTES), directory.path_of(first.index, SEGMENT_SUFFIX)
+        repair_header(directory, first.index)
+        place, path = (
+            FrameLocation(first.index, first.index, FILE_HEADER_BYTES),
+            directory.path_of(first.index, SEGMENT_SUFFIX),
+        )
     with directory.open(path) as file:
         old, size, count = b"", 0, 0
         with suppress(OSError):
@@ -128,10 +131,10 @@ def patch(
             with _still_bad_after_failure(file, place.offset, old[:bad_bytes].ljust(bad_bytes, b"\0")):
                 file.write(place.offset, b"".join(copy.frames[:count]))
                 file.sync()
-    return Place(place.segment, place.index + count, place.offset + size) if count else None
+    return FrameLocation(place.segment, place.index + count, place.offset + size) if count else None
 
 
-def start_again_at(directory: ReplicaDirectory, slot: WatermarkSlot, snapshot: Snapshot) -> None:
+def reset_to_snapshot(directory: ReplicaDirectory, slot: WatermarkSlot, snapshot: Snapshot) -> None:
     """Begin the log of a closed replica at a snapshot where another's begins, and keep every entry after it."""
     mark, index = slot.mark, snapshot.index
     has_later = mark.last_index > index or any(first > index for first in directory.indexes(SEGMENT_SUFFIX))
@@ -158,7 +161,7 @@ def _still_bad_after_failure(file: File, offset: int, bad: bytes) -> Iterator[No
         raise
 
 
-def _own_place(directory: ReplicaDirectory, mark: Watermark, place: Place) -> Place:
+def _own_place(directory: ReplicaDirectory, mark: Watermark, place: FrameLocation) -> FrameLocation:
     """It differs from the asker's if only one of the two has cut that segment, or the asker has lost whole segments."""
     firsts = (first for first in directory.indexes(SEGMENT_SUFFIX) if mark.start_index < first <= place.index)
     if (first_index := max(firsts, default=place.segment)) == place.segment:
@@ -168,19 +171,19 @@ def _own_place(directory: ReplicaDirectory, mark: Watermark, place: Place) -> Pl
         frames = FileFrameReader(file, path, FILE_HEADER_BYTES, file.size(), CHECK_BYTES)
         for index in range(first_index, place.index):
             frames.skip(index)
-    return Place(first_index, place.index, frames.offset)
+    return FrameLocation(first_index, place.index, frames.offset)
 
 
 def _follows(directory: ReplicaDirectory, snapshot: Snapshot) -> bool:
     """The committed entry after a snapshot opens a segment, in the snapshot's term."""
     index = snapshot.index + 1
     with suppress(Corruption):
-        for frame in _frames(directory, Place(index, index, FILE_HEADER_BYTES), index, COPY_BYTES):
+        for frame in _frames(directory, FrameLocation(index, index, FILE_HEADER_BYTES), index, COPY_BYTES):
             return decode_frame(bytes(frame), directory.path, index, ENTRY).term == snapshot.term
     return False
 
 
-def _frames(directory: ReplicaDirectory, place: Place, last_index: int, max_bytes: int) -> Iterator[memoryview]:
+def _frames(directory: ReplicaDirectory, place: FrameLocation, last_index: int, max_bytes: int) -> Iterator[memoryview]:
     path = directory.path_of(place.segment, SEGMENT_SUFFIX)
     with directory.open(path) as file:
         if place.offset == 0:
