@@ -52,11 +52,11 @@ class Bootstrap:
         settings, storage, clock = self._settings, self._storage, self._clock
         if self._me.disk_id in storage.identity.fenced:
             raise Removed(settings.id)
-        if storage.amnesia:
-            logger.error("%s: broker %d can only return as a new member", storage.amnesia, settings.id)
+        if storage.state_loss:
+            logger.error("%s: broker %d can only return as a new member", storage.state_loss, settings.id)
         remind_at_s, beat_s = clock.now() + _REMINDER_S / 10, settings.heartbeat_interval_ms / 1000
         if storage.identity.founding is None and self._alone:
-            await listen_for_calls(self._callers, settings, clock, self._max_wait_s if storage.amnesia else None)
+            await listen_for_calls(self._callers, settings, clock, self._max_wait_s if storage.state_loss else None)
         while (founding := storage.identity.founding) is None:
             if met := await self._meet():
                 await storage.save_founding(*met)
@@ -81,7 +81,7 @@ class Bootstrap:
                 or cluster_view.refuse_outdated(sender.broker, introduction.features)
                 or Acquaintance(self._me, identity.founding, peers, identity.features)
             )
-        if introduction.receiver is None or self._settings.join or self._storage.amnesia:
+        if introduction.receiver is None or self._settings.join or self._storage.state_loss:
             return Unwelcome("it is waiting to be told of its cluster itself", passing=True)
         if introduction.founders != founders:
             return Unwelcome(f"its --peers lists brokers {founders}; give every broker the same list")
@@ -96,7 +96,7 @@ class Bootstrap:
     def problem(self) -> str:
         names = {address: f"broker {n} at {address}" for address, n in self._founders.items()}
         missing = ", ".join(f"{names.get(address, address)} ({why})" for address, why in self.awaited.items())
-        if self._founders and not self._storage.amnesia:
+        if self._founders and not self._storage.state_loss:
             return f"a new cluster starts once all its brokers have met, and broker {self._me.broker} awaits {missing}"
         return f"broker {self._me.broker} is waiting to join its cluster through {missing}"
 
@@ -118,9 +118,11 @@ class Bootstrap:
         for address, since_s in self._refused_since_s.items():
             if self._settings.join and self._clock.now() - since_s > self._max_wait_s:
                 raise QuorumlogError(f"cannot join the cluster at {address}: {self.awaited[address]}")
-        if amnesia := self._storage.amnesia:  # it was in a cluster, so it must never found another
+        if state_loss := self._storage.state_loss:  # it was in a cluster, so it must never found another
             if self._alone and not guides:
-                raise Damaged(f"{amnesia}, and no other broker has called (if there are others, name one with --join)")
+                raise Damaged(
+                    f"{state_loss}, and no other broker has called (if there are others, name one with --join)"
+                )
             return None
         if guides or len(met) < len(self._founders):
             return None

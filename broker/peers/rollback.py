@@ -44,7 +44,7 @@ class RollbackGuard:
         self._received: defaultdict[int, dict[PartitionId, Addressed]] = defaultdict(dict)  # each peer's newest ack
         self._save_soon = Wakeup()
         self._news = Wakeup()
-        storage.on_promise(self._announce)
+        storage.on_rows_saved(self._announce)
         if storage.is_new:
             self.peer_memory.heard.set()
 
@@ -147,7 +147,7 @@ class RollbackGuard:
     def _log_ends(self) -> list[LogEnd]:
         """Of the replicas here that could win an election. They may all be waiting to start, as the peer's are."""
         ends = []
-        for partition, mark in self._storage.marks().items():
+        for partition, mark in self._storage.watermarks().items():
             running = (supervisor := self._replicas.get(partition)) and supervisor.running
             if not running or may_campaign(running.raft.context):
                 ends.append(LogEnd(partition, mark.last_term, mark.last_index))

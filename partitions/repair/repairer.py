@@ -175,7 +175,7 @@ class Repairer:
         if offer.snapshot and self._was_cut_at(segment, offer.snapshot):
             # Without the damaged entry it cannot cut the segment itself, so it starts again from the other's snapshot.
             slot = self._journal.slot
-            self._partition.fail(NeedsCopy(rot, self._journal.directory, slot, slot.mark))
+            self._partition.fail(NeedsCopy(rot, self._journal.directory, slot, slot.watermark))
         indexes = range(place.index, place.index + len(offer.frames))
         terms = dict(zip(indexes, map(self._partition.raft.log.term_at, indexes), strict=True))
         job = partial(
@@ -185,7 +185,7 @@ class Repairer:
 
     def _was_cut_at(self, segment: Segment, start: Snapshot) -> bool:
         """Whether that log begins inside the segment. The mark must cover all of it, or it could not be had back."""
-        return segment.first_index < start.index + 1 < segment.end.index <= self._journal.slot.mark.commit_index
+        return segment.first_index < start.index + 1 < segment.end.index <= self._journal.slot.watermark.commit_index
 
     async def _use_snapshot(self, index: int, offer: RepairCopy) -> bool:
         def save(stored: StoredSnapshot) -> None:

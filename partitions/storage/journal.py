@@ -56,7 +56,7 @@ class Journal:
         self._directory = directory
         self._sidecars = sidecars
         self._slot = slot
-        self._commit_index = slot.mark.commit_index
+        self._commit_index = slot.watermark.commit_index
         # Readers take these without a lock, so they are replaced and never changed.
         self._snapshot_indexes = tuple(snapshot_indexes)
         self._segments: tuple[Segment, ...] = ()
@@ -144,7 +144,7 @@ class Journal:
             self._save_sidecars()
         self._commit_index = max(self._commit_index, min(commit_index, self._last_index))
         mark = Watermark(self._start_index, self._last_index, self._commit_index, self._segments[-1].last_term)
-        if mark != self._slot.mark:
+        if mark != self._slot.watermark:
             self._slot.write(mark)
         self._writable = True
 

@@ -40,7 +40,7 @@ Change = Amendment | ReplicaRow | Vote | Retirement
 class MetastoreWriter:
     """Lives on the event loop. `identity` and `rows` show only what is durable.
 
-    `on_promise` is called after each commit that changes a row, before anyone who waits for that commit.
+    `on_rows_saved` is called after each commit that changes a row, before anyone who waits for that commit.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class MetastoreWriter:
         self.identity = identity
         self.rows = {row.partition: row for row in rows}
         self.failure: StorageError | None = None
-        self.on_promise: Callable[[], None] = lambda: None
+        self.on_rows_saved: Callable[[], None] = lambda: None
         self._disk = disk
         self._metastore = metastore
         self._marks = marks
@@ -130,7 +130,7 @@ class MetastoreWriter:
         self.identity = identity
         self.rows.update(rows)
         if rows:
-            self.on_promise()
+            self.on_rows_saved()
         for done in callbacks:
             done()
         self._writing = False

@@ -37,7 +37,7 @@ class Recovery:
         self._sidecars = sidecars
         self._slot = slot
         self._lost = lost
-        self._mark = slot.mark
+        self._mark = slot.watermark
         self._segments: list[Segment] = []
         self._tail: list[Entry] = []
         self._damage: list[Corruption] = []
@@ -64,7 +64,7 @@ class Recovery:
         if directory.truncations() < self._slot.truncations:
             # It may hold entries that a leader has since replaced, which the mark would pass off as committed.
             raise LostState(f"{directory.path} is an older copy, from before its log was last truncated")
-        saved = self._slot.mark
+        saved = self._slot.watermark
         directory.finish_cut(saved.start_index)
         snapshot_indexes = directory.indexes(SNAPSHOT_SUFFIX)
         stored = self._newest_snapshot(saved.start_index, snapshot_indexes)
@@ -94,7 +94,7 @@ class Recovery:
         # The tail is durable now, and the replica is about to acknowledge it.
         last = self._segments[-1]
         mark = Watermark(start_index, last.end.index - 1, mark.commit_index, last.last_term)
-        if mark != self._slot.mark:
+        if mark != self._slot.watermark:
             self._slot.write(mark)
 
         journal = Journal(directory, self._sidecars, self._slot, self._segments, [*kept, newest.index])

@@ -136,7 +136,7 @@ def write_copy(
 
 def reset_to_snapshot(directory: ReplicaDirectory, slot: WatermarkSlot, snapshot: Snapshot) -> None:
     """Begin the log of a closed replica at a snapshot where another's begins, and keep every entry after it."""
-    mark, index = slot.mark, snapshot.index
+    mark, index = slot.watermark, snapshot.index
     has_later = mark.last_index > index or any(first > index for first in directory.indexes(SEGMENT_SUFFIX))
     if has_later and mark.start_index < index >= mark.commit_index and not _follows(directory, snapshot):
         raise LostState(

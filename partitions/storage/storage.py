@@ -48,12 +48,12 @@ class Storage:
     """Made by `open`. A replica exists from the commit of its row until the commit of its retirement.
 
     A metastore that is missing, damaged, behind or an older copy may have lost any vote. The directory then takes a new
-    disk id, which makes every replica that it held a stranger, and their files are set aside. `amnesia` says why, until
+    disk id, which makes every replica that it held a stranger, and their files are set aside. `state_loss` says why, until
     a restart.
     """
 
     def __init__(self, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> None:
-        self.amnesia: str | None = None
+        self.state_loss: str | None = None
         self._disk = disk
         self._root = root
         self._metastore = metastore
@@ -75,7 +75,7 @@ class Storage:
             self._orphans = [name for name in strays if replica_store.has_entries(name)]
             self.strays = [replica_store.path / name for name in strays if name not in self._orphans]
             if identity is not None and (identity.rollback or self._is_behind(identity, rows)):
-                self.amnesia = identity.rollback or f"the metastore in {root} has lost its newest changes"
+                self.state_loss = identity.rollback or f"the metastore in {root} has lost its newest changes"
                 replica_store.set_aside([name for name, row in known.items() if not row.retired])
                 rows = [replace(row, retired=True) for row in rows]
                 commits = max(identity.commits, self._marks.commits)
@@ -90,7 +90,7 @@ class Storage:
             elif (
                 self._orphans or replica_store.aside
             ):  # they stay as they are for now, in case the metastore is put back
-                self.amnesia = self.amnesia or f"{root} holds replicas, and its metastore is missing"
+                self.state_loss = self.state_loss or f"{root} holds replicas, and its metastore is missing"
             cleanup.pop_all()
         self.is_new = identity.disk_id == disk_id  # so it has promised nothing to anyone
         self._writer = MetastoreWriter(disk, metastore, self._marks, identity, rows)
@@ -124,9 +124,9 @@ class Storage:
         """It rises whenever any replica's log has changed."""
         return self._marks.syncs
 
-    def on_promise(self, callback: Callable[[], None]) -> None:
+    def on_rows_saved(self, callback: Callable[[], None]) -> None:
         """Call it once a term, a vote or a new replica is durable, and before any message that rests on that."""
-        self._writer.on_promise = callback
+        self._writer.on_rows_saved = callback
 
     async def save_progress(self, sightings: tuple[Sighting, ...], new_run_id: int | None = None) -> None:
         """One more commit, unless the disk is full."""
@@ -226,18 +226,18 @@ class Storage:
         directory = self._replica_store.directory(name_of(row))
         return Recovery(directory, self._sidecars, self._marks.slot(row), lost).run(restore, replay)
 
-    def marks(self) -> dict[PartitionId, Watermark]:
+    def watermarks(self) -> dict[PartitionId, Watermark]:
         """Of each replica that has one, whether or not its journal is open."""
         found = {}
         for row in self.replicas.values():
             with suppress(LostState):
                 if not row.retired:
-                    found[row.partition] = self._marks.slot(row).mark
+                    found[row.partition] = self._marks.slot(row).watermark
         return found
 
     def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Watermark]:
         """To read from, whether or not its journal is open."""
-        return self._replica_store.directory(name_of(row)), self._marks.slot(row).mark
+        return self._replica_store.directory(name_of(row)), self._marks.slot(row).watermark
 
     async def run(self, clock: Clock) -> None:
         """Sync the marks as they change. Raises StorageError once the broker can no longer keep its promises."""
@@ -275,7 +275,7 @@ class Storage:
             if identity is None and rows:
                 raise Damaged(f"the metastore in {root} has lost the broker's identity")
         except Damaged as damage:
-            self.amnesia = damage.args[0]
+            self.state_loss = damage.args[0]
             self._metastore.set_aside()
             identity, rows = None, []
         if identity is None:

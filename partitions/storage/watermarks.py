@@ -40,9 +40,9 @@ class WatermarkSlot:
     def __init__(
         self, marks: "Watermarks", number: int, incarnation: int, mark: Watermark, sequence: int, copy: int
     ) -> None:
-        self.mark = mark
+        self.watermark = mark
         self.truncations = 0  # of the log, ever. The replica's directory has a count too, which is never lower.
-        self._marks = marks
+        self._watermarks = marks
         self._number = number
         self._incarnation = incarnation
         self._sequence = sequence
@@ -55,14 +55,14 @@ class WatermarkSlot:
             self._sequence += 1
             self._newest = self._syncing  # a write that fails may leave its copy torn
             encoded = _encode(self._sequence, self._incarnation, mark, self.truncations)
-            self._marks.file.write(_offset(self._number, copy), encoded)
+            self._watermarks.file.write(_offset(self._number, copy), encoded)
             self._newest = copy
-            self.mark = mark
-        self._marks.note_change(self)
+            self.watermark = mark
+        self._watermarks.note_change(self)
 
     def write_durably(self, mark: Watermark) -> None:
         self.write(mark)
-        self._marks.sync()
+        self._watermarks.sync()
 
     def begin_sync(self) -> None:
         with self._lock:

@@ -34,7 +34,7 @@ class ReplicaFiles:
         self.segments: list[SegmentReport] = []
         self.damage: dict[str, None] = {}
         self.torn = False  # it ends in a write that was never acknowledged, which the broker will trim
-        self.mark = slot.mark if slot else None
+        self.mark = slot.watermark if slot else None
         self._directory = directory
         self._slot = slot
 

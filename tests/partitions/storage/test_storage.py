@@ -59,7 +59,7 @@ class TestOnSimulatedDisk:
         machine.metastore = SimulatedMetastore(machine.disk)
         before = machine.disk.files(ROOT / "replicas")
         storage = await Storage.open(machine.disk, machine.metastore, ROOT, 1, "e" * 32)
-        assert "metastore is missing" in storage.amnesia
+        assert "metastore is missing" in storage.state_loss
         assert machine.disk.files(ROOT / "replicas") == before
         await storage.save_founding(FOUNDING)
         [copy] = storage.aside

@@ -27,7 +27,7 @@ def assigned(seed=0):
 
 def after_power_cut(disk):
     disk.power_cut()
-    return Watermarks.open(disk, PATH, [ROW]).slot(ROW).mark
+    return Watermarks.open(disk, PATH, [ROW]).slot(ROW).watermark
 
 
 def test_lowered_mark_never_rises_to_an_older_copy():

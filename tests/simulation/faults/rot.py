@@ -22,10 +22,10 @@ async def rot(world, broker=None):
         return
     # After a power cut the mark is the last that was synced, and rot past that looks like a torn write.
     journal, slot = replica.journal, replica.journal._slot
-    mark = slot.mark
-    while slot._marks.changed and not replica.stopped and replica.host.clock.process.alive:
+    mark = slot.watermark
+    while slot._watermarks.changed and not replica.stopped and replica.host.clock.process.alive:
         await trio.sleep(0.02)
-    if cluster.replicas(partition).get(machine.id) is not replica or slot._marks.failure:
+    if cluster.replicas(partition).get(machine.id) is not replica or slot._watermarks.failure:
         return
     files = machine.disk.files(journal.path)
     ends = {

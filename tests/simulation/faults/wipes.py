@@ -53,7 +53,7 @@ def _unmarked_entries(machine, replica):
     path, row = PurePath(machine.settings.data, "marks"), machine.metastore.row(replica.id)
     synced = Watermarks(None, path)
     synced._load(row, bytes(machine.disk.inode(path).platter))
-    return replica.raft.log.durable_index - synced.slot(row).mark.last_index
+    return replica.raft.log.durable_index - synced.slot(row).watermark.last_index
 
 
 def lose_disk(cluster, machine):
