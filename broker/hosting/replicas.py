@@ -24,7 +24,7 @@ from quorumlog.partitions.replica.system_partition import NOTHING, founding_snap
 from quorumlog.partitions.storage.errors import LostState, StorageError
 from quorumlog.partitions.storage.incarnations import version_on
 from quorumlog.partitions.storage.metastore import ReplicaRow
-from quorumlog.partitions.storage.replica_store import Aside
+from quorumlog.partitions.storage.replica_store import SetAsideReplica
 from quorumlog.partitions.storage.storage import NewReplica
 from quorumlog.protocol.cluster import TopicSettings
 from quorumlog.protocol.ids import SYSTEM, PartitionId
@@ -68,7 +68,7 @@ class HostedReplicas:
         self._frozen = False
         self._throttle = throttle
         self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
-        self._to_salvage: list[Aside] = []
+        self._to_salvage: list[SetAsideReplica] = []
         catalog.watchers.append(self._wakeup.notify)
 
     def running(self, partition: PartitionId) -> RecordReplica | None:
@@ -105,7 +105,7 @@ class HostedReplicas:
         self.hosted[partition].forgotten = LostState("it has been given up")
         self._review(partition)
 
-    def salvage(self, copy: Aside) -> None:
+    def salvage(self, copy: SetAsideReplica) -> None:
         self._to_salvage.append(copy)
         self._wakeup.notify()
 
@@ -213,7 +213,7 @@ class HostedReplicas:
         close(surplus, partial(storage.retire_replicas, surplus))
         while self._to_salvage:
             if (copy := self._to_salvage.pop()).partition in self.hosted.keys() - self._closing:
-                close([copy.partition], partial(storage.salvage, copy))
+                close([copy.partition], partial(storage.reinstate, copy))
 
     async def _close(self, partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
         supervisors = [self.hosted[partition] for partition in partitions if partition in self.hosted]

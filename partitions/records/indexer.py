@@ -111,7 +111,7 @@ class Indexer:
             index.discard()
             raise
         finally:
-            index.rest()
+            index.release()
 
     def _finished(self, wanted_position: int, result: Outcome[list[Any]]) -> None:
         questions, self._asked = self._asked, []

@@ -14,7 +14,7 @@ from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.incarnations import incarnation_of, version_on
 from quorumlog.partitions.storage.metastore import Founding
-from quorumlog.partitions.storage.replica_store import Aside
+from quorumlog.partitions.storage.replica_store import SetAsideReplica
 from quorumlog.partitions.storage.storage import NewReplica
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import MIB
@@ -150,8 +150,8 @@ class SystemPartition(Generic[S]):
         self._overhaul = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
         self._wakeup.notify()
 
-    def salvage(self, copy: Aside) -> None:
-        self._overhaul = partial(self._host.storage.salvage, copy)
+    def salvage(self, copy: SetAsideReplica) -> None:
+        self._overhaul = partial(self._host.storage.reinstate, copy)
         self._wakeup.notify()
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:

@@ -48,33 +48,33 @@ def short_key(key: bytes) -> bytes:
 class OpenIndexes:
     """Those of one process. Each open one holds two files and a cache, so those that have rested longest are closed."""
 
-    def __init__(self, max_resting: int, max_cache_bytes: int) -> None:
+    def __init__(self, max_idle: int, max_cache_bytes: int) -> None:
         self.max_cache_bytes = max_cache_bytes
-        self._max_resting = max_resting
-        self._resting: dict[KeyIndex, None] = {}
+        self._max_idle = max_idle
+        self._idle: dict[KeyIndex, None] = {}
         self._closing: set[KeyIndex] = set()
         self._changed = threading.Condition()
 
     def new_index(self, directory: PurePath) -> "KeyIndex":
         return KeyIndex(directory, self)
 
-    def wake(self, index: "KeyIndex") -> None:
+    def acquire(self, index: "KeyIndex") -> None:
         """From now on, no other thread touches it."""
         with self._changed:
             self._changed.wait_for(lambda: index not in self._closing)
-            self._resting.pop(index, None)
+            self._idle.pop(index, None)
 
-    def rest(self, index: "KeyIndex") -> None:
+    def release(self, index: "KeyIndex") -> None:
         with self._changed:
-            self._resting[index] = None
-            if len(self._resting) <= self._max_resting:
+            self._idle[index] = None
+            if len(self._idle) <= self._max_idle:
                 return
-            oldest = next(iter(self._resting))
-            del self._resting[oldest]
+            oldest = next(iter(self._idle))
+            del self._idle[oldest]
             self._closing.add(oldest)
         try:
             with suppress(sqlite3.Error):  # its owner finds out when it opens it again
-                oldest._shut()
+                oldest._close_database()
         finally:
             with self._changed:
                 self._closing.remove(oldest)
@@ -92,9 +92,9 @@ class KeyIndex:
         self._checked_versions: dict[bytes, int] = {}
 
     def open(self) -> None:
-        """Before the first use, and again after each `rest`."""
+        """Before the first use, and again after each `release`."""
         if self._others:
-            self._others.wake(self)
+            self._others.acquire(self)
         if self._opened is not None:
             return
         with ExitStack() as cleanup:
@@ -158,15 +158,15 @@ class KeyIndex:
     def damaged(self, part: str) -> sqlite3.DatabaseError:
         return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")
 
-    def rest(self) -> None:
+    def release(self) -> None:
         """It may be closed to make room for another."""
         if self._others and self._opened is not None:
-            self._others.rest(self)
+            self._others.release(self)
 
     def close(self) -> None:
         if self._others:
-            self._others.wake(self)
-        self._shut()
+            self._others.acquire(self)
+        self._close_database()
 
     def discard(self) -> None:
         """The next `open` starts from nothing."""
@@ -174,7 +174,7 @@ class KeyIndex:
         self.close()
         self._remove()
 
-    def _shut(self) -> None:
+    def _close_database(self) -> None:
         database, self._opened = self._opened, None
         self._checked_versions.clear()
         if database is not None:

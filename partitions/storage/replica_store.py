@@ -23,12 +23,12 @@ _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9a-f]{16})")
 _ASIDE_SUFFIX = ".aside"
 
 
-class Aside(Struct, frozen=True):
-    """`reach` is the index at which its last segment begins, which is all that can be told without reading it."""
+class SetAsideReplica(Struct, frozen=True):
+    """`last_segment_index` is the index at which its last segment begins, which is all that can be told without reading it."""
 
     path: PurePath
     partition: PartitionId
-    reach: int
+    last_segment_index: int
 
 
 def name_of(row: ReplicaRow) -> str:
@@ -46,7 +46,7 @@ class ReplicaStore:
 
     def __init__(self, disk: Disk, files: FileCache, path: PurePath) -> None:
         self.path = path
-        self.aside: list[Aside] = []
+        self.aside: list[SetAsideReplica] = []
         self._disk = disk
         self._files = files
 
@@ -81,7 +81,7 @@ class ReplicaStore:
         self._disk.sync_directory(self.path)
         self._look_for_aside()
 
-    def bring_back(self, copy: Aside, name: str) -> int:
+    def reinstate(self, copy: SetAsideReplica, name: str) -> int:
         """Put the copy in the place of that directory. Gives the index at which its log starts."""
         directory = self.directory(copy.path.name)
         starts = [
@@ -104,8 +104,8 @@ class ReplicaStore:
         found = []
         for name in self._disk.names(self.path):
             if name.endswith(_ASIDE_SUFFIX) and (parsed := parse_name(name.removesuffix(_ASIDE_SUFFIX))):
-                reach = max(self.directory(name).indexes(SEGMENT_SUFFIX), default=0)
-                found.append(Aside(self.path / name, parsed[0], reach))
+                last_segment_index = max(self.directory(name).indexes(SEGMENT_SUFFIX), default=0)
+                found.append(SetAsideReplica(self.path / name, parsed[0], last_segment_index))
         self.aside = found
 
     def _keep_damaged_end(self, directory: ReplicaDirectory) -> None:

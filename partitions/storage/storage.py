@@ -28,7 +28,7 @@ from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
 from .names import MARKS, REPLICAS
 from .progress import MAX_RUNS, Progress, Run, Sighting
 from .recovery import Recovery
-from .replica_store import Aside, ReplicaStore, name_of, parse_name
+from .replica_store import ReplicaStore, SetAsideReplica, name_of, parse_name
 from .sidecars import Sidecars
 from .watermarks import Watermark, Watermarks
 
@@ -110,7 +110,7 @@ class Storage:
         return self._writer.rows
 
     @property
-    def aside(self) -> list[Aside]:
+    def aside(self) -> list[SetAsideReplica]:
         """Copies that no replica owns any more. Any may be the last of its records, so none is ever deleted."""
         return self._replica_store.aside
 
@@ -201,7 +201,7 @@ class Storage:
             with _explaining(f"delete replicas in {self._replica_store.path}"):
                 await run_job(self._disk, partial(self._replica_store.destroy, names))
 
-    async def salvage(self, copy: Aside) -> None:
+    async def reinstate(self, copy: SetAsideReplica) -> None:
         """Give the copy's files to the replica of its partition, which must be empty and closed.
 
         Nothing says any longer how far they were durable, so the replica has whatever it can read of them.
@@ -209,7 +209,7 @@ class Storage:
         row = self.replicas[copy.partition]
 
         def job() -> None:
-            self._marks.assign(row, self._replica_store.bring_back(copy, name_of(row)))
+            self._marks.assign(row, self._replica_store.reinstate(copy, name_of(row)))
             self._marks.sync()
 
         with _explaining(f"bring back {copy.path}"):

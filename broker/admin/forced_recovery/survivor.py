@@ -19,7 +19,7 @@ from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, M
 from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.replica.system_partition import SystemPartition
-from quorumlog.partitions.storage.replica_store import Aside
+from quorumlog.partitions.storage.replica_store import SetAsideReplica
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.ids import PartitionId
@@ -92,9 +92,9 @@ class Survivor:
             self._salvaged.add(partition)
             (system or self._replicas).salvage(aside)
 
-    def _longest_aside(self, partition: PartitionId) -> Aside | None:
+    def _longest_aside(self, partition: PartitionId) -> SetAsideReplica | None:
         copies = [copy for copy in self._storage.aside if copy.partition == partition]
-        return max(copies, key=lambda copy: (copy.reach, copy.path), default=None)
+        return max(copies, key=lambda copy: (copy.last_segment_index, copy.path), default=None)
 
     def _describe(self, supervisor: Supervisor[Any, Any]) -> ReplicaCopy | None:
         """None while it is being opened or closed."""
@@ -106,7 +106,7 @@ class Survivor:
             Member(self._cluster_view.me, row.incarnation),
             row.version,
             aside=str(aside.path) if aside else "",
-            aside_reach=aside.reach if aside else 0,
+            aside_reach=aside.last_segment_index if aside else 0,
             salvage_failed=partition in self._salvaged,
         )
         if supervisor.damaged:

@@ -10,12 +10,12 @@ def test_indexes_that_take_turns_on_threads_lose_nothing_and_few_stay_open(tmp_p
         index.open()
         assert index.version(b"k") == index.end_position
         index.add([(b"k", index.end_position)], index.end_position + 1)
-        index.rest()
+        index.release()
 
     directories = [tmp_path / str(number) for number in range(6)]
     for directory in directories:
         directory.mkdir()
-    indexes = list(map(OpenIndexes(max_resting=2, max_cache_bytes=2**26).new_index, directories))
+    indexes = list(map(OpenIndexes(max_idle=2, max_cache_bytes=2**26).new_index, directories))
     with ThreadPoolExecutor(4) as threads:
         for _ in range(3):
             list(threads.map(add_one, indexes))
