@@ -24,7 +24,7 @@ _ASIDE_SUFFIX = ".aside"
 
 
 class SetAsideReplica(Struct, frozen=True):
-    """`last_segment_index` is the index at which its last segment begins, which is all that can be told without reading it."""
+    """Files that no replica owns. The first index of their last segment shows roughly how far their log goes."""
 
     path: PurePath
     partition: PartitionId

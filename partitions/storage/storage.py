@@ -47,9 +47,9 @@ class NewReplica(Struct, frozen=True):
 class Storage:
     """Made by `open`. A replica exists from the commit of its row until the commit of its retirement.
 
-    A metastore that is missing, damaged, behind or an older copy may have lost any vote. The directory then takes a new
-    disk id, which makes every replica that it held a stranger, and their files are set aside. `state_loss` says why, until
-    a restart.
+    A metastore that is missing, damaged, behind or an older copy may have lost any vote, and a replica that voted twice
+    in a term could elect two leaders. So the directory takes a new disk id, which makes its replicas new members of
+    their groups, and their old files are set aside. `state_loss` gives the reason, until the next restart.
     """
 
     def __init__(self, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> None:
