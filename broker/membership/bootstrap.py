@@ -15,8 +15,8 @@ from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.listening import listen_for_calls
 from quorumlog.broker.peers.wire import ACQUAINTANCES, Acquaintance, Introduction, PeerHello
 from quorumlog.config.settings import Settings
-from quorumlog.net.connection import Connect, Refused, greet
-from quorumlog.net.handshake import Unwelcome
+from quorumlog.net.handshake import Refused, Unwelcome, greet
+from quorumlog.net.stream import Connect
 from quorumlog.partitions.storage.errors import Damaged
 from quorumlog.partitions.storage.metastore import Founding, Peer
 from quorumlog.partitions.storage.storage import Storage

@@ -9,8 +9,8 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from quorumlog.net.connection import Connect, Refused, greet
-from quorumlog.net.handshake import Unwelcome
+from quorumlog.net.handshake import Refused, Unwelcome, greet
+from quorumlog.net.stream import Connect
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError

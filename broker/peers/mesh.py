@@ -9,9 +9,9 @@ import trio
 
 from quorumlog.broker.catalog.model import BrokerEntry, Placement
 from quorumlog.config.settings import Settings
-from quorumlog.net.connection import ByteStream, Connect
 from quorumlog.net.framing import FrameReader
 from quorumlog.net.handshake import Unwelcome
+from quorumlog.net.stream import ByteStream, Connect
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.raft.messages import BULK, AppendAccepted, Message
 from quorumlog.partitions.raft.settings import RaftSettings

@@ -15,10 +15,10 @@ from msgspec.msgpack import Decoder, encode
 from quorumlog.config.certificates import TlsIdentity
 from quorumlog.config.credentials import Credentials
 from quorumlog.gateway.native.greeting import IncomingConnection
-from quorumlog.net.connection import ByteStream, Refused, TimeoutScope, hear, hear_greeting
 from quorumlog.net.framing import FrameReader, encode_frame
-from quorumlog.net.handshake import ClientHello, Unwelcome, encode_hello
+from quorumlog.net.handshake import ClientHello, Refused, Unwelcome, encode_hello, read_greeting, read_handshake_frame
 from quorumlog.net.network import Network
+from quorumlog.net.stream import ByteStream, TimeoutScope
 from quorumlog.net.tls import TlsStream, secure
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
@@ -104,10 +104,10 @@ class PeerNetwork:
         frames, mine = FrameReader(), Challenge(token_bytes(_NONCE_BYTES))
         with self._timeout_scope():
             await stream.send(encode_hello(mine))
-            transcript = _Transcript(mine, await hear_greeting(stream, frames, _CHALLENGES), _certificate_of(stream))
+            transcript = _Transcript(mine, await read_greeting(stream, frames, _CHALLENGES), _certificate_of(stream))
         with self._timeout_scope():
             await stream.send(encode_frame(transcript.prove("dialler", secrets)))
-            proof = await hear_greeting(stream, frames, _PROOFS)
+            proof = await read_greeting(stream, frames, _PROOFS)
         if not transcript.accepts(proof, "listener", secrets):
             raise Refused(Unwelcome(f"what answers there has not proved to be a broker of this cluster: {_CURE}"))
 
@@ -118,7 +118,7 @@ class PeerNetwork:
         transcript = _Transcript(theirs, mine, shown.certificate if shown else None)
         await incoming.stream.send(encode_frame(mine))
         if not transcript.accepts(
-            await hear(incoming.stream, incoming.frames, _PROOFS), "dialler", keyring.peer_secrets
+            await read_handshake_frame(incoming.stream, incoming.frames, _PROOFS), "dialler", keyring.peer_secrets
         ):
             raise Refused(Unwelcome(f"the peer secrets differ: {_CURE}"))
         await incoming.stream.send(encode_frame(transcript.prove("listener", keyring.peer_secrets)))

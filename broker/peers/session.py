@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import trio
 
-from quorumlog.net.connection import ByteStream, receive
 from quorumlog.net.frame_sender import FrameSender
 from quorumlog.net.framing import FrameReader
+from quorumlog.net.stream import ByteStream, receive
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FeatureNames

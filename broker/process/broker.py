@@ -16,9 +16,9 @@ from quorumlog.gateway.native.greeting import Greeter, IncomingConnection
 from quorumlog.gateway.routing.admission import Limits
 from quorumlog.gateway.routing.caller import Caller
 from quorumlog.net.closing import send_last_frame
-from quorumlog.net.connection import ByteStream
 from quorumlog.net.framing import encode_frame
 from quorumlog.net.handshake import ClientHello, Unwelcome
+from quorumlog.net.stream import ByteStream
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.replica.request_errors import confined
 from quorumlog.partitions.storage.disk import run_job

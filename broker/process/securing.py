@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from quorumlog.client.dependencies import REAL_DEPENDENCIES, ClientDependencies
 from quorumlog.config.credentials import Credentials, FileCredentials
 from quorumlog.config.settings import GatewaySettings, ListenerSettings
-from quorumlog.net.connection import ByteStream
 from quorumlog.net.handshake import ClientHello
 from quorumlog.net.sockets import connect_tcp
+from quorumlog.net.stream import ByteStream
 from quorumlog.net.tls import connect_tls
 from quorumlog.protocol.addresses import Address
 

@@ -10,7 +10,7 @@ from functools import partial
 import trio
 from msgspec import Struct
 
-from quorumlog.net.connection import ByteStream
+from quorumlog.net.stream import ByteStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import MAX_FRAME_BYTES, MIB
 from quorumlog.runtime.budget import Holding

@@ -1,7 +1,7 @@
 """Kafka's frames on a connection: a length, and that many bytes. Those of a request count against the memory budget."""
 
-from quorumlog.net.connection import ByteStream, EagerStream
 from quorumlog.net.handshake import opens_tls
+from quorumlog.net.stream import ByteStream, EagerStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import KIB
 from quorumlog.runtime.budget import Pool

@@ -9,7 +9,7 @@ import trio
 
 from quorumlog.config.credentials import Credentials
 from quorumlog.gateway.native.greeting import HANDSHAKE_TIMEOUT_S, accept_tls
-from quorumlog.net.connection import ByteStream, TlsError
+from quorumlog.net.stream import ByteStream, TlsError
 from quorumlog.protocol.errors import ProtocolError, Unauthenticated, Unavailable
 
 from .connection import KafkaConnection

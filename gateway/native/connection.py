@@ -11,9 +11,9 @@ from quorumlog.gateway.routing.caller import Caller
 from quorumlog.gateway.routing.costs import CALL_OVERHEAD_BYTES, busy, cost_of
 from quorumlog.gateway.routing.router import Routed
 from quorumlog.net.closing import send_last_frame
-from quorumlog.net.connection import ByteStream
 from quorumlog.net.frame_sender import FrameSender
 from quorumlog.net.framing import FrameReader
+from quorumlog.net.stream import ByteStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply

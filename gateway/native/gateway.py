@@ -8,9 +8,9 @@ from quorumlog.gateway.routing.admission import Limits
 from quorumlog.gateway.routing.caller import Caller, TokenCaller
 from quorumlog.gateway.routing.forwarder import Forwarder
 from quorumlog.gateway.routing.router import Backend, Router
-from quorumlog.net.connection import ByteStream, Connect
 from quorumlog.net.framing import FrameReader, encode_frame
 from quorumlog.net.handshake import ClientHello, Unwelcome, Welcome
+from quorumlog.net.stream import ByteStream, Connect
 from quorumlog.protocol.errors import Unauthenticated, Unavailable
 from quorumlog.runtime.clock import Clock
 

@@ -11,10 +11,10 @@ from quorumlog.config.certificates import TlsIdentity
 from quorumlog.config.credentials import Credentials
 from quorumlog.gateway.routing.admission import ConnectionLimit
 from quorumlog.net.closing import send_last_frame
-from quorumlog.net.connection import ByteStream, Refused, TlsError, hear, receive
 from quorumlog.net.framing import FrameReader
-from quorumlog.net.handshake import PREAMBLE_BYTES, Unwelcome, check_preamble, opens_tls
+from quorumlog.net.handshake import PREAMBLE_BYTES, Refused, Unwelcome, check_preamble, opens_tls, read_handshake_frame
 from quorumlog.net.sockets import SocketStream
+from quorumlog.net.stream import ByteStream, TlsError, receive
 from quorumlog.net.tls import TlsStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.runtime.clock import Clock
@@ -57,7 +57,7 @@ class IncomingConnection:
             data += await receive(self.stream)
         check_preamble(data)
         self.frames.feed(data[PREAMBLE_BYTES:])
-        return await hear(self.stream, self.frames, hellos)
+        return await read_handshake_frame(self.stream, self.frames, hellos)
 
 
 class Greeter:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder
 
-from quorumlog.net.connection import ByteStream
 from quorumlog.net.framing import FrameReader
+from quorumlog.net.stream import ByteStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import KIB, MIB, Count
 from quorumlog.runtime.budget import Pool

@@ -23,8 +23,8 @@ from quorumlog.gateway.monitoring.metrics import Sample, process_samples
 from quorumlog.gateway.routing.admission import Limits
 from quorumlog.gateway.routing.caller import Caller
 from quorumlog.gateway.routing.token_clients import TokenClients
-from quorumlog.net.connection import ByteStream, Refused
-from quorumlog.net.handshake import ClientHello, Unwelcome, Welcome
+from quorumlog.net.handshake import ClientHello, Refused, Unwelcome, Welcome
+from quorumlog.net.stream import ByteStream
 from quorumlog.partitions.replica.request_errors import confined
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError, Unauthenticated

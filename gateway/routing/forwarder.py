@@ -5,8 +5,9 @@ from functools import partial
 
 import trio
 
-from quorumlog.net.connection import Connect, Connection, Refused
-from quorumlog.net.handshake import ClientHello, Welcome
+from quorumlog.net.connection import Connection
+from quorumlog.net.handshake import ClientHello, Refused, Welcome
+from quorumlog.net.stream import Connect
 from quorumlog.partitions.replica.request_errors import confined
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError

@@ -11,9 +11,9 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from quorumlog.net.connection import Connect
 from quorumlog.net.handshake import ClientHello
 from quorumlog.net.sockets import connect_tcp
+from quorumlog.net.stream import Connect
 
 
 class ClientDependencies(Struct, frozen=True):

@@ -4,8 +4,8 @@ import trio
 
 from quorumlog.runtime.clock import Clock
 
-from .connection import ByteStream, receive
 from .framing import encode_frame
+from .stream import ByteStream, receive
 
 _LINGER_S = 0.25
 

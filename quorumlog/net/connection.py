@@ -1,97 +1,22 @@
 """One connection to one broker: calls go out in order, and each reply goes to its callback."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, Self, TypeVar, runtime_checkable
+from contextlib import nullcontext
+from typing import Self
 
 import anyio
-from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FEATURES, feature_of, not_upgraded
-from quorumlog.protocol.limits import MAX_HANDSHAKE_BYTES, MIB
 from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
 from quorumlog.protocol.requests import Call, Cancel, Request
 
 from .framing import FrameReader, encode_frame
-from .handshake import GREETINGS, ClientHello, Unwelcome, Welcome, encode_hello
-
-G = TypeVar("G")
+from .handshake import GREETINGS, ClientHello, Welcome, greet
+from .stream import ByteStream, Connect, EagerStream, TimeoutScope, receive
 
 _CHECKS_PER_SILENCE = 4
-
-
-class ByteStream(Protocol):
-    """The client's network seam. Both directions raise OSError when the connection fails."""
-
-    async def send(self, data: bytes, /) -> None: ...
-
-    async def receive(self, max_bytes: int, /) -> bytes:
-        """Empty once the other end has closed."""
-
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class EagerStream(Protocol):
-    """A ByteStream may offer this too, which saves each call a turn of the event loop."""
-
-    def try_send(self, data: bytes, /) -> int:
-        """Send what fits without waiting, and say how many bytes that was. Never raises."""
-
-
-Connect = Callable[[Address], Awaitable[ByteStream]]
-# Bounds one round trip, and raises TimeoutError. A bound on a whole dial would shut out a broker that is only far away.
-TimeoutScope = Callable[[], AbstractContextManager[None]]
-
-
-class Refused(Exception):
-    """A broker answered the hello and said no."""
-
-    def __init__(self, unwelcome: Unwelcome) -> None:
-        super().__init__(unwelcome.reason)
-        self.unwelcome = unwelcome
-        self.passing = unwelcome.passing
-
-
-class TlsError(OSError):
-    """TLS itself has refused. Unlike other failures of a connection, this would happen again."""
-
-
-async def greet(
-    connect: Connect,
-    address: Address,
-    hello: object,
-    greetings: Decoder[G | Unwelcome],
-    timeout_scope: TimeoutScope = nullcontext,
-) -> tuple[ByteStream, FrameReader, G]:
-    """Connect and shake hands. `patience` is for the hello alone. Raises OSError, ProtocolError or Refused."""
-    try:
-        stream, frames = await connect(address), FrameReader()
-        try:
-            with timeout_scope():
-                await stream.send(encode_hello(hello))
-                return stream, frames, await hear_greeting(stream, frames, greetings)
-        except BaseException:
-            stream.close()
-            raise
-    except TlsError as error:
-        raise Refused(Unwelcome(str(error), denied="tls")) from None
-
-
-async def hear(stream: ByteStream, frames: FrameReader, messages: Decoder[G]) -> G:
-    """The next frame of a handshake."""
-    while (message := frames.next(messages, MAX_HANDSHAKE_BYTES)) is None:
-        frames.feed(await receive(stream))
-    return message
-
-
-async def hear_greeting(stream: ByteStream, frames: FrameReader, greetings: Decoder[G | Unwelcome]) -> G:
-    if isinstance(greeting := await hear(stream, frames, greetings), Unwelcome):
-        raise Refused(greeting)
-    return greeting
 
 
 class Connection:
@@ -206,9 +131,3 @@ class Connection:
             if self._calls:
                 self._silent_checks += 1
         self.close(f"the broker was silent for {silence_s:g} s")
-
-
-async def receive(stream: ByteStream) -> bytes:
-    if data := await stream.receive(MIB):
-        return data
-    raise ConnectionResetError("the broker closed it")

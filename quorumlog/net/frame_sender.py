@@ -7,8 +7,8 @@ from quorumlog.protocol.limits import KIB
 from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.wakeup import Wakeup
 
-from .connection import ByteStream, EagerStream
 from .framing import encode_frame
+from .stream import ByteStream, EagerStream
 
 # A message that follows a pause goes straight to the socket. Those that follow it closely share one system call.
 _PAUSE_S = 100e-6

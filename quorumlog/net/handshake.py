@@ -2,15 +2,21 @@
 
 import re
 import struct
-from typing import Literal
+from contextlib import nullcontext
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
+from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FeatureNames
+from quorumlog.protocol.limits import MAX_HANDSHAKE_BYTES
 
-from .framing import encode_frame
+from .framing import FrameReader, encode_frame
+from .stream import ByteStream, Connect, TimeoutScope, TlsError, receive
+
+G = TypeVar("G")
 
 WIRE_VERSION = 1
 
@@ -70,3 +76,46 @@ def check_preamble(data: bytes) -> None:
         raise ProtocolError("this port speaks Quorumlog's own protocol, and these bytes are something else")
     if version != WIRE_VERSION:
         raise ProtocolError(f"wire version {version} was asked for; this broker speaks version {WIRE_VERSION}")
+
+
+class Refused(Exception):
+    """A broker answered the hello and said no."""
+
+    def __init__(self, unwelcome: Unwelcome) -> None:
+        super().__init__(unwelcome.reason)
+        self.unwelcome = unwelcome
+        self.passing = unwelcome.passing
+
+
+async def greet(
+    connect: Connect,
+    address: Address,
+    hello: object,
+    greetings: Decoder[G | Unwelcome],
+    timeout_scope: TimeoutScope = nullcontext,
+) -> tuple[ByteStream, FrameReader, G]:
+    """Connect and shake hands. `patience` is for the hello alone. Raises OSError, ProtocolError or Refused."""
+    try:
+        stream, frames = await connect(address), FrameReader()
+        try:
+            with timeout_scope():
+                await stream.send(encode_hello(hello))
+                return stream, frames, await read_greeting(stream, frames, greetings)
+        except BaseException:
+            stream.close()
+            raise
+    except TlsError as error:
+        raise Refused(Unwelcome(str(error), denied="tls")) from None
+
+
+async def read_handshake_frame(stream: ByteStream, frames: FrameReader, messages: Decoder[G]) -> G:
+    """The next frame of a handshake."""
+    while (message := frames.next(messages, MAX_HANDSHAKE_BYTES)) is None:
+        frames.feed(await receive(stream))
+    return message
+
+
+async def read_greeting(stream: ByteStream, frames: FrameReader, greetings: Decoder[G | Unwelcome]) -> G:
+    if isinstance(greeting := await read_handshake_frame(stream, frames, greetings), Unwelcome):
+        raise Refused(greeting)
+    return greeting

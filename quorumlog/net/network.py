@@ -8,8 +8,8 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import QuorumlogError
 
 from .accepting import next_connection
-from .connection import ByteStream, TimeoutScope
 from .sockets import SocketStream, client_timeout_scope, connect_tcp
+from .stream import ByteStream, TimeoutScope
 
 _BACKLOG = 1024
 

@@ -16,7 +16,7 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.limits import KIB
 from quorumlog.runtime.threads import in_thread
 
-from .connection import TimeoutScope
+from .stream import TimeoutScope
 
 # Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
 _SMALL_BYTES = 32 * KIB

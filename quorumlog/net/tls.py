@@ -6,9 +6,9 @@ from contextlib import suppress
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.limits import KIB, MIB
 
-from .connection import ByteStream, Connect, TimeoutScope, TlsError, receive
 from .handshake import opens_tls
 from .sockets import client_timeout_scope
+from .stream import ByteStream, Connect, TimeoutScope, TlsError, receive
 
 _RECORD_BYTES = 16 * KIB
 _SEND_BYTES = 256 * KIB  # encrypted at a time, which bounds the copy and the event loop's wait

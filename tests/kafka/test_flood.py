@@ -6,8 +6,8 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from quorumlog.net.connection import receive
 from quorumlog.net.framing import encode_frame
+from quorumlog.net.stream import receive
 from quorumlog.protocol.batch import NO_PRODUCER, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.ids import PartitionId

@@ -16,10 +16,10 @@ import trio
 from msgspec.structs import replace
 
 from quorumlog import AsyncClient
-from quorumlog.net.connection import greet, receive
 from quorumlog.net.framing import encode_frame
-from quorumlog.net.handshake import GREETINGS, ClientHello
+from quorumlog.net.handshake import GREETINGS, ClientHello, greet
 from quorumlog.net.sockets import connect_tcp
+from quorumlog.net.stream import receive
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.batch import pack_batch
 from quorumlog.protocol.columns import Columns

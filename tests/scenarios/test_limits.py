@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from quorumlog import OutcomeUnknown, Rejected, Unavailable
-from quorumlog.net.connection import Refused
 from quorumlog.net.framing import encode_frame
+from quorumlog.net.handshake import Refused
 from quorumlog.protocol.limits import KIB, MIB
 from quorumlog.protocol.replies import Code, Fetched, Span
 from quorumlog.protocol.requests import Append, Call, Cancel, Fetch, GroupHeartbeat, Positions

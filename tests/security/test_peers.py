@@ -14,9 +14,8 @@ from quorumlog.broker.peers.wire import Introduction, PeerHello
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.tokens import parse_keyring
 from quorumlog.gateway.native.greeting import IncomingConnection
-from quorumlog.net.connection import Refused, greet, hear
 from quorumlog.net.framing import encode_frame
-from quorumlog.net.handshake import GREETINGS, ClientHello
+from quorumlog.net.handshake import GREETINGS, ClientHello, Refused, greet, read_handshake_frame
 from quorumlog.partitions.storage.metastore import Peer
 from quorumlog.protocol.limits import MIB
 from tests.simulation.cluster import simulated
@@ -85,10 +84,10 @@ async def test_broker_does_not_trust_a_listener_that_only_has_a_good_certificate
             connect = rig.dependencies(cluster, "poser").connect
             onward, frames, challenge = await greet(connect, address_of(1), challenge, Decoder(proof.Challenge))
         await incoming.stream.send(encode_frame(challenge))
-        answer = await hear(incoming.stream, incoming.frames, Decoder(proof.Proof))
+        answer = await read_handshake_frame(incoming.stream, incoming.frames, Decoder(proof.Proof))
         if onward:
             await onward.send(encode_frame(answer))
-            answer = await hear(onward, frames, Decoder())
+            answer = await read_handshake_frame(onward, frames, Decoder())
         await incoming.stream.send(encode_frame(answer))
 
     cluster.tasks.start_soon(pose)

@@ -1,8 +1,8 @@
 """A client that sends just what it is told to, for what the client library would never do."""
 
-from quorumlog.net.connection import greet, receive
 from quorumlog.net.framing import encode_frame
-from quorumlog.net.handshake import GREETINGS, ClientHello
+from quorumlog.net.handshake import GREETINGS, ClientHello, greet
+from quorumlog.net.stream import receive
 from quorumlog.protocol.replies import ANSWERS, Pulse
 from quorumlog.protocol.requests import Call
 

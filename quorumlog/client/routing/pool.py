@@ -5,9 +5,10 @@ from collections.abc import Callable
 import anyio
 from msgspec.structs import replace
 
-from quorumlog.net.connection import Connect, Connection, Refused
-from quorumlog.net.handshake import ClientHello, Unwelcome
+from quorumlog.net.connection import Connection
+from quorumlog.net.handshake import ClientHello, Refused, Unwelcome
 from quorumlog.net.sockets import BeyondLoopback, client_timeout_scope
+from quorumlog.net.stream import Connect
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError, QuorumlogError, Unauthenticated, Unavailable
 

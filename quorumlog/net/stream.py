@@ -1,0 +1,42 @@
+"""The byte stream that every connection runs on. TCP, TLS and the simulator's network each implement it."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
+
+from quorumlog.protocol.addresses import Address
+from quorumlog.protocol.limits import MIB
+
+
+class ByteStream(Protocol):
+    """The client's network seam. Both directions raise OSError when the connection fails."""
+
+    async def send(self, data: bytes, /) -> None: ...
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        """Empty once the other end has closed."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class EagerStream(Protocol):
+    """A ByteStream may offer this too, which saves each call a turn of the event loop."""
+
+    def try_send(self, data: bytes, /) -> int:
+        """Send what fits without waiting, and say how many bytes that was. Never raises."""
+
+
+Connect = Callable[[Address], Awaitable[ByteStream]]
+# Bounds one round trip, and raises TimeoutError. A bound on a whole dial would shut out a broker that is only far away.
+TimeoutScope = Callable[[], AbstractContextManager[None]]
+
+
+class TlsError(OSError):
+    """TLS itself has refused. Unlike other failures of a connection, this would happen again."""
+
+
+async def receive(stream: ByteStream) -> bytes:
+    if data := await stream.receive(MIB):
+        return data
+    raise ConnectionResetError("the broker closed it")
