@@ -14,7 +14,7 @@ from quorumlog.gateway.monitoring.monitor import Monitor
 from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 from .status import replicas_due
 
@@ -36,7 +36,7 @@ def samples_of(node: Node) -> Iterator[Sample]:
         yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.cluster_view.claims
     yield Metric.CONTROLLER, (), node.catalog.leading
     yield Metric.CLOCK_OFFSET_SECONDS, (), round(node.mesh.dates.own_offset_ms() / 1000)
-    yield Metric.ELECTIONS_WON_TOTAL, (), METERS.elections_won
+    yield Metric.ELECTIONS_WON_TOTAL, (), METRICS.elections_won
     yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
     placements = [it for topic in node.catalog.state.topics.values() if not topic.deleting for it in topic.placements]
     yield Metric.SHORT_PARTITIONS, (), sum(len(it.voters) < replicas_due(it) for it in placements)

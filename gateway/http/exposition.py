@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.core import Metric as Family
 
 from quorumlog.gateway.monitoring.metrics import Metric, Sample
-from quorumlog.runtime.meters import BOUNDS_S, METERS
+from quorumlog.runtime.metrics import BOUNDS_S, METRICS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -32,11 +32,11 @@ class _Scrape:
 
     def collect(self) -> Iterator[Family]:
         yield from ProcessCollector(registry=None).collect()
-        yield _histogram(*_LOOP_DELAYS, *METERS.loop_delays.read())
+        yield _histogram(*_LOOP_DELAYS, *METRICS.loop_delays.read())
         yield from _families(self._samples)
         if self._data:
-            yield _histogram(*_COMMITS, *METERS.commits.read())
-            yield _histogram(*_FSYNCS, *METERS.fsyncs.read())
+            yield _histogram(*_COMMITS, *METRICS.commits.read())
+            yield _histogram(*_FSYNCS, *METRICS.fsyncs.read())
             with suppress(OSError):  # the other figures matter most when the disk has gone
                 usage = shutil.disk_usage(self._data)
                 yield from _families(

@@ -5,7 +5,7 @@ from enum import Enum
 
 from quorumlog.gateway.routing.admission import Limits
 from quorumlog.protocol.cluster import Problem
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 _PLACE = "topic", "partition"
 _SEVERITIES = "critical", "warning", "notice"
@@ -62,5 +62,5 @@ def process_samples(limits: Limits, problems: Iterable[Problem]) -> Iterator[Sam
     yield Metric.PUSHBACK_TOTAL, ("stalled_client", "dropped"), budget.evictions
     yield Metric.PUSHBACK_TOTAL, ("connections", "refused"), admission.refusals
     yield Metric.PUSHBACK_TOTAL, ("connections", "dropped"), admission.dropped_handshakes
-    yield Metric.PUSHBACK_TOTAL, ("full_partition", "refused"), METERS.full_partition_refusals
-    yield Metric.PUSHBACK_TOTAL, ("slow_broker", "refused"), METERS.slow_broker_refusals
+    yield Metric.PUSHBACK_TOTAL, ("full_partition", "refused"), METRICS.full_partition_refusals
+    yield Metric.PUSHBACK_TOTAL, ("slow_broker", "refused"), METRICS.slow_broker_refusals

@@ -10,7 +10,7 @@ from typing import TypeVar
 import trio
 
 from quorumlog.protocol.errors import Unavailable
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 from .metrics import Sample
 
@@ -44,7 +44,7 @@ class Monitor:
             due_s = trio.current_time() + _TICK_S
             await trio.sleep_until(due_s)
             delay_s = max(0.0, trio.current_time() - due_s)
-            METERS.loop_delays.add(delay_s)
+            METRICS.loop_delays.add(delay_s)
             if delay_s >= _LOGGED_STALL_S:
                 logger.warning("the event loop stalled for %.1f s: check the CPU, swap and any validator", delay_s)
 

@@ -17,7 +17,7 @@ from quorumlog.protocol.features import FEATURES
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.replies import Abandon, Code, Failure, Reply, Respond, Routes
 from quorumlog.protocol.requests import Append, Fetch, Positions, Request
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 NO_BROKER = 0  # what such a gateway calls itself in its Welcome
 
@@ -58,7 +58,7 @@ class Upstream:
             respond(Failure(Code.UNAUTHENTICATED, refused) if refused else Failure(Code.UNAVAILABLE, self.problem()))
             return None
         if connection.unsent_bytes > self._max_unsent_bytes:
-            METERS.slow_broker_refusals += 1
+            METRICS.slow_broker_refusals += 1
             respond(Failure(Code.UNAVAILABLE, f"broker {connection.welcome.broker} is not keeping up with the gateway"))
             return None
         call_id = connection.call(request, partial(self._answered, partition, connection, respond))

@@ -14,7 +14,7 @@ from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.replies import Abandon, Code, Failure, Respond
 from quorumlog.protocol.requests import Request
 from quorumlog.runtime.clock import Clock
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 
 class _Queued:
@@ -54,7 +54,7 @@ class Forwarder:
     def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
         if (connection := self._connections.get(broker)) and not connection.closed:
             if connection.unsent_bytes > self._max_unsent_bytes:  # it outlives the clients that gave up on it
-                METERS.slow_broker_refusals += 1
+                METRICS.slow_broker_refusals += 1
                 respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
                 return None
             return partial(connection.cancel, connection.call(request, respond))

@@ -8,7 +8,7 @@ from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.protocol.limits import KIB, MAX_PACKED_BYTES, MIB
 from quorumlog.protocol.replies import Code, Failure, Reply, Respond
 from quorumlog.runtime.fair_queue import FairQueue, QueueSlot
-from quorumlog.runtime.meters import METERS, CommitMeter
+from quorumlog.runtime.metrics import METRICS, CommitMetrics
 
 from .applier import Applier, M
 from .request_errors import confined
@@ -21,7 +21,7 @@ _PROPOSAL_WORK_BYTES = 2 * KIB  # what even the smallest costs
 
 class Proposals:
     def __init__(
-        self, leader: LeaderRole, label: str, meter: CommitMeter, fair_queue: FairQueue, claim: QueueSlot
+        self, leader: LeaderRole, label: str, meter: CommitMetrics, fair_queue: FairQueue, claim: QueueSlot
     ) -> None:
         self.leader = leader
         self.term = leader.context.term
@@ -137,7 +137,7 @@ def too_large(batch: bytes) -> Failure:
 
 
 def too_busy(label: str) -> Failure:
-    METERS.full_partition_refusals += 1
+    METRICS.full_partition_refusals += 1
     return Failure(Code.UNAVAILABLE, f"{label} has more appends waiting than it can hold")
 
 

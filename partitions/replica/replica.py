@@ -38,7 +38,7 @@ from quorumlog.partitions.storage.metastore import ReplicaRow
 from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
 from quorumlog.runtime.clock import Timer
 from quorumlog.runtime.fair_queue import QueueSlot
-from quorumlog.runtime.meters import CommitMeter
+from quorumlog.runtime.metrics import CommitMetrics
 from quorumlog.runtime.wakeup import Wakeup
 
 from .applier import Applier, M
@@ -83,7 +83,7 @@ class Replica(Generic[M]):
         self.machine = opened.applier.machine
         self.raft = Raft(self.me, settings, host.random, opened.log, row.term, row.vote, host.clock.now())
         self.stopped = False
-        self.commit_meter = CommitMeter()
+        self.commit_meter = CommitMetrics()
         self._on_change = on_change
         self._inbox: list[Callable[[], object]] = []
         self._effects: Iterator[Effect] = iter(())  # after an error, what is left may hold the end of a vouch

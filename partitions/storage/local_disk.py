@@ -18,7 +18,7 @@ from typing import TypeVar
 import trio
 from outcome import Outcome
 
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 
 from .disk import Held
 from .errors import StorageError
@@ -75,7 +75,7 @@ class LocalFile:
     def sync(self) -> None:
         began_s = time.monotonic()
         _sync_file(self._descriptor)
-        METERS.fsyncs.add(time.monotonic() - began_s)
+        METRICS.fsyncs.add(time.monotonic() - began_s)
 
     def close(self) -> None:
         # The number is soon another file's, so a late call must fail and not reach that one.

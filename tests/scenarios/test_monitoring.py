@@ -7,7 +7,7 @@ from quorumlog.client.internal import send_request
 from quorumlog.gateway.monitoring.metrics import Metric
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.requests import RemoveBroker
-from quorumlog.runtime.meters import METERS
+from quorumlog.runtime.metrics import METRICS
 from tests.simulation.cluster import simulated
 
 from .damage import QUICK, fill, flip_record, read
@@ -25,11 +25,11 @@ async def test_traffic_and_lag_are_counted(cluster):
         await log.reset_group("g", "t", to="latest")
         await cluster.until(lambda: set(values(cluster, 1, Metric.REPLICA_LAG_ENTRIES).values()) == {0})
         cluster[3].kill()
-        counts, total_s = METERS.commits.read()
+        counts, total_s = METRICS.commits.read()
         cluster[1].disk_latency_s = cluster[2].disk_latency_s = 0.05
         for n in range(4):
             await log.append_batch("t", [cluster.random_for(f"{n} {m}").randbytes(500) for m in range(2)])
-        later_counts, later_total_s = METERS.commits.read()
+        later_counts, later_total_s = METRICS.commits.read()
         assert sum(later_counts) - sum(counts) == 4
         assert 0.005 < (later_total_s - total_s) / 4 < 0.5
         assert len([record async for record in log.read("t")]) == 9
@@ -52,10 +52,10 @@ async def test_elections_outages_and_problems_are_counted(cluster):
     async with cluster.client() as log:
         await log.create_topic("t")
     await trio.sleep(3)
-    won = METERS.elections_won
+    won = METRICS.elections_won
     cluster[1].kill()
     await trio.sleep(3)
-    assert METERS.elections_won - won == 3
+    assert METRICS.elections_won - won == 3
     assert values(cluster, 3, Metric.LEADERLESS_PARTITIONS) == {(): 0}
     cluster[2].kill()
     await trio.sleep(3)

@@ -7,7 +7,7 @@ from collections import deque
 BOUNDS_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
 
-class Durations:
+class Histogram:
     """A histogram over BOUNDS_S, for any thread."""
 
     def __init__(self) -> None:
@@ -27,20 +27,20 @@ class Durations:
             return self._counts.copy(), self._total_s
 
 
-class Meters:
+class ProcessMetrics:
     def __init__(self) -> None:
-        self.commits = Durations()
-        self.fsyncs = Durations()
-        self.loop_delays = Durations()
+        self.commits = Histogram()
+        self.fsyncs = Histogram()
+        self.loop_delays = Histogram()
         self.elections_won = 0
         self.full_partition_refusals = 0
         self.slow_broker_refusals = 0
 
 
-METERS = Meters()
+METRICS = ProcessMetrics()
 
 
-class CommitMeter:
+class CommitMetrics:
     """Follows a leader's entries from the log to their commit."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class CommitMeter:
         self._open: deque[tuple[int, int, float]] = deque()
 
     def elected(self) -> None:
-        METERS.elections_won += 1
+        METRICS.elections_won += 1
         self._open.clear()
 
     def proposed(self, index: int, size_bytes: int, now_s: float) -> None:
@@ -58,4 +58,4 @@ class CommitMeter:
         while self._open and self._open[0][0] <= index:
             _, size_bytes, proposed_at_s = self._open.popleft()
             self.committed_bytes += size_bytes
-            METERS.commits.add(now_s - proposed_at_s)
+            METRICS.commits.add(now_s - proposed_at_s)
