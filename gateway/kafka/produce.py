@@ -5,17 +5,10 @@ from functools import partial
 import trio
 from msgspec import Struct
 
-from quorumlog.protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind
+from quorumlog.protocol.batch import FOLLOWS_FLAG, SEQUENCE_MODULUS, Kind, envelope_for
 from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.errors import Rejected
-from quorumlog.protocol.kafka_batch import (
-    KAFKA_HEADER_BYTES,
-    BadTimestamp,
-    Corrupt,
-    KafkaHeader,
-    TooLarge,
-    envelope_for,
-)
+from quorumlog.protocol.kafka_batch import KAFKA_HEADER_BYTES, BadTimestamp, Corrupt, KafkaHeader, TooLarge
 from quorumlog.protocol.limits import MAX_TOPIC_CHARACTERS, PRODUCER_MEMORY_MS
 from quorumlog.protocol.replies import Appended, Code, Failure, Reply
 from quorumlog.protocol.requests import Append

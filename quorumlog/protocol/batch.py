@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cache
-from importlib import import_module
 from types import ModuleType
 from typing import Annotated, Self
 
@@ -20,6 +19,7 @@ from msgspec.structs import astuple
 
 from .columns import Columns, check_columns, pack_columns, unpack_columns, unpack_keys
 from .errors import QuorumlogError, Rejected
+from .kafka_batch import check_header
 from .limits import KIB, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_SOURCE_CHARACTERS, MAX_STREAM_KEY_BYTES, Count
 from .records import Record
 
@@ -213,6 +213,15 @@ def check_batch(envelope: Envelope, batch: bytes) -> Options:
     return options
 
 
+def envelope_for(data: bytes | memoryview) -> Envelope:
+    """The envelope in which a Kafka batch is sent to the leader. Raises Rejected as `check_header` does."""
+    header = check_header(data)
+    numbering = (header.producer_id, header.epoch, header.sequence) if header.producer_id >= 0 else (NO_PRODUCER, 0, 0)
+    envelope = Envelope(payload_format=KAFKA_FORMAT, count=header.count, checksum=crc32.iscsi(data))
+    envelope.producer_id, envelope.epoch, envelope.sequence = numbering
+    return envelope
+
+
 def check_kafka_batch(envelope: Envelope, batch: bytes) -> int:
     """As `check_batch`, and it completes the envelope. Gives the number of headers."""
     if envelope.kind != Kind.RECORDS or envelope.codec or envelope.options_bytes or envelope.flags & ~FOLLOWS_FLAG:
@@ -224,13 +233,14 @@ def check_kafka_batch(envelope: Envelope, batch: bytes) -> int:
 
 @cache
 def kafka_records() -> ModuleType:
-    """It is slow to import, and its libraries are optional."""
+    """Imports that module on first use, because it is slow to import and its libraries are optional."""
     try:
-        return import_module(".kafka_records", __package__)
+        from . import kafka_records as module
     except ImportError as error:
         raise MissingExtra(
             f"a broker lacks {error.name}, which Kafka's records need: run `pip install 'quorumlog[kafka]'` on each"
         ) from None
+    return module
 
 
 def as_native(envelope: Envelope, batch: bytes) -> bytes:

@@ -11,7 +11,6 @@ from fastcrc import crc32
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from .batch import KAFKA_FORMAT, NO_PRODUCER, Envelope
 from .errors import Rejected
 from .limits import MAX_BATCH_BYTES, MAX_BATCH_RECORDS
 
@@ -94,15 +93,6 @@ def check_header(data: bytes | memoryview) -> KafkaHeader:
     if header.producer_id >= 0 and min(header.epoch, header.sequence) < 0:
         raise Rejected("the batch has a producer id, and a negative epoch or sequence")
     return header
-
-
-def envelope_for(data: bytes | memoryview) -> Envelope:
-    """To wrap the batch in, for the leader. Raises Rejected as `check_header` does."""
-    header = check_header(data)
-    numbering = (header.producer_id, header.epoch, header.sequence) if header.producer_id >= 0 else (NO_PRODUCER, 0, 0)
-    envelope = Envelope(payload_format=KAFKA_FORMAT, count=header.count, checksum=crc32.iscsi(data))
-    envelope.producer_id, envelope.epoch, envelope.sequence = numbering
-    return envelope
 
 
 def placed(data: bytes | bytearray | memoryview, position: int) -> tuple[bytes, memoryview]:

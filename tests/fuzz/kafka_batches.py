@@ -4,9 +4,8 @@ The rest is a whole batch, or its records: plain ones for a codec to compress, o
 The last two get a true header and checksum.
 """
 
-from quorumlog.protocol.batch import Envelope, as_native, check_batch, check_kafka_batch, read_batch
+from quorumlog.protocol.batch import Envelope, as_native, check_batch, check_kafka_batch, envelope_for, read_batch
 from quorumlog.protocol.errors import Rejected
-from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.limits import MAX_BATCH_BYTES
 from tests.protocol.kafka_batches import CODECS, raw_batch, record
 

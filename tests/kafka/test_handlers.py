@@ -13,9 +13,8 @@ from quorumlog.gateway.kafka.connection import KafkaConnection
 from quorumlog.gateway.kafka.errors import KafkaError
 from quorumlog.gateway.kafka.session import KafkaService, KafkaSession
 from quorumlog.gateway.kafka.wire import _build, _layout, encode_response
-from quorumlog.protocol.batch import FOLLOWS_FLAG, Envelope, Kind
+from quorumlog.protocol.batch import FOLLOWS_FLAG, Envelope, Kind, envelope_for
 from quorumlog.protocol.cluster import Topic
-from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import Appended, Code, Failure, Fetched, Routes, Span
 from quorumlog.protocol.requests import Append, Fetch, Locate, Positions

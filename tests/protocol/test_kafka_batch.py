@@ -10,9 +10,17 @@ import pytest
 from kafka.record.default_records import DefaultRecordBatch
 
 from quorumlog import Record, Rejected
-from quorumlog.protocol.batch import NATIVE_FORMAT, Envelope, as_native, check_batch, check_kafka_batch, read_batch
+from quorumlog.protocol.batch import (
+    NATIVE_FORMAT,
+    Envelope,
+    as_native,
+    check_batch,
+    check_kafka_batch,
+    envelope_for,
+    read_batch,
+)
 from quorumlog.protocol.columns import Columns
-from quorumlog.protocol.kafka_batch import BadTimestamp, Corrupt, TooLarge, envelope_for, placed
+from quorumlog.protocol.kafka_batch import BadTimestamp, Corrupt, TooLarge, placed
 from quorumlog.protocol.kafka_records import build_batch
 
 from .kafka_batches import CODECS, TIME_MS, batch, bomb, raw_batch, record, varint

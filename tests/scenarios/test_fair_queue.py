@@ -8,10 +8,9 @@ import trio
 from msgspec.structs import replace
 
 from quorumlog.partitions.records.machine import RecordSequencer
-from quorumlog.protocol.batch import pack_batch
+from quorumlog.protocol.batch import envelope_for, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.ids import PartitionId
-from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import Appended
 from quorumlog.protocol.requests import Append

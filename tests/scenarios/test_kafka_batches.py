@@ -8,8 +8,7 @@ import pytest
 import trio
 
 from quorumlog import Unavailable, ValidationResult
-from quorumlog.protocol.batch import FOLLOWS_FLAG, Kind, MissingExtra, body_of
-from quorumlog.protocol.kafka_batch import envelope_for
+from quorumlog.protocol.batch import FOLLOWS_FLAG, Kind, MissingExtra, body_of, envelope_for
 from quorumlog.protocol.replies import Appended, Code
 from quorumlog.protocol.requests import Append, Fetch
 from tests.protocol.kafka_batches import TIME_MS, batch, raw_batch, record

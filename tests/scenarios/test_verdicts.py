@@ -6,9 +6,8 @@ import pytest
 import trio
 
 from quorumlog import Ack, Event, RecordRejected, Rejected, ValidationResult
-from quorumlog.protocol.batch import FOLLOWS_FLAG, SEPARABLE, Kind, Sifted, pack_batch
+from quorumlog.protocol.batch import FOLLOWS_FLAG, SEPARABLE, Kind, Sifted, envelope_for, pack_batch
 from quorumlog.protocol.columns import Columns
-from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.partitioner import partition_for_key
 from quorumlog.protocol.replies import Appended, Code
 from quorumlog.protocol.requests import Append

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from quorumlog import Client, Event, PositionConflict, Unavailable
 from quorumlog.partitions.storage.local_disk import LocalFile
+from quorumlog.protocol.batch import envelope_for
 from quorumlog.protocol.groups import SavedPosition
 from quorumlog.protocol.ids import PartitionId
-from quorumlog.protocol.kafka_batch import envelope_for
 from quorumlog.protocol.replies import Done
 from quorumlog.protocol.requests import Append, CommitPositions, Fetch, Restore
 from quorumlog.protocol.restoring import Batches, Begin, Finish
