@@ -1,10 +1,12 @@
-"""Brings one follower's log level with the leader's.
+"""Replicates the leader's log to one follower (paper §5.3).
 
-It pipelines while the logs are believed to match. After a refusal it probes, with one empty append at a time, until
-they are known to. If the follower needs entries that have been compacted away, it sends a snapshot first.
+While the logs are believed to match, it pipelines: it sends entries without waiting for replies (thesis §10.2.2). After
+a refusal it probes, with one empty append at a time, until it finds where they match. If the follower needs entries
+that have been compacted away, it sends a snapshot first (paper §7).
 
-What it reads back from the disk comes out of the broker's throttle, with two exceptions. A follower that commits are
-waiting for pays nothing. And any follower gets as much free as the log has grown, so it always gains on the leader.
+Entries that are read back from the disk are charged to the broker's catch-up throttle, with two exceptions. Nothing is
+charged while commits are waiting for a follower that is behind. And as many bytes are free as the log has grown by, so
+that a follower always gains on the leader.
 """
 
 import math
@@ -26,11 +28,13 @@ class Mode(Enum):
 
 
 class LeaderAppender:
+    """Holds Figure 2's nextIndex and matchIndex. `may_wait` says whether commits go on without slow followers."""
+
     def __init__(self, context: RaftContext, follower: Member, next_index: int, may_wait: Callable[[], bool]) -> None:
         self.follower = follower
         self.mode = Mode.PIPELINE
-        self.match_index = 0  # never falls
-        self.next_index = next_index  # always above match_index
+        self.match_index = 0  # the follower has this much of our log on its disk
+        self.next_index = next_index  # the next entry to send; always above match_index
         self._context = context
         self._in_flight: deque[tuple[int, int]] = deque()  # each append's last index and size
         self._in_flight_bytes = 0
@@ -43,15 +47,15 @@ class LeaderAppender:
         self._pinned_until_s = -math.inf
         self._may_wait = may_wait
         self._resume_at_s = -math.inf
-        self._settled_bytes: int | None = None  # how much of the log's growth has been used up as free bytes
+        self._credited_bytes: int | None = None  # `log.appended_bytes` up to which free bytes have been used
 
     @property
-    def starved(self) -> bool:
+    def read_hung(self) -> bool:
         """Whether the read of what the follower needs next has hung on the leader's disk."""
         return self._loading and self._context.now_s - self._load_asked_at_s >= self._context.hung_reads.max_wait_s
 
     def replicate(self) -> None:
-        """Send whatever the window has room for."""
+        """Send entries from `next_index`, as far as the window of unacknowledged bytes has room."""
         log, settings = self._context.log, self._context.settings
         while (
             self.next_index <= log.last_index
@@ -62,7 +66,7 @@ class LeaderAppender:
             if self.next_index <= log.start_index:
                 self.probe()
             elif entries := log.cached_from(self.next_index, settings.max_append_bytes):
-                self._settled_bytes = None
+                self._credited_bytes = None
                 self._send(entries)
             elif self._context.now_s < self._resume_at_s and self._may_wait():
                 self._context.catch_up_at_s = min(self._context.catch_up_at_s, self._resume_at_s)
@@ -73,10 +77,13 @@ class LeaderAppender:
                 self._context.emit(LoadEntries(self.follower, self.next_index, last_index, settings.max_append_bytes))
 
     def probe(self) -> None:
-        """Take all that is in flight for lost, and ask whether the follower has the entry before `next_index`."""
+        """Treat all that is in flight as lost, and ask whether the follower has the entry before `next_index`.
+
+        If that entry has been compacted away, begin to send a snapshot instead.
+        """
         self._in_flight.clear()
         self._in_flight_bytes = 0
-        self._snapshot = self._settled_bytes = None
+        self._snapshot = self._credited_bytes = None
         self._waiting_since_s = self._context.now_s
         start_index = self._context.log.start_index
         if self.next_index > start_index:
@@ -84,14 +91,15 @@ class LeaderAppender:
             self._send([])
             return
         self.mode = Mode.SNAPSHOT
-        if not self._loading:  # or every nudge would add to the reads that wait. One that follows this read asks again.
+        # One read at a time, or each retry would queue another behind a slow disk. A later retry asks again.
+        if not self._loading:
             self._loading, self._load_asked_at_s = True, self._context.now_s
             self._context.emit(LoadSnapshot(self.follower, start_index))
         if start_index != self._pinned_index:
             self._pinned_index, self._pinned_until_s = start_index, self._context.now_s + self._context.settings.pin_s
 
-    def nudge(self) -> None:
-        """The follower is alive. If it is also behind and quiet, a message was lost: make it say where it is."""
+    def retry_if_silent(self) -> None:
+        """The follower has answered a heartbeat. If it is behind and acknowledges nothing, a message was lost."""
         context = self._context
         max_wait_s = self._chunk_max_wait_s if self._snapshot else context.settings.heartbeat_interval_s
         if self.match_index == context.log.last_index or context.now_s - self._waiting_since_s < max_wait_s:
@@ -110,19 +118,21 @@ class LeaderAppender:
         return self.match_index < index and self._context.now_s < self._pinned_until_s
 
     def on_accepted(self, reply: AppendAccepted) -> None:
+        """Raise `match_index` to the index that the reply names. Replies may be late or repeated, so it never falls."""
         if reply.match_index > self.match_index:
             self.match_index = reply.match_index
             self._waiting_since_s = self._context.now_s
             while self._in_flight and self._in_flight[0][0] <= self.match_index:
                 self._in_flight_bytes -= self._in_flight.popleft()[1]
         if self.mode is not Mode.PIPELINE:
-            # An old acknowledgement says nothing of what was asked since.
+            # Resume pipelining only if this answers the probe or the snapshot, and not some earlier append.
             awaited_index = self._pinned_index if self.mode is Mode.SNAPSHOT else self.next_index - 1
             if self.match_index >= awaited_index:
                 self.mode, self._snapshot = Mode.PIPELINE, None
         self.next_index = max(self.next_index, self.match_index + 1)
 
     def on_refused(self, reply: AppendRefused) -> None:
+        """Move `next_index` back and probe, skipping whole terms (paper §5.3). A stale refusal is ignored."""
         answers_probe = self.mode is Mode.PROBE and reply.previous_index == self.next_index - 1
         if reply.previous_index > self.match_index and (self.mode is Mode.PIPELINE or answers_probe):
             possible_match = self._context.log.last_possible_match(reply.hint_index, reply.hint_term)
@@ -139,7 +149,7 @@ class LeaderAppender:
         self._end_load()
         wanted = self.mode is Mode.PIPELINE and self.next_index > self._context.log.start_index
         if wanted and entries and entries[0].index == self.next_index:
-            self._pay(sum(map(entry_bytes, entries)))
+            self._charge_throttle(sum(map(entry_bytes, entries)))
             self._send(entries)
 
     def on_snapshot_loaded(self, snapshot: Snapshot | None) -> None:
@@ -153,11 +163,11 @@ class LeaderAppender:
             self._loading = False
             self._context.hung_reads.served(self._context.now_s - self._load_asked_at_s)
 
-    def _pay(self, size_bytes: int) -> None:
+    def _charge_throttle(self, size_bytes: int) -> None:
         context, appended_bytes = self._context, self._context.log.appended_bytes
-        settled_bytes = appended_bytes if self._settled_bytes is None else self._settled_bytes
-        free_bytes = min(size_bytes, appended_bytes - settled_bytes)
-        self._settled_bytes = settled_bytes + free_bytes
+        credited_bytes = appended_bytes if self._credited_bytes is None else self._credited_bytes
+        free_bytes = min(size_bytes, appended_bytes - credited_bytes)
+        self._credited_bytes = credited_bytes + free_bytes
         if size_bytes > free_bytes and self._may_wait():
             self._resume_at_s = context.throttle.spend(size_bytes - free_bytes, context.now_s)
 
@@ -180,5 +190,5 @@ class LeaderAppender:
         context = self._context
         self._waiting_since_s = context.now_s
         chunk = snapshot.chunk(context.term, context.settings.snapshot_chunk_bytes)
-        self._pay(len(chunk.data))
+        self._charge_throttle(len(chunk.data))
         context.send(self.follower, chunk)

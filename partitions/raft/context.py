@@ -16,6 +16,8 @@ _MAX_HELD = 256  # messages that wait for a vote to be saved. The oldest are dro
 
 
 class RaftContext:
+    """The state that all roles share. `term`, `vote` and `log` are the persistent state of Figure 2."""
+
     def __init__(
         self,
         me: Member,
@@ -31,41 +33,44 @@ class RaftContext:
         self.random = random
         self.log = log
         self.now_s = now_s
-        # Entries can reach the disk before their term does. Nothing was said in that term, so no vote was cast in it.
+        # A crash can leave entries on disk whose term was never saved. `send` let nothing out in that term, so we can
+        # adopt it with no vote.
         self.term, self.vote = (term, vote) if term >= log.last_term else (log.last_term, None)
         self.vote_is_durable = True
 
         self.priorities: tuple[int, ...] = ()  # brokers, with the preferred leader first
         self.unreachable: set[int] = set()  # brokers
-        self.lost: set[Member] = set()  # their own brokers have said that these will never speak again
-        self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.defer_to`.
+        self.lost: set[Member] = set()  # see `Raft.member_lost`
+        self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.note_peer_log`.
         self.peer_logs_until_s = -math.inf
         self.throttle = CatchUpThrottle()
         self.catch_up_at_s = math.inf  # when the first follower that waits for the throttle may go on
-        self.live_leader_until_s = -math.inf  # a leader was heard from, so no rival gets support before this
-        self.shutting_down = False  # the broker is about to stop
-        self.impaired = False  # it cannot serve every request, so it leads only for want of another
-        self.disk_busy_since_s = math.inf  # with no write finishing
+        self.live_leader_until_s = -math.inf  # one election timeout after a leader was last heard from
+        self.shutting_down = False
+        self.impaired = False  # it cannot serve every request, so it leads only if no other voter can
+        self.disk_busy_since_s = math.inf  # since when writes have been outstanding, with none finishing
         self.hung_reads = HungReads(settings.stall_s)
         self._held: deque[Send] = deque(maxlen=_MAX_HELD)
 
     @property
     def quorum_configuration(self) -> Configuration:
-        """Whose majorities elect, commit and confirm reads."""
+        """The configuration whose majorities elect a leader, commit entries and confirm reads."""
         return self.log.configuration.without_lost(self.lost) if self.lost else self.log.configuration
 
     @property
     def disk_stalled(self) -> bool:
+        """Whether writes have been outstanding for `stall_s` with none finishing."""
         return self.now_s - self.disk_busy_since_s >= self.settings.stall_s
 
     @property
     def willing_to_lead(self) -> bool:
-        able = not self.shutting_down and not self.disk_stalled and not self.hung_reads.standing_back(self.now_s)
+        """Whether to campaign: the broker is not stopping, its disk works, and `required_log` is our own log."""
+        able = not self.shutting_down and not self.disk_stalled and not self.hung_reads.backing_off(self.now_s)
         return able and self.required_log == (self.log.last_term, self.log.last_index)
 
     @property
     def required_log(self) -> tuple[int, int]:
-        """The last term and index that a candidate must have reached, for this replica's vote."""
+        """The last term and index that a candidate must have reached to get this replica's vote."""
         own = self.log.last_term, self.log.last_index
         return max([own, *self.peer_logs.values()]) if self.now_s < self.peer_logs_until_s else own
 
@@ -77,17 +82,27 @@ class RaftContext:
         self.log.effects.append(effect)
 
     def send(self, to: Member, message: Message) -> None:
+        """Send a message, but only once the current term and vote are on disk (paper Figure 2, thesis §3.8).
+
+        A replica that voted and then crashed before saving the vote could vote again in the same term, and so elect two
+        leaders. One that forgot its term could let a deposed leader replace entries that it had acknowledged.
+        """
         if self.vote_is_durable:
             self.log.effects.append(Send(to, message))
         else:
             self._held.append(Send(to, message))
 
     def unquiesce(self, peer: Member) -> None:
-        """This promises nothing, so it need not wait for the disk. A held acceptance must not follow it out."""
+        """Tell the peer that our brokers' heartbeats no longer count as this group's.
+
+        The message promises nothing, so it does not wait for the disk. Messages held for that peer are dropped: a
+        HeartbeatReply among them would arrive after this one, and make the peer quiesce again.
+        """
         self._held = deque((send for send in self._held if send.to != peer), _MAX_HELD)
         self.emit(Send(peer, Unquiesce(self.term)))
 
     def set_term_and_vote(self, term: int, vote: Member | None) -> None:
+        """The term never falls, and a vote never changes within a term: one term has one leader (paper §5.2)."""
         assert term > self.term or (term == self.term and self.vote is None), "a term fell, or a vote was changed"
         if term > self.term:
             self._held.clear()
@@ -96,6 +111,7 @@ class RaftContext:
         self.emit(SaveVote(term, vote))
 
     def vote_saved(self, term: int, vote: Member | None) -> None:
+        """Release the held messages, unless the term or vote has changed again since this save began."""
         if (term, vote) == (self.term, self.vote):
             self.vote_is_durable = True
             self.log.effects += self._held

@@ -23,6 +23,8 @@ from .settings import RaftSettings
 
 
 class Raft:
+    """The one object that a host drives. It applies the rules for all servers, and passes the rest to its role."""
+
     def __init__(
         self,
         me: Member,
@@ -39,7 +41,7 @@ class Raft:
 
     @property
     def leading(self) -> LeaderRole | None:
-        """Proposals, membership changes and transfers go to this."""
+        """The leader role, or None if this replica does not lead. Proposals and membership changes go to it."""
         return self.role if isinstance(self.role, LeaderRole) else None
 
     @property
@@ -47,12 +49,14 @@ class Raft:
         return self.role.deadline_s
 
     def start(self) -> None:
+        """Begin as a follower. The only voter, or the preferred leader, asks for pre-votes without waiting."""
         context = self.context
         alone = self.log.configuration.has_quorum(context.me.__eq__)
-        # Until a change to one voter commits, the leader may be the replica that is leaving.
+        # Until a change to one voter commits, the replica that is leaving may still lead, and hold a lease.
         long_alone = alone and self.log.superseded_configuration is None
         if context.settings.leases and context.term > 0 and not long_alone:
-            # Before the restart, this replica may have promised a leader its loyalty for this long.
+            # A leader's lease may rest on a heartbeat that we answered just before the restart. If we voted now, a new
+            # leader could commit while the old one still serves lease reads (thesis §6.4.1).
             context.live_leader_until_s = context.now_s + context.settings.election_timeout_s
             self._become(Become.FOLLOWER)
         else:
@@ -67,6 +71,7 @@ class Raft:
         self.context.now_s = now_s
 
     def take_effects(self) -> list[Effect]:
+        """Let the role act on all that was reported since the last call. Returns what the host must do, in order."""
         context, log = self.context, self.log
         while (transition := self.role.act()) is not None:
             self._become(transition)
@@ -76,29 +81,34 @@ class Raft:
         return effects
 
     def receive(self, sender: Member, message: Message) -> None:
+        """Compare the message's term with ours (paper §5.1), and then pass the message to the role."""
         context, kind = self.context, type(message)
         if isinstance(self.role, InactiveRole):
             return
         if isinstance(message, RequestVote):
             self._on_request_vote(sender, message)
             return
+        # A message from an earlier term is never acted on, or a deposed leader could overwrite its successor's entries.
+        # A request is answered with our term, which makes the sender step down (paper §5.1).
         if message.term < context.term:
             if kind not in REPLIES and kind is not Unquiesce:
                 context.send(sender, StaleTerm(context.term))
             return
-        if message.term > context.term and not (
-            isinstance(message, VoteReply) and message.pre_vote and message.granted
-        ):
+        # A later term makes any role a follower (paper §5.1). A granted pre-vote is the exception: it carries the term
+        # that we asked about, which nobody has entered yet.
+        grants_pre_vote = isinstance(message, VoteReply) and message.pre_vote and message.granted
+        if message.term > context.term and not grants_pre_vote:
             if kind not in FROM_LEADER and sender not in self.log.configuration.members:
-                return  # a replica that has been removed unseats nobody
+                return  # a removed replica must not depose the leader
             self._follow_term(message.term, vote=None)
         elif kind in FROM_LEADER and not isinstance(self.role, FollowerRole):
+            # Another candidate has won this term (paper §5.2).
             assert not self.leading, f"two leaders in term {context.term}"
             self._become(Become.FOLLOWER)
         self._become(self.role.receive(sender, message))
 
     def read(self, read_id: int, *, lease: bool = False) -> None:
-        """Answered by one ReadReady or ReadFailed."""
+        """Begin a linearizable read. One ReadReady or ReadFailed effect answers it."""
         self.role.read(read_id, lease)
 
     def compact(self, index: int) -> bool:
@@ -109,24 +119,27 @@ class Raft:
         return True
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
+        """Say which brokers should lead, with the preferred one first."""
         if brokers != self.context.priorities:
             self.context.priorities = brokers
             if leader := self.leading:
-                leader.leadership_transfer.hurry()
+                leader.leadership_transfer.allow_now()
 
     def begin_shutdown(self) -> None:
-        """The broker is about to stop: hand leadership on, and do not take it again."""
+        """The broker is about to stop: transfer leadership away, and never campaign again."""
         self.context.shutting_down = True
 
     def set_impaired(self, impaired: bool) -> None:
-        """While it is, hand leadership to a voter that is not, and take it only by an election."""
+        """An impaired leader transfers leadership to a voter that is not. An impaired follower refuses transfers."""
         self.context.impaired = impaired
 
     def note_peer_log(self, broker: int, last_term: int, last_index: int) -> None:
-        """After a restart: help to elect nobody whose log is behind this one of a peer's, while that peer is in touch.
+        """After a restart, take note of where the log of a peer's replica ends.
 
-        This replica may have held those entries and lost them, with no peer to say so: a leader acknowledges to none.
-        Most likely it never had them, so a peer that fails to win holds up elections only for a while.
+        If that log is ahead of ours, we may once have held those entries and lost them. No peer could tell us so if we
+        were the leader, because a leader sends no acknowledgements. So we neither campaign nor vote for a log that is
+        behind the peer's. More likely we never had the entries, so the restriction ends after `stall_s`, or as soon as
+        the peer is unreachable.
         """
         context = self.context
         if broker not in context.unreachable and (last_term, last_index) > (self.log.last_term, self.log.last_index):
@@ -134,15 +147,15 @@ class Raft:
             context.peer_logs_until_s = context.now_s + context.settings.stall_s
 
     def force_configuration(self, version: int) -> None:
-        """Become the only voter without anyone's consent. This is not Raft: what only the others hold is lost.
+        """Make this replica the only voter, without a quorum. This is not Raft: what only the others hold is lost.
 
-        It is for a group whose majority is gone for good, once those members have been shut out.
+        It is for a group whose majority is gone for good. The caller must first shut those members out, or the group
+        could have two leaders.
         """
         context, log = self.context, self.log
         self._follow_term(context.term + 1, vote=context.me)
-        log.append(
-            [ConfigurationEntry(log.last_index + 1, context.term, Configuration((context.me,), version=version))]
-        )
+        alone = Configuration((context.me,), version=version)
+        log.append([ConfigurationEntry(log.last_index + 1, context.term, alone)])
         self._become(Become.PRE_CANDIDATE)
 
     # What the disk reports.
@@ -171,9 +184,11 @@ class Raft:
 
     def peer_lost(self, broker: int, heard_at_s: float) -> None:
         """Messages to and from the broker may have been lost, and none gets through until `peer_returned`."""
-        self.context.unreachable.add(broker)
-        self.context.peer_logs.pop(broker, None)
-        self.context.lost = {member for member in self.context.lost if member.broker != broker}  # it will say so again
+        context = self.context
+        context.unreachable.add(broker)
+        context.peer_logs.pop(broker, None)
+        # If its member is still lost when the broker returns, the broker will report that again.
+        context.lost = {member for member in context.lost if member.broker != broker}
         self.role.on_peer_lost(broker, heard_at_s)
 
     def peer_dead(self, broker: int) -> None:
@@ -185,9 +200,10 @@ class Raft:
         self.role.on_peer_returned(broker)
 
     def member_lost(self, member: Member, version: int = 0) -> None:
-        """The member's own broker says that it has lost what it promised, and will never speak again.
+        """The member's own broker says that the member has lost its stored state, and will never send again.
 
-        That broker knows the group to have reached `version`. A replica that has not was itself taken for lost.
+        `version` is the newest configuration version that that broker knows of. If ours is older, this replica may
+        itself have been replaced, so it ignores the report. See `Configuration.without_lost` for what a report changes.
         """
         context, configuration = self.context, self.log.configuration
         if member not in context.lost and configuration.is_voter(member) and configuration.version >= version:
@@ -196,9 +212,11 @@ class Raft:
                 self._become(Become.PRE_CANDIDATE)  # the round under way still waits for that vote
 
     def _on_request_vote(self, candidate: Member, request: RequestVote) -> None:
+        """The receiver's side of RequestVote in Figure 2, for every role. A pre-vote changes no term or vote."""
         context = self.context
         self.role.on_vote_requested(candidate)
-        # A replica with a live leader does not even take the term, or one bad link could unseat that leader.
+        # A replica with a live leader refuses, and does not even adopt the term. Otherwise a removed replica, or one
+        # behind a bad link, could depose a working leader (paper §6, thesis §4.2.3). Leases rely on this too.
         if request.term < context.term or (self.role.has_live_leader and not request.transfer):
             context.send(candidate, VoteReply(context.term, False, request.pre_vote))
             return
@@ -208,14 +226,17 @@ class Raft:
                 self._follow_term(request.term, vote=candidate if granted else None)
             elif granted and context.vote is None:
                 context.set_term_and_vote(context.term, candidate)
+        # `send` holds this reply back until the vote is on disk.
         context.send(candidate, VoteReply(request.term if granted else context.term, granted, request.pre_vote))
         if granted:
             self._become(self.role.on_granted(candidate, request.pre_vote))
 
     def _follow_term(self, term: int, vote: Member | None) -> None:
+        """Become a follower in a later term. The old role ends first, so what it sends carries the old term."""
         context = self.context
         self.role.leave()
         context.set_term_and_vote(term, vote)
+        # The old leader is no longer live. With leases we still wait out the timeout, since it may not know that.
         if not context.settings.leases:
             context.live_leader_until_s = -math.inf
         self.role = FollowerRole(context)

@@ -8,6 +8,8 @@ from .writes import LogChange
 
 
 class Send(Struct):
+    """Send the message. Nothing reports back: Raft copes with its loss."""
+
     to: Member
     message: Message
 
@@ -27,7 +29,7 @@ class Write(Struct):
 
 
 class Apply(Struct):
-    """These entries have committed."""
+    """These entries have committed: apply them to the state machine, in order."""
 
     entries: list[Entry]
 
@@ -61,6 +63,8 @@ class ReadReady(Struct):
 
 
 class ReadFailed(Struct):
+    """This replica could not confirm the read. The caller may try again, here or at another replica."""
+
     read_id: int
 
 

@@ -1,4 +1,4 @@
-"""When a replica stands, whom it may vote for, and how votes are counted. Priority affects only the first."""
+"""When a replica campaigns, whom it may vote for, and how votes are counted. Priority affects only the first."""
 
 from .context import RaftContext
 from .entries import Configuration, Member
@@ -6,7 +6,7 @@ from .messages import RequestVote
 
 
 class VoteQuorum:
-    """The grants of one round. A voter counts once, however often its grant arrives."""
+    """The votes of one round. Each voter counts once, or a repeated reply could fake a majority (paper §5.2)."""
 
     def __init__(self, configuration: Configuration) -> None:
         self._configuration = configuration
@@ -26,44 +26,61 @@ class VoteQuorum:
 
 
 def election_timeout_s(context: RaftContext) -> float:
-    """From one to two of the shortest timeout. Each rank draws from its own slice, so the preferred stand first."""
+    """A random timeout between one and two times the setting, so that votes are seldom split (paper §5.2).
+
+    The range is cut into one slice for each priority, so the preferred replicas time out first.
+    """
     rank = context.rank(context.me)
     slices = max(len(context.priorities), rank + 1)
     return context.settings.election_timeout_s * (1 + (rank + context.random.random()) / slices)
 
 
 def goes_before(context: RaftContext, rival: Member) -> bool:
-    """Ties go by member, since two that stood at the same moment would split the vote."""
+    """Whether the rival has the higher priority. Ties go by member, so that exactly one of two rivals gives way."""
     return (context.rank(rival), rival) < (context.rank(context.me), context.me)
 
 
 def stagger_s(context: RaftContext, gone: Member) -> float:
-    """The wait when the leader is known to be gone: just enough to let each voter of higher priority go first."""
+    """How long to wait before campaigning when the leader is known to be gone: voters of higher priority go first."""
     ahead = (voter for voter in context.log.configuration.voters if goes_before(context, voter))
     rivals = sum(voter != gone and voter.broker not in context.unreachable for voter in ahead)
     return rivals * context.settings.heartbeat_interval_s / 4
 
 
 def may_campaign(context: RaftContext) -> bool:
-    """A voter whose removal has not committed still stands: it may hold the only log that can finish the change."""
-    superseded = context.log.superseded_configuration
-    return context.log.configuration.is_voter(context.me) or (
-        superseded is not None and superseded.is_voter(context.me)
-    )
+    """Voters campaign. So does one whose removal has not committed: its log may be the only one that can win, and the
+    group would then have no leader for ever (thesis §4.2.2).
+    """
+    me, superseded = context.me, context.log.superseded_configuration
+    return context.log.configuration.is_voter(me) or (superseded is not None and superseded.is_voter(me))
 
 
 def can_take_over(context: RaftContext) -> bool:
-    """Standing when invited skips the pre-vote, so one that cannot reach a majority would only cause an outage."""
+    """Whether this follower would accept a leadership transfer.
+
+    The target of a transfer skips the pre-vote and deposes the leader at once. If it then could not win or could not
+    serve, the transfer would only cause an outage.
+    """
     reaches_majority = context.quorum_configuration.has_quorum(lambda member: member.broker not in context.unreachable)
     return context.willing_to_lead and not context.impaired and not context.hung_reads.outstanding and reaches_majority
 
 
 def deserves_vote(context: RaftContext, candidate: Member, request: RequestVote) -> bool:
-    """Whether this replica is a voter is not asked: the candidate may know of a promotion that has not arrived."""
+    """Grant at most one vote in a term (paper §5.2), and only to a candidate whose log is up to date.
+
+    Any two majorities share a voter, so with one vote each, a term cannot have two leaders.
+
+    A replica does not check that it is a voter itself. It may have been promoted by an entry that it has yet to
+    receive, and the election may need its vote (thesis §4.1).
+    """
     free = request.term > context.term or (not request.pre_vote and context.vote in (None, candidate))
-    return free and log_is_fresh(context, request)
+    return free and log_is_up_to_date(context, request)
 
 
-def log_is_fresh(context: RaftContext, request: RequestVote) -> bool:
-    """Every committed entry is on a majority, so this check alone keeps them all in every later leader's log."""
+def log_is_up_to_date(context: RaftContext, request: RequestVote) -> bool:
+    """The election restriction: compare the last entries' terms, and then their indexes (paper §5.4.1).
+
+    A committed entry is on a majority, so a candidate that lacks it is refused by at least one voter of any majority.
+    Without this check, such a candidate could win and overwrite the entry.
+    """
     return (request.last_term, request.last_index) >= context.required_log

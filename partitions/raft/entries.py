@@ -9,14 +9,22 @@ Number = TypeVar("Number", int, float)
 
 
 class Member(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
-    """A replica. One that has lost its disk gets a new incarnation, so it can never pass for the one that promised."""
+    """A replica's identity in its group.
+
+    A replica that has lost its stored state comes back with a new incarnation. Under its old identity it could vote
+    twice in a term, or be counted for entries that it no longer has (thesis §3.8).
+    """
 
     broker: int
     incarnation: int
 
 
 class Configuration(Struct, frozen=True, array_like=True):
-    """Who votes. While `outgoing` is not empty the configuration is joint, and every decision needs two majorities."""
+    """Who votes, and who only follows.
+
+    While `outgoing` is not empty the configuration is joint: elections and commits need a majority of `voters` and a
+    majority of `outgoing`. So the old and the new voters can never decide apart from each other (paper §6).
+    """
 
     voters: tuple[Member, ...]
     outgoing: tuple[Member, ...] = ()
@@ -44,10 +52,11 @@ class Configuration(Struct, frozen=True, array_like=True):
         return bool(self.voters and self.quorum_value(agrees))
 
     def without_lost(self, lost: Container[Member]) -> "Configuration":
-        """Who decides, given members that are gone for good. Of two voters, the one that is left decides alone.
+        """The voters that decide, given members that are gone for good. This rule is not in the paper.
 
-        Every majority of two includes it, so it holds every commit, and no rival has won without its vote.
-        Of three or more, the others must still make a majority: the lost one may have been part of any.
+        Of exactly two voters, the one that is left decides alone. Both were needed for any majority, so it holds every
+        committed entry, and no leader was elected without its vote. With three or more voters nothing changes, because
+        the lost one may have been in a majority that left any given survivor out.
         """
 
         def deciding(half: tuple[Member, ...]) -> tuple[Member, ...]:
@@ -67,17 +76,20 @@ class _Entry(Struct, frozen=True, array_like=True):
 
 
 class InitialEntry(_Entry, frozen=True, tag=1):
-    """A leader's first entry. Committing it commits everything that the leader inherited."""
+    """A leader's first entry, the paper's no-op (§8). Committing it commits all that the leader inherited."""
 
 
 class ConfigurationEntry(_Entry, frozen=True, tag=2):
-    """The configuration rules from the moment that it is in the log, committed or not."""
+    """A replica uses this configuration as soon as the entry is in its log, committed or not (paper §6)."""
 
     configuration: Configuration
 
 
 class ApplicationEntry(_Entry, frozen=True, tag=3):
-    """Every batch that was waiting. With no records, `highest_position` is one below `lowest_position`."""
+    """The paper's command: every batch that was waiting at the leader.
+
+    If the batches hold no records, `highest_position` is one below `lowest_position`.
+    """
 
     lowest_position: int
     highest_position: int
@@ -110,7 +122,7 @@ class TermStart(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Snapshot(Struct, frozen=True, array_like=True):
-    """All that the entries up to and including `index` imply."""
+    """The state machine's state and the configuration, as of the entry at `index` (paper §7)."""
 
     index: int
     term: int

@@ -1,7 +1,7 @@
 """The core's view of the log: every entry's term, the newest entries themselves, and how much is on disk.
 
     start_index  <=  commit_index  <=  last_index        committed entries are applied at once
-                     durable_index <=  last_index        either side of commit_index: others' disks can commit for us
+                     durable_index <=  last_index        may be below commit_index, if other replicas wrote first
 
 An entry stays in memory at least until it is both committed and durable.
 """
@@ -24,6 +24,8 @@ class LostEntries(Exception):
 
 
 class RaftLog:
+    """Each change takes effect in memory at once, and emits a Write. `durable_index` follows when that is done."""
+
     def __init__(
         self, terms: Sequence[TermStart], commit_index: int, configuration: Configuration, tail: Sequence[Entry]
     ) -> None:
@@ -33,7 +35,7 @@ class RaftLog:
         self.last_index = commit_index
         self.cached: list[Entry] = []  # ends at last_index
         self.cached_bytes = 0
-        self.backlog_bytes = 0
+        self.backlog_bytes = 0  # of the entries that are not yet both committed and durable
         self.appended_bytes = 0  # since it was opened
         self._terms = [run for run in terms if run.index <= commit_index]
         self._configurations = [(commit_index, configuration)]  # the committed one, then any that follow it
@@ -61,7 +63,7 @@ class RaftLog:
 
     @property
     def configuration(self) -> Configuration:
-        """The newest in the log, committed or not."""
+        """The newest in the log. It applies whether or not it has committed (paper §6)."""
         return self._configurations[-1][1]
 
     @property
@@ -93,6 +95,10 @@ class RaftLog:
         self._write(AppendToLog(entries))
 
     def truncate(self, index: int) -> None:
+        """Remove the entry at `index` and all that follow. A removed configuration ceases to apply (thesis §4.1).
+
+        Every leader holds every committed entry (paper §5.4.3), so no committed entry can be in conflict.
+        """
         assert index > self.commit_index, f"asked to drop committed entry {index}"
         kept = index - self.first_cached_index
         dropped_bytes = sum(map(entry_bytes, self.cached[kept:]))
@@ -102,12 +108,13 @@ class RaftLog:
         self.last_index = index - 1
         self._terms = [run for run in self._terms if run.index < index]
         self._configurations = [pair for pair in self._configurations if pair[0] < index]
-        self._distrust_past(index - 1)
+        self._cap_durable_index(index - 1)
         self._write(TruncateLog(index))
 
     def replace(self, snapshot: Snapshot) -> None:
+        """Discard the whole log for a snapshot from the leader (paper §7)."""
         assert snapshot.index > self.commit_index, f"snapshot {snapshot.index} would roll back committed entries"
-        self._distrust_past(self.commit_index)
+        self._cap_durable_index(self.commit_index)
         self.commit_index = self.last_index = self._settled_index = snapshot.index
         self.cached = []
         self.cached_bytes = self.backlog_bytes = 0
@@ -117,12 +124,14 @@ class RaftLog:
         self.effects.append(RestoreSnapshot(snapshot))
 
     def compact(self, index: int) -> None:
+        """Drop the entries up to `index`. Its term is kept for the consistency check of the next entry (paper §7)."""
         term = self.term_at(index)
         assert term is not None and index <= self.commit_index, f"no committed entry at {index} to compact to"
         self._terms = [TermStart(index, term), *(run for run in self._terms if run.index > index)]
         self._write(CompactLog(index))
 
     def commit(self, index: int) -> None:
+        """Raise the commit index, and apply the newly committed entries, once each and in order (paper §5.3)."""
         if index <= self.commit_index:
             return
         assert index <= self.last_index, f"told that {index} has committed, but the log ends at {self.last_index}"
@@ -167,13 +176,19 @@ class RaftLog:
         self._writes.append((self._last_write_id, self.last_index))
         self.effects.append(Write(self._last_write_id, change))
 
-    def _distrust_past(self, index: int) -> None:
-        # A write that is under way may put back an entry that a queued one then removes. Even if a later leader
-        # restores that very entry, only the write that restores it may count.
+    def _cap_durable_index(self, index: int) -> None:
+        """The entries past `index` are being removed, so no write that was issued earlier may make them count as
+        durable.
+
+        Say that a write of entry 7 is under way, a truncation is queued behind it, and then a new entry 7. If the first
+        write's completion raised `durable_index` to 7, we would acknowledge an entry that is not on disk. That holds
+        even if the new entry equals the old, since a crash may come just after the truncation.
+        """
         self.durable_index = min(self.durable_index, index)
         self._writes = deque((write_id, min(through, index)) for write_id, through in self._writes)
 
     def _settle(self) -> None:
+        """Take the entries that are now both committed and durable out of the backlog."""
         settled_index = min(self.commit_index, self.durable_index)
         if settled_index > self._settled_index:
             offset = self.first_cached_index

@@ -20,8 +20,13 @@ class MembershipGoal(Struct, frozen=True, array_like=True):
         return settled and configuration.version == self.version and set(configuration.voters) == set(self.voters)
 
 
-def objection(current: Configuration, proposed: Configuration) -> str | None:
-    """Why `proposed` may not follow `current`. If it may, every quorum of one overlaps every quorum of the other."""
+def why_unsafe(current: Configuration, proposed: Configuration) -> str | None:
+    """Why `proposed` may not follow `current`, or None if it may.
+
+    Replicas switch configuration at different moments, so every quorum of one must overlap every quorum of the next.
+    Otherwise each could elect a leader in the same term. That holds if at most one voter changes (thesis §4.1), or if
+    the change goes through a joint configuration (paper §6).
+    """
     old, new = set(current.voters), set(proposed.voters)
     if not new:
         return "a group needs at least one voter"
@@ -37,17 +42,21 @@ def objection(current: Configuration, proposed: Configuration) -> str | None:
 def next_step(
     current: Configuration, goal: MembershipGoal | None, caught_up: Callable[[Member], bool]
 ) -> Configuration | None:
-    """What should follow a committed configuration now, if anything: learners, then both halves, then the new half."""
+    """The configuration that should now follow the committed one, if any.
+
+    New voters first join as learners, so that commits do not wait while they catch up (thesis §4.2.1). Then comes the
+    joint configuration, and then the new voters alone (paper §6).
+    """
     if current.joint:
         return replace(current, outgoing=())
     if goal is None or goal.version < current.version:
         return None
     newcomers = tuple(member for member in goal.voters if member not in current.voters)
-    onlookers = tuple(member for member in goal.learners if member not in current.voters)
-    if newcomers + onlookers != current.learners or goal.version > current.version:
-        return Configuration(current.voters, learners=newcomers + onlookers, version=goal.version)
+    learners = tuple(member for member in goal.learners if member not in current.voters)
+    if newcomers + learners != current.learners or goal.version > current.version:
+        return Configuration(current.voters, learners=newcomers + learners, version=goal.version)
     if goal.is_met_by(current) or not all(map(caught_up, newcomers)):
         return None
-    promoted = Configuration(goal.voters, outgoing=current.voters, learners=onlookers, version=goal.version)
-    # A joint configuration cannot be taken back, so it is entered only when its new half is able to commit.
+    promoted = Configuration(goal.voters, outgoing=current.voters, learners=learners, version=goal.version)
+    # A joint configuration cannot be undone. Enter it only when the new voters can commit, or the group would stall.
     return promoted if Configuration(goal.voters).has_quorum(caught_up) else None

@@ -10,12 +10,12 @@ class _Message(Struct, frozen=True, array_like=True):
 
 
 class RequestVote(_Message, frozen=True, tag=1):
-    """A pre-vote asks about the term that the sender would stand in, and changes nothing at either end."""
+    """With `pre_vote`, it asks about the term that the sender would campaign in, and changes no term or vote."""
 
     last_index: int
     last_term: int
     pre_vote: bool = False
-    transfer: bool = False  # the leader told the sender to stand, so loyalty to that leader is no reason to refuse
+    transfer: bool = False  # the sender got TimeoutNow, so a live leader is no reason to refuse (thesis §4.2.3)
 
 
 class VoteReply(_Message, frozen=True, tag=2):
@@ -26,6 +26,8 @@ class VoteReply(_Message, frozen=True, tag=2):
 
 
 class AppendEntries(_Message, frozen=True, tag=3):
+    """Entries that follow the one at `previous_index`. With none, it probes for where the two logs match."""
+
     previous_index: int
     previous_term: int
     entries: list[Entry]
@@ -47,10 +49,13 @@ class AppendRefused(_Message, frozen=True, tag=5):
 
 
 class Heartbeat(_Message, frozen=True, tag=6):
-    """It has no log check, so `commit_index` is never past what this follower has acknowledged.
+    """Keeps the follower from campaigning, and announces the commit index.
 
-    With `vouch`, the leader promises to send Unquiesce when it stops leading. Until then, or until the link between
-    the two brokers is lost, both ends take the brokers' own heartbeats for this group's.
+    The paper uses an empty AppendEntries. This is a message of its own so that it never queues behind entries. It has
+    no consistency check, so `commit_index` is never past what this follower has acknowledged.
+
+    With `quiesce`, the leader promises to send Unquiesce when it stops leading. Until then, or until the link between
+    the two brokers is lost, both ends count the brokers' own heartbeats as this group's.
     """
 
     commit_index: int
@@ -60,14 +65,16 @@ class Heartbeat(_Message, frozen=True, tag=6):
 
 
 class HeartbeatReply(_Message, frozen=True, tag=7):
+    """Echoes the heartbeat's round, which confirms reads, and its time, which extends the lease."""
+
     round: int
     sent_at_s: float
-    willing: bool = True  # to take over as leader
+    willing: bool = True  # to accept a leadership transfer
     disk_stalled: bool = False
 
 
 class Unquiesce(_Message, frozen=True, tag=8):
-    """From either end: the link between the brokers no longer speaks for the sender."""
+    """From either end: stop counting the brokers' heartbeats as the sender's. From a leader, it has stepped down."""
 
 
 class InstallSnapshot(_Message, frozen=True, tag=9):
@@ -82,15 +89,19 @@ class InstallSnapshot(_Message, frozen=True, tag=9):
 
 
 class SnapshotProgress(_Message, frozen=True, tag=10):
+    """How much of the snapshot the follower has, which is where the next chunk must begin."""
+
     last_index: int
     received_bytes: int
 
 
 class TimeoutNow(_Message, frozen=True, tag=11):
-    """The leader is handing over, and the receiver has its whole log."""
+    """Campaign now: the leader is transferring leadership to the receiver (thesis §3.10)."""
 
 
 class ReadIndexRequest(_Message, frozen=True, tag=12):
+    """A follower asks which index it must apply before it serves a read (thesis §6.4)."""
+
     nonce: int
     lease: bool = False
 
@@ -124,5 +135,5 @@ Message = (
 FROM_LEADER = frozenset({AppendEntries, Heartbeat, InstallSnapshot, TimeoutNow, ReadIndexReply})
 REPLIES = frozenset({VoteReply, AppendAccepted, AppendRefused, HeartbeatReply, SnapshotProgress, StaleTerm})
 
-# These may be dropped under load. A host that vouches delivers all others in order, or reports the peer lost.
+# These may be dropped under load. Quiescence needs all others delivered in order, or the peer reported lost.
 BULK = frozenset({AppendEntries, InstallSnapshot})

@@ -1,4 +1,7 @@
-"""ReadIndex: a read is safe at the leader's commit index, once a quorum shows that it led after the read began."""
+"""Linearizable reads that write nothing to the log: ReadIndex (thesis §6.4).
+
+A read may be served at the leader's commit index, once a majority has confirmed that it still led after the read began.
+"""
 
 import math
 from collections import deque
@@ -19,6 +22,8 @@ class _LeaderRead(Struct):
 
 
 class LeaderReads:
+    """The reads that wait for a majority to answer a heartbeat round. One round serves all that arrived before it."""
+
     def __init__(self, context: RaftContext) -> None:
         self._context = context
         self._waiting: deque[_LeaderRead] = deque()
@@ -34,6 +39,7 @@ class LeaderReads:
         self._waiting.append(_LeaderRead(heartbeat_round, read_id, follower, self._context.now_s))
 
     def confirm(self, answered_round: int) -> None:
+        """A majority has answered this round or a later one."""
         while self._waiting and self._waiting[0].round <= answered_round:
             read = self._waiting.popleft()
             self.answer(read.read_id, read.follower)
@@ -46,7 +52,7 @@ class LeaderReads:
             context.send(follower, ReadIndexReply(context.term, read_id, context.log.commit_index))
 
     def fail(self, asked_by_s: float = math.inf) -> None:
-        """Followers give up on their own reads, when they lose the leader or after a timeout."""
+        """Fail the reads that arrived by `asked_by_s`. Followers are not told, since their reads time out."""
         while self._waiting and self._waiting[0].asked_at_s <= asked_by_s:
             if (read := self._waiting.popleft()).follower is None:
                 self._context.emit(ReadFailed(read.read_id))
@@ -59,7 +65,10 @@ class _FollowerRead(Struct):
 
 
 class FollowerReads:
-    """A follower asks the leader for the index, and then waits until it has applied that much itself."""
+    """A follower asks the leader for the read index, and then waits until it has applied that much itself.
+
+    Its own commit index will not do: it may be behind, or may come from a leader that has been deposed.
+    """
 
     def __init__(self, context: RaftContext) -> None:
         self._context = context
@@ -84,6 +93,7 @@ class FollowerReads:
             read.index = reply.index
 
     def settle(self, *, giving_up: bool = False) -> None:
+        """Answer each read whose index has been applied. Fail those that have timed out, or all others if giving up."""
         context = self._context
         for nonce, read in list(self._waiting.items()):
             ready = read.index <= context.log.commit_index

@@ -21,12 +21,12 @@ class RaftSettings(Struct, frozen=True):
 
     @property
     def lease_s(self) -> float:
-        """Followers stay loyal for a timeout on their clocks, which may run up to a quarter faster than ours."""
+        """Followers refuse votes for one timeout by their clocks, which may run up to a quarter faster than ours."""
         return 0.8 * self.election_timeout_s
 
     @property
     def stall_s(self) -> float:
-        """A replica whose write has taken this long neither leads nor stands."""
+        """A replica whose write has taken this long neither leads nor campaigns."""
         return 5 * self.election_timeout_s
 
     @property

@@ -1,4 +1,4 @@
-"""A snapshot in transit: cut into chunks at the leader, put together and checked at the follower."""
+"""A snapshot in transit: cut into chunks at the leader, put together and checked at the follower (paper §7)."""
 
 import msgspec
 from fastcrc import crc32

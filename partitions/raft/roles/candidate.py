@@ -1,4 +1,8 @@
-"""The candidate: asks first whether it would win, and raises its term only if it would."""
+"""The candidate: asks for pre-votes, then for votes, and becomes leader with a majority (paper §5.2).
+
+A pre-vote asks whether the replica would win, and changes no term. Without it, a replica that is cut off would raise
+its term at each timeout, and depose a working leader when it came back (thesis §9.6).
+"""
 
 from quorumlog.partitions.raft.context import RaftContext
 from quorumlog.partitions.raft.election import VoteQuorum, election_timeout_s, goes_before
@@ -21,8 +25,7 @@ class CandidateRole(Role):
         self._votes = VoteQuorum(context.quorum_configuration)
         self._votes.grant(context.me)
         self._give_up_at_s = context.now_s + election_timeout_s(context)
-        self._ask_at_s = context.now_s
-        self._ask_interval_s = context.settings.heartbeat_interval_s / 10
+        self._ask_at_once()
 
     @property
     def deadline_s(self) -> float:
@@ -30,13 +33,15 @@ class CandidateRole(Role):
 
     @property
     def _won(self) -> bool:
+        """Our own vote counts only once it is on disk, or after a crash we could give it to another (thesis §3.8)."""
         return self._votes.won and self.context.vote_is_durable
 
     def receive(self, sender: Member, message: Message) -> Become | None:
+        # Only a grant for this very round counts. A pre-vote binds nobody, so it must never pass for a vote.
         if message != VoteReply(self._request.term, granted=True, pre_vote=self.pre_vote):
             return None
         self._votes.grant(sender)
-        # Not left to `act`: a rival's pre-vote may be next in this run of events, and granting it would split the vote.
+        # Move on now, and not in `act`. The next event may be a rival's pre-vote, and granting it would split the vote.
         return Become.CANDIDATE if self.pre_vote and self._won and self.context.willing_to_lead else None
 
     def act(self) -> Become | None:
@@ -52,16 +57,25 @@ class CandidateRole(Role):
         return None
 
     def on_granted(self, candidate: Member, pre_vote: bool) -> Become | None:
-        # Two replicas that canvass at once would grant each other's pre-vote and then split the vote.
+        """A pre-candidate gives way once it has voted for a rival, or given a pre-vote to one that goes before it.
+
+        Otherwise two replicas that start together would grant each other's pre-vote, and then split the vote.
+        """
         outranked = goes_before(self.context, candidate)
         return Become.FOLLOWER if self.pre_vote and (outranked or not pre_vote) else None
 
     def on_peer_returned(self, broker: int) -> None:
+        self._ask_at_once()
+
+    def _ask_at_once(self) -> None:
         self._ask_at_s = self.context.now_s
         self._ask_interval_s = self.context.settings.heartbeat_interval_s / 10
 
     def _ask(self) -> None:
-        """A refusal is not final: that voter may be about to notice that the leader is gone, or to open its replica."""
+        """Ask each voter that has not granted, at growing intervals.
+
+        A refusal is not final: that voter may be about to notice that the leader is gone, or to open its replica.
+        """
         context = self.context
         voters = [voter for voter in self._votes.undecided if voter.broker not in context.unreachable]
         for voter in voters:

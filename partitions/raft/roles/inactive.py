@@ -1,7 +1,7 @@
-"""A replica that has not started, or has stopped. It answers nothing, promises nothing and fails every read."""
+"""The role of a replica that has not started, or has stopped."""
 
 from .role import Role
 
 
 class InactiveRole(Role):
-    pass
+    """It answers no message, and fails every read."""

@@ -1,4 +1,7 @@
-"""The leader: appends entries, replicates them, commits what a majority has on disk, and resigns without a majority."""
+"""The leader: appends entries, replicates them, and commits what a majority has on disk (paper §5.3).
+
+It only ever appends to its own log. The work for each follower is in `appender.py` and `follower_contact.py`.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ from quorumlog.partitions.raft.appender import LeaderAppender, Mode
 from quorumlog.partitions.raft.context import RaftContext
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, ConfigurationEntry, InitialEntry, Member
 from quorumlog.partitions.raft.follower_contact import FollowerContact
-from quorumlog.partitions.raft.membership import MembershipGoal, next_step, objection
+from quorumlog.partitions.raft.membership import MembershipGoal, next_step, why_unsafe
 from quorumlog.partitions.raft.messages import (
     AppendAccepted,
     AppendRefused,
@@ -18,13 +21,15 @@ from quorumlog.partitions.raft.messages import (
     Unquiesce,
 )
 from quorumlog.partitions.raft.reads import LeaderReads
-from quorumlog.partitions.raft.step_down import is_held_up, must_step_down
+from quorumlog.partitions.raft.step_down import is_blocked_by_hung_disks, must_step_down
 from quorumlog.partitions.raft.transfer import LeadershipTransfer
 
 from .role import Become, Role
 
 
 class LeaderRole(Role):
+    """One instance serves one term, so what it knows of its followers starts afresh after each election."""
+
     def __init__(self, context: RaftContext) -> None:
         super().__init__(context)
         self.leader = context.me
@@ -33,18 +38,19 @@ class LeaderRole(Role):
         self.goal: MembershipGoal | None = None
         self._contacts: dict[Member, FollowerContact] = {}
         self._reads = LeaderReads(context)
-        self._round = 0
+        self._round = 0  # numbers the batches of heartbeats, so that a reply says which one it answers
         self._read_round = 0  # the latest that was started for reads, and so went to every follower
-        self._beat_at_s = context.now_s
+        self._heartbeat_at_s = context.now_s
         self._initial_index = context.log.last_index + 1
-        # As of the latest beat. A follower that has this much is keeping up.
+        # The commit index as of the latest heartbeat. A follower that has this much is keeping up.
         self._recent_commit_index = self._initial_index
         self._track_members()
+        # The paper's no-op entry (§8). Committing it commits every entry that this leader inherited.
         context.log.append([InitialEntry(self._initial_index, context.term)])
 
     @property
     def deadline_s(self) -> float:
-        return min(self._beat_at_s, self.leadership_transfer.deadline_s, self.context.catch_up_at_s)
+        return min(self._heartbeat_at_s, self.leadership_transfer.deadline_s, self.context.catch_up_at_s)
 
     @property
     def has_live_leader(self) -> bool:
@@ -52,37 +58,44 @@ class LeaderRole(Role):
 
     @property
     def established(self) -> bool:
-        """Until its InitialEntry commits, a leader does not know how much of its log has."""
+        """Whether this leader has committed an entry of its own term.
+
+        Until then it holds every committed entry, but does not know which they are, so its commit index may be too low
+        to answer a read (paper §8).
+        """
         return self.context.log.commit_index >= self._initial_index
 
     @property
     def accepts_proposals(self) -> bool:
-        return (
-            self.leadership_transfer.target is None
-            and self.context.log.backlog_bytes < self.context.settings.max_backlog_bytes
-        )
+        """Not during a leadership transfer (thesis §3.10), nor while too many bytes wait for a commit or the disk."""
+        has_room = self.context.log.backlog_bytes < self.context.settings.max_backlog_bytes
+        return has_room and self.leadership_transfer.target is None
 
     # What the host calls.
 
     def propose(self, entry: ApplicationEntry) -> None:
+        """Append an entry. The host answers the client when an Apply effect brings the entry back."""
         assert entry.term == self.context.term and self.accepts_proposals
         self.context.log.append([entry])
 
     def propose_configuration(self, configuration: Configuration) -> str | None:
-        """Returns the reason if it is refused."""
+        """Append a configuration, which takes effect at once. Returns the reason if it is refused."""
         log = self.context.log
-        if not self.established:  # a rival's change from an earlier term might otherwise still commit beside this one
+        # An earlier leader may have left an uncommitted change on other replicas. Its quorums and those of ours need
+        # not overlap. Once we have committed in our own term, no replica that holds that change can be elected.
+        if not self.established:
             return "the leader has committed nothing in its term"
+        # One change at a time: only the quorums of consecutive configurations are sure to overlap (thesis §4.1).
         if log.superseded_configuration is not None:
             return "the previous change has not committed"
-        if reason := objection(log.configuration, configuration):
+        if reason := why_unsafe(log.configuration, configuration):
             return reason
         log.append([ConfigurationEntry(log.last_index + 1, self.context.term, configuration)])
         self._track_members()
         return None
 
     def transfer(self, target: Member) -> str | None:
-        """Returns the reason if it is refused."""
+        """Begin a leadership transfer. Returns the reason if it is refused."""
         if target == self.context.me or target not in self.context.log.configuration.voters:
             return "leadership can only go to another voter"
         self.leadership_transfer.begin(target)
@@ -90,20 +103,21 @@ class LeaderRole(Role):
         return None
 
     def keeps_up(self, member: Member) -> bool:
+        """Whether the member is in touch, and holds all that had committed at the latest heartbeat."""
         if member == self.context.me:
             return True
         contact, appender = self._contacts[member], self.appenders[member]
-        level = appender.mode is Mode.PIPELINE and appender.match_index >= self._recent_commit_index
-        return level and contact.reachable and contact.present
+        caught_up = appender.mode is Mode.PIPELINE and appender.match_index >= self._recent_commit_index
+        return caught_up and contact.reachable and contact.recently_active
 
     def successor(self) -> Member | None:
+        """The voter that should lead instead of this replica, if one is willing and keeps up."""
         return self.leadership_transfer.choose(lambda voter: self._contacts[voter].willing and self.keeps_up(voter))
 
     # What the core calls.
 
     def receive(self, sender: Member, message: Message) -> None:
-        contact = self._contacts.get(sender)
-        if contact is None:
+        if (contact := self._contacts.get(sender)) is None:
             return
         appender = self.appenders[sender]
         match message:
@@ -116,7 +130,7 @@ class LeaderRole(Role):
                 appender.on_snapshot_progress(message)
             case HeartbeatReply():
                 contact.on_reply(message)
-                appender.nudge()
+                appender.retry_if_silent()
                 if sender == self.leadership_transfer.target and not message.willing:
                     self.leadership_transfer.abandon()
             case ReadIndexRequest():
@@ -133,28 +147,30 @@ class LeaderRole(Role):
                 return self._leave_group()
             if (self.goal or log.configuration.joint) and self.leadership_transfer.target is None:
                 self._step_membership()
-        if context.now_s >= self._beat_at_s:
+        if context.now_s >= self._heartbeat_at_s:
             if must_step_down(context, self._contacts.values()):
                 return Become.FOLLOWER
-            if is_held_up(context, self._contacts.values(), self.appenders.values()):
-                context.hung_reads.stand_back(context.now_s)
+            if is_blocked_by_hung_disks(context, self._contacts.values(), self.appenders.values()):
+                context.hung_reads.back_off(context.now_s)
                 return Become.FOLLOWER
-            self._beat()
+            self._on_heartbeat_timer()
         self._serve_reads()
         self._advance_transfer()
         self._replicate()
-        if self._beat_at_s == math.inf and not self._may_sleep():
-            self._schedule_beat()
+        if self._heartbeat_at_s == math.inf and not self._may_sleep():
+            self._schedule_heartbeat()
         return None
 
     def read(self, read_id: int, lease: bool, follower: Member | None = None) -> None:
+        """Answer at once under a lease. Otherwise wait for a heartbeat round that starts after now (thesis §6.4)."""
         if lease and self._holds_lease():
             self._reads.answer(read_id, follower)
         else:
             self._reads.add(self._round + 1, read_id, follower)
 
     def on_vote_requested(self, candidate: Member) -> None:
-        # It has stopped following, perhaps over a loss that only its end saw. Only a heartbeat will bring it back.
+        # A follower that campaigns has stopped following, perhaps over a lost link that only its end noticed. End its
+        # quiescence, so that heartbeats resume and bring it back.
         if contact := self._contacts.get(candidate):
             contact.unquiesce(self._round, self.context.now_s)
 
@@ -174,7 +190,7 @@ class LeaderRole(Role):
 
     def leave(self) -> None:
         self._reads.fail()
-        self.context.hung_reads.left_office(it.follower for it in self.appenders.values() if it.starved)
+        self.context.hung_reads.stepped_down(it.follower for it in self.appenders.values() if it.read_hung)
         if self.context.settings.quiescence:
             for follower in self._contacts:
                 self.context.unquiesce(follower)
@@ -182,7 +198,12 @@ class LeaderRole(Role):
     # Replication and commit.
 
     def _commit(self) -> None:
-        # Copies are counted only for entries of this term. An older one can be on a majority and still be replaced.
+        """Commit the highest index that a majority has on disk, if its entry is of this term (paper §5.4.2).
+
+        An entry of an earlier term can be on a majority and still be overwritten, by a candidate whose last entry has a
+        later term (paper Figure 8). So copies of such an entry are never counted. It commits along with the
+        InitialEntry that follows it.
+        """
         log = self.context.log
         if log.commit_index < log.last_index:
             index = self.context.quorum_configuration.quorum_value(self._match_index)
@@ -190,10 +211,16 @@ class LeaderRole(Role):
                 log.commit(index)
 
     def _match_index(self, member: Member) -> int:
+        """How much of our log the member has on disk.
+
+        The leader sends entries while it is still writing them, so it counts itself only up to `durable_index`.
+        Otherwise its crash could leave a committed entry on less than a majority (thesis §10.2.1).
+        """
         appender = self.appenders.get(member)
         return appender.match_index if appender else self.context.log.durable_index
 
     def _replicate(self) -> None:
+        """Send each reachable follower what it lacks, and then drop from memory what none of them needs."""
         context, log = self.context, self.context.log
         needed_past, context.catch_up_at_s = log.last_index, math.inf
         for follower, appender in self.appenders.items():
@@ -207,16 +234,22 @@ class LeaderRole(Role):
             log.evict(context.settings.max_cache_bytes)
 
     def _owed_commit(self, follower: Member) -> bool:
+        """Whether the follower holds entries that have committed, and no heartbeat has told it so."""
         contact, commit_index = self._contacts[follower], self.context.log.commit_index
         known_index = min(commit_index, self.appenders[follower].match_index)
         return contact.reachable and contact.announced_commit_index < known_index
 
-    def _commits_without_stragglers(self) -> bool:
+    def _quorum_keeps_up(self) -> bool:
         return self.context.quorum_configuration.has_quorum(self.keeps_up)
 
     # Reads.
 
     def _serve_reads(self) -> None:
+        """Answer the reads whose heartbeat round a majority has answered (paper §8, thesis §6.4).
+
+        Those answers show that no later leader had been elected when the read arrived. Without them, a deposed leader
+        would answer from a commit index that misses its successor's writes.
+        """
         if not self._reads:
             return
         if self._reads.newest_round > self._read_round:
@@ -230,8 +263,13 @@ class LeaderRole(Role):
         return contact.answered_round if contact else self._round
 
     def _holds_lease(self) -> bool:
+        """Whether no other leader can have been elected yet, going by the clock (thesis §6.4.1).
+
+        A follower refuses votes for an election timeout after each heartbeat. The lease is measured from when we sent
+        the heartbeat, which is before the follower's wait began.
+        """
         context = self.context
-        if not context.settings.leases or not self.established or self.leadership_transfer.ever_ordered:
+        if not context.settings.leases or not self.established or self.leadership_transfer.timeout_now_ever_sent:
             return False
         lease_start_s = context.quorum_configuration.quorum_value(
             lambda member: context.now_s if member == context.me else self._contacts[member].lease_start_s
@@ -241,21 +279,24 @@ class LeaderRole(Role):
     # Changes of members, and of leader.
 
     def _step_membership(self) -> None:
-        if step := next_step(self.context.log.configuration, self.goal, self._is_fit_to_vote):
+        """Take the next step toward `goal`. The caller has checked that the last one has committed."""
+        if step := next_step(self.context.log.configuration, self.goal, self._ready_to_vote):
             if step.version > self.context.log.configuration.version:
-                # A vouch can outlast its follower by a timeout, and a joint configuration cannot be taken back.
+                # A quiesced follower can look alive for a timeout after it has died, and a joint configuration cannot
+                # be undone. So each follower must answer a new heartbeat before it counts as ready.
                 for contact in self._contacts.values():
-                    contact.doubted_round = self._round
+                    contact.confirm_after_round = self._round
                 self._send_heartbeats(list(self._contacts))
             refusal = self.propose_configuration(step)
             assert refusal is None, refusal
         elif self.goal and self.goal.is_met_by(self.context.log.configuration):
             self.goal = None
 
-    def _is_fit_to_vote(self, member: Member) -> bool:
-        return self.keeps_up(member) and (member == self.context.me or not self._contacts[member].in_doubt)
+    def _ready_to_vote(self, member: Member) -> bool:
+        return self.keeps_up(member) and (member == self.context.me or not self._contacts[member].unconfirmed)
 
     def _track_members(self) -> None:
+        """Keep one appender and one contact for each other member of the newest configuration."""
         context = self.context
         followers = [member for member in context.log.configuration.members if member != context.me]
         for follower in [follower for follower in self.appenders if follower not in followers]:
@@ -264,52 +305,50 @@ class LeaderRole(Role):
                 context.unquiesce(follower)
         for follower in followers:
             if follower not in self.appenders:
-                self.appenders[follower] = LeaderAppender(
-                    context,
-                    follower,
-                    max(self._initial_index, context.log.last_index),
-                    self._commits_without_stragglers,
-                )
+                next_index = max(self._initial_index, context.log.last_index)
+                self.appenders[follower] = LeaderAppender(context, follower, next_index, self._quorum_keeps_up)
                 self._contacts[follower] = FollowerContact(context, follower, self._round)
 
     def _leave_group(self) -> Become:
-        """Its own removal has committed. Naming a successor spares the group an election timeout."""
+        """Step down, now that this leader's removal has committed (paper §6, thesis §4.2.2).
+
+        Any earlier, the new voters might have been unable to elect a leader. TimeoutNow spares them a timeout.
+        """
         context = self.context
-        successor = max(
-            context.log.configuration.voters, key=lambda voter: (self._match_index(voter), -context.rank(voter))
-        )
+        voters = context.log.configuration.voters
+        successor = max(voters, key=lambda voter: (self._match_index(voter), -context.rank(voter)))
         self._send_heartbeats(list(self._contacts))
         context.send(successor, TimeoutNow(context.term))
         return Become.FOLLOWER
 
     def _advance_transfer(self) -> None:
-        leadership_transfer, log = self.leadership_transfer, self.context.log
-        if leadership_transfer.due and (successor := self.successor()):
+        transfer, log = self.leadership_transfer, self.context.log
+        if transfer.due and (successor := self.successor()):
             self.transfer(successor)
-        if leadership_transfer.target is not None:
-            # Waiting for the commit as well means that every proposal has had its answer before the term ends.
-            appender = self.appenders.get(leadership_transfer.target)
-            leadership_transfer.advance(
-                appender is not None and appender.match_index == log.commit_index == log.last_index
-            )
+        if transfer.target is not None:
+            # The target must hold our whole log, or voters may refuse it (thesis §3.10). We also wait for the log to
+            # commit, so that every proposal is answered before the term ends.
+            appender = self.appenders.get(transfer.target)
+            transfer.advance(appender is not None and appender.match_index == log.commit_index == log.last_index)
 
-    # Heartbeats, and rest.
+    # Heartbeats and quiescence.
 
-    def _beat(self) -> None:
+    def _on_heartbeat_timer(self) -> None:
         log = self.context.log
-        self._reads.fail(self.context.now_s - self.context.settings.stall_s)  # the InitialEntry may never commit
+        # Reads must not wait for ever, and the InitialEntry that they wait for may never commit.
+        self._reads.fail(self.context.now_s - self.context.settings.stall_s)
         self._recent_commit_index = max(self._initial_index, log.commit_index)
         if self._may_sleep():
-            self._beat_at_s = math.inf
+            self._heartbeat_at_s = math.inf
             log.evict(keep_bytes=0)
         else:
-            self._send_heartbeats([f for f in self._contacts if self._reads or not self._is_settled(f)])
-            self._schedule_beat()
+            self._send_heartbeats([f for f in self._contacts if self._reads or not self._needs_nothing(f)])
+            self._schedule_heartbeat()
 
-    def _schedule_beat(self) -> None:
-        # Beats fall on multiples of the interval, so that those of many groups can share a frame.
+    def _schedule_heartbeat(self) -> None:
+        # Heartbeats fall on multiples of the interval, so that those of many groups can share a frame.
         interval_s = self.context.settings.heartbeat_interval_s
-        self._beat_at_s = (math.floor(self.context.now_s / interval_s + 1e-6) + 1) * interval_s
+        self._heartbeat_at_s = (math.floor(self.context.now_s / interval_s + 1e-6) + 1) * interval_s
 
     def _send_heartbeats(self, followers: list[Member]) -> None:
         self._round += 1
@@ -317,23 +356,21 @@ class LeaderRole(Role):
             if self._contacts[follower].reachable:
                 self._contacts[follower].send_heartbeat(self._round, self.appenders[follower].match_index)
 
-    def _is_settled(self, follower: Member) -> bool:
-        """Whether the follower needs nothing. One that cannot be reached is woken for when its broker returns."""
-        contact = self._contacts[follower]
-        level = self.appenders[follower].match_index == contact.announced_commit_index == self.context.log.last_index
-        return not contact.reachable or (contact.quiesced and level and not contact.in_doubt)
+    def _needs_nothing(self, follower: Member) -> bool:
+        """Whether the follower needs no heartbeat. An unreachable one gets its next from `on_peer_returned`."""
+        contact, appender = self._contacts[follower], self.appenders[follower]
+        caught_up = appender.match_index == contact.announced_commit_index == self.context.log.last_index
+        return not contact.reachable or (contact.quiesced and caught_up and not contact.unconfirmed)
 
     def _may_sleep(self) -> bool:
-        """With nothing to do and a majority vouched for, a leader needs no timer at all."""
+        """With nothing to do and a majority quiesced, a leader needs no timer at all."""
         context, log = self.context, self.context.log
         return (
             log.commit_index == log.last_index
             and not log.writing
             and not self._reads
             and self.leadership_transfer.target is None
-            and all(map(self._is_settled, self._contacts))
-            and context.quorum_configuration.has_quorum(
-                lambda member: member == context.me or self._contacts[member].quiesced
-            )
+            and all(map(self._needs_nothing, self._contacts))
+            and context.quorum_configuration.has_quorum(lambda it: it == context.me or self._contacts[it].quiesced)
             and self.successor() is None
         )

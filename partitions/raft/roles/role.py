@@ -10,14 +10,18 @@ from quorumlog.partitions.raft.messages import Message
 
 
 class Become(Enum):
+    """A role returns one of these to ask the core for a change of role."""
+
     FOLLOWER = auto()
     PRE_CANDIDATE = auto()
     CANDIDATE = auto()
-    TRANSFER_CANDIDATE = auto()
+    TRANSFER_CANDIDATE = auto()  # the leader has sent TimeoutNow
     LEADER = auto()
 
 
 class Role:
+    """The base of all roles. It holds no protocol logic, only the defaults."""
+
     leader: Member | None = None
 
     def __init__(self, context: RaftContext) -> None:
@@ -30,15 +34,15 @@ class Role:
 
     @property
     def has_live_leader(self) -> bool:
-        """Whether a leader is believed to be alive, so that rivals get no support."""
+        """Whether a leader is believed to be alive. While one is, this replica refuses votes and pre-votes."""
         return self.context.now_s < self.context.live_leader_until_s
 
     def receive(self, sender: Member, message: Message) -> Become | None:
-        """A message of the current term, or the grant of a pre-vote."""
+        """Handle a message of the current term, or the grant of a pre-vote."""
         return None
 
     def act(self) -> Become | None:
-        """Called after each run of events: do what they, the disk and the clock now call for."""
+        """Called after each batch of events: do what they, the disk and the clock now call for."""
         return None
 
     def read(self, read_id: int, lease: bool) -> None:
@@ -52,13 +56,13 @@ class Role:
         return None
 
     def on_peer_lost(self, broker: int, heard_at_s: float) -> None:
-        pass
+        """The link to the broker is down. It was last heard from at `heard_at_s`."""
 
     def on_peer_dead(self, broker: int) -> None:
-        pass
+        """The broker refuses connections, so its process is most likely gone."""
 
     def on_peer_returned(self, broker: int) -> None:
-        pass
+        """The link to the broker is up again."""
 
     def leave(self) -> None:
-        """The role is ending. The term is still the one that it served in."""
+        """The role is ending. `context.term` is still the term that it served in."""

@@ -163,7 +163,7 @@ def test_follower_back_from_isolation_leaves_the_leader_in_place(quiescence):
     assert {replica.leader for replica in group} == {a}
 
 
-def test_one_broken_link_does_not_unseat_the_leader(quiescence):
+def test_one_broken_link_does_not_depose_the_leader(quiescence):
     a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.cut(a, c)
@@ -175,7 +175,7 @@ def test_one_broken_link_does_not_unseat_the_leader(quiescence):
     assert (group.leader, a.term, b.term) == (a, 1, 1)
 
 
-def test_leader_without_a_majority_resigns_and_frees_its_follower(quiescence):
+def test_leader_without_a_majority_steps_down_and_frees_its_follower(quiescence):
     a, b, c, d, e = group = Group("ABCDE", quiescence=quiescence)
     group.elect(a)
     group.crash(e)

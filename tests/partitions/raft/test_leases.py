@@ -51,7 +51,7 @@ def test_follower_read_uses_the_lease_of_its_leader():
     assert (read.outcome, group.sent(Heartbeat)) == ("ready", [])
 
 
-def test_lease_ends_well_before_loyalty_does_and_a_minority_cannot_renew_it(quiescence):
+def test_lease_ends_well_before_followers_would_vote_and_a_minority_cannot_renew_it(quiescence):
     a, b, c, _, _, x = group = a_holds_a_lease("ABCDE", learners="X", quiescence=quiescence)
     group.isolate(a, b, x)
     group.run(0.79)
@@ -114,7 +114,7 @@ def test_restarted_last_voter_waits_out_the_lease_of_a_leader_that_is_leaving():
     assert not holds_lease(a)
 
 
-def test_loyalty_outlasts_a_change_of_term():
+def test_refusal_to_vote_outlasts_a_change_of_term():
     _, b, c = a_holds_a_lease()
     b.answer(c, StaleTerm(2))
     assert b.answer(c, RequestVote(3, 9, 1)) == [VoteReply(2, granted=False)]

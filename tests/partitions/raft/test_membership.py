@@ -60,7 +60,7 @@ def test_joint_configuration_gives_way_only_to_its_new_half():
     a, b, c, d = group = Group("ABD", outgoing="ABC")
     group.elect(a, settle=False)
     with group.intercept(to=d):
-        a.transfer(d)  # the leader puts off its own next step while it hands over
+        a.transfer(d)  # the leader puts off its own next step during a transfer
         group.settle()
     assert_refused(a, Configuration(members(a, c), outgoing=members(a, b, d)), "only give way")
     assert_refused(a, Configuration(members(a, b, c)), "only give way")
@@ -188,7 +188,7 @@ def test_leader_that_removes_itself_leads_until_that_commits(joint, quiescence):
     assert group.leader.applied[index - 2].term == 1
 
 
-def test_removed_leader_with_the_only_copy_of_its_removal_stands_once_more(quiescence):
+def test_removed_leader_with_the_only_copy_of_its_removal_campaigns_once_more(quiescence):
     a, b = group = Group("AB", quiescence=quiescence)
     group.elect(a)
     group.isolate(a)
@@ -224,7 +224,7 @@ def test_overwritten_configuration_is_forgotten_now_and_after_a_restart():
     assert b.configuration == original
 
 
-def test_learner_that_missed_its_promotion_votes_but_does_not_stand(quiescence):
+def test_learner_that_missed_its_promotion_votes_but_does_not_campaign(quiescence):
     a, b, c = group = Group("AB", learners="C", quiescence=quiescence)
     group.elect(a)
     group.isolate(c)
@@ -249,7 +249,7 @@ def test_removing_a_silent_voter_commits_what_was_waiting_for_it():
     assert a.commit_index == index
 
 
-def test_removed_replica_counts_for_nothing_and_unseats_nobody(quiescence):
+def test_removed_replica_counts_for_nothing_and_deposes_nobody(quiescence):
     a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     group.isolate(c)

@@ -1,4 +1,4 @@
-"""Priority decides who stands first and who is handed leadership, and a retiring replica takes neither turn."""
+"""Priority decides who campaigns first and who gets leadership by transfer. A stopping replica does neither."""
 
 import pytest
 
@@ -29,7 +29,7 @@ def test_priority_never_wins_a_vote_for_an_old_log(quiescence):
     assert a.terms[:2] == [1, 1]
 
 
-def test_replicas_that_canvass_at_once_give_way_to_the_higher_priority():
+def test_replicas_that_campaign_at_once_give_way_to_the_higher_priority():
     _, b, c = group = Group("ABC", only="BC", priorities="ACB")
     with group.intercept(RequestVote) as requests:
         group.run_until(lambda: b.role == c.role == "pre-candidate")
@@ -60,7 +60,7 @@ def test_leadership_goes_back_to_the_preferred_voter_once_it_has_caught_up(quies
     assert (group.leader, a.term) == (a, 3)
 
 
-def test_preferred_learner_is_not_handed_leadership(quiescence):
+def test_preferred_learner_is_not_given_leadership(quiescence):
     a, *_ = group = Group("ABC", learners="X", priorities="XABC", quiescence=quiescence)
     group.run(10)
     assert (group.leader, a.term, group.sent(TimeoutNow)) == (a, 1, [])
@@ -75,7 +75,7 @@ def test_change_of_priorities_moves_leadership_at_once(quiescence):
     assert c.leading
 
 
-def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(quiescence):
+def test_new_leader_does_not_transfer_back_while_its_priorities_may_be_stale(quiescence):
     a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     a.do(a.raft.set_priorities, (c.broker, b.broker, a.broker))
@@ -83,7 +83,7 @@ def test_new_leader_does_not_hand_back_while_its_priorities_may_be_stale(quiesce
     assert (group.leader, c.term) == (c, 2)
 
 
-def test_hand_backs_that_fail_are_tried_less_and_less_often(quiescence):
+def test_transfers_back_that_fail_are_tried_less_and_less_often(quiescence):
     a, b, _ = group = b_leads_in_place_of_a(quiescence=quiescence)
     with group.intercept(TimeoutNow) as orders:
         group.restart(a)
@@ -102,7 +102,7 @@ def test_preferred_voter_is_passed_over_until_it_can_reach_a_majority():
     group.run_until(lambda: a.leading, within_s=1)
 
 
-def test_target_that_has_just_lost_its_majority_does_not_stand():
+def test_target_that_has_just_lost_its_majority_does_not_campaign():
     a, b, c, d, e = group = Group("ABCDE", quiescence=True)
     group.elect(a)
     group.cut(b, c, d, e)
@@ -116,7 +116,7 @@ def begin_shutdown(*replicas):
         replica.do(replica.raft.begin_shutdown)
 
 
-def test_retiring_leader_hands_over_at_once_and_never_leads_again(quiescence):
+def test_stopping_leader_transfers_leadership_at_once_and_never_leads_again(quiescence):
     a, _, c = group = Group("ABC", priorities="ACB", quiescence=quiescence)
     group.run(0.25)
     index = a.propose()
@@ -127,7 +127,7 @@ def test_retiring_leader_hands_over_at_once_and_never_leads_again(quiescence):
     assert (group.leader, c.term, len(group.sent(TimeoutNow))) == (c, 2, 1)
 
 
-def test_retiring_leader_passes_over_a_retiring_successor(quiescence):
+def test_stopping_leader_passes_over_a_stopping_successor(quiescence):
     a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     begin_shutdown(b, a)
@@ -135,7 +135,7 @@ def test_retiring_leader_passes_over_a_retiring_successor(quiescence):
     assert (group.leader, c.term) == (c, 2)
 
 
-def test_retiring_leader_passes_over_a_successor_that_lags(quiescence):
+def test_stopping_leader_passes_over_a_successor_that_lags(quiescence):
     a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     b.disk.writes.held = True
@@ -147,7 +147,7 @@ def test_retiring_leader_passes_over_a_successor_that_lags(quiescence):
 
 
 @pytest.mark.parametrize("voters", ["A", "ABC"])
-def test_retiring_leader_with_no_successor_keeps_serving(voters, quiescence):
+def test_stopping_leader_with_no_successor_keeps_serving(voters, quiescence):
     a, *others = group = Group(voters, priorities=voters, quiescence=quiescence)
     group.run(0.25)
     begin_shutdown(*others, a)
@@ -157,7 +157,7 @@ def test_retiring_leader_with_no_successor_keeps_serving(voters, quiescence):
     assert (a.term, a.commit_index) == (1, index)
 
 
-def test_retiring_follower_votes_but_does_not_stand(quiescence):
+def test_stopping_follower_votes_but_does_not_campaign(quiescence):
     a, b, c = group = Group("ABC", priorities="ABC", quiescence=quiescence)
     group.run(0.25)
     begin_shutdown(b)
@@ -166,7 +166,7 @@ def test_retiring_follower_votes_but_does_not_stand(quiescence):
     assert (group.leader, b.vote, group.sent(RequestVote, sender=b)) == (c, c.member, [])
 
 
-def test_retiring_candidate_withdraws():
+def test_stopping_candidate_withdraws():
     a, *_ = Group("ABC", only="A", priorities="ABC")
     assert a.role == "pre-candidate"
     begin_shutdown(a)

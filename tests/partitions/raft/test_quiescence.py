@@ -42,7 +42,7 @@ def test_group_sleeps_again_after_a_read():
     assert_idle(group)
 
 
-def test_vouch_does_not_confirm_a_read():
+def test_quiescence_does_not_confirm_a_read():
     a, *_ = group = idle_group()
     with group.intercept(Heartbeat):
         read = a.read()
@@ -52,7 +52,7 @@ def test_vouch_does_not_confirm_a_read():
     assert read.outcome == "ready"
 
 
-def test_sleeping_follower_stays_loyal():
+def test_sleeping_follower_keeps_its_live_leader():
     _, b, c = idle_group()
     assert b.answer(c, RequestVote(2, 9, 9, pre_vote=True)) == [VoteReply(1, granted=False, pre_vote=True)]
 
@@ -71,7 +71,7 @@ def test_lost_follower_keeps_nobody_awake_and_catches_up_on_its_return():
     assert_idle(group)
 
 
-def test_sleeping_leader_that_loses_its_majority_resigns():
+def test_sleeping_leader_that_loses_its_majority_steps_down():
     a, b, c = group = idle_group()
     group.crash(b, c)
     group.run(0.9)
@@ -118,7 +118,7 @@ def test_follower_that_alone_saw_the_link_drop_gets_its_leader_back():
     assert_idle(group)
 
 
-def test_reply_from_before_a_loss_does_not_renew_the_vouch():
+def test_reply_from_before_a_loss_does_not_quiesce_again():
     a, b = group = idle_group("AB")
     with group.intercept(HeartbeatReply) as old:
         a.read()
@@ -160,7 +160,7 @@ def test_dead_leader_is_replaced_in_one_term_among_equal_priorities():
     assert group.leader.term == 2
 
 
-def test_false_report_of_death_to_one_follower_unseats_nobody():
+def test_false_report_of_death_to_one_follower_deposes_nobody():
     a, b, _ = group = idle_group()
     group.cut(a, b)
     group.report_dead(a, to=[b])
@@ -179,19 +179,19 @@ def test_candidate_asks_a_returning_voter_at_once():
     assert a.leading
 
 
-def test_stopped_leader_ends_its_vouch():
+def test_stopped_leader_unquiesces():
     a, b, _ = group = idle_group()
     a.do(a.raft.stop)
     group.run_until(lambda: b.leading, within_s=0.1)
 
 
-def test_stopped_follower_ends_its_vouch():
+def test_stopped_follower_unquiesces():
     a, b = group = idle_group("AB")
     b.do(b.raft.stop)
     group.run_until(lambda: not a.leading, within_s=1.2)
 
 
-def test_leader_with_a_stalled_disk_ends_its_vouch_and_is_replaced():
+def test_leader_with_a_stalled_disk_unquiesces_and_is_replaced():
     a, b, c = group = idle_group()
     a.disk.writes.held = True
     index = a.propose()
@@ -226,14 +226,14 @@ def test_lone_voter_with_a_stalled_disk_stays_since_nobody_could_replace_it():
     assert (a.term, a.commit_index) == (1, index)
 
 
-def test_removed_follower_is_told_that_the_vouch_has_ended():
+def test_removed_follower_is_told_that_quiescence_has_ended():
     a, b, c = group = idle_group()
     a.reconfigure(Configuration(members(a, b)))
     group.settle()
     assert (c.leader, c.has_live_leader) == (None, False)
 
 
-def test_reply_that_waits_for_the_disk_does_not_follow_the_end_of_its_vouch():
+def test_reply_that_waits_for_the_disk_does_not_follow_the_end_of_quiescence():
     a, b, *others = group = Group("ABCDE", only="B", quiescence=True)
     b.disk.votes.held = True
     for other in others:

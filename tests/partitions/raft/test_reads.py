@@ -44,7 +44,7 @@ def test_read_at_a_restarted_lone_voter_waits_for_its_first_commit():
     assert (read.outcome, read.applied_index) == ("ready", index + 1)
 
 
-def test_deposed_leader_never_answers_and_fails_the_read_on_resigning(quiescence):
+def test_deposed_leader_never_answers_and_fails_the_read_on_stepping_down(quiescence):
     a, b, _, x, y = group = Group("ABC", learners="XY", priorities="AB", quiescence=quiescence)
     group.elect(a)
     group.isolate(a, x, y)

@@ -1,4 +1,4 @@
-"""Bringing followers' logs level with the leader's."""
+"""Making followers' logs match the leader's."""
 
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries, AppendRefused, HeartbeatReply
 from quorumlog.partitions.raft.writes import AppendToLog, TruncateLog

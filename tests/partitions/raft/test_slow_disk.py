@@ -132,7 +132,7 @@ def test_entries_that_survive_a_term_change_are_acknowledged_with_no_new_traffic
     assert (acknowledged(group, to=a), acknowledged(group, to=c)) == ({}, {2: 3})
 
 
-def test_snapshot_that_is_written_in_a_later_term_stands_but_acknowledges_nothing():
+def test_snapshot_that_is_written_in_a_later_term_campaigns_but_acknowledges_nothing():
     a, b, c = group = Group("ABC", only="B", logs={"B": [1] * 5})
     b.disk.writes.held = True
     b.answer(a, whole_snapshot(group, [1, 2, 2], 2))
@@ -252,7 +252,7 @@ def test_follower_counts_again_once_its_disk_has_come_back(quiescence):
     assert not group.run(10, until=lambda: not a.leading)
 
 
-def resigned_over_a_hung_read(**settings):
+def stepped_down_over_a_hung_read(**settings):
     """A and B have the log, C is down, and D and E wait for A's disk."""
     a, _, c, d, e = group = Group("ABCDE", priorities="ABCDE", max_cache_bytes=0, recent_cache_bytes=0, **settings)
     group.elect(a)
@@ -268,16 +268,16 @@ def resigned_over_a_hung_read(**settings):
 
 
 @pytest.mark.parametrize("leases", [False, True])
-def test_leader_that_resigned_over_a_hung_read_stays_out_until_the_read_finishes(quiescence, leases):
-    a, b, *_ = group = resigned_over_a_hung_read(quiescence=quiescence, leases=leases)
+def test_leader_that_stepped_down_over_a_hung_read_stays_out_until_the_read_finishes(quiescence, leases):
+    a, b, *_ = group = stepped_down_over_a_hung_read(quiescence=quiescence, leases=leases)
     assert not group.run(20, until=lambda: a.leading)
     assert b.leading
     a.disk.loads.held = False
     group.run_until(lambda: a.leading)
 
 
-def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(quiescence):
-    a, b, _, d, _ = group = resigned_over_a_hung_read(quiescence=quiescence)
+def test_replica_with_a_hung_read_campaigns_again_if_nobody_else_can_win(quiescence):
+    a, b, _, d, _ = group = stepped_down_over_a_hung_read(quiescence=quiescence)
     group.crash(b)
     a.disk.loads.clear()  # these never finish, and later ones do
     a.disk.loads.held = False
@@ -285,7 +285,7 @@ def test_replica_with_a_hung_read_stands_again_if_nobody_else_can_win(quiescence
 
 
 def test_read_for_another_follower_does_not_pass_for_the_one_that_hangs(quiescence):
-    a, *_ = group = resigned_over_a_hung_read(quiescence=quiescence)
+    a, *_ = group = stepped_down_over_a_hung_read(quiescence=quiescence)
     a.disk.loads.popleft()()
     assert len(a.disk.loads) == 1
     assert not group.run(20, until=lambda: a.leading)
@@ -326,14 +326,14 @@ def test_only_replica_that_can_lead_gets_through_reads_that_are_all_slow(quiesce
 
 
 @pytest.mark.parametrize("read_s", [6, 9])
-def test_two_replicas_whose_reads_are_slow_do_not_resign_in_turn_for_ever(quiescence, read_s):
-    _, b, _, d, _ = group = resigned_over_a_hung_read(quiescence=quiescence)
+def test_two_replicas_whose_reads_are_slow_do_not_step_down_in_turn_for_ever(quiescence, read_s):
+    _, b, _, d, _ = group = stepped_down_over_a_hung_read(quiescence=quiescence)
     b.disk.loads.held = True
     group.run_until(lambda: b.leading)
     commit_through_slow_reads(group, d, read_s)
 
 
-def test_patience_for_reads_is_back_to_normal_after_a_quick_one(quiescence):
+def test_timeout_for_reads_is_back_to_normal_after_a_quick_one(quiescence):
     a, b, _ = group = with_c_waiting_for_a_read(quiescence=quiescence)
     group.crash(b)
     group.run_until(lambda: not a.leading)
@@ -345,7 +345,7 @@ def test_patience_for_reads_is_back_to_normal_after_a_quick_one(quiescence):
     group.run_until(lambda: not a.leading, within_s=6)
 
 
-def test_leader_that_lost_office_for_another_reason_does_not_stand_back_over_a_hung_read(quiescence):
+def test_leader_that_lost_leadership_for_another_reason_does_not_back_off_over_a_hung_read(quiescence):
     a, b, c = group = with_c_waiting_for_a_read(quiescence=quiescence)
     group.run(6)
     group.crash(c)
@@ -380,7 +380,7 @@ def test_snapshot_is_asked_for_again_only_once_its_read_has_ended(quiescence):
     group.run_until(lambda: c.applied == a.applied, within_s=1)
 
 
-def test_leader_resigns_over_a_hung_read_of_a_snapshot_and_returns_when_it_ends(quiescence):
+def test_leader_steps_down_over_a_hung_read_of_a_snapshot_and_returns_when_it_ends(quiescence):
     a, b, c = group = with_c_waiting_for_a_snapshot(quiescence)
     group.crash(b)
     group.run_until(lambda: not a.leading, within_s=6)

@@ -1,4 +1,4 @@
-"""After a leader's death its followers stand moments apart. A busy broker or a slow disk must not split their vote."""
+"""A dead leader's followers campaign moments apart. A busy broker or a slow disk must not split their vote."""
 
 import pytest
 
@@ -36,7 +36,7 @@ def test_replica_whose_pre_vote_is_won_refuses_a_rival_in_the_same_step():
 
 
 @pytest.mark.parametrize("voters", ["ABC", "ABCDE"])
-def test_follower_that_has_backed_a_successor_does_not_stand_while_that_one_is_slow(voters):
+def test_follower_that_has_backed_a_successor_does_not_campaign_while_that_one_is_slow(voters):
     a, b, *others = group = bereaved(voters)
     group.forget_sent()
     with group.intercept(to=b) as inbox:
@@ -55,7 +55,7 @@ def test_successor_that_asks_and_never_hears_delays_the_next_only_once():
         group.run_until(lambda: group.leader, within_s=2)
 
 
-def test_equals_that_canvass_at_once_do_not_both_go_on():
+def test_equals_that_campaign_at_once_do_not_both_go_on():
     _, b, c = group = Group("ABC", only="BC")
     with group.intercept(RequestVote) as requests:
         group.run_until(lambda: b.role == c.role == "pre-candidate")

@@ -10,7 +10,7 @@ from .harness import Group, members
 
 
 @pytest.mark.parametrize("target", ["current", "behind", "needs a snapshot"])
-def test_target_is_brought_level_and_then_stands_without_a_pre_vote(target, quiescence):
+def test_target_is_caught_up_and_then_campaigns_without_a_pre_vote(target, quiescence):
     a, b, c = group = Group("ABC", quiescence=quiescence)
     group.elect(a)
     if target != "current":
@@ -46,7 +46,7 @@ def test_order_waits_until_every_proposal_has_committed():
     assert b.leading
 
 
-def test_invited_candidate_with_an_old_log_is_refused():
+def test_transfer_candidate_with_an_old_log_is_refused():
     a, b, c = group = Group("ABC")
     group.elect(a)
     assert b.answer(c, RequestVote(2, 1, 0, transfer=True)) == [VoteReply(2, granted=False)]

@@ -26,7 +26,7 @@ class Checks:
         if isinstance(message, VoteReply) and message.granted and not message.pre_vote:
             assert disk.term == message.term and disk.vote is not None, f"{replica} gave a vote that is not on disk"
         if isinstance(message, RequestVote) and not message.pre_vote:
-            assert (disk.term, disk.vote) == (message.term, replica.member), f"{replica} stood in an unsaved term"
+            assert (disk.term, disk.vote) == (message.term, replica.member), f"{replica} campaigned in an unsaved term"
         if isinstance(message, AppendAccepted):
             assert message.match_index <= disk.log.last_index, f"{replica} acknowledged entries that are not on disk"
 
