@@ -121,7 +121,7 @@ class StandaloneGateway:
 
     async def _gateway_for(self, token: str | None) -> Gateway:
         try:
-            relay, _ = await self._token_clients.reach(token, _MAX_WAIT_S, hasty=True)
+            relay, _ = await self._token_clients.reach(token, _MAX_WAIT_S, fail_fast=True)
         except Unreachable as error:
             raise Unreachable(f"the gateway {error}", passing=error.passing) from None
         if (me := relay.upstream.welcome()) is None:

@@ -89,7 +89,7 @@ class Upstream:
             self._learn(reply)
             reply = replace(reply, addresses={})  # or the client would go round the gateway, or try to
         elif isinstance(reply, Failure) and reply.code in _DOUBTFUL:
-            self._pool.doubt(connection)
+            self._pool.deprioritize(connection)
             if partition:
                 self._leaders.get(partition.topic_id, {}).pop(partition.number, None)
         respond(reply)

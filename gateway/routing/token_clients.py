@@ -41,21 +41,21 @@ class TokenClients(Generic[W]):
         await bearer.opened.wait()
         return bearer
 
-    async def reach(self, token: str | None, max_wait_s: float, *, hasty: bool = False) -> tuple[W, Welcome]:
+    async def reach(self, token: str | None, max_wait_s: float, *, fail_fast: bool = False) -> tuple[W, Welcome]:
         """Raises Unauthenticated or Unreachable. A cluster that has no tokens is reached by one way for all."""
         if token is not None and not (await self.anonymous()).pool.token_refused:
             with suppress(Unauthenticated):
-                return await self._reach(None, max_wait_s, hasty)
+                return await self._reach(None, max_wait_s, fail_fast)
         if token is not None and not TOKEN.fullmatch(token):
             raise Unauthenticated("the token is malformed: it must be up to 512 ASCII characters with no space")
-        return await self._reach(token, max_wait_s, hasty)
+        return await self._reach(token, max_wait_s, fail_fast)
 
-    async def _reach(self, token: str | None, max_wait_s: float, hasty: bool) -> tuple[W, Welcome]:
+    async def _reach(self, token: str | None, max_wait_s: float, fail_fast: bool) -> tuple[W, Welcome]:
         bearer = self._bearer(token)
         bearer.askers += 1
         try:
             await bearer.opened.wait()
-            return bearer.way, (await bearer.pool.reach(max_wait_s, hasty=hasty)).welcome
+            return bearer.way, (await bearer.pool.reach(max_wait_s, fail_fast=fail_fast)).welcome
         finally:
             bearer.askers -= 1
             if token is not None and not bearer.askers and not (bearer.opened.is_set() and bearer.pool.was_welcomed):

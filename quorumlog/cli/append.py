@@ -15,12 +15,12 @@ from quorumlog.protocol.columns import record_size
 from quorumlog.protocol.errors import QuorumlogError, RecordRejected
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
 from quorumlog.protocol.records import Headers
+from quorumlog.tools.ingest.documents import read_documents
+from quorumlog.tools.ingest.formats import WrongFormat, check_keyless_line
+from quorumlog.tools.ingest.input_stream import InputStream, Stopped, open_input
+from quorumlog.tools.ingest.lines import MAX_JSON_BYTES, BadLine, key_of, read_lines, record_of
 
-from .documents import read_documents
-from .formats import WrongFormat, check_keyless_line
-from .input_stream import InputStream, Stopped, open_input
-from .lines import MAX_JSON_BYTES, BadLine, key_of, read_lines, record_of
-from .options import TopicName, check_number
+from .options import TopicName, number_option
 from .output import counted, tell
 from .signals import interrupt_on_termination
 from .target import Target, client_command
@@ -38,9 +38,7 @@ def append(
         str | None, Option(metavar="A.B", help="Take each record's key from this field of its JSON.")
     ] = None,
     header: Annotated[list[str] | None, Option(metavar="K=V", help="A header for every record; repeatable.")] = None,
-    partition: Annotated[
-        int | None, Option(min=0, callback=check_number, metavar="N", help="Send every record to this partition.")
-    ] = None,
+    partition: Annotated[int | None, number_option(0, "Send every record to this partition.")] = None,
     keep_blank: Annotated[bool, Option("--keep-blank", help="Make records of blank lines too.")] = False,
     as_json: Annotated[bool, Option("--json", help="Take whole records, as `read --json` prints them.")] = False,
     keep_partition: Annotated[
@@ -151,7 +149,7 @@ class _Sender(Struct):
         return number + index - first
 
     def _place(self, number: int, own: int | None, key: bytes | None) -> int | None:
-        """A key must go where later records with that key will go. Others keep their partition's order."""
+        """The partition for a `--json` record. None lets its key choose, so it stays with that key's later records."""
         if own is None or (key is not None and not self.keep_partition):
             return None
         if self.keep_partition and own >= self.partitions:

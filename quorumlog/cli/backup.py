@@ -47,7 +47,7 @@ def backup(
         taken = Backup(Remote(client), archive, progress).take(prune=prune)
         for note in _dropped_records(archive, taken.manifest.topics):
             tell(note)
-    for fault in taken.mended:
+    for fault in taken.repaired:
         tell(f"warning: {fault}, and its records were fetched again; check that disk")
     for missed in taken.missed:
         tell(f"warning: retention dropped positions {missed} before any backup had them")

@@ -1,4 +1,4 @@
-"""`quorumlog gateway`: a front door to a cluster, in the foreground."""
+"""`quorumlog gateway`: a stateless gateway to a cluster, in the foreground."""
 
 from typing import Annotated
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from quorumlog.protocol.cluster import GroupPartition
 
-from .options import AsJson, check_number
+from .options import AsJson, number_option
 from .output import counted, emit_json, emit_line, emit_table, tell
 from .places import PLACE_METAVAR, parse_place
 from .target import Target, client_command
@@ -61,9 +61,7 @@ def reset(
     name: GroupName,
     topic: Annotated[str, Option("--topic", metavar="TOPIC", help="The topic on which to move the group.")],
     to: Annotated[str, Option("--to", metavar=PLACE_METAVAR, help="Where the group goes on from.")],
-    partition: Annotated[
-        int | None, Option(min=0, callback=check_number, metavar="N", help="Move only this partition.")
-    ] = None,
+    partition: Annotated[int | None, number_option(0, "Move only this partition.")] = None,
 ) -> None:
     """Move a group's positions, or make a group that starts there.
 

@@ -12,7 +12,7 @@ from .options import AsJson
 from .output import counted, emit, emit_json, emit_line, emit_table, record_lines, tell
 
 if TYPE_CHECKING:
-    from quorumlog.tools.inspection.survey import DataDirectory, Found, Report
+    from quorumlog.tools.inspection.survey import DataDirectory, FoundReplica, Report
 
 
 def inspect(
@@ -74,7 +74,7 @@ def _print_report(report: "Report", *, with_segments: bool) -> None:
         )
 
 
-def _print_records(directory: "DataDirectory", chosen: "list[Found]", as_json: bool) -> list[str]:
+def _print_records(directory: "DataDirectory", chosen: "list[FoundReplica]", as_json: bool) -> list[str]:
     """All that can be read, since this may be the last copy. Gives the damage."""
     from quorumlog.partitions.raft.entries import ApplicationEntry
     from quorumlog.partitions.records.committed import batches_of
@@ -90,15 +90,15 @@ def _print_records(directory: "DataDirectory", chosen: "list[Found]", as_json: b
         if found.partition.topic_id == CATALOG.topic_id:
             raise QuorumlogError(f"{topic} is the brokers' own, and has no records: name a topic")
         copy, _ = directory.replay(found, machine := RecordMachine(topic, number, None))
-        doubtful = None
+        unsure_from = None
         for entry in copy.entries():
             if isinstance(entry, ApplicationEntry):
                 for batch in batches_of([entry], machine.state.start.position):
                     emit(record_lines(list(read_batch(batch, topic, number)), as_json=as_json))
-                    if doubtful is None and not (copy.mark and entry.index <= copy.mark.commit_index):
-                        doubtful = entry.lowest_position
-        if doubtful is not None:
-            tell(f"warning: from position {doubtful} on, this copy does not know if {topic}/{number} has committed")
+                    if unsure_from is None and not (copy.mark and entry.index <= copy.mark.commit_index):
+                        unsure_from = entry.lowest_position
+        if unsure_from is not None:
+            tell(f"warning: from position {unsure_from} on, this copy does not know if {topic}/{number} has committed")
         damage += copy.damage
     return damage
 

@@ -1,22 +1,23 @@
 """The commands of `quorumlog cluster` that change which brokers there are, and where replicas live."""
 
 import time
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-import anyio
 from msgspec.structs import asdict
 from typer import Argument, Option
 
-from quorumlog.client.internal import send_request
+from quorumlog.client.internal import send_requests
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import DEFAULT_REPLICAS
 from quorumlog.protocol.membership import Loss, Move, label_of
-from quorumlog.protocol.replies import Losses, Moves, Reply
+from quorumlog.protocol.replies import Losses, Moves
 from quorumlog.protocol.requests import CancelMoves, ForceRecover, ListMoves, Rebalance, RemoveBroker, Request
 
 from .options import AsJson, Yes, check_number
 from .output import ask_first, counted, emit_json, emit_table, tell
 from .target import Target, client_command
+
+R = TypeVar("R")
 
 _POLL_S = 0.2
 _PROGRESS_S = 2.0  # between lines
@@ -31,12 +32,12 @@ def rebalance(target: Target, dry_run: DryRun = False, no_wait: NoWait = False) 
 
     It also forgets every `transfer`. The moves go on if this command is interrupted; `cancel` takes them back.
     """
-    plan = _ask_moves(target, Rebalance(dry_run))
+    plan = _ask(target, Rebalance(dry_run), Moves)
     _emit_moves(plan.moves)
     if not plan.moves:
         tell("the cluster is balanced already")
     elif not dry_run and not no_wait:
-        _follow(target, plan)
+        _wait_for_moves(target, plan)
         tell("the cluster is balanced")
     with target.client() as client:
         room = min(DEFAULT_REPLICAS, len(client.status().brokers))
@@ -57,7 +58,7 @@ def remove(
 
     If it is running, it then stops. It cannot return with the same data directory.
     """
-    plan = _ask_moves(target, RemoveBroker(broker, dry_run or not yes))
+    plan = _ask(target, RemoveBroker(broker, dry_run or not yes), Moves)
     _emit_moves(plan.moves)
     if short := [move for move in plan.moves if move.topic and len(move.target) < len(move.source)]:
         tell(f"warning: {counted(len(short), 'partition')} will be a replica short until another broker joins")
@@ -65,9 +66,9 @@ def remove(
         return
     if not yes:
         ask_first(f"Remove broker {broker} for good?", f"broker {broker} was not removed")
-        plan = _ask_moves(target, RemoveBroker(broker))
+        plan = _ask(target, RemoveBroker(broker), Moves)
     if not no_wait:
-        _follow(target, plan)
+        _wait_for_moves(target, plan)
         with target.client() as client:
             if any(it.id == broker for it in client.status().brokers):
                 raise QuorumlogError(f"broker {broker} is still in the cluster: its removal has been cancelled")
@@ -81,13 +82,13 @@ def moves(
     as_json: AsJson = False,
 ) -> None:
     """Show the moves of replicas that have yet to finish."""
-    plan = _ask_moves(target, ListMoves())
+    plan = _ask(target, ListMoves(), Moves)
     if as_json:
         emit_json([asdict(move) for move in plan.moves])
     else:
         _emit_moves(plan.moves)
     if wait:
-        _follow(target, plan)
+        _wait_for_moves(target, plan)
     if wait or not plan.moves:
         tell("no replica is moving")
 
@@ -95,9 +96,9 @@ def moves(
 @client_command
 def cancel(target: Target, no_wait: NoWait = False) -> None:
     """Take back every move and removal that has not finished."""
-    plan = _ask_moves(target, CancelMoves())
+    plan = _ask(target, CancelMoves(), Moves)
     if not no_wait:
-        _follow(target, plan)
+        _wait_for_moves(target, plan)
     tell("cancelled: replicas that had finished moving stay where they are")
 
 
@@ -108,12 +109,12 @@ def force_recover(target: Target, yes: Yes = False, dry_run: DryRun = False) -> 
     Every broker that is down is shut out for ever, so first start all that can be started.
     """
     accepted = ForceRecover()
-    while isinstance(losses := _ask(target, accepted), Losses):
+    while isinstance(losses := _ask(target, accepted, object), Losses):
         labels = [label_of(loss.topic, loss.partition) for loss in losses.partitions]
         if labels:
             emit_table(
                 ["partition", "goes on from", "may lose"],
-                [(label, *_stake(loss)) for label, loss in zip(labels, losses.partitions, strict=True)],
+                [(label, *_loss_columns(loss)) for label, loss in zip(labels, losses.partitions, strict=True)],
             )
         if losses.brokers:
             tell(f"shut out for good, with whatever only they hold: broker {_listed(losses.brokers)}")
@@ -128,7 +129,7 @@ def force_recover(target: Target, yes: Yes = False, dry_run: DryRun = False) -> 
         tell("recovered: groups go on from where each log was cut, and new brokers get replicas as they join")
 
 
-def _stake(loss: Loss) -> tuple[str, str]:
+def _loss_columns(loss: Loss) -> tuple[str, str]:
     """What the partition goes on from, and what may be lost."""
     if loss.heir is None:
         return "nothing", "all records; positions begin again at 0" if loss.topic else "everything"
@@ -138,29 +139,17 @@ def _stake(loss: Loss) -> tuple[str, str]:
     return source, "the newest records" if loss.end is None else f"records from position {loss.end} on"
 
 
-def _ask(target: Target, request: Request) -> Reply:
-    async def ask() -> Reply:
-        async with target.async_client() as client:
-            return await send_request(client, request)
-
-    return anyio.run(ask)
+def _ask(target: Target, request: Request, expected: type[R]) -> R:
+    with target.client() as client:
+        return send_requests(client, [request], expected)[0]
 
 
-def _ask_moves(target: Target, request: Request) -> Moves:
-    reply = _ask(target, request)
-    assert isinstance(reply, Moves)
-    return reply
-
-
-def _follow(target: Target, plan: Moves) -> None:
-    anyio.run(_poll, target, len(plan.moves))
-
-
-async def _poll(target: Target, total: int) -> None:
-    """Until nothing is left, or all that is left has been held up for a whole timeout."""
+def _wait_for_moves(target: Target, plan: Moves) -> None:
+    """Report progress until no move is left. Raises if every active move is blocked for a whole timeout."""
+    total = len(plan.moves)
     told_at_s = free_at_s = time.monotonic()
-    async with target.async_client() as client:
-        while isinstance(left := await send_request(client, ListMoves()), Moves) and (left.moves or left.departing):
+    with target.client() as client:
+        while (left := send_requests(client, [ListMoves()], Moves)[0]).moves or left.departing:
             now_s, total = time.monotonic(), max(total, len(left.moves))
             active = [move for move in left.moves if not move.waiting]
             if not active or not all(move.obstacle for move in active):
@@ -173,7 +162,7 @@ async def _poll(target: Target, total: int) -> None:
             if now_s - told_at_s >= _PROGRESS_S:
                 told_at_s = now_s
                 tell(f"{total - len(left.moves)} of {counted(total, 'move')} done, {len(active)} under way")
-            await anyio.sleep(_POLL_S)
+            time.sleep(_POLL_S)
 
 
 def _emit_moves(planned: list[Move]) -> None:

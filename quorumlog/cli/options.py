@@ -1,7 +1,7 @@
 """The options that client commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +25,10 @@ def check_number(number: int | None) -> int | None:
     if number is not None and number >= 2**63:
         raise typer.BadParameter("the number is too large")
     return number
+
+
+def number_option(least: int, help: str) -> Any:
+    return typer.Option(min=least, callback=check_number, metavar="N", help=help)
 
 
 def _check_timeout(timeout_s: float) -> float:

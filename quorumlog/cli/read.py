@@ -9,10 +9,10 @@ from typer import BadParameter, Option
 from quorumlog.client.consumers import Consumer
 from quorumlog.client.reading.selection import ConsistencyName
 
-from .options import TopicName, check_number
+from .group_printer import GroupPrinter
+from .options import TopicName, number_option
 from .output import emit, record_lines
 from .places import PLACE_METAVAR, parse_place
-from .receipts import Receipts
 from .signals import interrupt_on_termination
 from .target import Target, client_command
 
@@ -23,24 +23,15 @@ _GROUP_BATCH_RECORDS = 1000
 def read(
     target: Target,
     topic: TopicName,
-    partition: Annotated[
-        int | None, Option(min=0, callback=check_number, metavar="N", help="Read only this partition.")
-    ] = None,
+    partition: Annotated[int | None, number_option(0, "Read only this partition.")] = None,
     start: Annotated[
         str | None, Option("--from", metavar=PLACE_METAVAR, help="Where to begin.  [default: earliest]")
     ] = None,
-    last: Annotated[
-        int | None,
-        Option(
-            min=0, callback=check_number, metavar="N", help="Begin with the last N records; across partitions, by time."
-        ),
-    ] = None,
+    last: Annotated[int | None, number_option(0, "Begin with the last N records; across partitions, by time.")] = None,
     key: Annotated[
         str | None, Option("--key", metavar="KEY", help="Read only this key, from a topic made with --index-keys.")
     ] = None,
-    limit: Annotated[
-        int | None, Option(min=0, callback=check_number, metavar="N", help="Stop after N records.")
-    ] = None,
+    limit: Annotated[int | None, number_option(0, "Stop after N records.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Wait for new records instead of stopping.")] = False,
     group: Annotated[
         str | None,
@@ -87,10 +78,10 @@ def read(
 
 
 def _consume(consumer: Consumer, limit: float, as_json: bool) -> None:
-    with Receipts(consumer) as receipts:
+    with GroupPrinter(consumer) as printer:
         for batch in consumer.batches(_GROUP_BATCH_RECORDS) if limit else ():
             records = batch[: int(min(limit, len(batch)))]
             limit -= len(records)
-            receipts.print(records, record_lines(records, as_json=as_json), last_wanted=not limit)
+            printer.print(records, record_lines(records, as_json=as_json), last_wanted=not limit)
             if not limit:
                 return

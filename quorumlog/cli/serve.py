@@ -110,7 +110,7 @@ def serve(
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """What is imported stays for good. Looking for garbage in it would slow the start, and every full collection."""
+    """Keep the garbage collector away from what is imported here. Scanning it would slow every full collection."""
     gc.disable()
     try:
         yield

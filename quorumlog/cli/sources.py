@@ -3,17 +3,17 @@
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from quorumlog.protocol.errors import QuorumlogError
 
-from .options import AsJson, TopicName, check_number
+from .options import AsJson, TopicName, number_option
 from .output import counted, emit_json, emit_table, tell
 from .target import Target, client_command
 
 app = typer.Typer(help="List and forget a topic's sources.", no_args_is_help=True)
 
-OnePartition = Annotated[int | None, Option(min=0, callback=check_number, metavar="N", help="Only this partition.")]
+OnePartition = Annotated[int | None, number_option(0, "Only this partition.")]
 
 
 @app.command("list")

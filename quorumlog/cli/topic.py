@@ -11,7 +11,7 @@ from quorumlog.client.blocking_client import Client
 from quorumlog.protocol.cluster import Topic
 from quorumlog.protocol.errors import TopicNotFound
 
-from .options import AsJson, TopicName, Yes, check_number
+from .options import AsJson, TopicName, Yes, number_option
 from .output import ask_first, counted, emit_json, emit_line, emit_table, tell
 from .status import emit_partitions
 from .target import Target, client_command
@@ -38,15 +38,9 @@ SegmentBytes = Annotated[
 def create(
     target: Target,
     name: TopicName,
-    partitions: Annotated[int, Option(min=1, callback=check_number, metavar="N", help="More can be added later.")] = 1,
+    partitions: Annotated[int, number_option(1, "More can be added later.")] = 1,
     replicas: Annotated[
-        int | None,
-        Option(
-            min=1,
-            callback=check_number,
-            metavar="N",
-            help="Copies of each partition.  [default: 3, or every broker if fewer]",
-        ),
+        int | None, number_option(1, "Copies of each partition.  [default: 3, or every broker if fewer]")
     ] = None,
     index_keys: Annotated[
         bool, Option("--index-keys", help="Make each key a stream that can be read alone. Rules out a retention.")
@@ -109,12 +103,8 @@ def alter(
     retention_ms: RetentionTime = None,
     retention_bytes: RetentionBytes = None,
     segment_bytes: SegmentBytes = None,
-    partitions: Annotated[
-        int | None, Option(min=1, callback=check_number, metavar="N", help="Add partitions, up to this many in all.")
-    ] = None,
-    replicas: Annotated[
-        int | None, Option(min=1, callback=check_number, metavar="N", help="Copies of each partition.")
-    ] = None,
+    partitions: Annotated[int | None, number_option(1, "Add partitions, up to this many in all.")] = None,
+    replicas: Annotated[int | None, number_option(1, "Copies of each partition.")] = None,
     force: Annotated[
         bool, Option("--force", help="Add partitions even if the topic has sources, or a group lags on it.")
     ] = False,

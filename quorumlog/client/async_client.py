@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from functools import partial
-from types import TracebackType
 from typing import Self
 
-from quorumlog.client.groups.terms import terms_of
-from quorumlog.client.reading.openings import OPENING, Circle, note_opening, wait_for_openings
+from quorumlog.client.groups.config import consumer_config
+from quorumlog.client.reading.pending_reads import (
+    PENDING_READS,
+    OrderingScope,
+    track_pending_read,
+    wait_for_pending_reads,
+)
 from quorumlog.client.reading.selection import ConsistencyName, StartLike, select
 from quorumlog.client.writing.appends import Draft, draft_batch, draft_record
 from quorumlog.protocol.checkpoint import Checkpoint
@@ -18,11 +22,11 @@ from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
 from .consumers import AsyncConsumer, raise_last_commit_error
 from .core import Core
 from .groups import admin
-from .host import ClientTasks
 from .producers import AsyncProducer, close_async
 from .readers import AsyncReader
 from .security import TlsLike, secured
 from .sources import forget_sources, list_sources
+from .tasks import ClientTasks
 
 
 class AsyncClient:
@@ -47,7 +51,7 @@ class AsyncClient:
         self._timeout_s = seconds(timeout)
         self._dependencies = secured(token, tls, insecure)
         self._embedded = False  # see `internal.embedded_client`
-        self._host: ClientTasks | None = None
+        self._tasks: ClientTasks | None = None
 
     async def connect(self) -> Self:
         """Start the client in the running event loop, for code that has no single `async with` block."""
@@ -62,15 +66,13 @@ class AsyncClient:
         await self._start(in_block=True)
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        host = self._host
-        assert host
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        tasks = self._tasks
+        assert tasks
         try:
             await self._close(error)
         finally:
-            await host.leave_block()
+            await tasks.leave_block()
 
     async def create_topic(
         self,
@@ -194,14 +196,14 @@ class AsyncClient:
         """
         selection = select(topic, partition, start, key, last, limit, follow, consistency)
         prefetch = self._core.prefetch(selection)
-        note_opening(prefetch, self._circle)
+        track_pending_read(prefetch, self._scope)
         return AsyncReader(self._core.scheduler, prefetch)
 
     def producer(self, topic: str) -> AsyncProducer:
         """For many records: it batches and pipelines them. Those without a key stay on one partition, in order."""
         if not self._embedded:
-            exiting.cover_os_exit()
-        return AsyncProducer(self._core, self._circle, topic_name(topic))
+            exiting.hook_os_exit()
+        return AsyncProducer(self._core, self._scope, topic_name(topic))
 
     def consumer(
         self,
@@ -218,8 +220,8 @@ class AsyncClient:
         A member that is silent for `session_timeout` seconds loses its partitions. `skip_expired` passes over records
         that retention deleted before the group came to them, where otherwise PositionOutOfRange is raised.
         """
-        terms = terms_of(topic, group, follow, auto_commit, session_timeout, skip_expired)
-        return AsyncConsumer(self._core, terms)
+        config = consumer_config(topic, group, follow, auto_commit, session_timeout, skip_expired)
+        return AsyncConsumer(self._core, config)
 
     async def groups(self) -> list[Group]:
         return await admin.list_groups(self._core.router)
@@ -237,35 +239,35 @@ class AsyncClient:
         await admin.delete_group(self._core.router, name)
 
     async def _start(self, *, in_block: bool) -> None:
-        if self._host and not self._host.over:
+        if self._tasks and not self._tasks.over:
             raise RuntimeError("an AsyncClient is entered once at a time; share it as it is, or make another")
         make_core = partial(Core, seeds=self._seeds, timeout_s=self._timeout_s, dependencies=self._dependencies)
-        self._host = ClientTasks(make_core, whole_program=not self._embedded)
-        self._circle = Circle.here(frozenset([self._host] if self._embedded else self._seeds))
-        await self._host.start(in_block=in_block)
+        self._tasks = ClientTasks(make_core, drain_at_exit=not self._embedded)
+        self._scope = OrderingScope.here(frozenset([self._tasks] if self._embedded else self._seeds))
+        await self._tasks.start(in_block=in_block)
 
     async def _close(self, error: BaseException | None) -> None:
-        host = self._host
-        if host is None or (core := host.core) is None or core.scheduler.forked:
+        tasks = self._tasks
+        if tasks is None or (core := tasks.core) is None or core.scheduler.forked:
             return
-        host.check_loop()
+        tasks.check_loop()
         members = list(core.members)
         try:
-            await close_async(core.scheduler, core.wind_up, core.deliveries.all(), error)
+            await close_async(core.scheduler, core.drain, core.deliveries.all(), error)
         finally:
-            await host.stop()
+            await tasks.stop()
         if error is None:
             raise_last_commit_error(members)
 
     async def _append(self, core: Core, draft: Draft) -> Ack:
-        if OPENING:
-            await wait_for_openings(core.scheduler, self._circle, draft.topic)
+        if PENDING_READS:
+            await wait_for_pending_reads(core.scheduler, self._scope, draft.topic)
         return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     @property
     def _core(self) -> Core:
-        if self._host is None or (core := self._host.core) is None:
+        if self._tasks is None or (core := self._tasks.core) is None:
             raise RuntimeError("enter the client first, with `async with AsyncClient(...) as client`, or `connect` it")
         core.scheduler.check_not_forked()
-        self._host.check_loop()
+        self._tasks.check_loop()
         return core

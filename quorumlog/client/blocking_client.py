@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from functools import partial
-from types import TracebackType
 from typing import Self
 
+from quorumlog.client.groups.config import consumer_config
 from quorumlog.client.groups.member import GroupMember
-from quorumlog.client.groups.terms import terms_of
 from quorumlog.client.reading.prefetch import Prefetch
 from quorumlog.client.reading.selection import ConsistencyName, StartLike, select
-from quorumlog.client.routing.scheduler import Callback, Done, Start
+from quorumlog.client.routing.scheduler import Callback, OnDone, Start
 from quorumlog.client.writing.appends import Draft, draft_batch, draft_record
 from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
@@ -54,14 +53,12 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         thread = self._background.started()
         members = list(thread.core.members) if thread else []
         try:
             if thread:
-                close_blocking(thread.wind_up, thread.core.deliveries.all(), error)
+                close_blocking(thread.drain, thread.core.deliveries.all(), error)
         except SystemExit:  # from a signal handler; the thread must go on delivering, and exit waits for it
             raise
         except BaseException:
@@ -84,17 +81,8 @@ class Client:
         exist_ok: bool = False,
     ) -> Topic:
         """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
-        return self._thread.run(
-            self._thread.core.create_topic,
-            name,
-            partitions,
-            replicas,
-            retention_ms,
-            retention_bytes,
-            segment_bytes,
-            index_keys,
-            exist_ok,
-        )
+        settings = partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys
+        return self._thread.run(self._thread.core.create_topic, name, *settings, exist_ok)
 
     def alter_topic(
         self,
@@ -112,16 +100,8 @@ class Client:
         With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
         a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
         """
-        return self._thread.run(
-            self._thread.core.alter_topic,
-            name,
-            retention_ms,
-            retention_bytes,
-            segment_bytes,
-            partitions,
-            replicas,
-            force,
-        )
+        changes = retention_ms, retention_bytes, segment_bytes, partitions, replicas
+        return self._thread.run(self._thread.core.alter_topic, name, *changes, force)
 
     def delete_topic(self, name: str) -> None:
         self._thread.run(self._thread.core.delete_topic, name)
@@ -202,7 +182,7 @@ class Client:
         """The records up to the end as of this call, or with `follow`, without end. Each partition's come in order."""
         selection = select(topic, partition, start, key, last, limit, follow, consistency)
 
-        def open_read(done: Done[Prefetch]) -> Callback:
+        def open_read(done: OnDone[Prefetch]) -> Callback:
             prefetch = self._thread.core.prefetch(selection)
             prefetch.opened(lambda _: done(prefetch))
             return prefetch.stop
@@ -230,11 +210,11 @@ class Client:
         A member that is silent for `session_timeout` seconds loses its partitions. `skip_expired` passes over records
         that retention deleted before the group came to them, where otherwise PositionOutOfRange is raised.
         """
-        terms = terms_of(topic, group, follow, auto_commit, session_timeout, skip_expired)
-        route = self._thread.run(self._thread.core.locate_for, terms)
+        config = consumer_config(topic, group, follow, auto_commit, session_timeout, skip_expired)
+        route = self._thread.run(self._thread.core.locate_for, config)
 
-        def join(done: Done[GroupMember]) -> Callback:
-            member = self._thread.core.new_member(route, terms)
+        def join(done: OnDone[GroupMember]) -> Callback:
+            member = self._thread.core.new_member(route, config)
             done(member)
             return member.close
 

@@ -1,17 +1,16 @@
-"""What `consumer` returns: one class for blocking code and one for async code, over the same member and buffer."""
+"""What `consumer` returns: a blocking and an async wrapper around a `GroupMember` and its `ConsumerBuffer`."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from types import TracebackType
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import anyio
 
 from quorumlog.client.groups.buffer import ConsumerBuffer
+from quorumlog.client.groups.config import ConsumerConfig
 from quorumlog.client.groups.member import GroupMember
-from quorumlog.client.groups.terms import Terms
-from quorumlog.client.routing.scheduler import HURRY_S
+from quorumlog.client.routing.scheduler import GRACE_S
 from quorumlog.protocol.records import Record
 
 from .arguments import number, seconds_between
@@ -19,10 +18,9 @@ from .core import Core
 from .exiting import when_dropped
 from .loop_thread import Background, LoopThread
 from .producers import interrupts
+from .readers import AsyncCalls
 
-T = TypeVar("T")
-
-_TURN_S = 0.001  # how long records that are already here may keep the event loop from everything else
+_YIELD_INTERVAL_S = 0.001  # an async consumer with records ready lets other tasks run this often
 
 
 class Consumer:
@@ -32,7 +30,7 @@ class Consumer:
     """
 
     def __init__(self, background: Background, member: GroupMember) -> None:
-        self._background = background  # which keeps the thread, should the client be dropped
+        self._background = background  # keeps the thread alive if the program drops the client
         self._thread = thread = background.thread()
         self._scheduler = thread.core.scheduler
         self._member = member
@@ -41,7 +39,7 @@ class Consumer:
 
     def __iter__(self) -> Iterator[Record]:
         """A new loop begins with the record at which the last one was left, unless that has been committed."""
-        self._buffer.give_back()
+        self._buffer.rewind()
         return iter(self.__next__, None)
 
     def __next__(self) -> Record:
@@ -51,14 +49,14 @@ class Consumer:
             if records := self._take(1, 0):
                 return records[0]
         except BaseException:  # Ctrl-C may have come between handing a record out and returning it
-            self._buffer.give_back()
+            self._buffer.rewind()
             raise
         raise StopIteration
 
     def batches(self, max_records: int = 500, max_wait: float = 0) -> Iterator[list[Record]]:
         """The same records in lists, none empty. A list waits up to `max_wait` seconds to fill."""
         limits = _limits(max_records, max_wait)
-        self._buffer.give_back()
+        self._buffer.rewind()
         return iter(partial(self._take, *limits), [])
 
     def commit(self, record: Record | None = None) -> None:
@@ -74,8 +72,8 @@ class Consumer:
 
     def stop(self) -> None:
         """End the iteration when the next record is asked for. Any thread or signal handler may call this."""
-        self._member.feed.halted = True
-        self._thread.post(self._member.feed.wake)
+        self._member.fetcher.halted = True
+        self._thread.post(self._member.fetcher.wake)
 
     def close(self) -> None:
         self.__exit__(None, None, None)
@@ -83,9 +81,7 @@ class Consumer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _close_member(self._thread, self._member, error)
 
     def _take(self, max_records: int, max_wait_s: float) -> list[Record]:
@@ -96,14 +92,14 @@ class Consumer:
                 self._wait()
             return records
         except BaseException:
-            self._buffer.give_back()
+            self._buffer.rewind()
             raise
 
     def _wait(self) -> None:
         try:
             self._thread.wait_for(self._buffer.more())
         except RuntimeError:
-            if not self._member.feed.halted:  # or else another thread has closed this consumer, and then its client
+            if not self._member.fetcher.halted:  # if halted, another thread closed it and then its client
                 raise
 
 
@@ -114,7 +110,7 @@ def _close_member(thread: LoopThread, member: GroupMember, error: BaseException 
         try:
             thread.wait_for(partial(member.closed, max_wait_s))
         except RuntimeError:
-            if not member.left:  # or else another thread has closed it, and then its client
+            if not member.left:  # if it has left, another thread closed it and then its client
                 raise
 
     if thread.forked or member.left:
@@ -123,7 +119,7 @@ def _close_member(thread: LoopThread, member: GroupMember, error: BaseException 
         if not interrupts(error):
             wait(math.inf)
     finally:
-        wait(HURRY_S)
+        wait(GRACE_S)
     if error is None:
         raise_last_commit_error([member])
 
@@ -140,31 +136,31 @@ class AsyncConsumer:
     A record is done once the next is asked for. Leaving commits what is done and leaves the group.
     """
 
-    def __init__(self, core: Core, terms: Terms) -> None:
+    def __init__(self, core: Core, config: ConsumerConfig) -> None:
         self._core = core
-        self._terms = terms
+        self._config = config
         self._now = core.scheduler.now
         self._member: GroupMember | None = None
         self._buffer: ConsumerBuffer | None = None
         self._stopped = False
-        self._turn_ends_s = 0.0
+        self._yield_at_s = 0.0
 
     def __aiter__(self) -> AsyncIterator[Record]:
         """A new loop begins with the record at which the last one was left, unless that has been committed."""
-        self._opened().give_back()
-        return _Calls(self.__anext__)
+        self._opened().rewind()
+        return AsyncCalls(self.__anext__)
 
     async def __anext__(self) -> Record:
         buffer = self._opened()
-        if self._now() < self._turn_ends_s and (record := buffer.step()) is not None:
+        if self._now() < self._yield_at_s and (record := buffer.step()) is not None:
             return record
         return (await self._take(1, 0))[0]
 
     def batches(self, max_records: int = 500, max_wait: float = 0) -> AsyncIterator[list[Record]]:
         """The same records in lists, none empty. A list waits up to `max_wait` seconds to fill."""
         limits = _limits(max_records, max_wait)
-        self._opened().give_back()
-        return _Calls(partial(self._take, *limits))
+        self._opened().rewind()
+        return AsyncCalls(partial(self._take, *limits))
 
     async def commit(self, record: Record | None = None) -> None:
         """Save the group's place: after all that has been handed out, or after `record` on its partition."""
@@ -181,22 +177,20 @@ class AsyncConsumer:
         """End the iteration when the next record is asked for. Any task, thread or signal handler may call this."""
         self._stopped = True
         if self._member:
-            self._member.feed.halted = True
-            self._core.scheduler.soon_from_anywhere(self._member.feed.wake)
+            self._member.fetcher.halted = True
+            self._core.scheduler.soon_from_anywhere(self._member.fetcher.wake)
 
     async def __aenter__(self) -> Self:
         if self._member:
             raise RuntimeError("a consumer is entered once; ask the client for another")
         self._core.scheduler.check_not_forked()
-        self._member = self._core.new_member(await self._core.locate_for(self._terms), self._terms)
+        self._member = self._core.new_member(await self._core.locate_for(self._config), self._config)
         self._buffer = ConsumerBuffer(self._member, lambda callback: callback(), self._now)
         if self._stopped:
             self.stop()
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         member, scheduler = self._member, self._core.scheduler
         assert member
         try:
@@ -205,7 +199,7 @@ class AsyncConsumer:
         finally:
             if not member.left and not scheduler.closed:
                 with anyio.CancelScope(shield=True):
-                    await scheduler.wait_for(partial(member.closed, HURRY_S))
+                    await scheduler.wait_for(partial(member.closed, GRACE_S))
         if error is None and member.last_commit_error:
             raise member.last_commit_error
 
@@ -213,9 +207,9 @@ class AsyncConsumer:
         """Every wait comes before the records are taken, so cancellation loses none."""
         buffer = self._opened()
         buffer.finish()
-        if self._now() >= self._turn_ends_s:
+        if self._now() >= self._yield_at_s:
             await anyio.lowlevel.checkpoint()
-            self._turn_ends_s = self._now() + _TURN_S
+            self._yield_at_s = self._now() + _YIELD_INTERVAL_S
         assert self._member
         self._member.stalls.check()  # the handler may have blocked the loop
         while (records := buffer.take(max_records, max_wait_s)) is None:
@@ -229,17 +223,6 @@ class AsyncConsumer:
             raise RuntimeError("enter the consumer first: `async with client.consumer(topic, group=...) as consumer`")
         self._core.scheduler.check_not_forked()
         return self._buffer
-
-
-class _Calls(Generic[T]):
-    def __init__(self, call: Callable[[], Awaitable[T]]) -> None:
-        self._call = call
-
-    def __aiter__(self) -> Self:
-        return self
-
-    def __anext__(self) -> Awaitable[T]:
-        return self._call()
 
 
 def _limits(max_records: int, max_wait: float) -> tuple[int, float]:

@@ -1,4 +1,4 @@
-"""One client's parts, and its operations as coroutines. `AsyncClient` and `Client` are two faces of this."""
+"""One client's state and operations. `AsyncClient` and `Client` both delegate to this."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,8 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from quorumlog.client.groups.admin import save_positions
+from quorumlog.client.groups.config import ConsumerConfig
 from quorumlog.client.groups.member import GroupMember
-from quorumlog.client.groups.terms import Terms
 from quorumlog.client.reading.prefetch import Opened, Prefetch
 from quorumlog.client.reading.selection import Selection, StartLike, place, select
 from quorumlog.client.routing.exchange import ask, ask_all, gave_up, locate
@@ -52,6 +52,8 @@ from .existing import check_same
 
 
 class Core:
+    """Owns a client's connections, routes, producers and consumers. Every method runs on the client's event loop."""
+
     def __init__(
         self, tasks: TaskGroup, seeds: list[Address], timeout_s: float, dependencies: ClientDependencies
     ) -> None:
@@ -71,8 +73,11 @@ class Core:
         for member in self.members:
             member.restart()
 
-    async def wind_up(self, max_wait_s: float) -> None:
-        """Close the producers, and then the consumers. Each of the two steps waits up to `max_wait_s`."""
+    async def drain(self, max_wait_s: float) -> None:
+        """Close the producers and then the consumers, waiting up to `max_wait_s` for each of the two steps.
+
+        Producers go first, because a consumer's last commit waits until their records are durable.
+        """
         for parts in (self.deliveries.all, lambda: list(self.members)):
             closing: list[Delivery] | list[GroupMember] = parts()
             for part in closing:
@@ -186,12 +191,12 @@ class Core:
         )
 
     async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
-        _, spans = await self._survey(select(topic, consistency=consistency))
+        _, spans = await self._find_ranges(select(topic, consistency=consistency))
         return [PositionRange(number, span.start, span.end, current_epoch(span.cuts)) for number, span in spans.items()]
 
     async def checkpoint(self, topic: str, at: StartLike) -> Checkpoint:
         selection = replace(select(topic), start=place("at", at))
-        return selection.checkpoint(*await self._survey(selection))
+        return selection.checkpoint(*await self._find_ranges(selection))
 
     async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
         route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
@@ -200,15 +205,15 @@ class Core:
 
     def prefetch(self, selection: Selection) -> Prefetch:
         self.scheduler.check_open()
-        return Prefetch(self.router, selection, partial(self._survey, selection))
+        return Prefetch(self.router, selection, partial(self._find_ranges, selection))
 
-    async def locate_for(self, terms: Terms) -> Route:
-        request = Locate(terms.topic, fresh=True, create=terms.follow)
-        return await self._locate_to_read(request, terms.follow, self.scheduler.new_deadline())
+    async def locate_for(self, config: ConsumerConfig) -> Route:
+        request = Locate(config.topic, fresh=True, create=config.follow)
+        return await self._locate_to_read(request, config.follow, self.scheduler.new_deadline())
 
-    def new_member(self, route: Route, terms: Terms) -> GroupMember:
+    def new_member(self, route: Route, config: ConsumerConfig) -> GroupMember:
         self.scheduler.check_open()
-        member = GroupMember(self.router, route, terms, self.deliveries, self._name(), self.members.pop)
+        member = GroupMember(self.router, route, config, self.deliveries, self._name(), self.members.pop)
         self.members[member] = None
         return member
 
@@ -228,26 +233,30 @@ class Core:
         return await save_positions(self.router, name, positions, deadline)
 
     def _stop_commits(self, failed: Delivery) -> None:
-        """The lost records may be the outputs of any record that an open consumer has handed out."""
+        """Fail every open consumer after a producer has lost records.
+
+        Those records may be the outputs of any record that a consumer has handed out. Committing that input would mean
+        that nobody ever produces them again.
+        """
         kinds = (OutcomeUnknown, Rejected, TopicNotFound, Unavailable)
         kind = next((it for it in kinds if isinstance(failed.error, it)), QuorumlogError)
         for member in list(self.members):
-            why = f"this consumer of group {member.terms.group} commits no more, since a producer failed"
+            why = f"this consumer of group {member.config.group} commits no more, since a producer failed"
             member.owned.fail(kind(f"{why}: {failed.loss()}"))
 
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
         return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
 
     async def _locate_to_read(self, request: Locate, follow: bool, deadline: float) -> Route:
-        """Only this client's first follow may make the topic, or a reader that tries again would undo a deletion."""
+        """Only this client's first follow may create the topic. Otherwise a reader's retry would undo a deletion."""
         if (known := self.router.routes.get(request.topic)) and known.followed:
             request = replace(request, create=False)
         route = await locate(self.router, request, deadline)
         route.followed |= follow
         return route
 
-    async def _survey(self, selection: Selection) -> Opened:
-        """The range of each selected partition."""
+    async def _find_ranges(self, selection: Selection) -> Opened:
+        """The topic's route, and the range of positions that each selected partition holds."""
         deadline = self.scheduler.new_deadline()
         request = Locate(selection.topic, create=selection.create)
         route = await self._locate_to_read(request, selection.follow, deadline)

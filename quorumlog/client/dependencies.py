@@ -1,4 +1,4 @@
-"""What the client takes from the outside world, besides the event loop's clock: a network, chance, the date, a name."""
+"""The client's sources of I/O and randomness, which the simulator and the listeners replace with their own."""
 
 import os
 import socket
@@ -17,14 +17,17 @@ from quorumlog.net.stream import Connect
 
 
 class ClientDependencies(Struct, frozen=True):
+    """How a client connects, draws random numbers, reads the date, and introduces itself to brokers."""
+
     connect: Connect
     random: Random
     wall_ms: Callable[[], int]
-    name: Callable[[], str] = lambda: "client"  # by which people can tell the members of a group apart
-    hello: ClientHello = ClientHello()  # which holds its token
-    connect_with_token: Connect | None = None  # where that is not `connect`
+    name: Callable[[], str] = lambda: "client"  # the start of its consumers' member ids
+    hello: ClientHello = ClientHello()  # the first message to a broker, with the token
+    connect_with_token: Connect | None = None  # replaces `connect` once there is a token
 
     def with_token(self, token: str | None) -> Self:
+        """A copy that presents this token, and connects in the way that is safe for one."""
         connect = self.connect_with_token if token and self.connect_with_token else self.connect
         return replace(self, connect=connect, hello=replace(self.hello, token=token))
 
@@ -37,7 +40,7 @@ def _host_and_pid() -> str:
     return f"{socket.gethostname()[:64]}-{os.getpid()}"
 
 
-# These have no TLS, so they keep a token on this machine.
+# Without TLS a token would travel in clear text, so a client that has one connects only to loopback addresses.
 REAL_DEPENDENCIES = ClientDependencies(
     connect_tcp, SystemRandom(), _wall_ms, _host_and_pid, connect_with_token=partial(connect_tcp, loopback_only=True)
 )

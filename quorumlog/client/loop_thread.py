@@ -1,4 +1,4 @@
-"""The background thread on which a blocking client's core runs, and the ways onto it."""
+"""The background thread that runs a blocking client's core, and how callers hand work to it."""
 
 import asyncio
 import contextvars
@@ -15,7 +15,7 @@ import anyio
 import sniffio
 from anyio.abc import TaskGroup
 
-from quorumlog.client.routing.scheduler import CLOSED, FORKED, Callback, Done, Start, nothing
+from quorumlog.client.routing.scheduler import CLOSED, FORKED, Callback, OnDone, Start, nothing
 from quorumlog.runtime.threads import Mailbox, new_mailbox, start_thread
 
 from . import exiting
@@ -27,19 +27,22 @@ MakeCore = Callable[[TaskGroup], Core]
 
 
 class LoopThread:
-    """One process's core. Any thread may call these methods, and so may a signal handler that interrupts one."""
+    """An asyncio loop on its own thread, which runs one `Core`.
+
+    Any thread may call these methods, and so may a signal handler that interrupts one of them. So they take no lock.
+    """
 
     def __init__(self, make_core: MakeCore) -> None:
         self._pid = os.getpid()
         self._ended = False
         self._callers: dict[Mailbox, None] = {}
         self._new_mailbox = new_mailbox
-        started: Mailbox = SimpleQueue()  # it blocks greenlets too, or each would start a thread of its own
+        started: Mailbox = SimpleQueue()  # blocks other greenlets too, or each would start its own thread
         try:
             self._thread = start_thread(partial(self._run, make_core, started), "quorumlog")
         except RuntimeError:  # Python 3.12 starts no thread at exit
             self._thread, self._loop = None, asyncio.new_event_loop()
-            self._new_mailbox = partial(_Turn, self._loop)
+            self._new_mailbox = partial(_LoopMailbox, self._loop)
             started = self._new_mailbox()
             self._task = self._loop.create_task(self._main(make_core, started), context=contextvars.Context())
         if error := started.get():
@@ -54,25 +57,26 @@ class LoopThread:
             raise RuntimeError(FORKED)
 
     def post(self, callback: Callable[..., object], *args: object) -> None:
+        """Run a callback on the loop, without waiting for it."""
         if not self.forked:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(callback, *args, context=self._context)
 
     def wait_for(self, start: Start[T]) -> T:
-        """Carry out an operation on the loop. Ctrl-C gives it up."""
+        """Start an operation on the loop, and block until it finishes. Ctrl-C cancels it."""
         self.check_not_forked()
         if asyncio._get_running_loop() is self._loop:
             raise RuntimeError("a finalizer or log handler cannot wait for a client on the client's own thread")
         outcomes = self._new_mailbox()
-        ways_out: list[Callback] = []
+        cancellers: list[Callback] = []
         try:
-            self._callers[outcomes] = None  # before the check: either we see the end, or the thread sees us
-            if self._ended or sys.is_finalizing():  # which has stopped the thread
+            self._callers[outcomes] = None  # before the check, so a loop that ends after it still wakes us
+            if self._ended or sys.is_finalizing():  # finalizing has stopped the thread
                 raise RuntimeError(CLOSED)
-            self.post(self._begin, start, outcomes.put, ways_out)
+            self.post(self._begin, start, outcomes.put, cancellers)
             outcome: T | Exception = outcomes.get()
         except BaseException:
-            self.post(_give_up, ways_out)
+            self.post(_give_up, cancellers)
             raise
         finally:
             self._callers.pop(outcomes, None)
@@ -81,7 +85,9 @@ class LoopThread:
         return outcome
 
     def run(self, operation: Callable[..., Awaitable[T]], *args: object) -> T:
-        def start(done: Done[T]) -> Callback:
+        """Like `wait_for`, for a coroutine function."""
+
+        def start(done: OnDone[T]) -> Callback:
             scope = anyio.CancelScope()
 
             async def task() -> None:
@@ -96,34 +102,34 @@ class LoopThread:
 
         return self.wait_for(start)
 
-    def wind_up(self, max_wait_s: float) -> None:
+    def drain(self, max_wait_s: float) -> None:
         with suppress(RuntimeError):  # it has closed
-            self.run(self.core.wind_up, max_wait_s)
+            self.run(self.core.drain, max_wait_s)
 
     def close(self) -> None:
         if asyncio._get_running_loop() is self._loop:  # the garbage collector has run a finalizer here
             self.close_unattended()
             return
         self.post(self.core.scheduler.close)
-        with suppress(RuntimeError):  # which is how the end is told
+        with suppress(RuntimeError):  # the thread raises this in every waiting caller as it ends
             self.wait_for(lambda _: nothing)
         if self._thread and not sys.is_finalizing():
             self._thread.join()
 
     def close_unattended(self) -> None:
-        """The program has dropped the client. What its producers were given is still delivered."""
+        """Drain and close in the background, for a client that the program dropped without closing it."""
 
         async def close() -> None:
             with suppress(RuntimeError):
-                await self.core.wind_up(math.inf)
+                await self.core.drain(math.inf)
             self.core.scheduler.close()
 
         self.post(lambda: None if self.core.scheduler.closed else self.core.scheduler.tasks.start_soon(close))
 
-    def _begin(self, start: Start[T], done: Done[T], ways_out: list[Callback]) -> None:
+    def _begin(self, start: Start[T], done: OnDone[T], cancellers: list[Callback]) -> None:
         try:
             self.core.scheduler.check_open()
-            ways_out.append(start(done))
+            cancellers.append(start(done))
         except Exception as error:
             done(error)
 
@@ -140,11 +146,11 @@ class LoopThread:
 
     async def _main(self, make_core: MakeCore, started: Mailbox) -> None:
         sniffio.current_async_library_cvar.set("asyncio")
-        self._context = contextvars.copy_context()  # by which anyio knows its event loop outside of a task
+        self._context = contextvars.copy_context()  # lets anyio find its event loop in plain callbacks
         try:
             async with anyio.create_task_group() as tasks:
                 self.core = make_core(tasks)
-                exiting.watch(self.core.deliveries, self.wind_up)
+                exiting.watch(self.core.deliveries, self.drain)
                 started.put(None)
             exiting.unwatch(self.core.deliveries)
         finally:
@@ -153,7 +159,7 @@ class LoopThread:
                 caller.put(RuntimeError(CLOSED))
 
 
-class _Turn:
+class _LoopMailbox:
     """A mailbox for a loop that has no thread: whoever waits runs the loop meanwhile."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -171,7 +177,10 @@ class _Turn:
 
 
 class Background:
-    """A blocking client's LoopThread in each process that uses it. Dropping the last user of this ends the thread."""
+    """Keeps one `LoopThread` for each process that uses a blocking client, since a fork copies no threads.
+
+    The client and its producers, readers and consumers all refer to this. The thread ends when the last is dropped.
+    """
 
     def __init__(self, make_core: MakeCore) -> None:
         self._make_core = make_core
@@ -201,6 +210,6 @@ class Background:
             thread.close()
 
 
-def _give_up(ways_out: list[Callback]) -> None:
-    for give_up in ways_out:
+def _give_up(cancellers: list[Callback]) -> None:
+    for give_up in cancellers:
         give_up()

@@ -5,16 +5,15 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from types import TracebackType
 from typing import Self
 
 import anyio
 from msgspec import Struct
 
-from quorumlog.client.reading.openings import OPENING, Circle, wait_for_openings
-from quorumlog.client.routing.scheduler import HURRY_S, Callback, Done, Scheduler, Start
+from quorumlog.client.reading.pending_reads import PENDING_READS, OrderingScope, wait_for_pending_reads
+from quorumlog.client.routing.scheduler import GRACE_S, Callback, OnDone, Scheduler, Start
 from quorumlog.client.writing.deliveries import Delivery, collect
-from quorumlog.client.writing.outbox import Outbox
+from quorumlog.client.writing.outbox import PRODUCER_CLOSED, Outbox
 from quorumlog.protocol.records import Data, Event
 
 from . import exiting
@@ -22,15 +21,13 @@ from .arguments import HeadersLike
 from .core import Core
 from .loop_thread import Background, LoopThread
 
-PRODUCER_CLOSED = "the producer is closed"
-
 
 class AsyncProducer:
     """Leaving `async with`, or `aclose`, waits for every acknowledgement or raises. Tasks may share a producer."""
 
-    def __init__(self, core: Core, circle: Circle, topic: str) -> None:
+    def __init__(self, core: Core, scope: OrderingScope, topic: str) -> None:
         self._core = core
-        self._circle = circle
+        self._scope = scope
         self._topic = topic
         self._delivery: Delivery | None = None
         self._outbox: Outbox | None = None
@@ -59,11 +56,12 @@ class AsyncProducer:
     ) -> None:
         """Queue a record. This waits only while the buffer is full, and raises if an earlier batch has failed."""
         outbox = self._outbox
-        if outbox is None or OPENING or self._core.scheduler.forked:
+        if outbox is None or PENDING_READS or self._core.scheduler.forked:
             outbox = await self._open()
         while not outbox.add(value, key, partition, headers, timestamp):
             await self._wait(outbox.room)
-        # A turn of the loop costs as much as a hundred records, but nothing goes out without one.
+        # Records go out only while the event loop runs. Yielding to it costs as much as queueing a hundred records,
+        # so yield once a millisecond.
         if outbox.added_ms != self._yielded_ms:
             self._yielded_ms = outbox.added_ms
             await anyio.lowlevel.checkpoint()
@@ -81,9 +79,7 @@ class AsyncProducer:
         await self._open()
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed = True
         delivery, scheduler = self._delivery, self._core.scheduler
         if delivery and not scheduler.forked:
@@ -106,16 +102,18 @@ class AsyncProducer:
                 exiting.when_dropped(self, scheduler.soon_from_anywhere, self._delivery.abandon)
                 if self._closed:  # by another task, meanwhile
                     self._delivery.close()
-            await wait_for_openings(scheduler, self._circle, self._topic)
+            await wait_for_pending_reads(scheduler, self._scope, self._topic)
         return self._outbox
 
     async def _wait(self, start: Start[None]) -> None:
         assert self._delivery
-        with self._delivery.telling():
+        with self._delivery.reporting():
             await self._core.scheduler.wait_for(start)
 
 
 class _ProducerParts(Struct, frozen=True):
+    """A blocking producer's state in one process. A forked child makes its own."""
+
     thread: LoopThread
     scheduler: Scheduler
     delivery: Delivery
@@ -165,7 +163,7 @@ class Producer:
                 self._wait(Outbox.room)
             elif outbox.added_ms == self._checked_ms:
                 return
-            elif opened.thread.forked:  # by a server that runs no hooks; asking costs too much for each record
+            elif opened.thread.forked:  # a fork that ran no hooks; getpid is slow, so check once a millisecond
                 self._open()
             else:
                 self._checked_ms = outbox.added_ms
@@ -181,9 +179,7 @@ class Producer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed = True
         thread, delivery = self._opened.thread, self._opened.delivery
         if not thread.forked:
@@ -195,30 +191,34 @@ class Producer:
         thread = self._background.thread()
         delivery = thread.run(thread.core.open_delivery, self._topic, thread.post)
         exiting.when_dropped(self, thread.post, delivery.abandon)
-        exiting.cover_os_exit()
-        exiting.cover_termination()
+        exiting.hook_os_exit()
+        exiting.hook_sigterm()
         # A child's threads may race to here, and must all end up with the same outbox.
         opened = _ProducerParts(thread, thread.core.scheduler, delivery, delivery.outbox)
         self._opened = self._by_process.setdefault(os.getpid(), opened)
 
-    def _wait(self, operation: Callable[[Outbox, Done[None]], Callback]) -> None:
+    def _wait(self, operation: Callable[[Outbox, OnDone[None]], Callback]) -> None:
         if self._opened.thread.forked:
             self._open()
         opened = self._opened
-        with opened.delivery.telling():
+        with opened.delivery.reporting():
             opened.thread.wait_for(partial(operation, opened.outbox))
 
 
 def close_blocking(wait: Callable[[float], None], deliveries: list[Delivery], error: BaseException | None) -> None:
-    """`wait` closes with so much timeout, and `error` is what the user's block ended with."""
+    """Wait for the records of closing producers, and raise the first loss.
+
+    `wait(seconds)` closes them and waits that long at most. `error` is what the user's `with` block raised. After
+    Ctrl-C the wait is short, and a second Ctrl-C ends it.
+    """
     try:
         with suppress(RuntimeError):  # another caller has closed the client
-            wait(HURRY_S if interrupts(error) else math.inf)
+            wait(GRACE_S if interrupts(error) else math.inf)
     except SystemExit:  # from a signal handler; the delivery goes on, and exit waits for it
         raise
     except BaseException:
         with suppress(RuntimeError):
-            wait(0 if interrupts(error) else HURRY_S)
+            wait(0 if interrupts(error) else GRACE_S)
         collect(deliveries, interrupted=True)
         raise
     collect(deliveries, interrupted=interrupts(error))
@@ -230,7 +230,7 @@ async def close_async(
     deliveries: list[Delivery],
     error: BaseException | None,
 ) -> None:
-    """The same as `close_blocking`."""
+    """The async form of `close_blocking`. Cancellation counts as Ctrl-C."""
     interrupted = True
     try:
         if not interrupts(error):
@@ -240,7 +240,7 @@ async def close_async(
     finally:
         if interrupted and not scheduler.closed:
             with anyio.CancelScope(shield=True), suppress(RuntimeError):
-                await wait(HURRY_S)
+                await wait(GRACE_S)
         collect(deliveries, interrupted=interrupted)
 
 

@@ -1,13 +1,13 @@
 """What `read` returns. These are objects and not generators, so that dropping one can end its fetches."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import chain
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import anyio
 
 from quorumlog.client.reading.decoding import RecordDecoder
-from quorumlog.client.reading.openings import forget_opening
+from quorumlog.client.reading.pending_reads import untrack_pending_read
 from quorumlog.client.reading.prefetch import Prefetch
 from quorumlog.client.routing.scheduler import Scheduler
 from quorumlog.protocol.records import Record
@@ -15,12 +15,14 @@ from quorumlog.protocol.records import Record
 from .exiting import when_dropped
 from .loop_thread import Background
 
+T = TypeVar("T")
+
 
 class Reader:
     """An iterator of records, for one thread at a time. Any thread may `close` it, which ends the iteration."""
 
     def __init__(self, background: Background, prefetch: Prefetch) -> None:
-        self._background = background  # which keeps the thread, should the client be dropped
+        self._background = background  # keeps the thread alive if the program drops the client
         self._thread = thread = background.thread()
         self._prefetch = prefetch
         self._decoder = RecordDecoder(prefetch, thread.post)
@@ -78,14 +80,14 @@ class AsyncReader:
 
     def batches(self) -> AsyncIterator[list[Record]]:
         """The same records in lists, none empty, each of what has arrived so far."""
-        return _AsyncBatches(self)
+        return AsyncCalls(self._next_batch)
 
     async def aclose(self) -> None:
         """It never waits, so it works in a task that is cancelled."""
         self._decoder.close()
 
     async def __aenter__(self) -> Self:
-        forget_opening(self._prefetch)  # the caller waits, so other tasks' appends need not
+        untrack_pending_read(self._prefetch)  # the caller waits, so other tasks' appends need not
         try:
             await self._scheduler.wait_for(self._prefetch.opened)
             self._prefetch.check_opened()
@@ -99,24 +101,29 @@ class AsyncReader:
 
     async def _refill(self) -> None:
         self._scheduler.check_not_forked()
-        if self._prefetch.pieces:
+        if self._prefetch.slices:
             await anyio.lowlevel.checkpoint()  # fetching goes on only while this task lets it
         while (filled := self._decoder.refill()) is None:
             await self._scheduler.wait_for(self._prefetch.available)
         if not filled:
             raise StopAsyncIteration
 
+    async def _next_batch(self) -> list[Record]:
+        await self._refill()
+        return self._decoder.take()
 
-class _AsyncBatches:
-    def __init__(self, reader: AsyncReader) -> None:
-        self._reader = reader
+
+class AsyncCalls(Generic[T]):
+    """An async iterator that awaits `call` for each item. Unlike an async generator, it needs no closing."""
+
+    def __init__(self, call: Callable[[], Awaitable[T]]) -> None:
+        self._call = call
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Record]:
-        await self._reader._refill()
-        return self._reader._decoder.take()
+    def __anext__(self) -> Awaitable[T]:
+        return self._call()
 
 
 def _abandon(scheduler: Scheduler, prefetch: Prefetch) -> None:

@@ -21,7 +21,9 @@ async def list_sources(router: ClientRouter, topic: str, partition: int | None) 
         pages = await ask_all(router, [ListSources(each) for each in some], router.scheduler.new_deadline())
         for each, page in zip(some, pages, strict=True):
             assert isinstance(page, Summary)
-            sources += [Source(name, each.number, last) for name, last in (await _whole(router, each, page)).items()]
+            sources += [
+                Source(name, each.number, last) for name, last in (await _all_pages(router, each, page)).items()
+            ]
     return sorted(sources, key=lambda source: (source.name, source.partition))
 
 
@@ -43,8 +45,8 @@ async def _partitions(router: ClientRouter, topic: str, partition: int | None) -
     return [ids[first : first + _AT_ONCE] for first in range(0, len(ids), _AT_ONCE)]
 
 
-async def _whole(router: ClientRouter, partition: PartitionId, first: Summary) -> dict[str, int]:
-    """Forgetting a source moves the others between pages, so the listing then begins again."""
+async def _all_pages(router: ClientRouter, partition: PartitionId, first: Summary) -> dict[str, int]:
+    """All of a partition's sources. Forgetting one shifts the pages, so the listing then starts again."""
     sources, page, deadline = dict(first.sources), first, router.scheduler.new_deadline()
     while len(sources) < page.source_count:
         page = await ask(router, ListSources(partition, len(sources)), Summary, deadline)

@@ -27,8 +27,8 @@ _WAIT_S = 60.0
 _STOP_S = 30.0
 _PROBE_S = 2.0
 _POLL_S = 0.05
-# The keeper leads the brokers' process group. Its stdin closes when this process ends, even by SIGKILL.
-_KEEPER = ["/bin/sh", "-c", "trap '' HUP; read -r line; kill -s KILL 0"]
+# The watchdog kills the brokers' process group when its stdin closes, as it does even if this process gets SIGKILL.
+_WATCHDOG = ["/bin/sh", "-c", "trap '' HUP; read -r line; kill -s KILL 0"]
 
 
 class ProcessCluster:
@@ -67,7 +67,7 @@ class ProcessCluster:
             root = self._data or stack.enter_context(tempfile.TemporaryDirectory(prefix="quorumlog-"))
             self._root = Path(root).absolute()
             self._prepare_root()
-            self._keeper = stack.enter_context(subprocess.Popen(_KEEPER, stdin=subprocess.PIPE, process_group=0))
+            self._watchdog = stack.enter_context(subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0))
             stack.callback(self._kill_all)
             self.start(*self.ids)
             self._wait("elect a controller", self.ids, lambda: all(map(self._sees_whole_cluster, self.ids)))
@@ -117,7 +117,7 @@ class ProcessCluster:
     def start(self, *broker_ids: int) -> None:
         """Start brokers on their old ports and data, and wait until each answers. They need no quorum for that."""
         for broker_id in broker_ids:
-            # Checked here, or a stranger's answer on that port would pass for this broker's.
+            # Checked here, or another program's answer on that port would be taken for this broker's.
             for port in (it[broker_id] for it in (self._ports, self._http_ports, self._kafka_ports) if it):
                 if not _is_free(port):
                     raise QuorumlogError(
@@ -161,7 +161,7 @@ class ProcessCluster:
         for broker_id in broker_ids:
             try:
                 if self._processes[broker_id].wait(_STOP_S) != 0:
-                    raise QuorumlogError(f"broker {broker_id} did not stop cleanly: {self._last_words(broker_id)}")
+                    raise QuorumlogError(f"broker {broker_id} did not stop cleanly: {self._last_log_line(broker_id)}")
             except subprocess.TimeoutExpired:
                 raise QuorumlogError(f"broker {broker_id} still runs {_STOP_S:.0f} s after SIGTERM") from None
 
@@ -223,22 +223,22 @@ class ProcessCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=self._keeper.pid,
+                process_group=self._watchdog.pid,
             )
         self._paused.discard(broker_id)
 
     def _kill_all(self) -> None:
         self.kill(*self._processes)
-        self._keeper.kill()  # a fork of this process may be holding its stdin open
+        self._watchdog.kill()  # a fork of this process may be holding its stdin open
 
     def _wait(self, goal: str, broker_ids: Sequence[int], reached: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _WAIT_S
         while not reached():
             for broker_id in broker_ids:
                 if broker_id not in self.running():
-                    raise QuorumlogError(f"broker {broker_id} could not start: {self._last_words(broker_id)}")
+                    raise QuorumlogError(f"broker {broker_id} could not start: {self._last_log_line(broker_id)}")
             if time.monotonic() > deadline:
-                logs = "; ".join(f"broker {n}: {self._last_words(n)}" for n in broker_ids)
+                logs = "; ".join(f"broker {n}: {self._last_log_line(n)}" for n in broker_ids)
                 raise Unavailable(f"the brokers did not {goal} within {_WAIT_S:.0f} s ({logs})")
             time.sleep(_POLL_S)
 
@@ -260,7 +260,7 @@ class ProcessCluster:
     def _probe_client(self, address: str, timeout_s: float) -> Client:
         return Client(address, timeout=timeout_s, token="", tls=False)  # the environment's are for another cluster
 
-    def _last_words(self, broker_id: int) -> str:
+    def _last_log_line(self, broker_id: int) -> str:
         lines = self.log_file(broker_id).read_text(encoding="utf-8", errors="replace").strip().splitlines()
         return lines[-1].removeprefix("error: ") if lines else "it logged nothing"
 

@@ -21,11 +21,13 @@ _LAG_PAUSES = 30  # with no progress, before a replica that is behind is left ou
 
 
 class Findings(Struct):
+    """What `cluster verify` prints."""
+
     partitions: int = 0
     entries: int = 0  # that at least two replicas were found to agree on, or a lone one could read
     differences: list[str] = []
     uncompared: list[str] = []
-    notes: list[str] = []  # that call for nothing
+    notes: list[str] = []  # which need no action
 
 
 async def compare_cluster(client: AsyncClient) -> Findings:
@@ -45,6 +47,8 @@ async def compare_cluster(client: AsyncClient) -> Findings:
 
 
 class _Comparison:
+    """Compares one partition's replicas, a range of entries at a time, and adds the result to `findings`."""
+
     def __init__(self, client: AsyncClient, partition: PartitionId, label: str, findings: Findings) -> None:
         self._client = client
         self._partition = partition
@@ -136,7 +140,7 @@ class _Comparison:
 
 
 def _sides(hashes: dict[int, bytes]) -> str | None:
-    """Who agrees with whom, unless all do."""
+    """Which brokers have which hash, as text. None if they all agree."""
     groups = defaultdict(list)
     for broker, value in hashes.items():
         groups[value].append(str(broker))

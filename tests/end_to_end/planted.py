@@ -20,7 +20,9 @@ BUGS = {
         "        elif kind is Kind.SKIPPED:\n            self.kept += [False] * length\n        elif length > 1:",
     ),
     "commit-ahead-of-the-producer": Bug(
-        OwnedPartitions.tend, "self._deliveries.when_durable(partial(self._send, targets))", "self._send(targets)"
+        OwnedPartitions.maybe_commit,
+        "self._deliveries.when_durable(partial(self._send, targets))",
+        "self._send(targets)",
     ),
     "source-named-after-the-partition": Bug(
         ConsumerBuffer.source, 'return f"{stream}/', 'return stream or f"{stream}/'

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from quorumlog.cli.export import STEP_RECORDS
+from quorumlog.tools.export import STEP_RECORDS
 from tests.tools.test_export_table import sql
 
 from .support import call, failure, new_name, quake_lines, run, started

@@ -1,7 +1,8 @@
-"""How a group's leader shares each topic's partitions out: evenly, moving few, and never from under a holder.
+"""The cooperative sticky assignor: the group's leader spreads each topic's partitions evenly, and moves few.
 
-A partition moves in two generations. In the first it stays in its holder's share, marked as leaving, so that the holder
-can finish with it and commit. The holder then joins again without it, and the second gives it to another.
+A partition moves in two generations, so that it never has two owners. In the first it stays in its owner's share,
+marked as leaving, and the owner finishes with it and commits. The owner then joins again without it, and the second
+generation gives it to another member.
 """
 
 import heapq
@@ -19,7 +20,7 @@ PROTOCOL = "sticky"
 
 
 class StickyOffer(Struct, frozen=True, array_like=True):
-    """The data of a member's offer. New fields go last, with a default."""
+    """What a member sends when it joins: its topic, and the partitions it owns. New fields go last, with a default."""
 
     topic_id: TopicId
     partitions: Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)]
@@ -28,40 +29,42 @@ class StickyOffer(Struct, frozen=True, array_like=True):
 
 
 class StickyShare(Struct, frozen=True, array_like=True):
-    """The data of a member's share. `awaits` says that it is due partitions which others have yet to give up."""
+    """What a member gets besides its partitions. `awaits` means that more will come once others release them."""
 
     leaving: list[int] = []
     awaits: bool = False
 
 
-GRANTS = Decoder(StickyShare)
-_CLAIMS = Decoder(StickyOffer)
+SHARE_DECODER = Decoder(StickyShare)
+_OFFER_DECODER = Decoder(StickyOffer)
 
 
-def claim_of(member: MemberView) -> StickyOffer | None:
+def offer_of(member: MemberView) -> StickyOffer | None:
     try:
-        return _CLAIMS.decode(member.data)
+        return _OFFER_DECODER.decode(member.data)
     except DecodeError:
         return None
 
 
-def share_out(members: list[MemberView]) -> list[Share]:
-    """A member whose offer cannot be read gets nothing."""
+def assign_partitions(members: list[MemberView]) -> list[Share]:
+    """Each member's share of its topic. A member whose offer cannot be decoded gets nothing."""
     by_topic: dict[str, list[tuple[MemberView, StickyOffer]]] = {}
     for member in members:
-        if claim := claim_of(member):
-            by_topic.setdefault(claim.topic_id, []).append((member, claim))
-    return [share for topic_id, rivals in by_topic.items() for share in _share_topic(topic_id, rivals)]
+        if offer := offer_of(member):
+            by_topic.setdefault(offer.topic_id, []).append((member, offer))
+    return [share for topic_id, subscribers in by_topic.items() for share in _share_topic(topic_id, subscribers)]
 
 
 class _Plan:
-    def __init__(self, member: MemberView, claim: StickyOffer, free: dict[int, None]) -> None:
-        # The coordinator's word on the last generation limits what a member can claim.
-        granted = (member.share.partitions or ()) if member.share else ()
-        held = {partition.number for partition in granted if partition.topic_id == claim.topic_id}
+    """One member's assignment while it is being worked out."""
+
+    def __init__(self, member: MemberView, offer: StickyOffer, free: dict[int, None]) -> None:
+        # A member keeps only partitions that the coordinator says it had in the last generation.
+        assigned = (member.share.partitions or ()) if member.share else ()
+        held = {partition.number for partition in assigned if partition.topic_id == offer.topic_id}
         self.member = member.id
-        self.kept = [number for number in claim.kept if number in held and _take(free, number)]
-        self.leaving = [number for number in claim.leaving if number in held and _take(free, number)]
+        self.kept = [number for number in offer.kept if number in held and _take(free, number)]
+        self.leaving = [number for number in offer.leaving if number in held and _take(free, number)]
         self.quota = 0
 
 
@@ -69,17 +72,17 @@ def _take(free: dict[int, None], number: int) -> bool:
     return free.pop(number, False) is None
 
 
-def _share_topic(topic_id: str, rivals: list[tuple[MemberView, StickyOffer]]) -> list[Share]:
-    partitions = min(claim.partitions for _, claim in rivals)
+def _share_topic(topic_id: str, subscribers: list[tuple[MemberView, StickyOffer]]) -> list[Share]:
+    partitions = min(offer.partitions for _, offer in subscribers)
     free = dict.fromkeys(range(partitions))
-    plans = [_Plan(member, claim, free) for member, claim in rivals]
+    plans = [_Plan(member, offer, free) for member, offer in subscribers]
     each, extra = divmod(partitions, len(plans))
     for rank, plan in enumerate(sorted(plans, key=lambda plan: -len(plan.kept))):
         plan.quota = each + (rank < extra)
         plan.leaving += plan.kept[plan.quota :]
         del plan.kept[plan.quota :]
-    openings = [(load, index) for index, plan in enumerate(plans) for load in range(len(plan.kept), plan.quota)]
-    for number, (_, index) in zip(free, heapq.nsmallest(len(free), openings), strict=True):
+    vacancies = [(load, index) for index, plan in enumerate(plans) for load in range(len(plan.kept), plan.quota)]
+    for number, (_, index) in zip(free, heapq.nsmallest(len(free), vacancies), strict=True):
         plans[index].kept.append(number)
     return [
         Share(

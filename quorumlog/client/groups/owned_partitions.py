@@ -1,20 +1,20 @@
-"""The partitions that a member holds: it commits their positions, and gives each up only after its last commit."""
+"""The partitions that a member owns: it commits their positions, and releases each only after its last commit."""
 
 from collections.abc import Iterable
 from functools import partial
 
-from quorumlog.client.routing.exchange import Exchange, GroupMovedOn, gave_up
+from quorumlog.client.routing.exchange import Exchange, RejoinRequired, gave_up
 from quorumlog.client.routing.routes import ClientRouter, Route
-from quorumlog.client.routing.scheduler import Callback, Done, Waiters, nothing
+from quorumlog.client.routing.scheduler import Callback, OnDone, Waiters, nothing
 from quorumlog.client.writing.deliveries import Deliveries
 from quorumlog.protocol.errors import OutcomeUnknown, PartitionLost, Unavailable
 from quorumlog.protocol.groups import SavedPosition
 from quorumlog.protocol.replies import Assigned, Reply
 from quorumlog.protocol.requests import CommitPositions
 
-from .assignment import GRANTS, StickyOffer
-from .feed import NOWHERE, AssignedPartition, Feed
-from .terms import Terms
+from .assignment import SHARE_DECODER, StickyOffer
+from .config import ConsumerConfig
+from .fetcher import NO_POSITION, AssignedPartition, ConsumerFetcher
 
 COMMIT_INTERVAL_S = 0.5
 
@@ -22,69 +22,75 @@ Targets = dict[AssignedPartition, int]
 
 
 class OwnedPartitions:
-    """One commit is in flight at a time. `on_release` is called when partitions have been given up."""
+    """One commit is in flight at a time. `on_release` is called when the member must join its group again."""
 
     def __init__(
-        self, router: ClientRouter, route: Route, terms: Terms, feed: Feed, deliveries: Deliveries, on_release: Callback
+        self,
+        router: ClientRouter,
+        route: Route,
+        config: ConsumerConfig,
+        fetcher: ConsumerFetcher,
+        deliveries: Deliveries,
+        on_release: Callback,
     ) -> None:
-        self.owes_join = False  # its share has partitions that it has given up, or the topic has gained some
+        self.needs_rejoin = False  # its share has partitions that it has given up, or the topic has gained some
         self._router = router
         self._scheduler = router.scheduler
         self._route = route
-        self._terms = terms
-        self._feed = feed
+        self._config = config
+        self._fetcher = fetcher
         self._deliveries = deliveries
         self._on_release = on_release
-        self._assigned_partitions: dict[int, AssignedPartition] = {}
+        self._partitions: dict[int, AssignedPartition] = {}
         self._member, self._generation = "", 0  # of the last assignment
         self._in_flight: Exchange | None = None
         self._flushing = False  # the next commit is waiting for the client's producers
         self._failure: Exception | None = None
         self._waiters = Waiters()
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
-        self._claimed_partitions = 0
-        self._unwatch = router.watch(route, self._notice_growth)
-        feed.on_change = self.tend
+        self._offered_partitions = 0
+        self._unwatch = router.watch(route, self._on_partitions_added)
+        fetcher.on_change = self.maybe_commit
 
     @property
     def committing(self) -> bool:
         return self._failure is None and (self._flushing or self._in_flight is not None)
 
-    def claim(self) -> StickyOffer:
-        kept = sorted(
-            (it for it in self._assigned_partitions.values() if it.active), key=lambda it: it.handed <= it.done
-        )
-        leaving = [it.number for it in self._assigned_partitions.values() if not it.active]
-        self._claimed_partitions = self._route.topic.partitions
+    def offer(self) -> StickyOffer:
+        """What to send with the next join. Partitions with records in hand come first, so they move last."""
+        kept = sorted((it for it in self._partitions.values() if it.active), key=lambda it: it.handed <= it.done)
+        leaving = [it.number for it in self._partitions.values() if not it.active]
+        self._offered_partitions = self._route.topic.partitions
         return StickyOffer(self._route.topic.id, self._route.topic.partitions, [it.number for it in kept], leaving)
 
     def assign(self, member: str, generation: int, assigned: Assigned) -> None:
-        grant = GRANTS.decode(assigned.share.data)
+        """Apply a new generation's share: drop what is lost, begin revoking what leaves, and fetch what is new."""
+        share = SHARE_DECODER.decode(assigned.share.data)
         numbers = dict.fromkeys(partition.number for partition in assigned.share.partitions or ())
         saved = {it.partition.number: it.position for it in assigned.positions}
         lineages = {it.partition.number: it for it in assigned.lineages}
-        leaving = set(grant.leaving)
+        leaving = set(share.leaving)
         self._member, self._generation = member, generation
-        self._feed.settle(False)
-        self._forfeit([it for it in self._assigned_partitions.values() if it.number not in numbers])
+        self._fetcher.set_assignment_complete(False)
+        self._remove([it for it in self._partitions.values() if it.number not in numbers])
         for number in numbers:
-            if assigned_partition := self._assigned_partitions.get(number):
+            if partition := self._partitions.get(number):
                 if number in leaving:
-                    self._feed.drop(assigned_partition)
+                    self._fetcher.drop(partition)
             elif number not in leaving:
-                self._assigned_partitions[number] = AssignedPartition(
-                    number, saved.get(number, NOWHERE), lineages.get(number)
+                self._partitions[number] = AssignedPartition(
+                    number, saved.get(number, NO_POSITION), lineages.get(number)
                 )
-                self._feed.add(self._assigned_partitions[number])
-        self.owes_join = (
-            len(self._assigned_partitions) < len(numbers) or self._claimed_partitions < self._route.topic.partitions
+                self._fetcher.add(self._partitions[number])
+        self.needs_rejoin = (
+            len(self._partitions) < len(numbers) or self._offered_partitions < self._route.topic.partitions
         )
-        self._feed.settle(not grant.awaits)
-        self.tend()
+        self._fetcher.set_assignment_complete(not share.awaits)
+        self.maybe_commit()
 
     def lose_all(self) -> None:
-        self._feed.settle(False)
-        self._forfeit(list(self._assigned_partitions.values()))
+        self._fetcher.set_assignment_complete(False)
+        self._remove(list(self._partitions.values()))
 
     def fail(self, error: Exception) -> None:
         """Nothing more can be committed, so nothing more is handed out."""
@@ -94,31 +100,23 @@ class OwnedPartitions:
             self._unwatch()
             if self._in_flight:
                 self._in_flight.cancel()
-            self._feed.settle(False)
-            for assigned_partition in self._assigned_partitions.values():
-                self._feed.drop(assigned_partition)
-            self._feed.stop(error)
+            self._fetcher.set_assignment_complete(False)
+            for partition in self._partitions.values():
+                self._fetcher.drop(partition)
+            self._fetcher.stop(error)
             self._waiters.wake()
 
     def uncommitted(self) -> Targets:
-        """What is due to be committed, sooner or later."""
-        auto = self._terms.auto_commit
-        goals = ((it, max(it.wanted, it.done) if auto else it.wanted) for it in self._assigned_partitions.values())
-        return {
-            assigned_partition: position
-            for assigned_partition, position in goals
-            if position > assigned_partition.committed
-        }
+        """The positions that are due to be committed, now or at the next interval."""
+        auto = self._config.auto_commit
+        goals = ((it, max(it.wanted, it.done) if auto else it.wanted) for it in self._partitions.values())
+        return {partition: position for partition, position in goals if position > partition.committed}
 
-    def commit(self, targets: Targets, done: Done[None]) -> Callback:
-        """Those that are still held are committed even if others are lost."""
+    def commit(self, targets: Targets, done: OnDone[None]) -> Callback:
+        """Wait until these positions are committed. Partitions still owned are committed even if others are lost."""
 
         def missing() -> list[AssignedPartition]:
-            return [
-                assigned_partition
-                for assigned_partition, position in targets.items()
-                if assigned_partition.committed < position
-            ]
+            return [partition for partition, position in targets.items() if partition.committed < position]
 
         def finish(outcome: Exception | None) -> None:
             give_up()
@@ -134,109 +132,105 @@ class OwnedPartitions:
                 problem = "this client's producers have records that are not yet acknowledged"
             finish(unconfirmed(gave_up(self._router, reason, problem)))
 
-        for assigned_partition, position in targets.items():
-            assigned_partition.wanted = max(assigned_partition.wanted, position)
-        self.tend()
+        for partition, position in targets.items():
+            partition.wanted = max(partition.wanted, position)
+        self.maybe_commit()
         watch = self._scheduler.watch(self._scheduler.new_deadline(), expire)
         stop_waiting: Callback = nothing
         stop_waiting = self._waiters.add(
-            lambda: self._failure is not None or not any(assigned_partition.held for assigned_partition in missing()),
-            lambda: finish(self._verdict(missing())),
+            lambda: self._failure is not None or not any(partition.held for partition in missing()),
+            lambda: finish(self._commit_error(missing())),
         )
         return give_up
 
-    def tend(self, *, routine: bool = False) -> None:
-        """Give up what can go, and commit if something waits for that."""
+    def maybe_commit(self, *, routine: bool = False) -> None:
+        """Release the partitions that are finished with, and commit if something waits for that or it is `routine`."""
         if self._failure:
             return
-        self._release()
+        self._revoke_finished()
         if self._in_flight is None and not self._flushing and (targets := self.uncommitted()):
             if not routine and all(it.active and it.wanted <= it.committed for it in targets):
                 return
-            # The positions are read first, so whatever their handlers sent is among what the producers now hold.
+            # An input is committed only once its outputs are durable. The positions were read first, so the producers
+            # already hold everything that was sent while those records were processed.
             self._flushing = True
             self._deliveries.when_durable(partial(self._send, targets))
 
     def _send(self, targets: Targets) -> None:
         self._flushing = False
-        targets = {
-            assigned_partition: position for assigned_partition, position in targets.items() if assigned_partition.held
-        }
+        targets = {partition: position for partition, position in targets.items() if partition.held}
         if self._failure or not targets:
-            self.tend()
+            self.maybe_commit()
             return
         positions = [SavedPosition(self._route.partition_id(it.number), at) for it, at in targets.items()]
-        request = CommitPositions(self._terms.group, self._member, self._generation, positions)
+        request = CommitPositions(self._config.group, self._member, self._generation, positions)
         answered = partial(self._answered, request, targets)
         self._in_flight = Exchange(self._router, request, self._scheduler.new_deadline(), answered)
 
-    def _notice_growth(self) -> None:
-        self.owes_join = True
+    def _on_partitions_added(self) -> None:
+        self.needs_rejoin = True
         self._on_release()
 
     def _tick(self) -> None:
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
-        self.tend(routine=True)
+        self.maybe_commit(routine=True)
 
     def _answered(self, request: CommitPositions, targets: Targets, outcome: Reply | Exception) -> None:
         self._in_flight = None
-        if isinstance(outcome, GroupMovedOn):
-            # Heartbeats meet the same news. The assignment that follows shows what is still held.
+        if isinstance(outcome, RejoinRequired):
+            # The heartbeat gets the same error and rejoins. The next assignment shows what is still owned.
             if (request.member, request.generation) != (self._member, self._generation):
-                self.tend()
+                self.maybe_commit()
         elif isinstance(outcome, OutcomeUnknown):
-            self.fail(Unavailable(f"cannot commit for group {self._terms.group}: {outcome}"))
+            self.fail(Unavailable(f"cannot commit for group {self._config.group}: {outcome}"))
         elif isinstance(outcome, Exception):
             self.fail(outcome)
         else:
-            for assigned_partition, position in targets.items():
-                assigned_partition.committed = position
+            for partition, position in targets.items():
+                partition.committed = position
             self._waiters.wake()
-            self.tend()
+            self.maybe_commit()
 
-    def _release(self) -> None:
-        if finished := [it for it in self._assigned_partitions.values() if not it.active and self._may_go(it)]:
-            self._forfeit(finished)
-            self.owes_join = True
+    def _revoke_finished(self) -> None:
+        if finished := [it for it in self._partitions.values() if not it.active and self._can_revoke(it)]:
+            self._remove(finished)
+            self.needs_rejoin = True
             self._on_release()
 
-    def _may_go(self, assigned_partition: AssignedPartition) -> bool:
-        handed = assigned_partition.handed
-        if assigned_partition.committed >= handed:
+    def _can_revoke(self, partition: AssignedPartition) -> bool:
+        """A partition moves only once all that was handed out is committed, or its next owner would repeat it."""
+        handed = partition.handed
+        if partition.committed >= handed:
             return True
-        if (
-            self._terms.auto_commit
-            or assigned_partition.done < handed
-            or assigned_partition.wanted > assigned_partition.committed
-        ):
+        if self._config.auto_commit or partition.done < handed or partition.wanted > partition.committed:
             return False
-        # The user commits, and may be waiting for more records first. These may never come.
-        if assigned_partition.commit_by is None:
-            assigned_partition.commit_by = self._scheduler.now() + self._terms.session_s
-        return self._scheduler.now() >= assigned_partition.commit_by
+        # The application commits by hand, and may be waiting for records that never come. Give it one session.
+        if partition.commit_by is None:
+            partition.commit_by = self._scheduler.now() + self._config.session_s
+        return self._scheduler.now() >= partition.commit_by
 
-    def _forfeit(self, assigned_partitions: Iterable[AssignedPartition]) -> None:
-        for assigned_partition in assigned_partitions:
-            self._feed.drop(assigned_partition)
-            assigned_partition.held = False
-            del self._assigned_partitions[assigned_partition.number]
+    def _remove(self, partitions: Iterable[AssignedPartition]) -> None:
+        for partition in partitions:
+            self._fetcher.drop(partition)
+            partition.held = False
+            del self._partitions[partition.number]
         self._waiters.wake()
 
-    def _verdict(self, missing: list[AssignedPartition]) -> Exception | None:
+    def _commit_error(self, missing: list[AssignedPartition]) -> Exception | None:
         if not missing:
             return None
-        if any(assigned_partition.held for assigned_partition in missing):
+        if any(partition.held for partition in missing):
             return unconfirmed(str(self._failure)) if isinstance(self._failure, Unavailable) else self._failure
-        return lost(self._terms, [assigned_partition.number for assigned_partition in missing])
+        return lost(self._config, [partition.number for partition in missing])
 
 
 def unconfirmed(why: str) -> OutcomeUnknown:
     return OutcomeUnknown(f"the commit was not confirmed, so its records may be handled again: {why}")
 
 
-def lost(terms: Terms, numbers: list[int]) -> PartitionLost:
-    names = ", ".join(f"{terms.topic}/{number}" for number in sorted(numbers))
+def lost(config: ConsumerConfig, numbers: list[int]) -> PartitionLost:
+    names = ", ".join(f"{config.topic}/{number}" for number in sorted(numbers))
     return PartitionLost(
-        f"this consumer lost {names} before it committed, so group {terms.group} will handle those records again; "
-        f"it was out of touch, or kept a partition that had to move, for over session_timeout ({terms.session_s:g} s)"
+        f"this consumer lost {names} before it committed, so group {config.group} will handle those records again; "
+        f"it was out of touch, or kept a partition that had to move, for over session_timeout ({config.session_s:g} s)"
     )

@@ -17,6 +17,8 @@ CHUNK_BYTES = 256 * KIB  # decoded at a time, which bounds what compression can 
 
 
 class RecordDecoder:
+    """Decodes a read's batches a chunk at a time, and applies its `limit` and `last`."""
+
     def __init__(self, prefetch: Prefetch, post: Callable[[Callback], None]) -> None:
         self.current: Iterator[Record] = iter(())  # decoded, and not yet handed over
         self._chunk: list[Record] = []
@@ -32,8 +34,8 @@ class RecordDecoder:
             if self._closed or self._remaining == 0:
                 self.close()
                 return False
-            over = self._prefetch.over  # read first: pieces may still arrive until it is set
-            if not self._prefetch.pieces:
+            over = self._prefetch.over  # read first: slices may still arrive until it is set
+            if not self._prefetch.slices:
                 if over and self._prefetch.error:
                     raise self._prefetch.error
                 return False if over else None
@@ -61,29 +63,29 @@ class RecordDecoder:
         if not self._prefetch.sorts_backlog or self._backlog is None:
             return self._decode()
         last = self._prefetch.selection.last or 0
-        if self._prefetch.pieces[0] is not None:
+        if self._prefetch.slices[0] is not None:
             self._backlog += self._decode()
             if len(self._backlog) > 2 * last:
                 self._backlog = _newest(self._backlog, last)
             return []
         records, self._backlog = _interleave(_newest(self._backlog, last)), None
-        self._prefetch.pieces.popleft()
+        self._prefetch.slices.popleft()
         return records
 
     def _decode(self) -> list[Record]:
         """Pieces leave the queue only once decoded, so that Ctrl-C during the work skips nothing."""
-        pieces, topic = self._prefetch.pieces, self._prefetch.selection.topic
+        slices, topic = self._prefetch.slices, self._prefetch.selection.topic
         records: list[Record] = []
         count = stored_bytes = decoded_bytes = 0
-        while count < len(pieces) and decoded_bytes < CHUNK_BYTES and (piece := pieces[count]):
-            envelope = Envelope.of(piece.batch)
-            records += piece.records(topic, envelope)
+        while count < len(slices) and decoded_bytes < CHUNK_BYTES and (batch_slice := slices[count]):
+            envelope = Envelope.of(batch_slice.batch)
+            records += batch_slice.records(topic, envelope)
             count += 1
-            stored_bytes += len(piece.batch)
+            stored_bytes += len(batch_slice.batch)
             decoded_bytes += envelope.uncompressed_bytes
         self._post(partial(self._prefetch.release, stored_bytes))
         for _ in range(count):
-            pieces.popleft()
+            slices.popleft()
         return records
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from quorumlog.client.routing.exchange import Exchange
 from quorumlog.client.routing.routes import ClientRouter, Route
-from quorumlog.client.routing.scheduler import Backoff, Callback, Done, Waiters, nothing
+from quorumlog.client.routing.scheduler import Backoff, Callback, OnDone, Waiters, nothing
 from quorumlog.protocol.batch import Envelope, read_batch
 from quorumlog.protocol.cluster import PositionRange
 from quorumlog.protocol.epochs import current_epoch, epoch_at, incarnation, resume_at
@@ -28,10 +28,10 @@ from .selection import Selection, out_of_range
 
 PREFETCH_BYTES = 8 * MIB
 FETCH_BYTES = 1 * MIB
-MAX_FETCHES = 4  # not counting standing ones, whose replies are small
+MAX_FETCHES = 4  # not counting long polls, whose replies are small
 
 _PUSH_BYTES = 64 * KIB
-_BYTES_PER_WANTED = 16 * KIB  # a guess, which costs only round trips if it is low: a reply has at least one entry
+_BYTES_PER_WANTED = 16 * KIB  # a guess at a record's size; too low a guess costs only round trips
 
 Opened = tuple[Route, dict[int, Span]]
 
@@ -55,7 +55,10 @@ class BatchSlice(Struct, gc=False):
 
 
 class Cursor:
-    """A `floating` one means "as early as there is", so it follows retention up."""
+    """The next position to fetch from one partition.
+
+    A `floating` cursor stands for "the earliest there is". If retention passes it, it moves up instead of failing.
+    """
 
     def __init__(self, number: int, end: int, position: int, floating: bool, epoch: int = 0) -> None:
         self.number = number
@@ -69,7 +72,7 @@ class Cursor:
 
 
 class FetchPermit(Protocol):
-    """Lets many readers share some memory: one that has FetchPermit holds a single reply at a time."""
+    """Lets many readers share a memory budget. A reader that has one holds a single reply at a time."""
 
     def begin(self, resume: Callable[[], object]) -> bool:
         """Whether to fetch now. If it must wait for other readers, `resume` is called later."""
@@ -83,10 +86,13 @@ C = TypeVar("C", bound=Cursor)
 
 
 class Fetcher(ABC, Generic[C]):
-    """Moves the cursors that are put in `_ready`. Whoever takes the pieces, on any thread, reports it by `release`."""
+    """Fetches for the cursors in `_ready`, until `PREFETCH_BYTES` are waiting to be decoded.
+
+    Whoever decodes the batches reports it with `release`, which lets fetching go on.
+    """
 
     def __init__(self, router: ClientRouter, consistency: Consistency, key: bytes | None) -> None:
-        self.over = False  # no more pieces will come
+        self.over = False  # no more slices will come
         self.error: Exception | None = None
         self.permit: FetchPermit | None = None
         self._router = router
@@ -122,7 +128,7 @@ class Fetcher(ABC, Generic[C]):
         self._waiters.wake()
 
     @abstractmethod
-    def _deliver(self, cursor: C, piece: BatchSlice) -> None: ...
+    def _deliver(self, cursor: C, batch_slice: BatchSlice) -> None: ...
 
     @abstractmethod
     def _reached_end(self, cursor: C) -> None: ...
@@ -131,7 +137,7 @@ class Fetcher(ABC, Generic[C]):
     def _out_of_range(self, position: int, held: PositionRange) -> Exception: ...
 
     @abstractmethod
-    def _was_cut(self, cursor: C, position: int) -> None:
+    def _on_truncation(self, cursor: C, position: int) -> None:
         """A forced recovery has lost records that the cursor had passed, from this position on."""
 
     def _pump(self) -> None:
@@ -147,11 +153,11 @@ class Fetcher(ABC, Generic[C]):
                     return
                 self._fetch(cursor)
             elif self._following:
-                self._stand(cursor)
+                self._long_poll(cursor)
             else:
                 self._reached_end(cursor)
 
-    def _ask(self, cursor: C, request: Fetch | Positions, deadline: float, done: Done[Reply]) -> None:
+    def _ask(self, cursor: C, request: Fetch | Positions, deadline: float, done: OnDone[Reply]) -> None:
         cursor.cancel = Exchange(self._router, request, deadline, done, self._route).cancel
 
     def _request(self, cursor: C, max_bytes: int, *, wait: bool) -> Fetch:
@@ -164,7 +170,8 @@ class Fetcher(ABC, Generic[C]):
         request = self._request(cursor, int(min(FETCH_BYTES, self._wanted * _BYTES_PER_WANTED)), wait=False)
         self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
-    def _stand(self, cursor: C) -> None:
+    def _long_poll(self, cursor: C) -> None:
+        """Fetch at the end of a partition. The broker holds the request until there are new records."""
         request = self._request(cursor, min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors)), wait=True)
         self._ask(cursor, request, math.inf, partial(self._answered, cursor, request))
 
@@ -188,7 +195,7 @@ class Fetcher(ABC, Generic[C]):
             position = resume_at(fetched.cuts, cursor.position, cursor.epoch)
             cursor.epoch, cursor.end = epoch, min(cursor.end, fetched.end)
             if position < cursor.position:
-                self._was_cut(cursor, position)
+                self._on_truncation(cursor, position)
                 return
         if self._following:
             cursor.end = max(cursor.end, fetched.end)
@@ -213,7 +220,7 @@ class Fetcher(ABC, Generic[C]):
             self.stop()
 
     def _probe(self, cursor: C, request: Positions) -> None:
-        """A standing fetch has failed. Silence is no fault in one, so a request with a deadline must end the outage."""
+        """After a failed long poll, which has no deadline, send a request that has one, so that an outage times out."""
 
         def answered(outcome: Reply | Exception) -> None:
             if isinstance(outcome, Exception):
@@ -226,27 +233,28 @@ class Fetcher(ABC, Generic[C]):
 
 
 class Prefetch(Fetcher[Cursor]):
-    """The reader takes from the left of `pieces`.
+    """The fetcher of one `read`. The reader takes batches from the left of `slices`.
 
-    A read of the newest records across partitions has a backlog to sort before it follows. None marks its end.
+    With `last` across partitions, the reader must sort the existing records before it follows. A None in `slices` marks
+    where those end.
     """
 
     def __init__(self, router: ClientRouter, selection: Selection, open_read: Callable[[], Awaitable[Opened]]) -> None:
         super().__init__(router, selection.consistency, selection.key)
         self.selection = selection
-        self.pieces: deque[BatchSlice | None] = deque()
+        self.slices: deque[BatchSlice | None] = deque()
         self.sorts_backlog = False
         self._unfinished = 0
         self._unwatch: Callback = nothing
         self._opening = anyio.CancelScope()
         router.scheduler.tasks.start_soon(self._open, open_read)
 
-    def opened(self, done: Done[None]) -> Callback:
+    def opened(self, done: OnDone[None]) -> Callback:
         """Done once the read's first positions are fixed, or it has failed."""
         return self._waiters.add(lambda: self.over or self._route is not None, partial(done, None))
 
-    def available(self, done: Done[None]) -> Callback:
-        return self._waiters.add(lambda: self.over or bool(self.pieces), partial(done, None))
+    def available(self, done: OnDone[None]) -> Callback:
+        return self._waiters.add(lambda: self.over or bool(self.slices), partial(done, None))
 
     def check_opened(self) -> None:
         if self._route is None and self.error:
@@ -294,10 +302,10 @@ class Prefetch(Fetcher[Cursor]):
             self._ready.append(self._cursors[number])
         self._pump()
 
-    def _deliver(self, cursor: Cursor, piece: BatchSlice) -> None:
-        self.pieces.append(piece)
+    def _deliver(self, cursor: Cursor, batch_slice: BatchSlice) -> None:
+        self.slices.append(batch_slice)
 
-    def _was_cut(self, cursor: Cursor, position: int) -> None:
+    def _on_truncation(self, cursor: Cursor, position: int) -> None:
         lost = f"positions {position}-{cursor.position - 1} of {self.selection.topic}/{cursor.number}"
         logger.warning("a forced recovery has lost %s, so the read goes back to the records that now get those", lost)
         cursor.position = position
@@ -308,7 +316,7 @@ class Prefetch(Fetcher[Cursor]):
         if self._unfinished:
             return
         if self.sorts_backlog:
-            self.pieces.append(None)
+            self.slices.append(None)
             self.wake()
         if self.selection.follow:
             self._begin(following=True)

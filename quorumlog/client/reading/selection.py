@@ -28,6 +28,8 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 class Selection(Struct, frozen=True):
+    """The arguments of `read`, after `select` has checked them."""
+
     topic: str
     partition: int | None
     start: _Start

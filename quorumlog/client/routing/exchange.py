@@ -35,11 +35,11 @@ from quorumlog.protocol.requests import (
 )
 
 from .routes import ClientRouter, Route
-from .scheduler import Backoff, Callback, Done
+from .scheduler import Backoff, Callback, OnDone
 
 R = TypeVar("R")
 
-PASSING = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
+RETRIABLE = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
 
 _ERRORS = {
     Code.TOPIC_NOT_FOUND: TopicNotFound,
@@ -66,8 +66,8 @@ _CHANGE_NOTHING = (
 )
 
 
-class GroupMovedOn(Rejected):
-    """A member must join its group again. Consumers deal with this themselves."""
+class RejoinRequired(Rejected):
+    """A member must join its group again. Consumers handle this themselves."""
 
     def __init__(self, message: str, code: Code) -> None:
         super().__init__(message)
@@ -76,17 +76,17 @@ class GroupMovedOn(Rejected):
 
 def error_of(failure: Failure) -> QuorumlogError:
     if failure.code in (Code.REBALANCING, Code.UNKNOWN_MEMBER, Code.STALE_GENERATION):
-        return GroupMovedOn(failure.message, failure.code)
+        return RejoinRequired(failure.message, failure.code)
     return _ERRORS.get(failure.code, Rejected)(failure.message)
 
 
 def gave_up(router: ClientRouter, reason: str | None, last_problem: str) -> str:
-    """The words for an expiry. `reason` is the scheduler's."""
+    """The message for a request that expired. `reason` is set if the scheduler expired it before its deadline."""
     return reason or f"gave up after {router.scheduler.timeout_s:g} s: {last_problem}"
 
 
 def _refuse_if_behind(request: Request, reply: Reply) -> Reply:
-    """A copy that does not reach the position yet is waited for like any other passing failure."""
+    """Turn the reply of a replica that has not reached the position yet into a failure that is retried."""
     if isinstance(request, Fetch) and isinstance(reply, Fetched) and reply.end <= request.position:
         if request.epoch not in (None, current_epoch(reply.cuts)):  # the log may never reach that position again
             return reply
@@ -104,14 +104,17 @@ def _connection_for(router: ClientRouter, request: Request, route: Route | None)
 
 
 class Exchange:
-    """A standing fetch, or a request that is asked `once`, is not repeated: `done` gets a passing Failure as it is."""
+    """Sends a request, and retries it with backoff until it succeeds, fails for good or reaches its deadline.
+
+    A long poll, or a request with `once`, is not retried: `done` gets the retriable `Failure` itself.
+    """
 
     def __init__(
         self,
         router: ClientRouter,
         request: Request,
         deadline: float,
-        done: Done[Reply],
+        done: OnDone[Reply],
         route: Route | None = None,
         *,
         once: bool = False,
@@ -122,7 +125,7 @@ class Exchange:
         self._done = done
         self._once = once or (isinstance(request, Fetch) and request.wait)
         self._over = False
-        self._unclean = False
+        self._maybe_applied = False
         self._problem: str | None = None
         self._unconnected = False
         self._attempt: tuple[Connection, int] | None = None
@@ -162,30 +165,30 @@ class Exchange:
         reply = _refuse_if_behind(self._request, reply)
         if not isinstance(reply, Failure):
             self._finish(reply)
-        elif reply.code not in PASSING:
+        elif reply.code not in RETRIABLE:
             if self._route and reply.code is Code.TOPIC_NOT_FOUND:
                 self._route.gone = True
             self._finish(error_of(reply))
         else:
             self._problem = reply.message
-            self._unclean |= reply.code is Code.INTERRUPTED
-            self._doubt(connection)
+            self._maybe_applied |= reply.code is Code.INTERRUPTED
+            self._avoid(connection)
             if self._once:
                 self._finish(reply)
             else:
                 self._pause = self._router.scheduler.after(self._backoff.next_s(), self._send)
 
-    def _doubt(self, connection: Connection) -> None:
+    def _avoid(self, connection: Connection) -> None:
         if self._route and isinstance(self._request, Positions | Fetch):
-            self._router.doubt(self._route, self._request.partition.number, connection)
+            self._router.invalidate_leader(self._route, self._request.partition.number, connection)
         else:
-            self._router.pool.doubt(connection)
+            self._router.pool.deprioritize(connection)
 
     def _expire(self, reason: str | None) -> None:
         if self._attempt:
-            self._doubt(self._attempt[0])
+            self._avoid(self._attempt[0])
         message = gave_up(self._router, reason, self.problem())
-        if (self._unclean or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
+        if (self._maybe_applied or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
             self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
         else:
             self._finish(self._router.pool.error(message))
@@ -196,9 +199,13 @@ class Exchange:
 
 
 class Lookup:
-    """Find the topic that bears a name. It needs the catalog's quorum only when there is cause to doubt the broker."""
+    """Finds the route of a topic by name.
 
-    def __init__(self, router: ClientRouter, request: Locate, deadline: float, done: Done[Route]) -> None:
+    It asks for a fresh answer, which needs the catalog's quorum, only if the caller wants one, the topic was deleted,
+    or the broker names another topic id than the client knows.
+    """
+
+    def __init__(self, router: ClientRouter, request: Locate, deadline: float, done: OnDone[Route]) -> None:
         self._router = router
         self._deadline = deadline
         self._done = done
@@ -229,7 +236,7 @@ class Lookup:
 
 
 async def locate(router: ClientRouter, request: Locate, deadline: float) -> Route:
-    def start(done: Done[Route]) -> Callback:
+    def start(done: OnDone[Route]) -> Callback:
         return Lookup(router, request, deadline, done).cancel
 
     return await router.scheduler.wait_for(start)
@@ -240,7 +247,7 @@ async def ask_all(
 ) -> list[Reply]:
     """The replies in the order of the requests, or the first error."""
 
-    def start(done: Done[list[Reply]]) -> Callback:
+    def start(done: OnDone[list[Reply]]) -> Callback:
         replies: dict[int, Reply] = {}
 
         def cancel() -> None:

@@ -12,7 +12,7 @@ from quorumlog.net.stream import Connect
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError, QuorumlogError, Unauthenticated, Unavailable
 
-from .scheduler import Backoff, Callback, Done, Scheduler, nothing
+from .scheduler import Backoff, Callback, OnDone, Scheduler, nothing
 
 _STAGGER_S = 0.1  # how long one address may keep the next from being tried
 _REDIAL_S = 0.5  # between tries of an address, while other brokers serve
@@ -29,7 +29,10 @@ class Unreachable(Unavailable):
 
 
 class ConnectionPool:
-    """`token_refused` says why, if the last search for a broker failed on the token."""
+    """At most one connection to each broker, found from the user's `seeds` and the addresses that brokers advertise.
+
+    `token_refused` says why, if the last search for a broker failed on the token.
+    """
 
     def __init__(self, scheduler: Scheduler, connect: Connect, seeds: list[Address], hello: ClientHello) -> None:
         self.was_welcomed = False
@@ -39,15 +42,15 @@ class ConnectionPool:
         self._seeds = seeds
         self._advertised: dict[int, Address] = {}
         self._hello = hello
-        self._trusted: dict[Connection, None] = {}
-        self._doubted: dict[Connection, None] = {}  # the latest to fail comes last
+        self._preferred: dict[Connection, None] = {}
+        self._deprioritized: dict[Connection, None] = {}  # the latest to fail comes last
         self._dials: dict[Address, anyio.Event] = {}
         self._redial_at: dict[Address, float] = {}
         self._problems: dict[Address, Unwelcome] = {}
         self._failed: set[Address] = set()  # in the present search
         self._waiters: dict[Callback, None] = {}
-        self._hasty: dict[Callable[[str | None], None], None] = {}
-        self._seeking = False
+        self._fail_fast: dict[Callable[[str | None], None], None] = {}
+        self._searching = False
 
     def learn(self, addresses: dict[int, str]) -> None:
         self._advertised = {broker: Address.parse(address) for broker, address in addresses.items()}
@@ -68,38 +71,38 @@ class ConnectionPool:
             self._dial_if_due(self._advertised[broker])
         return self.any()
 
-    def doubt(self, connection: Connection) -> None:
-        """A request failed here. The broker may be cut off from the others, so they get their turn."""
+    def deprioritize(self, connection: Connection) -> None:
+        """Prefer other connections after a request failed on this one: its broker may be cut off from the rest."""
         self._remove(connection)
         if not connection.closed:
-            self._doubted[connection] = None
+            self._deprioritized[connection] = None
         for address in self._candidates():
             self._dial_if_due(address)
 
     def notify(self, callback: Callback) -> None:
         """Look for brokers, and call back once at the next new connection."""
         self._waiters[callback] = None
-        if not self._seeking and not self._scheduler.closed:
-            self._seeking = True
-            self._scheduler.tasks.start_soon(self._seek)
+        if not self._searching and not self._scheduler.closed:
+            self._searching = True
+            self._scheduler.tasks.start_soon(self._find_brokers)
 
     def restart(self) -> None:
         """Every task has been cancelled, and with them every connection and dial."""
         self._dials.clear()
-        self._seeking = False
+        self._searching = False
         self._wake_waiters()
 
     def forget(self, callback: Callback) -> None:
         self._waiters.pop(callback, None)
 
-    async def reach(self, max_wait_s: float, *, hasty: bool = False) -> Connection:
-        """Any connection. Raises Unauthenticated or Unreachable; if `hasty`, as soon as every address has failed."""
+    async def reach(self, max_wait_s: float, *, fail_fast: bool = False) -> Connection:
+        """Any connection. Raises Unauthenticated or Unreachable; if `fail_fast`, once every address has failed."""
 
-        def start(done: Done[None]) -> Callback:
+        def start(done: OnDone[None]) -> Callback:
             def give_up() -> None:
                 self._scheduler.cancel(watch)
                 self.forget(connected)
-                self._hasty.pop(expire, None)
+                self._fail_fast.pop(expire, None)
 
             def connected() -> None:
                 give_up()
@@ -111,8 +114,8 @@ class ConnectionPool:
                 done(Unauthenticated(problem) if self.token_refused else Unreachable(problem, passing=reason is None))
 
             watch = self._scheduler.watch(deadline, expire)
-            if hasty:
-                self._hasty[expire] = None
+            if fail_fast:
+                self._fail_fast[expire] = None
             self.notify(connected)
             return give_up
 
@@ -137,16 +140,20 @@ class ConnectionPool:
         return f"cannot reach a broker at {listed}; check the address, and that a broker is running there"
 
     def _open(self) -> list[Connection]:
-        return [] if self._scheduler.closed else [each for each in (*self._trusted, *self._doubted) if not each.closed]
+        return (
+            []
+            if self._scheduler.closed
+            else [each for each in (*self._preferred, *self._deprioritized) if not each.closed]
+        )
 
     def _remove(self, connection: Connection) -> None:
-        self._trusted.pop(connection, None)
-        self._doubted.pop(connection, None)
+        self._preferred.pop(connection, None)
+        self._deprioritized.pop(connection, None)
 
     def _candidates(self) -> list[Address]:
         return list(dict.fromkeys([*self._seeds, *self._advertised.values()]))
 
-    async def _seek(self) -> None:
+    async def _find_brokers(self) -> None:
         backoff = Backoff()
         self._failed.clear()
         while self._waiters:
@@ -155,15 +162,18 @@ class ConnectionPool:
                     with anyio.move_on_after(_STAGGER_S):
                         await dial.wait()
             if not self._open() and self._failed.issuperset(self._candidates()):
-                self._end_if_hopeless([self._problems[address] for address in self._candidates()])
-                for expire in list(self._hasty):
+                self._fail_if_permanent([self._problems[address] for address in self._candidates()])
+                for expire in list(self._fail_fast):
                     expire(None)
             if self._waiters:
                 await backoff.sleep()
-        self._seeking = False
+        self._searching = False
 
-    def _end_if_hopeless(self, problems: list[Unwelcome]) -> None:
-        """One denial is enough, or a broker that is down would hide it until the deadline."""
+    def _fail_if_permanent(self, problems: list[Unwelcome]) -> None:
+        """Every address has failed. If retrying cannot help, fail all waiting calls now.
+
+        One broker's refusal of the token or of TLS is enough. Otherwise a broker that is down would hide it.
+        """
         self.token_refused = next((problem.reason for problem in problems if problem.denied == "token"), None)
         if any(problem.denied for problem in problems) or not any(problem.passing for problem in problems):
             self.forget(nothing)
@@ -181,17 +191,17 @@ class ConnectionPool:
         if any(address == each.address for each in self._open()):
             return None
         dial = self._dials[address] = anyio.Event()
-        self._scheduler.tasks.start_soon(self._keep, address)
+        self._scheduler.tasks.start_soon(self._run_connection, address)
         return dial
 
-    async def _keep(self, address: Address) -> None:
+    async def _run_connection(self, address: Address) -> None:
         """The whole life of one connection."""
-        connection = await self._greet(address)
+        connection = await self._handshake(address)
         self._redial_at[address] = anyio.current_time() + _REDIAL_S
         self._dials.pop(address).set()
         if connection is None:
             return
-        self._trusted[connection] = None
+        self._preferred[connection] = None
         self._wake_waiters()
         try:
             await connection.run()
@@ -204,7 +214,7 @@ class ConnectionPool:
                 del self._waiters[callback]
                 callback()
 
-    async def _greet(self, address: Address) -> Connection | None:
+    async def _handshake(self, address: Address) -> Connection | None:
         try:
             connection = await Connection.open(self._connect, address, self._hello, client_timeout_scope)
         except BeyondLoopback as error:  # a broker that the user named can forward to one that is only advertised

@@ -24,23 +24,23 @@ WATCH_INTERVAL_S = 2.0
 
 
 class Route:
-    """One topic, by id. `leaders` are hints: a wrong one costs a hop or a retry."""
+    """What the client knows of one topic, by id. `leaders` are hints: a wrong one costs a hop or a retry."""
 
     def __init__(self, topic: Topic, first_turn: int) -> None:
         self.topic = topic
         self.leaders: list[int | None] = [None] * topic.partitions
         self.refreshed_at = -math.inf
         self.refreshing = False
-        self.gone = False
+        self.gone = False  # the topic was deleted, so its name must be looked up again
         self.has_sources = False  # this client has appended with one
         self.followed = False  # by a reader or a consumer of this client
-        self.merges = True  # until a validator objects
+        self.merges = True  # several calls may share a batch, until a validator refuses a shared one
         self.watchers: dict[Callback, None] = {}  # called when the topic has gained partitions
         self.watch_timer = 0
         self._turn = first_turn
 
     def update(self, topic: Topic) -> None:
-        """A topic only gains partitions, so a word of fewer is from a broker that is behind."""
+        """A topic only gains partitions, so ignore a description with fewer: its broker is behind."""
         added = topic.partitions - self.topic.partitions
         if added >= 0:
             self.leaders += [None] * added
@@ -66,6 +66,8 @@ class Route:
 
 
 class ClientRouter:
+    """Keeps a `Route` for each topic name, and refreshes it in the background while it is in use."""
+
     def __init__(self, scheduler: Scheduler, pool: ConnectionPool, random: Random) -> None:
         self.scheduler = scheduler
         self.pool = pool
@@ -73,7 +75,7 @@ class ClientRouter:
         self.routes: dict[str, Route] = {}
 
     def adopt(self, topic: Topic) -> Route:
-        """Take this for the topic that bears the name now."""
+        """The route of this topic, which replaces that of any earlier topic with the same name."""
         route = self.routes.get(topic.name)
         if route is None or route.topic.id != topic.id:
             route = self.routes[topic.name] = Route(topic, self.random.randrange(topic.partitions))
@@ -96,7 +98,7 @@ class ClientRouter:
         return connection
 
     def watch(self, route: Route, grown: Callback) -> Callback:
-        """Keep the route fresh, even while nothing is sent, until the result is called."""
+        """Call `grown` when the topic gains partitions, polling for that if need be. Returns the way to stop."""
 
         def stop() -> None:
             route.watchers.pop(grown, None)
@@ -108,9 +110,9 @@ class ClientRouter:
         route.watchers[grown] = None
         return stop
 
-    def doubt(self, route: Route, number: int, connection: Connection) -> None:
+    def invalidate_leader(self, route: Route, number: int, connection: Connection) -> None:
         route.leaders[number] = None
-        self.pool.doubt(connection)
+        self.pool.deprioritize(connection)
 
     def _poll(self, route: Route) -> None:
         route.watch_timer = self.scheduler.after(WATCH_INTERVAL_S, partial(self._poll, route))

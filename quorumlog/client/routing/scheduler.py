@@ -1,4 +1,4 @@
-"""Time for a client whose work is callbacks: one timer serves every deadline and every pause between retries."""
+"""Timers, deadlines and waiting for the client's core, which is written as callbacks to keep appends fast."""
 
 import heapq
 import math
@@ -17,16 +17,16 @@ from quorumlog.runtime.threads import loop_entry
 T = TypeVar("T")
 
 Callback = Callable[[], None]
-Done = Callable[[T | Exception], None]
-# An operation: it begins when called, tells `Done` once, and returns the way to give it up.
-Start = Callable[[Done[T]], Callback]
+OnDone = Callable[[T | Exception], None]
+# An operation. It starts when called, passes its outcome to `OnDone` once, and returns a function that cancels it.
+Start = Callable[[OnDone[T]], Callback]
 
 CLOSED = "the client is closed"
 FORKED = (
     "this was opened before a fork, and stays the parent's; "
     "open readers and consumers, and connect an AsyncClient, in the process that uses them"
 )
-HURRY_S = 2.0  # for what is only worth a short wait: leaving a group, and the last work after Ctrl-C or cancellation
+GRACE_S = 2.0  # for what is only worth a short wait: leaving a group, and the last work after Ctrl-C or cancellation
 
 _FIRST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.1
@@ -37,6 +37,8 @@ def nothing() -> None:
 
 
 class Backoff:
+    """Pauses between retries, which double up to a limit."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -74,7 +76,7 @@ class Waiters:
 
 
 class _EventFuture:
-    """For trio, the little of an asyncio future that `wait_for` uses."""
+    """The part of asyncio's Future that `wait_for` uses, for trio."""
 
     def __init__(self) -> None:
         self._event = anyio.Event()
@@ -96,7 +98,7 @@ def _resolve(future: Any, outcome: object) -> None:
 
 
 class Scheduler:
-    """Timers and deadlines are known by number, and 0 is none."""
+    """Runs all of a client's timers and deadlines from one task. Each is known by a number, and 0 means none."""
 
     def __init__(self, tasks: TaskGroup, timeout_s: float) -> None:
         self.timeout_s = timeout_s
@@ -121,7 +123,7 @@ class Scheduler:
 
     def start(self, tasks: TaskGroup) -> None:
         self.tasks = tasks
-        tasks.start_soon(self._ring)
+        tasks.start_soon(self._run_timers)
         tasks.start_soon(self._run_soon)
 
     def new_deadline(self) -> float:
@@ -148,7 +150,7 @@ class Scheduler:
                 expire(reason)
 
     def soon(self, callback: Callback) -> None:
-        """Run it after the tasks that are ready now, so that it sees all that they bring."""
+        """Run it after the tasks that are ready now, so that it can batch whatever they submit."""
         self._soon.append(callback)
         self._has_soon.set()
 
@@ -167,6 +169,7 @@ class Scheduler:
             raise RuntimeError(FORKED)
 
     async def wait_for(self, start: Start[T]) -> T:
+        """Start an operation and await its outcome. If the caller is cancelled, so is the operation."""
         self.check_open()
         future = self._new_future()
         give_up = start(partial(_resolve, future))
@@ -197,7 +200,7 @@ class Scheduler:
                 self._alarm.deadline = when
         return self._last_number
 
-    async def _ring(self) -> None:
+    async def _run_timers(self) -> None:
         try:
             while True:
                 self._alarm = anyio.CancelScope(deadline=self._heap[0][0] if self._heap else math.inf)
@@ -223,10 +226,10 @@ class Scheduler:
                 callback()
 
 
-def _disown_all() -> None:
+def _mark_all_forked() -> None:
     for scheduler in _SCHEDULERS:
         scheduler.forked = scheduler.closed = True
 
 
 _SCHEDULERS: weakref.WeakSet[Scheduler] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_mark_all_forked)

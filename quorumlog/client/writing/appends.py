@@ -1,4 +1,4 @@
-"""One `append` or `append_batch` call: from its arguments to a pipeline, and on to a topic that was made again."""
+"""One `append` or `append_batch` call: it checks the arguments, finds the partition, and submits to its pipeline."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from quorumlog.client import arguments
 from quorumlog.client.arguments import HeadersLike
 from quorumlog.client.routing.exchange import Lookup, gave_up
 from quorumlog.client.routing.routes import WATCH_INTERVAL_S, ClientRouter, Route
-from quorumlog.client.routing.scheduler import Callback, Done
+from quorumlog.client.routing.scheduler import Callback, OnDone
 from quorumlog.protocol.batch import NO_OPTIONS, Envelope, Options, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.errors import QuorumlogError, Rejected, TopicNotFound
@@ -25,7 +25,7 @@ from .pipeline import BATCH_BYTES, Pipeline
 
 
 class Draft(Struct):
-    """A call's checked arguments. `keys` are the distinct ones."""
+    """A call's checked arguments, before it has a partition. `keys` are the distinct keys of its records."""
 
     topic: str
     partition: int | None
@@ -98,7 +98,10 @@ def _shared_fields(
 
 
 def _content(columns: Columns, size_bytes: int, options: Options) -> Columns | tuple[Envelope, bytes]:
-    """What is packed here is never merged with other calls. Packing checks limits that a small batch cannot pass."""
+    """Leave a small, plain batch as columns, which a pipeline may merge with other calls. Pack any other now.
+
+    Packing also checks the limits on a batch, which a small one cannot exceed.
+    """
     if options is NO_OPTIONS and size_bytes <= BATCH_BYTES:
         return columns
     if options.expected_version is not None:
@@ -120,7 +123,7 @@ def compact_columns(
 
 
 class Appender:
-    """The client's pipelines, and the calls that wait to learn which is theirs."""
+    """Owns the client's pipelines, one for each partition, and the calls that wait for a topic's route."""
 
     def __init__(self, router: ClientRouter) -> None:
         self.router = router
@@ -136,13 +139,14 @@ class Appender:
             pipelines[number] = Pipeline(self.router, route, number)
         return pipelines[number]
 
-    def start(self, draft: Draft, done: Done[Ack]) -> Callback:
+    def start(self, draft: Draft, done: OnDone[Ack]) -> Callback:
         return _AppendCall(self, draft, done).abandon
 
     def must_look_up(self, draft: Draft, route: Route) -> bool:
-        """If keys pick the partition, the route must be recent: the topic may have gained partitions meanwhile.
+        """Whether the route must be refreshed before this call is placed.
 
-        One that has a source gains none, so only the first append with a source needs to be quite sure.
+        If keys pick the partition, it must be recent, since the topic may have gained partitions. A topic that has a
+        source gains none, so only the first append with a source needs a refresh regardless of age.
         """
         if route.gone or draft.topic in self._lookups:  # calls go on in the order in which they came
             return True
@@ -174,12 +178,14 @@ class Appender:
 
 
 class _AppendCall:
+    """One call, until its outcome. If its topic turns out to be deleted, it tries the one that has the name now."""
+
     __slots__ = ("_appender", "_done", "_draft", "_placed", "_refused_by", "_watch")
 
-    def __init__(self, appender: Appender, draft: Draft, done: Done[Ack]) -> None:
+    def __init__(self, appender: Appender, draft: Draft, done: OnDone[Ack]) -> None:
         self._appender = appender
         self._draft = draft
-        self._done: Done[Ack] | None = done
+        self._done: OnDone[Ack] | None = done
         self._placed: tuple[Pipeline, Submission] | None = None
         self._refused_by: Route | None = None
         scheduler = appender.router.scheduler

@@ -21,33 +21,36 @@ class PartlyRejected(Rejected):
 
 
 class Submission:
-    """One call's records, or one batch of a producer's. One that is packed already travels alone."""
+    """One call's records, or one batch of a producer's. One that is already packed is never merged with others."""
 
-    __slots__ = ("content", "count", "done", "flight", "last_try", "size_bytes")
+    __slots__ = ("batch", "content", "count", "done", "last_try", "size_bytes")
 
     def __init__(self, content: Columns | tuple[Envelope, bytes], size_bytes: int) -> None:
         self.content = content
         self.count = len(content.values) if isinstance(content, Columns) else content[0].count
         self.size_bytes = size_bytes
         self.done: Callable[[Ack | QuorumlogError], None] | None = None  # set while somebody waits
-        self.flight: InFlightBatch | None = None
+        self.batch: InFlightBatch | None = None
         self.last_try = False
 
     def finish(self, outcome: Ack | QuorumlogError) -> None:
-        done, self.done, self.flight = self.done, None, None
+        done, self.done, self.batch = self.done, None, None
         if done:
             done(outcome)
 
 
 class InFlightBatch:
-    """A batch under its producer id, epoch and sequence. Every attempt sends the same bytes."""
+    """A batch with its producer id, epoch and sequence. Every attempt sends the same bytes.
 
-    __slots__ = ("batch", "call_id", "count", "first_sent_at", "interrupted", "settled", "submissions")
+    It is `settled` once it has a final outcome, and `interrupted` if some attempt ended without one.
+    """
+
+    __slots__ = ("call_id", "count", "data", "first_sent_at", "interrupted", "settled", "submissions")
 
     def __init__(self, submissions: list[Submission], producer_id: int, epoch: int, sequence: int, now: float) -> None:
         envelope, body = _pack(submissions)
         envelope.producer_id, envelope.epoch, envelope.sequence = producer_id, epoch, sequence
-        self.batch = envelope.wrap(body)
+        self.data = envelope.wrap(body)
         self.count = envelope.count
         self.submissions = submissions
         self.first_sent_at = now
@@ -55,15 +58,16 @@ class InFlightBatch:
         self.interrupted = False
         self.settled = False
         for submission in submissions:
-            submission.flight = self
+            submission.batch = self
 
     @property
-    def clean(self) -> bool:
+    def known_unwritten(self) -> bool:
         """Every attempt was refused, so the batch is not written and never will be unless it is sent again."""
         return not (self.interrupted or self.call_id or self.settled)
 
     @property
     def wanted(self) -> bool:
+        """Whether any caller still waits for its outcome."""
         return not self.settled and any(submission.done for submission in self.submissions)
 
 

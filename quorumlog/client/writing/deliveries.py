@@ -1,4 +1,4 @@
-"""What becomes of the records that a client's producers were given. Commits, closing and exit all wait on this."""
+"""Tracks whether the records given to a client's producers were delivered. Commits, closing and exit wait on this."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from quorumlog.client.routing.scheduler import Callback, Done, Scheduler, Waiters
+from quorumlog.client.routing.scheduler import Callback, OnDone, Scheduler, Waiters
 
 from .outbox import Outbox
 
@@ -20,7 +20,7 @@ class Delivery:
         self.outbox = outbox
         self.over = False
         self.error: Exception | None = None
-        self.told = False  # the program has been given the error, so exit need not report it
+        self.reported = False  # the program has been given the error, so exit need not report it
         self._owner = owner
         self._topic = topic
         self._closing = False
@@ -37,33 +37,33 @@ class Delivery:
         if max_wait_s < math.inf:
             self._owner.scheduler.after(max_wait_s, partial(self._give_up, max_wait_s))
 
-    def closed(self, max_wait_s: float, done: Done[None]) -> Callback:
+    def closed(self, max_wait_s: float, done: OnDone[None]) -> Callback:
         self.close(max_wait_s)
         return self._waiters.add(lambda: self.over, partial(done, None))
 
     def abandon(self) -> None:
         """The program has dropped the producer without closing it."""
         self._abandoned = True
-        if self.told:
+        if self.reported:
             self._owner.forget(self)
         elif self.error:
             logger.error("%s", self.loss())
         self.close()
 
     @contextmanager
-    def telling(self) -> Iterator[None]:
-        """Around a call that raises the outbox's error to the program."""
+    def reporting(self) -> Iterator[None]:
+        """Wraps a call that may raise the outbox's error, and notes that the program has then seen it."""
         try:
             yield
         except Exception:
-            self.told = self.error is not None
+            self.reported = self.error is not None
             raise
 
     def collect(self, *, interrupted: bool) -> Exception | None:
-        """The error, for the first to have closed the producer. After Ctrl-C or cancellation it is logged instead."""
+        """The error to raise from closing, for the first caller only. After Ctrl-C or cancellation it is logged."""
         if self.error is None or (interrupted and self._owner.exiting) or not self._owner.forget(self):
             return None
-        if interrupted and not self.told:
+        if interrupted and not self.reported:
             logger.error("%s", self.loss())
         return None if interrupted else self.error
 
@@ -94,7 +94,7 @@ class Delivery:
 
 
 class Deliveries:
-    """Those that are under way, and those whose error has yet to be collected."""
+    """A client's open producers, and the failed ones whose error has yet to be collected."""
 
     def __init__(self, scheduler: Scheduler, on_loss: Callable[[Delivery], None]) -> None:
         self.scheduler = scheduler
@@ -115,8 +115,8 @@ class Deliveries:
     def all(self) -> list[Delivery]:
         return list(self._all)
 
-    def untold(self) -> list[Delivery]:
-        return [it for it in self.all() if it.outbox.unconfirmed and not it.told]
+    def unreported(self) -> list[Delivery]:
+        return [it for it in self.all() if it.outbox.unconfirmed and not it.reported]
 
     def when_durable(self, callback: Callback) -> None:
         """Call back once every record given so far is acknowledged, and never if one is not."""

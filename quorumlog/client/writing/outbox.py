@@ -1,7 +1,7 @@
-"""A producer's records on their way to the pipelines. All runs on the event loop, but any thread may call `add`.
+"""A producer's buffer. Any thread may call `add`, and everything else runs on the event loop.
 
-The loop never waits for a sender, which a signal handler may have interrupted in order to flush. So they share no lock:
-senders append to a queue and count what they add, and the loop takes from its front and counts what it removes.
+A signal handler may interrupt a sender in order to flush, so the loop must never wait for a sender, and they share no
+lock. Senders append to a queue and count what they add. The loop takes from its front and counts what it removes.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import Any
 from quorumlog.client import arguments
 from quorumlog.client.arguments import HeadersLike
 from quorumlog.client.routing.routes import Route
-from quorumlog.client.routing.scheduler import Callback, Done, Waiters
+from quorumlog.client.routing.scheduler import Callback, OnDone, Waiters
 from quorumlog.protocol.batch import SEPARABLE, pack_batch, read_batch
 from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES
 from quorumlog.protocol.errors import OutcomeUnknown, QuorumlogError, RecordRejected, Unavailable
@@ -29,17 +29,17 @@ from .batches import PartlyRejected, Submission
 from .pipeline import BATCH_BYTES, Pipeline
 
 BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
+PRODUCER_CLOSED = "the producer is closed"
 
 _STRIDE = 6  # a record's `arguments.Fields`, and then its index among all that the producer was sent
 _SIZE, _INDEX = 4, 5
-# A broker's work goes by batches and not by records, so only this many part-full ones are in flight, over all
-# partitions, and only one once there is a backlog. Other records wait for an answer, for a full batch, or until those
-# few seem to be stuck.
+# A broker's cost is mostly per batch. So at most this many part-full batches are in flight over all partitions, and
+# only one once there is a backlog. Other records wait for a reply, for a full batch, or for `_STUCK_S`.
 _PART_FULL_BATCHES = 3
 _PART_FULL_BEHIND = 2  # and none goes behind this many batches of its own partition
 _STUCK_S = 0.1
-# With a backlog on this many partitions, one after another would take about as long as that wait. So they all wait it
-# out and go together, and share the brokers' reads and wake-ups.
+# With a backlog on this many partitions, sending their batches one at a time would take about `_STUCK_S` anyway. So
+# they all wait that long and go together, which saves the brokers reads and wake-ups.
 _TOGETHER_FROM = 32
 _CACHED_KEYS = 131_072  # hashing a key in Python costs twice as much as all else that is done for its record
 _CACHED_KEY_BYTES = 64
@@ -53,10 +53,10 @@ class _Queue:
         "added_bytes",
         "fields",
         "finished",
+        "notify_at",
         "number",
         "pipeline",
         "removed_bytes",
-        "stir_at",
         "submissions",
         "taken",
     )
@@ -66,7 +66,7 @@ class _Queue:
         self.fields: list[Any] = []
         self.added_bytes = 0
         self.removed_bytes = 0
-        self.stir_at = 0.0  # in `added_bytes`: the loop wants to hear of the first record, and then of a full batch
+        self.notify_at = 0.0  # in `added_bytes`: the loop wants to hear of the first record, and then of a full batch
         self.pipeline: Pipeline | None = None
         self.submissions: deque[Submission] = deque()  # from the oldest that is open
         self.taken = 0  # records made into submissions
@@ -85,6 +85,8 @@ class _Queue:
 
 
 class Outbox:
+    """Queues a producer's records by partition, cuts them into batches, and submits those to the pipelines."""
+
     def __init__(
         self, appender: Appender, route: Route, wall_ms: Callable[[], int], post: Callable[[Callback], None]
     ) -> None:
@@ -104,7 +106,7 @@ class Outbox:
         self._added = 0
         self._added_bytes = 0
         self._released_bytes = 0  # answered or dropped
-        self._stirred: deque[_Queue] = deque()
+        self._notified: deque[_Queue] = deque()
         self._dispatch_due = False
         self._open_submissions = 0
         self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
@@ -164,20 +166,20 @@ class Outbox:
             queue.added_bytes += size_bytes
             self._added_bytes += size_bytes
             self._added += 1
-        if queue.added_bytes >= queue.stir_at:
-            self._stir(queue)
+        if queue.added_bytes >= queue.notify_at:
+            self._notify(queue)
         return True
 
-    def room(self, done: Done[None]) -> Callback:
+    def room(self, done: OnDone[None]) -> Callback:
         # Waiting for a whole batch of room keeps a sender from being woken for every few records.
         return self._wait(done, lambda: self._held_bytes <= self.limit_bytes - BATCH_BYTES)
 
-    def flush(self, done: Done[None]) -> Callback:
+    def flush(self, done: OnDone[None]) -> Callback:
         """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
         goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
-        self._dispatch_stirred()
+        self._dispatch_notified()
         for queue in self._queues:
-            if queue.fields:  # its sender may have been interrupted before it could stir the loop
+            if queue.fields:  # its sender may have been interrupted before it could notify the loop
                 self._send_full(queue)
         self._send_part_full(flushing=True)
 
@@ -188,18 +190,18 @@ class Outbox:
 
         return self._wait(done, reached)
 
-    def finish(self, done: Done[None]) -> Callback:
+    def finish(self, done: OnDone[None]) -> Callback:
         """Take no more, and flush. Nothing can slip in between that and `close`."""
         self.limit_bytes = 0
         return self.flush(done)
 
-    def ended(self, done: Done[None]) -> Callback:
+    def ended(self, done: OnDone[None]) -> Callback:
         """Done once it has failed or been closed, and the counters are final."""
         return self._wait(done, lambda: False)
 
     def close(self) -> None:
         """Drop whatever is not acknowledged."""
-        self._fail(self._failure() or RuntimeError("the producer is closed"))
+        self._fail(self._failure() or RuntimeError(PRODUCER_CLOSED))
 
     def _add_queues(self) -> None:
         self._queues = self._queues + [_Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
@@ -217,20 +219,21 @@ class Outbox:
             by_key[key] = queue
         return queue
 
-    def _stir(self, queue: _Queue) -> None:
+    def _notify(self, queue: _Queue) -> None:
+        """Ask the event loop to look at this queue. It runs on the sender's thread."""
         try:
-            queue.stir_at = math.inf
-            self._stirred.append(queue)
+            queue.notify_at = math.inf
+            self._notified.append(queue)
             if not self._dispatch_due:
                 self._dispatch_due = True
-                self._post(self._dispatch_stirred)
+                self._post(self._dispatch_notified)
         except BaseException:  # Ctrl-C must not leave later records waiting for a flush
-            queue.stir_at, self._dispatch_due = 0, False
+            queue.notify_at, self._dispatch_due = 0, False
             raise
 
-    def _dispatch_stirred(self) -> None:
+    def _dispatch_notified(self) -> None:
         self._dispatch_due = False
-        for queue in [self._stirred.popleft() for _ in range(len(self._stirred))]:
+        for queue in [self._notified.popleft() for _ in range(len(self._notified))]:
             self._send_full(queue)
         self._send_part_full()
 
@@ -239,10 +242,10 @@ class Outbox:
             self._waiting.pop(queue, None)
             self._send(queue)
         if len(queue.submissions) >= REMEMBERED_BATCHES:
-            return  # an answer brings us back
-        queue.stir_at = 0  # before looking, so that either we see a new record or its sender sees this
+            return  # `_answered` calls this again
+        queue.notify_at = 0  # before looking, so that either we see a new record or its sender sees this
         if queue.fields:
-            queue.stir_at = queue.removed_bytes + self._full_bytes
+            queue.notify_at = queue.removed_bytes + self._full_bytes
             if len(queue.submissions) < _PART_FULL_BEHIND:
                 self._waiting[queue] = None
 
@@ -256,9 +259,9 @@ class Outbox:
             self._part_full.add(self._send(queue))
             self._send_full(queue)
         if self._waiting and not self._stuck_timer:
-            self._stuck_timer = self._scheduler.after(_STUCK_S, self._pass_stuck)
+            self._stuck_timer = self._scheduler.after(_STUCK_S, self._send_overdue)
 
-    def _pass_stuck(self) -> None:
+    def _send_overdue(self) -> None:
         """A partition that has no leader must not hold up the others."""
         self._stuck_timer = 0
         self._part_full.clear()
@@ -325,10 +328,9 @@ class Outbox:
         event = Event(bad.value, bad.key, bad.headers, bad.timestamp)
         self._rejections[queue.number] = RecordRejected(indexes[offset], queue.number, event, str(outcome))
         self._drop_unsent([queue])
-        for later in reversed(
-            [it for it in queue.submissions if it.flight is None]
-        ):  # the pipeline has taken these back
-            queue.pipeline.recall(later)
+        # The pipeline has requeued the submissions behind the rejected one, so they have no batch.
+        for later in reversed([it for it in queue.submissions if it.batch is None]):
+            queue.pipeline.stop_retrying(later)
 
     def _drop_unsent(self, queues: list[_Queue]) -> None:
         """And take no more records, for any partition."""
@@ -346,9 +348,9 @@ class Outbox:
             for queue in self._queues:
                 for submission in reversed(list(queue.submissions)):
                     assert queue.pipeline
-                    queue.pipeline.recall(submission)
+                    queue.pipeline.stop_retrying(submission)
         elif isinstance(error, OutcomeUnknown) and isinstance(self._error, Unavailable):
-            self._error = error  # "not written" would promise too much
+            self._error = error  # Unavailable would claim that nothing was written
         self._waiters.wake()
 
     def _failure(self) -> Exception | None:
@@ -359,8 +361,8 @@ class Outbox:
         first.others = others
         return first
 
-    def _wait(self, done: Done[None], ready: Callable[[], bool]) -> Callback:
-        """An error is told once nothing is in flight, so that the counters are final by then."""
+    def _wait(self, done: OnDone[None], ready: Callable[[], bool]) -> Callback:
+        """Wait for `ready` or an error. An error is reported once nothing is in flight, so the counters are final."""
 
         def over() -> bool:
             if self._error:

@@ -1,15 +1,16 @@
 """The appends to one partition: numbered, pipelined and retried so that each is written at most once, in order.
 
-The broker takes a producer's batches only in sequence, and answers a repeat with its first outcome. So a batch that may
-have been written keeps its number for as long as it is tried. Once a number is given up, no later one is used: the
-pipeline waits for the earlier batches to settle, and starts again from 0 in a higher epoch to shut out late copies.
+This is the client's half of an idempotent producer. The broker takes a producer's batches only in sequence, and answers
+a repeat with its first outcome. So a batch that may have been written keeps its sequence for as long as it is retried.
+Once a sequence is given up, no later one is used: the pipeline waits for the earlier batches to settle, and starts
+again from 0 in a higher epoch, which makes the broker refuse late copies.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from quorumlog.client.routing.exchange import PASSING, error_of, gave_up
+from quorumlog.client.routing.exchange import RETRIABLE, error_of, gave_up
 from quorumlog.client.routing.routes import ClientRouter, Route
 from quorumlog.client.routing.scheduler import Backoff
 from quorumlog.net.connection import Connection
@@ -32,6 +33,8 @@ _Outcomes = list[tuple[Submission, Ack | QuorumlogError]]
 
 
 class Pipeline:
+    """Submissions wait in `_waiting`, and then join a numbered batch in `_in_flight` until that is settled."""
+
     def __init__(self, router: ClientRouter, route: Route, number: int) -> None:
         self._router = router
         self._now = router.scheduler.now
@@ -40,36 +43,36 @@ class Pipeline:
         self._producer_id = router.random.getrandbits(63)
         self._epoch = 0
         self._sequence = 0
-        self._epoch_spent = False
+        self._needs_new_epoch = False
         self._last_outcome_at = self._now()
         self._waiting: OrderedDict[Submission, None] = OrderedDict()
-        self._flights: list[InFlightBatch] = []  # from the oldest that is not settled
+        self._in_flight: list[InFlightBatch] = []  # from the oldest that is not settled
         self._connection: Connection | None = None  # of every attempt that is under way
         self._problem: str | None = None
-        self._halted = False  # an attempt failed: hear the others out, pause, then send again from the oldest
+        self._retrying = False  # an attempt failed: await the other replies, pause, and resend from the oldest
         self._pausing = False
         self._backoff = Backoff()
         self._pump_due = False
-        self._crowded = False  # the latest answer woke several callers
+        self._expect_merge = False  # the last reply woke several callers, whose next appends can share a batch
 
     def submit(self, submission: Submission, done: Callable[[Ack | QuorumlogError], None]) -> None:
         submission.done = done
         self._waiting[submission] = None
-        if self._flights or self._crowded:
+        if self._in_flight or self._expect_merge:
             self._pump_soon()  # others may be about to join this one
         else:
             self._pump()
 
     def abandon(self, submission: Submission) -> bool:
         """Nobody waits for it any more. True if it is certain never to be written."""
-        flight, submission.flight, submission.done = submission.flight, None, None
+        batch, submission.batch, submission.done = submission.batch, None, None
         self._waiting.pop(submission, None)
-        clean = flight is None or flight.clean
-        if flight and clean:
-            self._take_back(flight)
-        self._tidy()
+        known_unwritten = batch is None or batch.known_unwritten
+        if batch and known_unwritten:
+            self._requeue_from(batch)
+        self._drop_finished()
         self._pump_soon()
-        return clean
+        return known_unwritten
 
     def expire(self, submission: Submission, reason: str | None) -> None:
         if (done := submission.done) is None:
@@ -79,9 +82,9 @@ class Pipeline:
         unwritten = self._router.pool.error(f"not written to {self}: {message}")
         done(unwritten if self.abandon(submission) else self._unknown(message))
 
-    def recall(self, submission: Submission) -> None:
-        """Send it no more. An attempt that is under way is heard out, so that its caller learns what happened."""
-        if submission.flight and submission.flight.call_id:
+    def stop_retrying(self, submission: Submission) -> None:
+        """Send it no more. An attempt that is under way runs to its reply, so its caller learns the outcome."""
+        if submission.batch and submission.batch.call_id:
             submission.last_try = True
         else:
             self.expire(submission, "an earlier batch failed")
@@ -92,8 +95,8 @@ class Pipeline:
     def _unknown(self, why: str) -> OutcomeUnknown:
         return OutcomeUnknown(f"the batch may or may not have been written to {self}: {why}")
 
-    def _conflict(self, flight: InFlightBatch, reply: Appended) -> PositionConflict:
-        options, actual = options_of(Envelope.of(flight.batch), flight.batch), int(reply.reason)
+    def _conflict(self, batch: InFlightBatch, reply: Appended) -> PositionConflict:
+        options, actual = options_of(Envelope.of(batch.data), batch.data), int(reply.reason)
         if options.expected_position not in (None, reply.position):
             found = f"its next position is {actual}, not {options.expected_position}"
         elif actual == WITHHELD_VERSION:
@@ -116,13 +119,13 @@ class Pipeline:
         self._pump()
 
     def _pump(self) -> None:
-        under_way = any(flight.call_id for flight in self._flights)
-        if self._halted:
+        under_way = any(batch.call_id for batch in self._in_flight)
+        if self._retrying:
             if not under_way and not self._pausing:
                 self._pausing = True
                 self._router.scheduler.after(self._backoff.next_s(), self._resume)
             return
-        if not self._waiting and (under_way or not self._flights):
+        if not self._waiting and (under_way or not self._in_flight):
             self._router.pool.forget(self._pump)
             return
         connection = self._router.connection_for(self._route, self._partition.number)
@@ -139,31 +142,31 @@ class Pipeline:
             self._send(self._number_next(now), connection, now)
 
     def _resume(self) -> None:
-        self._halted = self._pausing = False
+        self._retrying = self._pausing = False
         self._pump()
 
     def _send_again(self, connection: Connection, now: float) -> None:
-        """A flight that nobody waits for is sent only to clear the way for a later one."""
-        needed = max((index + 1 for index, flight in enumerate(self._flights) if flight.wanted), default=0)
-        for flight in self._flights[:needed]:
-            if not flight.settled:
-                self._send(flight, connection, now)
+        """A batch that nobody waits for is sent only to clear the way for a later one."""
+        needed = max((index + 1 for index, batch in enumerate(self._in_flight) if batch.wanted), default=0)
+        for batch in self._in_flight[:needed]:
+            if not batch.settled:
+                self._send(batch, connection, now)
 
     def _has_room(self) -> bool:
-        return not self._flights or (
-            not self._epoch_spent
-            and len(self._flights) < REMEMBERED_BATCHES
-            and sum(len(flight.batch) for flight in self._flights) < WINDOW_BYTES
-            and all(flight.settled or flight.wanted for flight in self._flights)
+        return not self._in_flight or (
+            not self._needs_new_epoch
+            and len(self._in_flight) < REMEMBERED_BATCHES
+            and sum(len(batch.data) for batch in self._in_flight) < WINDOW_BYTES
+            and all(batch.settled or batch.wanted for batch in self._in_flight)
         )
 
     def _number_next(self, now: float) -> InFlightBatch:
-        if not self._flights and (self._epoch_spent or now - self._last_outcome_at >= _IDLE_S):
+        if not self._in_flight and (self._needs_new_epoch or now - self._last_outcome_at >= _IDLE_S):
             self._raise_epoch(now)
-        flight = InFlightBatch(self._take_waiting(), self._producer_id, self._epoch, self._sequence, now)
-        self._sequence = next_sequence(self._sequence, flight.count)
-        self._flights.append(flight)
-        return flight
+        batch = InFlightBatch(self._take_waiting(), self._producer_id, self._epoch, self._sequence, now)
+        self._sequence = next_sequence(self._sequence, batch.count)
+        self._in_flight.append(batch)
+        return batch
 
     def _raise_epoch(self, now: float) -> None:
         if self._epoch == MAX_EPOCH:
@@ -171,7 +174,7 @@ class Pipeline:
         else:
             self._epoch += 1
         self._sequence = 0
-        self._epoch_spent = False
+        self._needs_new_epoch = False
         self._last_outcome_at = now
 
     def _take_waiting(self) -> list[Submission]:
@@ -187,127 +190,130 @@ class Pipeline:
                 del self._waiting[submission]
         return submissions
 
-    def _send(self, flight: InFlightBatch, connection: Connection, now: float) -> None:
-        request = Append(self._partition, flight.batch, int((now - flight.first_sent_at) * 1000))
-        flight.call_id = connection.call(request, partial(self._answered, flight, connection))
+    def _send(self, batch: InFlightBatch, connection: Connection, now: float) -> None:
+        request = Append(self._partition, batch.data, int((now - batch.first_sent_at) * 1000))
+        batch.call_id = connection.call(request, partial(self._answered, batch, connection))
 
-    # Hearing back
+    # Replies
 
-    def _answered(self, flight: InFlightBatch, connection: Connection, reply: Reply) -> None:
-        if not flight.call_id:
+    def _answered(self, batch: InFlightBatch, connection: Connection, reply: Reply) -> None:
+        if not batch.call_id:
             return  # it was dropped while a closing connection was failing its calls
-        flight.call_id = 0
+        batch.call_id = 0
         outcomes: _Outcomes = []
         if isinstance(reply, Appended):
-            outcomes = self._settle(flight, reply)
+            outcomes = self._settle(batch, reply)
         else:
             assert isinstance(reply, Failure)
-            if reply.code in PASSING:
-                self._halt(flight, connection, reply)
+            if reply.code in RETRIABLE:
+                self._begin_retry(batch, connection, reply)
             else:
-                outcomes = self._refuse(flight, reply)
-        # Callers hear only now that the pipeline is in order, because a producer answers by submitting or recalling.
-        self._tidy()
+                outcomes = self._on_refusal(batch, reply)
+        # Bring the state up to date before calling back, because a producer's callback calls into this pipeline.
+        self._drop_finished()
         for submission, outcome in outcomes:
             submission.finish(outcome)
-        for submission in flight.submissions:
+        for submission in batch.submissions:
             if submission.last_try:
-                self.recall(submission)
+                self.stop_retrying(submission)
         self._pump()
 
-    def _settle(self, flight: InFlightBatch, reply: Appended) -> _Outcomes:
-        flight.settled = True
-        self._crowded = len(flight.submissions) > 1
+    def _settle(self, batch: InFlightBatch, reply: Appended) -> _Outcomes:
+        batch.settled = True
+        self._expect_merge = len(batch.submissions) > 1
         self._last_outcome_at = self._now()
         self._problem = None
         self._backoff.reset()
         number = self._partition.number
         if reply.kind == Kind.UNMERGED:
             self._route.merges = False
-            self._requeue(flight.submissions)
+            self._requeue(batch.submissions)
             return []
         if reply.kind == Kind.SKIPPED and (sifted := Sifted.of(reply.reason)):
-            return [(submission, self._sifted(flight, sifted)) for submission in flight.submissions]
+            return [(submission, self._sifted(batch, sifted)) for submission in batch.submissions]
         if reply.kind in (Kind.SKIPPED, Kind.DUPLICATE):
             return [
-                (submission, Ack(number, None, 0, reply.kind == Kind.DUPLICATE)) for submission in flight.submissions
+                (submission, Ack(number, None, 0, reply.kind == Kind.DUPLICATE)) for submission in batch.submissions
             ]
         if reply.kind == Kind.CONFLICT:
-            return [(submission, self._conflict(flight, reply)) for submission in flight.submissions]
+            return [(submission, self._conflict(batch, reply)) for submission in batch.submissions]
         if reply.kind != Kind.RECORDS:
-            return [(submission, Rejected(reply.reason)) for submission in flight.submissions]
+            return [(submission, Rejected(reply.reason)) for submission in batch.submissions]
         acks: _Outcomes = []
         position = reply.position
-        for submission in flight.submissions:
+        for submission in batch.submissions:
             acks.append((submission, Ack(number, position, submission.count)))
             position += submission.count
         return acks
 
-    def _sifted(self, flight: InFlightBatch, sifted: Sifted) -> Ack | PartlyRejected:
+    def _sifted(self, batch: InFlightBatch, sifted: Sifted) -> Ack | PartlyRejected:
         if sifted.reason is None:
             return Ack(self._partition.number, None, sifted.written)
-        # The partition takes nothing more in this epoch, so the flights behind are unwritten whatever befell them.
-        self._epoch_spent = True
-        if flight is not self._flights[-1]:
-            self._take_back(self._flights[self._flights.index(flight) + 1])
+        # The partition takes nothing more in this epoch, so the batches behind are certain to be unwritten.
+        self._needs_new_epoch = True
+        if batch is not self._in_flight[-1]:
+            self._requeue_from(self._in_flight[self._in_flight.index(batch) + 1])
         return PartlyRejected(sifted)
 
-    def _halt(self, flight: InFlightBatch, connection: Connection, failure: Failure) -> None:
-        self._halted = True
-        flight.interrupted |= failure.code is Code.INTERRUPTED
+    def _begin_retry(self, batch: InFlightBatch, connection: Connection, failure: Failure) -> None:
+        self._retrying = True
+        batch.interrupted |= failure.code is Code.INTERRUPTED
         if failure.code is not Code.SEQUENCE_GAP:
             self._problem = failure.message
-            self._router.doubt(self._route, self._partition.number, connection)
-        elif flight is self._flights[0]:
-            # Nothing of ours is missing, so the partition has lost track of us.
+            self._router.invalidate_leader(self._route, self._partition.number, connection)
+        elif batch is self._in_flight[0]:
+            # No earlier batch is outstanding, so the gap means that the partition has forgotten this producer.
             self._problem = failure.message
-            if flight.clean:
-                self._take_back(flight)
+            if batch.known_unwritten:
+                self._requeue_from(batch)
 
-    def _refuse(self, flight: InFlightBatch, failure: Failure) -> _Outcomes:
-        """A final failure, which speaks for this attempt alone and has used no sequence."""
+    def _on_refusal(self, batch: InFlightBatch, failure: Failure) -> _Outcomes:
+        """Handle a final failure. It used no sequence, and says nothing of the batch's earlier attempts."""
         if failure.code is Code.TOPIC_NOT_FOUND:
             self._route.gone = True
-        if not flight.clean:
-            flight.settled = self._epoch_spent = True
-            return [(submission, self._unknown(failure.message)) for submission in flight.submissions]
+        if not batch.known_unwritten:
+            batch.settled = self._needs_new_epoch = True
+            return [(submission, self._unknown(failure.message)) for submission in batch.submissions]
         if failure.code is Code.FORGOTTEN:  # the partition cannot tell whether it is a repeat, but we can
-            self._halted = True
-            self._take_back(flight)
+            self._retrying = True
+            self._requeue_from(batch)
             return []
-        submissions, flight.submissions = flight.submissions, []
-        self._take_back(flight)
+        submissions, batch.submissions = batch.submissions, []
+        self._requeue_from(batch)
         return [(submission, error_of(failure)) for submission in submissions]
 
-    # Giving numbers up
+    # Giving up sequences
 
-    def _take_back(self, clean: InFlightBatch) -> None:
-        """Give up a clean flight's number. No flight behind that gap can ever be written, so they all wait again."""
-        index = self._flights.index(clean)
-        flights, self._flights = self._flights[index:], self._flights[:index]
-        self._drop(flights)
-        self._requeue([submission for flight in flights for submission in flight.submissions])
+    def _requeue_from(self, first: InFlightBatch) -> None:
+        """Give up the sequence of a batch that is known to be unwritten.
 
-    def _drop(self, flights: list[InFlightBatch]) -> None:
-        self._epoch_spent = True
-        for flight in flights:
-            if flight.call_id and self._connection:
-                self._connection.cancel(flight.call_id)
-            flight.call_id = 0
+        The broker takes nothing after that gap, so every later batch is unwritten too, and they are all queued again.
+        """
+        index = self._in_flight.index(first)
+        batches, self._in_flight = self._in_flight[index:], self._in_flight[:index]
+        self._drop(batches)
+        self._requeue([submission for batch in batches for submission in batch.submissions])
+
+    def _drop(self, batches: list[InFlightBatch]) -> None:
+        self._needs_new_epoch = True
+        for batch in batches:
+            if batch.call_id and self._connection:
+                self._connection.cancel(batch.call_id)
+            batch.call_id = 0
 
     def _requeue(self, submissions: list[Submission]) -> None:
         for submission in reversed(submissions):
-            submission.flight = None
+            submission.batch = None
             if submission.done:
                 self._waiting[submission] = None
                 self._waiting.move_to_end(submission, last=False)
         for submission in submissions:
             if submission.last_try:
-                self.recall(submission)
+                self.stop_retrying(submission)
 
-    def _tidy(self) -> None:
-        while self._flights and self._flights[0].settled:
-            del self._flights[0]
-        if self._flights and not any(flight.wanted for flight in self._flights):
-            flights, self._flights = self._flights, []
-            self._drop(flights)
+    def _drop_finished(self) -> None:
+        while self._in_flight and self._in_flight[0].settled:
+            del self._in_flight[0]
+        if self._in_flight and not any(batch.wanted for batch in self._in_flight):
+            batches, self._in_flight = self._in_flight, []
+            self._drop(batches)

@@ -1,4 +1,4 @@
-"""A backup's directory. Files of batches never change once written, and only the manifest's rename makes them count."""
+"""A backup's directory. Files of batches never change, and join the backup only when a new manifest lists them."""
 
 import fcntl
 import os
@@ -29,6 +29,8 @@ Progress = Callable[[int, int], None]
 
 
 class Archive:
+    """Reads, checks and writes the files of one backup. Get one from `reading` or `writing`, which lock it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._disk = LocalDisk()
@@ -77,7 +79,7 @@ class Archive:
             yield contents[offset - length : offset]
 
     def write(self, partition: PartitionId, batches: Sequence[bytes]) -> SavedFile:
-        """The name is that of a file which counts only if that one is damaged, and these are its batches again."""
+        """Write and sync a file of batches. It replaces a listed file only to repair it, with the same batches."""
         parts = [BATCHES.header]
         for batch in batches:
             parts += _LENGTH.pack(len(batch)), batch
@@ -99,7 +101,10 @@ class Archive:
                     self._write(path, source.read_bytes())
 
     def commit(self, manifest: Manifest) -> None:
-        """Make this the backup, and then delete the files that it has no use for."""
+        """Make this manifest the backup, and then delete the files that it does not list.
+
+        New files are durable before the rename, and old ones go only after it, so a crash leaves one whole backup.
+        """
         self._disk.sync_directory(self.root / _RECORDS)
         self._write(self.root / _UNFINISHED_MANIFEST, encode_manifest(manifest))
         self._disk.rename(self.root / _UNFINISHED_MANIFEST, self.root / _MANIFEST)

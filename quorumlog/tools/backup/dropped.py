@@ -29,7 +29,7 @@ def kept_copies(archive: Archive) -> list[tuple[Archive, SavedTopic]]:
 
 
 def keep_dropped(archive: Archive, last: Manifest, topics: list[SavedTopic]) -> None:
-    """Call it before `topics` take the place of those in `last`."""
+    """Keep a copy of each topic that has lost suspiciously much. Call it before `topics` replace those in `last`."""
     now = {topic.id: topic for topic in topics}
     kept = [topic for _, topic in kept_copies(archive)]
     for old in last.topics:

@@ -19,6 +19,8 @@ _AT_ONCE = 64  # requests that share one timeout
 
 
 class Remote:
+    """Sends the protocol's own requests through a blocking client."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
 
@@ -30,7 +32,7 @@ class Remote:
         return [reply for chunk in chunks for reply in send_requests(self.client, chunk, expected)]
 
     def check_right(self, request: Request) -> None:
-        """The request names no topic, so it does nothing, and a token that lacks its right hears so at the outset."""
+        """Fail at the outset if the token lacks the right to this request. It names no topic, so it has no effect."""
         with suppress(TopicNotFound):
             self.ask(request, object)
 

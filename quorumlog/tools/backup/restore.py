@@ -62,6 +62,8 @@ def choose(manifest: Manifest, wanted: Sequence[str]) -> list[SavedTopic]:
 
 
 class Restoration:
+    """One run of `quorumlog restore`: call `plan`, and then `run`."""
+
     def __init__(self, remote: Remote, archive: Archive, progress: Progress) -> None:
         self._remote = remote
         self._archive = archive
@@ -154,12 +156,15 @@ class Restoration:
 
 
 def _origin(saved: SavedTopic) -> str:
-    """Names these very records. A later backup of the same topic that has others is another origin."""
+    """A hash of the saved records. Partitions store it, so that only the same backup can resume a restore."""
     return sha256(msgspec.json.encode([saved.id, saved.partitions]))
 
 
 def _check_room(into: Destination, topic: Topic) -> None:
-    """The topic must be this restore's own, or as a restore that was cut short at once leaves it: unused and alike."""
+    """Raise unless the existing topic was begun by this restore, or is empty and has the saved settings.
+
+    The second is what a restore leaves if it is interrupted just after creating the topic.
+    """
     origins, saved = {summary.origin for summary in into.summaries}, into.saved
     if into.origin in origins:  # it may have been given more partitions since
         into.summaries = into.summaries[: len(saved.partitions)]

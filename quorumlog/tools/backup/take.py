@@ -27,27 +27,29 @@ FILE_BYTES = 16 * MIB  # a file is held in memory whole, and retention frees who
 _MAX_ATTEMPTS = 10
 
 
-class Taken(Struct, frozen=True):
+class BackupResult(Struct, frozen=True):
     manifest: Manifest
     new_records: int
     missed: list[str]  # the ranges that retention took before any backup had them
-    mended: list[str]  # what was wrong with each file that was fetched again
+    repaired: list[str]  # what was wrong with each file that was fetched again
 
 
-class _Overtaken(Exception):
+class _TrimmedMeanwhile(Exception):
     """Retention has dropped records that were yet to be copied, and so everything that was copied before them."""
 
 
 class Backup:
+    """One run of `quorumlog backup`."""
+
     def __init__(self, remote: Remote, archive: Archive, progress: Progress) -> None:
         self._remote = remote
         self._archive = archive
         self._progress = progress
         self._copied = self._expected = 0
         self._missed: list[str] = []
-        self._mended: list[str] = []
+        self._repaired: list[str] = []
 
-    def take(self, *, prune: bool) -> Taken:
+    def take(self, *, prune: bool) -> BackupResult:
         taken_at = datetime.now(UTC).isoformat(timespec="seconds")
         last = self._archive.manifest_if_any()
         self._remote.check_right(Summarize(CATALOG))
@@ -62,7 +64,7 @@ class Backup:
         # Groups come before the ends, so that whatever a group has handled is in the backup.
         handled = self._positions()
         # Every end is taken before any copying, so that they are close in time and a busy topic cannot run away.
-        surveyed = []
+        listed = []
         for topic in self._remote.client.topics():
             with suppress(TopicNotFound):  # deleted meanwhile
                 summaries = self._remote.summaries(topic)
@@ -70,13 +72,13 @@ class Backup:
                 if len(old) > topic.partitions:
                     raise self._rewound(f"{topic.name}/{topic.partitions}")
                 old = old + [SavedPartition()] * (topic.partitions - len(old))
-                surveyed.append((topic, summaries, old))
+                listed.append((topic, summaries, old))
                 self._expected += sum(
                     new.end - max(new.start, had.end) for new, had in zip(summaries, old, strict=True)
                 )
 
         # A forced recovery since then has moved groups back, and new records may already have their positions.
-        recovered = any(summary.history for _, summaries, _ in surveyed for summary in summaries)
+        recovered = any(summary.history for _, summaries, _ in listed for summary in summaries)
         later = self._positions() if recovered else {}
         positions: dict[str, list[tuple[str, SavedPosition]]] = defaultdict(list)
         for (name, partition), saved in handled.items():
@@ -84,7 +86,7 @@ class Backup:
             positions[partition.topic_id].append((name, lower))
 
         topics = []
-        for topic, summaries, old in surveyed:
+        for topic, summaries, old in listed:
             with suppress(TopicNotFound):
                 partitions = [self._partition(topic, n, summaries[n], old[n]) for n in range(topic.partitions)]
                 settings = msgspec.convert(topic, TopicSettings, from_attributes=True)
@@ -98,13 +100,13 @@ class Backup:
         if last and not prune:
             keep_dropped(self._archive, last, topics)
         self._archive.commit(manifest)
-        # Damage that cannot be mended must not keep new records out of the backup, so it is reported last.
+        # Damage that cannot be repaired must not keep new records out of the backup, so it is reported last.
         if faults := self._archive.faults(deleted) + faults_of_copies(self._archive):
             raise QuorumlogError(
                 f"the new records are backed up, but {faults[0]}, and the cluster no longer has its records:"
                 " put it back from another copy, or give up all that the cluster has dropped with --prune"
             )
-        return Taken(manifest, self._copied, self._missed, self._mended)
+        return BackupResult(manifest, self._copied, self._missed, self._repaired)
 
     def _positions(self) -> dict[tuple[str, PartitionId], SavedPosition]:
         """By group and partition."""
@@ -116,7 +118,7 @@ class Backup:
             raise QuorumlogError(f"topic {topic.name} is being restored: finish that first, or delete the topic")
         history = summary.history
         for _ in range(_MAX_ATTEMPTS):
-            with suppress(_Overtaken):
+            with suppress(_TrimmedMeanwhile):
                 summary = self._with_all_sources(partition, summary)
                 if not self._continues(partition, summary, old):
                     raise self._rewound(label)
@@ -137,9 +139,11 @@ class Backup:
         )
 
     def _with_all_sources(self, partition: PartitionId, first: Summary) -> Summary:
-        """No sequence may be ahead of the end, or a restored partition would refuse records that it does not have.
+        """The summary with every page of its sources.
 
-        So the range is the last page's. Whatever was written since the first page is in batches, with its sequences.
+        No saved sequence may be ahead of the saved end, or a restored partition would refuse, as duplicates, records
+        that it does not have. So the range comes from the last page. A sequence from an earlier page may be behind, but
+        restoring the batches brings it up to date.
         """
         sources, page = dict(first.sources), first
         while len(sources) < page.source_count:
@@ -149,10 +153,11 @@ class Backup:
                 first = page = self._remote.ask(Summarize(partition), Summary)
                 sources = dict(first.sources)
         if page.start > first.end:
-            raise _Overtaken
+            raise _TrimmedMeanwhile
         return replace(page, sources=sources)
 
     def _continues(self, partition: PartitionId, summary: Summary, old: SavedPartition) -> bool:
+        """Whether the partition's log still extends what was saved, which a forced recovery may have changed."""
         if summary.end < old.end or summary.start < old.start:
             return False
         if summary.start >= old.end:  # nothing old is kept
@@ -165,7 +170,7 @@ class Backup:
             if fault := self._archive.fault_of(partition, file):
                 fetches = self._fetches(partition, max(file.start, summary.start), file.end)
                 files.append(self._archive.write(partition, [batch for fetch in fetches for batch in fetch]))
-                self._mended.append(fault)
+                self._repaired.append(fault)
             else:
                 files.append(file)
         batches: list[bytes] = []
@@ -197,7 +202,7 @@ class Backup:
     def _fetch(self, partition: PartitionId, position: int, max_bytes: int) -> list[bytes]:
         if batches := self._remote.ask(Fetch(partition, position, max_bytes, as_stored=True), Fetched).batches:
             return batches
-        raise _Overtaken
+        raise _TrimmedMeanwhile
 
 
 def _groups(

@@ -60,14 +60,16 @@ class Report(Struct, frozen=True):
     replicas: list[ReplicaReport]
 
 
-class Found(Struct, frozen=True):
+class FoundReplica(Struct, frozen=True):
+    """A replica's directory. `row` is its row in the metastore, or None if the broker does not use it."""
+
     name: str
     partition: PartitionId
     row: ReplicaRow | None
 
 
 class DataDirectory:
-    """Made by `stopped`."""
+    """A stopped broker's data directory, opened read-only by `stopped`."""
 
     def __init__(self, root: Path, held: ExitStack) -> None:
         self.damage: list[str] = []
@@ -82,21 +84,21 @@ class DataDirectory:
             self.damage.append(error.args[0])
         self.found = self._find(rows)
         self._names: dict[str, str] = {}
-        for found in sorted(self.found, key=lambda found: found.row is not None):  # its own has the last word
+        for found in sorted(self.found, key=lambda found: found.row is not None):  # the copy in use comes last
             if found.partition == CATALOG:
                 self.replay(found, catalog := CatalogMachine())
                 self._names |= {topic.id: topic.name for topic in catalog.state.topics.values()}
 
-    def topic_of(self, found: Found) -> str | None:
+    def topic_of(self, found: FoundReplica) -> str | None:
         return _SYSTEM.get(found.partition) or self._names.get(found.partition.topic_id)
 
-    def report(self, replicas: list[Found]) -> Report:
+    def report(self, replicas: list[FoundReplica]) -> Report:
         reports = sorted(map(self._describe, replicas), key=lambda it: (it.topic or it.topic_id, it.partition))
         if (it := self._identity) is None:
             return Report(None, None, None, self.damage, reports)
         return Report(it.broker, it.disk_id, it.founding.cluster_id if it.founding else None, self.damage, reports)
 
-    def replay(self, found: Found, machine: StateMachine) -> tuple[ReplicaFiles, Applier[Any]]:
+    def replay(self, found: FoundReplica, machine: StateMachine) -> tuple[ReplicaFiles, Applier[Any]]:
         slot, damage = None, []
         try:
             slot = self._marks.slot(found.row) if self._marks and found.row else None
@@ -107,7 +109,7 @@ class DataDirectory:
         copy.replay(applier := Applier(machine))
         return copy, applier
 
-    def _describe(self, found: Found) -> ReplicaReport:
+    def _describe(self, found: FoundReplica) -> ReplicaReport:
         partition, row, topic = found.partition, found.row, self.topic_of(found)
         records = RecordMachine(topic or partition.topic_id, partition.number, None)
         system: dict[PartitionId, StateMachine] = {CATALOG: CatalogMachine(), GROUPS: GroupsMachine()}
@@ -145,18 +147,18 @@ class DataDirectory:
             self.damage.append(f"{self._root / METASTORE} is missing, or has lost the broker's identity")
         return identity, [row for row in rows if not row.retired]
 
-    def _find(self, rows: list[ReplicaRow]) -> list[Found]:
+    def _find(self, rows: list[ReplicaRow]) -> list[FoundReplica]:
         unseen, found = {name_of(row): row for row in rows}, []
         for path in sorted(self._root.glob("replicas/*/")):
             if parsed := parse_name(path.stem):  # a copy that was set aside has a suffix
-                found.append(Found(path.name, parsed[0], unseen.pop(path.name, None)))
+                found.append(FoundReplica(path.name, parsed[0], unseen.pop(path.name, None)))
         self.damage += (f"{self._root / 'replicas' / name} is missing" for name in unseen)
         return found
 
 
 @contextmanager
 def stopped(root: Path) -> Iterator[DataDirectory]:
-    """No broker can start on the directory meanwhile."""
+    """Open the directory, and lock it so that no broker can start on it meanwhile."""
     names = {path.name for path in root.iterdir()} if root.is_dir() else set()
     if not names & {METASTORE, REPLICAS}:
         raise StorageError(f"{root} is not a broker's data directory: name the one that holds {METASTORE}")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
-from quorumlog.client.groups.assignment import GRANTS, StickyOffer, share_out
+from quorumlog.client.groups.assignment import SHARE_DECODER, StickyOffer, assign_partitions
 from quorumlog.protocol.groups import MemberView, Share
 from quorumlog.protocol.ids import PartitionId
 
@@ -19,8 +19,8 @@ def member(name, partitions, kept=(), leaving=(), topic=T, granted=None):
 def outcome(members):
     """What each member keeps, what it must give up, and whether it awaits more."""
     found = {}
-    for share in share_out(members):
-        grant = GRANTS.decode(share.data)
+    for share in assign_partitions(members):
+        grant = SHARE_DECODER.decode(share.data)
         kept = [it.number for it in share.partitions if it.number not in grant.leaving]
         found[share.member] = kept, grant.leaving, grant.awaits
     return found
@@ -49,7 +49,7 @@ def test_partition_stays_with_a_member_that_has_yet_to_give_it_up():
 
 
 def test_each_topic_is_shared_among_its_own_consumers():
-    shares = share_out([member("a", 2), member("b", 1, topic=U), member("c", 2)])
+    shares = assign_partitions([member("a", 2), member("b", 1, topic=U), member("c", 2)])
     assert {it.member: it.partitions for it in shares} == {
         "a": [PartitionId(T, 0)],
         "b": [PartitionId(U, 0)],

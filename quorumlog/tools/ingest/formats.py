@@ -1,4 +1,4 @@
-"""Recognises input that is not a record on each line, which would make junk records without a sound."""
+"""Recognises input that is not one record on each line, which would otherwise silently become junk records."""
 
 import codecs
 import json
@@ -53,7 +53,7 @@ class WrongFormat(QuorumlogError):
         self.flag = flag
 
     def cure(self, file: str, arguments: list[str]) -> str:
-        """`arguments` are those of the command that met it."""
+        """What the user should run instead. `arguments` are those of the command that failed."""
         if self.flag:
             return f"run `{shlex.join(['quorumlog', *arguments, self.flag])}`"
         if not self.converter:

@@ -15,12 +15,16 @@ from .core import Core
 
 
 class ClientTasks:
-    """`whole_program` says that the client is a user's, whose losses decide the exit status of the process."""
+    """Starts and stops the background tasks of an `AsyncClient`, under asyncio or trio.
 
-    def __init__(self, make_core: Callable[[TaskGroup], Core], *, whole_program: bool) -> None:
+    `drain_at_exit` is set for an application's client: it delivers its records at exit, and a loss sets the exit
+    status.
+    """
+
+    def __init__(self, make_core: Callable[[TaskGroup], Core], *, drain_at_exit: bool) -> None:
         self.core: Core | None = None
         self._make_core = make_core
-        self._whole_program = whole_program
+        self._drains_at_exit = drain_at_exit
         self._loop: Any = anyio.lowlevel.current_token().native_token
         self._on_asyncio = isinstance(self._loop, asyncio.AbstractEventLoop)
         self._nursery: TaskGroup | None = None
@@ -38,13 +42,17 @@ class ClientTasks:
             raise RuntimeError("this AsyncClient belongs to another event loop; connect one in each loop")
 
     async def start(self, *, in_block: bool) -> None:
-        """Only trio promises that the task which enters a block leaves it. Otherwise any task may `stop`."""
+        """Start the core's tasks, and wait until the core exists.
+
+        In `async with` under trio they get a nursery, since trio guarantees that the task which enters a block also
+        leaves it. Otherwise they are detached, so that any task may call `stop`.
+        """
         if in_block and not self._on_asyncio:
             self._nursery = await anyio.create_task_group().__aenter__()
             self._nursery.start_soon(self._serve)
         else:
             self._spawn(self._serve_detached)
-            self._spawn(self._outlast_main)
+            self._spawn(self._drain_if_loop_ends)
         try:
             await self._ready.wait()
         except BaseException:
@@ -66,7 +74,7 @@ class ClientTasks:
             raise crash
 
     async def leave_block(self) -> None:
-        """Follows `stop`."""
+        """Close the nursery, if `start` opened one. Call `stop` first."""
         nursery, self._nursery = self._nursery, None
         try:
             if nursery:  # it is not shown the body's exception, which it would wrap in an ExceptionGroup
@@ -83,7 +91,7 @@ class ClientTasks:
             sys.modules["trio"].lowlevel.spawn_system_task(run, name="quorumlog")
 
     async def _serve(self) -> None:
-        """The core's tasks end only when it closes, so that a producer or consumer that is cancelled can finish."""
+        """Run the core until it closes. Its tasks are shielded, so a cancelled producer or consumer can finish."""
         try:
             while not self.over:
                 # No shield stops `asyncio.run` from cancelling every task as it ends. The core then gets new ones.
@@ -104,8 +112,8 @@ class ClientTasks:
             return
         self.core = self._make_core(tasks)
         self.core.scheduler.restartable = self._on_asyncio
-        if self._whole_program:
-            exiting.watch(self.core.deliveries, self._wind_up_at_exit)
+        if self._drains_at_exit:
+            exiting.watch(self.core.deliveries, self._drain_at_exit)
         self._ready.set()
 
     async def _serve_detached(self) -> None:
@@ -114,8 +122,8 @@ class ClientTasks:
         except Exception as error:
             self._crash = error
 
-    async def _outlast_main(self) -> None:
-        """This is cancelled if the event loop is ending with the client still open."""
+    async def _drain_if_loop_ends(self) -> None:
+        """Wait to be cancelled, which means that the loop is ending with the client open. Then drain it."""
         try:
             await self._ended.wait()
         except anyio.get_cancelled_exc_class():
@@ -123,13 +131,13 @@ class ClientTasks:
                 try:
                     if self.core:
                         self.core.deliveries.exiting = True
-                        await self.core.wind_up(math.inf)
+                        await self.core.drain(math.inf)
                 finally:
                     await self.stop()
             raise
 
-    def _wind_up_at_exit(self, max_wait_s: float) -> None:
+    def _drain_at_exit(self, max_wait_s: float) -> None:
         """A loop that was run by `run_until_complete` still has its tasks, and can be run again."""
         if self._on_asyncio and self.core and not (self.over or self._loop.is_closed() or self._loop.is_running()):
-            self._loop.run_until_complete(self.core.wind_up(max_wait_s))
+            self._loop.run_until_complete(self.core.drain(max_wait_s))
             self._loop.run_until_complete(self.stop())

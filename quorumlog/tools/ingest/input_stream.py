@@ -24,7 +24,7 @@ def open_input(name: str) -> FileIO:
 
 
 class InputStream:
-    """`on_idle` is called while nothing comes. What it raises, `read` raises."""
+    """Reads a file or pipe, and calls `on_idle` while no data comes. What `on_idle` raises, `read` raises."""
 
     def __init__(self, file: FileIO, on_idle: Callable[[], None]) -> None:
         self._file = file
@@ -32,7 +32,10 @@ class InputStream:
         self._signalled = self._stopped = False
 
     def stop_on_signals(self) -> None:
-        """KeyboardInterrupt would strike anywhere, and lose lines that were read. Only a second Ctrl-C raises it."""
+        """Make a signal end the input between two reads.
+
+        KeyboardInterrupt could be raised anywhere, and lose lines that were read. Only a second Ctrl-C raises it.
+        """
 
         def stop(number: int, _: object) -> None:
             if self._signalled and number == signal.SIGINT:  # `timeout` and a closing terminal send theirs twice

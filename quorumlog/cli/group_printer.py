@@ -18,7 +18,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from types import TracebackType
 from typing import Self
 
 import typer
@@ -34,11 +33,11 @@ LAST_COMMIT_DELAY_S = 0.2  # shorter, since the command's end waits for it
 
 _TICK_S = 0.1
 _FIRST_PAUSE_S = 0.05
-_HURRY_S = 3.0  # for the last commit after Ctrl-C
-_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.0001, 0.02  # no system call waits for a pipe to be empty
+_GRACE_S = 3.0  # for the last commit after Ctrl-C
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.0001, 0.02  # no system call waits for a pipe to be empty
 
 
-class Receipts:
+class GroupPrinter:
     """A context manager. It commits on a thread of its own, since the caller's may be waiting for records."""
 
     def __init__(self, consumer: Consumer) -> None:
@@ -57,11 +56,9 @@ class Receipts:
         self._thread.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._ending.set()
-        self._thread.join(_HURRY_S if kind is KeyboardInterrupt else None)
+        self._thread.join(_GRACE_S if kind is KeyboardInterrupt else None)
         if self._failure and error is None:
             raise self._failure
 
@@ -69,24 +66,24 @@ class Receipts:
         """A reader that takes the `last_wanted` batch has all that it asked for, so it may hang up at once."""
         if self._piped:
             self._reader_busy = True
-            self._hand_over(lines[:-1])
+            self._write_and_wait(lines[:-1])
             if not self._begun:  # let a `head` further on end, so that the last byte ends the program in the middle
                 self._begun = True
                 time.sleep(_FIRST_PAUSE_S)
-            self._hand_over(lines[-1:])
+            self._write_and_wait(lines[-1:])
         else:
             emit(lines)
         self._taken.append((time.monotonic(), {record.partition: record for record in records}))
         self._wanted_no_more = last_wanted
 
-    def _hand_over(self, data: bytes) -> None:
+    def _write_and_wait(self, data: bytes) -> None:
         emit(data)
-        wait_s = _FIRST_LOOK_S
+        wait_s = _FIRST_POLL_S
         while self._unread_bytes():
             if self._hung_up() and self._unread_bytes():
                 raise typer.Exit
             time.sleep(wait_s)
-            wait_s = min(2 * wait_s, _SLOWEST_LOOK_S)
+            wait_s = min(2 * wait_s, _SLOWEST_POLL_S)
         if stat.S_ISSOCK(self._mode) and self._hung_up():  # closing a socket empties it
             raise typer.Exit
         self._reader_busy = False

@@ -9,9 +9,9 @@ import zipfile
 
 import pytest
 
-from quorumlog.cli.formats import WrongFormat
-from quorumlog.cli.lines import BadLine, key_of, read_lines, record_of
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
+from quorumlog.tools.ingest.formats import WrongFormat
+from quorumlog.tools.ingest.lines import BadLine, key_of, read_lines, record_of
 
 
 class Pipe:

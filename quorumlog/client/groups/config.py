@@ -8,7 +8,9 @@ _SHORTEST_SESSION_S = 0.1
 LONGEST_SESSION_S = 24 * 3600
 
 
-class Terms(Struct, frozen=True):
+class ConsumerConfig(Struct, frozen=True):
+    """The arguments of `consumer`, after `consumer_config` has checked them."""
+
     topic: str
     group: str
     follow: bool
@@ -17,10 +19,10 @@ class Terms(Struct, frozen=True):
     skip_expired: bool
 
 
-def terms_of(
+def consumer_config(
     topic: str, group: str, follow: bool, auto_commit: bool, session_timeout: float, skip_expired: bool
-) -> Terms:
-    return Terms(
+) -> ConsumerConfig:
+    return ConsumerConfig(
         arguments.topic_name(topic),
         arguments.group_name(group),
         bool(follow),

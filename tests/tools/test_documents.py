@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from quorumlog.cli.documents import read_documents
-from quorumlog.cli.lines import BadLine
+from quorumlog.tools.ingest.documents import read_documents
+from quorumlog.tools.ingest.lines import BadLine
 
 from .test_lines import Pipe, bytewise
 

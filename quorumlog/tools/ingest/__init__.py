@@ -1,0 +1,1 @@
+"""Turns the file or pipe that `quorumlog append` reads into records."""
