@@ -39,6 +39,6 @@ def serve_backup(
 
 
 def unfinished_restores(replicas: HostedReplicas) -> list[Problem]:
-    led = (it for supervisor in replicas.hosted.values() if (it := supervisor.running) and it.raft.leading)
+    led = (it for supervisor in replicas.hosted.values() if (it := supervisor.running) and it.leading)
     topics = sorted({it.machine.topic for it in led if it.machine.state.restoring})
     return [Problem("restoring", CRITICAL, f"topic {topic} is being restored", RESTORING_CURE) for topic in topics]

@@ -65,8 +65,8 @@ def _check_index(partition: KeyedReplica, step: IndexStep, done: Callable[[Diges
 
 
 def _digest_running(partition: Replica[Any], request: GetDigests, done: Callable[[Digests], None]) -> None:
-    log = partition.raft.log
-    digests = Digests(log.start_index + 1, min(log.commit_index, log.durable_index))
+    status = partition.status()
+    digests = Digests(status.first_index, min(status.commit_index, status.durable_index))
 
     def finished(result: Outcome[None]) -> None:
         try:

@@ -15,7 +15,7 @@ def passed_by_retention(groups: GroupsState, replicas: HostedReplicas) -> Iterat
     trimmed = {
         partition: replica
         for partition, supervisor in replicas.hosted.items()
-        if (replica := supervisor.running) and replica.start_position and replica.raft.leading
+        if (replica := supervisor.running) and replica.start_position and replica.leading
     }
     for name, group in groups.groups.items() if trimmed else ():
         for partition in sorted(group.positions.keys() & trimmed.keys()):

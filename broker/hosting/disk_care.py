@@ -153,8 +153,7 @@ class DiskCare:
             yield problem(
                 "disk_space", message=f"broker {me} takes no more records: {self.space.describe()}", cure=cure
             )
-        stalled_since_s = self._clock.now() - self._raft.stall_s
-        if hung := [it.label for it in self._mesh.running() if it.raft.context.disk_busy_since_s <= stalled_since_s]:
+        if hung := [it.label for it in self._mesh.running() if it.status().disk_stalled]:
             others = f" and {len(hung) - 1} more" if hung[1:] else ""
             message = f"a write of {hung[0]}{others} has hung on broker {me} for over {self._raft.stall_s:g} s"
             yield problem("disk_hung", message=message, cure="check the disk; other replicas lead meanwhile")

@@ -27,7 +27,6 @@ from quorumlog.broker.catalog.planner import plan_repairs
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.wire import ToController
-from quorumlog.partitions.raft.membership import MembershipGoal
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.system_partition import SystemPartition
@@ -137,7 +136,7 @@ class Reconciler:
                 self._retry_soon()
         for each, placement in zip(self._system, state.system, strict=False):
             # After a forced recovery its voters are not as the catalog has them, though no move has begun.
-            if (replica := each.supervisor.running) and replica.raft.leading:
+            if (replica := each.supervisor.running) and replica.leading:
                 with self._step(f"moving {each.label}"):
                     self._move(replica, placement)
         self._survey()
@@ -171,9 +170,9 @@ class Reconciler:
             if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
                 continue
             with self._step(f"moving or sealing {running.label}"):
-                if placement.moving and placement.seizure:
-                    running.post(partial(_seize_if_heir, running, placement.seizure))
-                if not running.raft.leading:
+                if placement.moving and placement.seizure and running.me in placement.seizure.voters:
+                    running.force_configuration(placement.seizure.version, only_if_newer=True)
+                if not running.leading:
                     continue
                 if placement.moving:
                     self._move(running, placement)
@@ -197,8 +196,8 @@ class Reconciler:
         return False
 
     def _move(self, partition: Replica[Any], placement: Placement) -> None:
-        if not placement.goal.is_met_by(partition.applier.configuration):
-            partition.post(partial(_set_goal, partition, placement.goal))
+        if not placement.goal.is_met_by(partition.status().committed_configuration):
+            partition.reconfigure(placement.goal)
         elif placement.moving:
             self._report(NoteMoved(partition.id, placement.version))
 
@@ -208,13 +207,3 @@ class Reconciler:
             self._catalog.take_report(report)
         elif controller is not None:
             self._mesh.tell(controller, ToController(report))
-
-
-def _seize_if_heir(partition: Replica[Any], seizure: MembershipGoal) -> None:
-    if partition.me in seizure.voters and partition.raft.log.configuration.version < seizure.version:
-        partition.raft.force_configuration(seizure.version)
-
-
-def _set_goal(partition: Replica[Any], goal: MembershipGoal) -> None:
-    if leader := partition.raft.leading:
-        leader.goal = goal

@@ -177,10 +177,10 @@ class HostedReplicas:
         return partition not in self.hosted and partition not in self._closing and self._holds(partition, placement)
 
     def _build(self, opened: OpenedReplica[RecordMachine]) -> RecordReplica:
-        kind = KeyedReplica if opened.applier.machine.index_keys else RecordReplica
+        kind = KeyedReplica if opened.machine.index_keys else RecordReplica
         on_change = partial(self.on_change, opened.row.partition)
         partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
-        partition.raft.context.throttle = self._throttle
+        partition.throttle_catch_up(self._throttle)
         partition.refuse_appends(self.append_refusal)
         self._configure(partition)
         return partition

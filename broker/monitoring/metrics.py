@@ -54,7 +54,7 @@ def samples_of(node: Node) -> Iterator[Sample]:
         under_replicated += _has_voter_behind(replica)
         if isinstance(replica, RecordReplica):
             yield from _of_replica(replica)
-            if replica.raft.leading:
+            if replica.leading:
                 led.setdefault(replica.id.topic_id, []).append(replica)
     yield Metric.UNDER_REPLICATED_PARTITIONS, (), under_replicated
     yield from _of_groups(node, led)
@@ -67,24 +67,24 @@ def _count_leaderless(node: Node) -> int:
 
 
 def _has_voter_behind(replica: Replica[Any]) -> bool:
-    leader = replica.raft.leading
-    return leader is not None and not all(map(leader.keeps_up, replica.raft.log.configuration.voters))
+    return replica.leading and not replica.status().in_sync.issuperset(replica.configuration.voters)
 
 
 def _of_replica(replica: RecordReplica) -> list[Sample]:
-    place, leader = _place(replica), replica.raft.leading
+    place = _place(replica)
     samples: list[Sample] = [
-        (Metric.PARTITION_LEADER, place, leader is not None),
+        (Metric.PARTITION_LEADER, place, replica.leading),
         (Metric.PARTITION_RECORDS_TOTAL, place, replica.machine.state.end_position),
         (Metric.PARTITION_WRITTEN_BYTES_TOTAL, place, replica.commit_meter.committed_bytes),
         (Metric.PARTITION_READ_BYTES_TOTAL, place, replica.served_bytes),
         (Metric.PARTITION_SIZE_BYTES, place, sum(segment.size_bytes for segment in replica.journal.segments)),
     ]
-    if leader:
+    if replica.leading:
+        status = replica.status()
         # A broker may hold the old and the new incarnation of a replica, and labels must not repeat.
-        matched = {member.broker: appender.match_index for member, appender in leader.appenders.items()}
+        matched = {member.broker: index for member, index in status.match_indexes.items()}
         for broker, index in matched.items():
-            lag = max(0, replica.raft.log.commit_index - index)
+            lag = max(0, status.commit_index - index)
             samples.append((Metric.REPLICA_LAG_ENTRIES, (*place, str(broker)), lag))
     return samples
 

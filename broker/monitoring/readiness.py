@@ -89,14 +89,14 @@ class Readiness:
     def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
         if (replica := self._running(partition)) is None:
             return "not running"
-        log, state = replica.raft.log, replica.raft.context
-        if self._clock.now() - state.disk_busy_since_s >= state.settings.stall_s:
+        status = replica.status()
+        if status.disk_stalled:
             return "hung on the disk"
         if replica not in self._proofs:
             self._ask(replica)
             if voters and self._has_nobody_to_follow(partition, voters):
                 return None
-        if log.durable_index < self._proofs.get(replica, math.inf):
+        if status.durable_index < self._proofs.get(replica, math.inf):
             return "not caught up"
         if self._cluster_view.me in voters and not _votes_in_full(replica):
             return "not yet voting"
@@ -111,7 +111,7 @@ class Readiness:
     def _answered(self, replica: Replica[Any], current: bool) -> None:
         self._asking.remove(replica)
         if current:
-            self._proofs[replica] = replica.raft.log.commit_index
+            self._proofs[replica] = replica.status().commit_index
 
     def _has_nobody_to_follow(self, partition: PartitionId, voters: list[int]) -> bool:
         """A partition that is down through no fault of this broker's must not keep the rest out of service."""
@@ -129,5 +129,5 @@ class Readiness:
 
 def _votes_in_full(replica: Replica[Any]) -> bool:
     """Until a joint configuration ends, its old half needs a majority too, and a newcomer is no help to that."""
-    configuration = replica.raft.log.configuration
+    configuration = replica.configuration
     return replica.me in (configuration.outgoing or configuration.voters)

@@ -174,21 +174,21 @@ def _combine(
 
 
 def _describe(partition: Replica[Any]) -> ReplicaStatus:
-    raft, records = partition.raft, partition.machine.state if isinstance(partition, RecordReplica) else None
-    configuration, leader = raft.log.configuration, raft.leading
+    status, records = partition.status(), partition.machine.state if isinstance(partition, RecordReplica) else None
+    configuration = partition.configuration
     voters = [member for member in configuration.members if configuration.is_voter(member)]
     # A broker that has lost its files is not in sync until the removal of its old member has committed.
-    members = {*configuration.members, *partition.applier.configuration.members}
+    members = {*configuration.members, *status.committed_configuration.members}
     renewing = {broker for broker, count in Counter(it.broker for it in members).items() if count > 1}
-    renewing.update(it.broker for it in voters if it in raft.context.lost)
+    renewing.update(it.broker for it in voters if it in status.lost)
     return ReplicaStatus(
         partition.id,
-        raft.context.term,
-        leader is not None and leader.established,
-        raft.log.commit_index,
+        status.term,
+        partition.established,
+        status.commit_index,
         [voter.broker for voter in voters],
         [learner.broker for learner in configuration.learners],
-        [voter.broker for voter in voters if leader and leader.keeps_up(voter) and voter.broker not in renewing],
+        [voter.broker for voter in voters if voter in status.in_sync and voter.broker not in renewing],
         records.start.position if records else 0,
         records.end_position if records else 0,
     )

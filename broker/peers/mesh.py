@@ -229,7 +229,7 @@ class Mesh:
         for partition, term in self._cluster_view.claims[self._me].items():
             session.send(LeaderClaim(partition, term))
         for running in self.running():
-            running.post(partial(running.raft.peer_returned, peer))
+            running.peer_returned(peer)
 
     def received(self, peer: int, frame: Frame) -> None:
         if peer not in self._cluster_view.known:
@@ -247,11 +247,11 @@ class Mesh:
                 placement = self.placement(frame.partition)
                 version = placement.version_owed_by(Member(peer, frame.sender_incarnation)) if placement else 0
                 if running:
-                    version = max(version, running.applier.configuration.version)
+                    version = max(version, running.status().committed_configuration.version)
                 self.tell(peer, Lost(frame.partition, frame.receiver_incarnation, version))
         elif isinstance(frame, Lost):
             if running := (supervisor := self.replicas.get(frame.partition)) and supervisor.running:
-                running.post(partial(running.raft.member_lost, Member(peer, frame.incarnation), frame.version))
+                running.member_lost(Member(peer, frame.incarnation), frame.version)
         elif isinstance(frame, Presence):
             self._cluster_view.note_presence(frame.broker)
             self.follow_cluster_view()
@@ -271,11 +271,11 @@ class Mesh:
         self.guard.peer_lost(peer)
         self._cluster_view.present.pop(peer, None)
         for running in self.running():
-            running.post(partial(running.raft.peer_lost, peer, heard_at_s))
+            running.peer_lost(peer, heard_at_s)
 
     def dead(self, peer: int) -> None:
         for running in self.running():
-            running.post(partial(running.raft.peer_dead, peer))
+            running.peer_dead(peer)
 
     def dismissed(self) -> None:
         self.on_dismissed()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import Any
 
-from quorumlog.partitions.raft.election import may_campaign
 from quorumlog.partitions.raft.messages import AppendAccepted
 from quorumlog.partitions.replica.peer_memory import Acknowledgement, LogEnd, PeerMemory
 from quorumlog.partitions.replica.supervisor import Supervisor
@@ -126,7 +125,7 @@ class RollbackGuard:
             self.peer_memory.log_ends[peer] = {it.partition: it for it in frame.log_ends}
         for supervisor in self._replicas.values():
             if running := supervisor.running:
-                running.post(running.check_peer_memory)
+                running.check_peer_memory()
         self._note_heard(peer)
 
     def _give_up(self, peer: int) -> None:
@@ -149,7 +148,7 @@ class RollbackGuard:
         ends = []
         for partition, mark in self._storage.watermarks().items():
             running = (supervisor := self._replicas.get(partition)) and supervisor.running
-            if not running or may_campaign(running.raft.context):
+            if not running or running.status().may_campaign:
                 ends.append(LogEnd(partition, mark.last_term, mark.last_index))
         return ends
 

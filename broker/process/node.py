@@ -206,11 +206,10 @@ class Node:
         give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
         while clock.now() < give_up_at_s:
             for partition in self.mesh.running():
-                if not partition.raft.context.shutting_down:
-                    partition.post(partition.raft.begin_shutdown)
-                if (leader := partition.raft.leading) and len(partition.raft.log.configuration.voters) > 1:
+                partition.begin_shutdown()
+                if partition.leading and len(partition.configuration.voters) > 1:
                     led[partition] = None
-                    if leader.leadership_transfer.target is not None:
+                    if partition.status().transferring:
                         give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
             # A successor may need this broker's vote, so stepping down is not the end.
             if all(self.cluster_view.leader_of(partition.id) not in (None, self.cluster_view.me) for partition in led):

@@ -59,6 +59,14 @@ class RecordMachine:
         self.state = RecordState()
 
     @property
+    def start_position(self) -> int:
+        return self.state.start.position
+
+    @property
+    def end_position(self) -> int:
+        return self.state.end_position
+
+    @property
     def first_kept_index(self) -> int:
         return self.state.start.index
 

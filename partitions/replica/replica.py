@@ -25,10 +25,12 @@ from quorumlog.partitions.raft.effects import (
     Send,
     Write,
 )
-from quorumlog.partitions.raft.entries import Member
+from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.raft.log import LostEntries, RaftLog
+from quorumlog.partitions.raft.membership import MembershipGoal
 from quorumlog.partitions.raft.messages import Message
 from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.partitions.raft.throttle import CatchUpThrottle
 from quorumlog.partitions.raft.writes import SaveSnapshot
 from quorumlog.partitions.repair.repairer import Repairer
 from quorumlog.partitions.storage.disk import run_job
@@ -48,6 +50,7 @@ from .log_share import LogShare
 from .proposals import Proposals, no_leader
 from .reader import JournalReader
 from .state_machine import Proposal
+from .status import RaftStatus, status_of
 from .writer import JournalWriter
 
 T = TypeVar("T")
@@ -63,6 +66,10 @@ class OpenedReplica(Struct, Generic[M]):
     journal: Journal
     log: RaftLog
     applier: Applier[M]
+
+    @property
+    def machine(self) -> M:
+        return self.applier.machine
 
 
 class Replica(Generic[M]):
@@ -112,6 +119,23 @@ class Replica(Generic[M]):
     def start_position(self) -> int:
         return 0
 
+    @property
+    def leading(self) -> bool:
+        return self.raft.leading is not None
+
+    @property
+    def established(self) -> bool:
+        """It leads, and its state machine holds all that earlier leaders committed."""
+        return (leader := self.raft.leading) is not None and leader.established
+
+    @property
+    def configuration(self) -> Configuration:
+        """The newest in the log, which Raft goes by whether or not it has committed."""
+        return self.raft.log.configuration
+
+    def status(self) -> RaftStatus:
+        return status_of(self.raft, self.applier.configuration, self.host.clock.now())
+
     # These may be called at any time, from any task. They leave the work to this partition's own.
 
     def post(self, event: Callable[[], object]) -> None:
@@ -154,8 +178,49 @@ class Replica(Generic[M]):
             self._impairments ^= {cause}
             self.post(partial(self.raft.set_impaired, bool(self._impairments)))
 
+    def throttle_catch_up(self, throttle: CatchUpThrottle) -> None:
+        self.raft.context.throttle = throttle
+
+    def reconfigure(self, goal: MembershipGoal) -> None:
+        """If this replica leads, change the group's members step by step until they meet the goal."""
+
+        def set_goal() -> None:
+            if leader := self.raft.leading:
+                leader.goal = goal
+
+        self.post(set_goal)
+
+    def force_configuration(self, version: int, *, only_if_newer: bool = False) -> None:
+        """Become the group's only voter. This is for forced recovery: entries that only others hold are lost."""
+
+        def force() -> None:
+            if not only_if_newer or self.configuration.version < version:
+                self.raft.force_configuration(version)
+
+        self.post(force)
+
+    def begin_shutdown(self) -> None:
+        """The broker is about to stop: transfer the leadership, and do not campaign again."""
+        if not self.raft.context.shutting_down:
+            self.post(self.raft.begin_shutdown)
+
+    def peer_lost(self, broker: int, heard_at_s: float) -> None:
+        self.post(partial(self.raft.peer_lost, broker, heard_at_s))
+
+    def peer_dead(self, broker: int) -> None:
+        self.post(partial(self.raft.peer_dead, broker))
+
+    def peer_returned(self, broker: int) -> None:
+        self.post(partial(self.raft.peer_returned, broker))
+
+    def member_lost(self, member: Member, version: int) -> None:
+        self.post(partial(self.raft.member_lost, member, version))
+
     def check_peer_memory(self) -> None:
-        """Post it whenever a peer has said what it remembers."""
+        """Call it whenever a peer has said what it remembers of this broker."""
+        self.post(self._check_peer_memory)
+
+    def _check_peer_memory(self) -> None:
         peer_memory, raft = self.host.peer_memory, self.raft
         peer_memory.check(self.id, self.me.incarnation, raft.context.term, raft.log)
         for broker, end in peer_memory.take_log_ends(self.id).items():
@@ -177,7 +242,7 @@ class Replica(Generic[M]):
 
     async def run(self) -> None:
         """Until `stop`, or until anything fails. Follow it with `wind_down`."""
-        self.post(self.check_peer_memory)
+        self.check_peer_memory()
         self.post(self.raft.start)
         while True:
             await self._wakeup.wait()

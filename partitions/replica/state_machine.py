@@ -46,6 +46,12 @@ class StateMachine(Protocol):
     """Deterministic: its state follows from the entries alone."""
 
     @property
+    def start_position(self) -> int: ...
+
+    @property
+    def end_position(self) -> int: ...
+
+    @property
     def first_kept_index(self) -> int:
         """An entry that opens a segment, before which the log may be dropped; or 0."""
 

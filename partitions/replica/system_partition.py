@@ -45,7 +45,7 @@ S = TypeVar("S", bound=SystemState)
 class SystemMachine(ABC, Generic[S]):
     """It is its own sequencer: the leader runs each command on a copy, to learn the answer before the commit."""
 
-    end_position = 0
+    start_position = end_position = 0  # it holds no records
 
     def __init__(self, state: bytes = b"") -> None:
         self.state = self.decode(state)
@@ -114,12 +114,12 @@ class SystemPartition(Generic[S]):
 
     @property
     def leading(self) -> bool:
-        return (running := self.supervisor.running) is not None and running.raft.leading is not None
+        return (running := self.supervisor.running) is not None and running.leading
 
     @property
     def established(self) -> bool:
         """It leads, and `state` has all that earlier leaders committed."""
-        return bool((running := self.supervisor.running) and (leader := running.raft.leading) and leader.established)
+        return (running := self.supervisor.running) is not None and running.established
 
     @property
     def version(self) -> int:

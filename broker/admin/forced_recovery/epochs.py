@@ -41,7 +41,7 @@ class Epochs:
         placement, state = self._catalog.state.placement(replica.id), replica.machine.state
         if placement is None or state.sealed or Feature.EPOCHS not in self._cluster_view.features:
             return None
-        configuration = replica.raft.log.configuration
+        configuration = replica.configuration
         # After a restart the catalog may be too far behind to show that this replica has seized the partition.
         seized_unseen = configuration.version > placement.version and len(configuration.voters) <= 1
         if placement.seizure and placement.seizure.version > state.cut_version:
@@ -56,7 +56,7 @@ class Epochs:
         if self._coordinator.store.state.epochs.get(replica.id) == current_epoch(cuts):
             self._rewound.pop(replica.id, None)
             return True
-        if (leader := replica.raft.leading) and leader.established:  # before that, its state may lack the latest cut
+        if replica.established:  # before that, its state may lack the latest cut
             self._tell_coordinator(LogWasCut(replica.id, cuts))
         return self._rewound.get(replica.id) == current_epoch(cuts)
 
@@ -78,7 +78,7 @@ def answer_other_epoch(replica: RecordReplica, request: Fetch) -> Reply | None:
     state = replica.machine.state
     if request.epoch is None or request.epoch == current_epoch(state.cuts):
         return None
-    if not has_epoch(state.cuts, request.epoch) and not ((leader := replica.raft.leading) and leader.established):
+    if not has_epoch(state.cuts, request.epoch) and not replica.established:
         return no_leader(replica.label)  # this replica may only be behind
     return Fetched([], state.start.position, state.end_position, cuts=state.cuts)
 

@@ -15,8 +15,7 @@ from quorumlog.broker.peers.recovery_wire import (
     RecoveryReply,
     ReplicaCopy,
 )
-from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, Member
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.partitions.storage.replica_store import SetAsideReplica
@@ -74,7 +73,7 @@ class Survivor:
     def _finish(self) -> str:
         """Take each recovered partition a step further. Says why one is not done, unless all are."""
         running = (it for supervisor in self._replicas.hosted.values() if (it := supervisor.running))
-        heirs = (it for it in running if it.raft.leading or it.raft.log.configuration.voters == (it.me,))
+        heirs = (it for it in running if it.leading or it.configuration.voters == (it.me,))
         reasons = [refusal.message for it in heirs if (refusal := self._epochs.advance(it))]
         return reasons[0] if reasons else ""
 
@@ -83,7 +82,7 @@ class Survivor:
         system = self._system.get(partition)
         if order.act is RecoveryAction.SEIZE and system and (replica := system.supervisor.running):
             # No version is lower than 0, so the catalog's next placement overrides this one.
-            replica.post(partial(replica.raft.force_configuration, 0))
+            replica.force_configuration(0)
         elif order.act is RecoveryAction.FORGET and system:
             system.forget()
         elif order.act is RecoveryAction.FORGET:
@@ -113,10 +112,9 @@ class Survivor:
             return copy(Configuration(()), 0, 0, 0, damaged=True, beyond_repair=supervisor.beyond_repair)
         if replica is None or replica.stopped:
             return None
-        log = replica.raft.log
-        ends = [entry.highest_position + 1 for entry in log.cached if isinstance(entry, ApplicationEntry)]
-        ends.append(replica.machine.state.end_position if isinstance(replica, RecordReplica) else 0)
-        return copy(log.configuration, log.last_term, log.last_index, max(ends))
+        status = replica.status()
+        end_position = max(status.logged_end_position, replica.machine.end_position)
+        return copy(replica.configuration, status.last_term, status.last_index, end_position)
 
 
 def set_aside(storage: Storage, state: CatalogState) -> list[Problem]:
