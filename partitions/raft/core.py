@@ -96,8 +96,7 @@ class Raft:
             return
         # A later term makes any role a follower (paper §5.1). A granted pre-vote is the exception: it carries the term
         # that we asked about, which nobody has entered yet.
-        grants_pre_vote = isinstance(message, VoteReply) and message.pre_vote and message.granted
-        if message.term > context.term and not grants_pre_vote:
+        if message.term > context.term and not _grants_pre_vote(message):
             if kind not in FROM_LEADER and sender not in self.log.configuration.members:
                 return  # a removed replica must not depose the leader
             self._follow_term(message.term, vote=None)
@@ -256,3 +255,7 @@ class Raft:
                 self.role = CandidateRole(self.context, pre_vote=False, transfer=True)
             case Become.LEADER:
                 self.role = LeaderRole(self.context)
+
+
+def _grants_pre_vote(message: Message) -> bool:
+    return isinstance(message, VoteReply) and message.pre_vote and message.granted

@@ -81,8 +81,9 @@ class LeaderRole(Role):
     def propose_configuration(self, configuration: Configuration) -> str | None:
         """Append a configuration, which takes effect at once. Returns the reason if it is refused."""
         log = self.context.log
-        # An earlier leader may have left an uncommitted change on other replicas. Its quorums and those of ours need
-        # not overlap. Once we have committed in our own term, no replica that holds that change can be elected.
+        # An earlier leader may have left an uncommitted change on other replicas. Its quorums need not overlap those of
+        # our change, so each could elect a leader. Once we have committed in our own term, no replica that holds that
+        # change can win. This rule is needed on top of those in thesis §4.1.
         if not self.established:
             return "the leader has committed nothing in its term"
         # One change at a time: only the quorums of consecutive configurations are sure to overlap (thesis §4.1).
@@ -117,6 +118,7 @@ class LeaderRole(Role):
     # What the core calls.
 
     def receive(self, sender: Member, message: Message) -> None:
+        """Handle a follower's reply or request. One from a replica that is not a member is ignored."""
         if (contact := self._contacts.get(sender)) is None:
             return
         appender = self.appenders[sender]
@@ -140,6 +142,7 @@ class LeaderRole(Role):
         contact.heard()
 
     def act(self) -> Become | None:
+        """Commit, change members, check the quorum and send heartbeats, serve reads, and replicate, in that order."""
         context, log = self.context, self.context.log
         self._commit()
         if self.established and log.superseded_configuration is None:
