@@ -10,6 +10,7 @@ from outcome import Outcome
 
 from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import DigestQuery, DigestReply
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.records.keyed_replica import KeyedReplica
@@ -26,13 +27,14 @@ _STEP_BYTES = 2 * MIB  # of the log, for one answer
 
 
 class Digester:
-    def __init__(self, me: int, mesh: Mesh, calls: PeerCalls) -> None:
+    def __init__(self, me: int, registry: ReplicaRegistry, mesh: Mesh, calls: PeerCalls) -> None:
         self._me = me
         self._mesh = mesh
         self._calls = calls
-        mesh.handlers[DigestQuery] = lambda peer, query: self._digest(
-            query.request, lambda digests: mesh.tell_bulk(peer, DigestReply(query.id, digests))
-        )
+        self._registry = registry
+
+    def on_query(self, peer: int, query: DigestQuery) -> None:
+        self._digest(query.request, lambda digests: self._mesh.tell_bulk(peer, DigestReply(query.id, digests)))
 
     def handle(self, request: GetDigests, respond: Respond) -> None:
         if request.broker == self._me:
@@ -43,7 +45,7 @@ class Digester:
             self._calls.call(request.broker, query, lambda digests: respond(digests or silent))
 
     def _digest(self, request: GetDigests, done: Callable[[Digests], None]) -> None:
-        supervisor = self._mesh.replicas.get(request.partition)
+        supervisor = self._registry.get(request.partition)
         if supervisor is None:
             done(Digests(problem="it holds no replica", absent=True))
         elif supervisor.running is None:

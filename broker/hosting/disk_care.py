@@ -12,6 +12,7 @@ from outcome import Outcome
 
 from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import CopyChunk, CopyQuery, CopyReply, ShortOfSpace
 from quorumlog.config.settings import Settings
 from quorumlog.partitions.raft.settings import RaftSettings
@@ -44,6 +45,7 @@ class DiskCare:
         clock: Clock,
         disk: Disk,
         storage: Storage,
+        registry: ReplicaRegistry,
         mesh: Mesh,
         calls: PeerCalls,
         tasks: trio.Nursery,
@@ -60,12 +62,10 @@ class DiskCare:
         self._mesh = mesh
         self._calls = calls
         self._short_until_s: dict[int, float] = {}  # by peer
-        mesh.handlers[CopyQuery] = self._on_query
-        mesh.handlers[ShortOfSpace] = self._on_shortage
+        self._registry = registry
 
     async def run(self, host: Host) -> None:
-        host.problems.sources.append(self._problems)
-        scrubber = Scrubber(host, self._mesh.running, self._settings.scrub_mib_per_s * MIB)
+        scrubber = Scrubber(host, self._registry.running, self._settings.scrub_mib_per_s * MIB)
         scrub = partial(scrubber.run, self._raft.election_timeout_s)
         self.maintenance.tasks.start_soon(host.error_boundary.keep_running, "the scrub", scrub)
         try:
@@ -105,7 +105,7 @@ class DiskCare:
     def _peers(self) -> list[int]:
         return sorted({*self._calls.in_touch(), *self._mesh.unreachable()})
 
-    def _on_query(self, peer: int, query: CopyQuery) -> None:
+    def on_copy_query(self, peer: int, query: CopyQuery) -> None:
         """It goes to the files, since this replica may be waiting for a copy of another place."""
 
         def finished(result: Outcome[CopyChunk]) -> None:
@@ -131,14 +131,14 @@ class DiskCare:
             logger.error("cannot measure the free space: %s", error)
         if space.short != was_short:
             logger.warning("%s: %s", "short of space" if space.short else "there is space again", space.describe())
-            for partition in self._mesh.running():
+            for partition in self._registry.running():
                 partition.set_impaired("space", space.short)
         if space.short or was_short:
             for peer in self._peers():
                 self._mesh.tell(peer, ShortOfSpace(space.short))
         self._list_short_peers()
 
-    def _on_shortage(self, peer: int, frame: ShortOfSpace) -> None:
+    def on_short_of_space(self, peer: int, frame: ShortOfSpace) -> None:
         until_s = self._clock.now() + _SHORTAGE_TIMEOUTS * self._raft.election_timeout_s
         self._short_until_s[peer] = until_s if frame.short else -math.inf
         self._list_short_peers()
@@ -146,14 +146,14 @@ class DiskCare:
     def _list_short_peers(self) -> None:
         self.space.short_peers = {peer for peer, until_s in self._short_until_s.items() if self._clock.now() < until_s}
 
-    def _problems(self) -> Iterator[Problem]:
+    def problems(self) -> Iterator[Problem]:
         me, problem = self._settings.id, partial(Problem, severity=WARNING, broker=self._settings.id)
         if self.space.short:
             cure = "free some space, delete a topic or set a retention; appends resume by themselves"
             yield problem(
                 "disk_space", message=f"broker {me} takes no more records: {self.space.describe()}", cure=cure
             )
-        if hung := [it.label for it in self._mesh.running() if it.status().disk_stalled]:
+        if hung := [it.label for it in self._registry.running() if it.status().disk_stalled]:
             others = f" and {len(hung) - 1} more" if hung[1:] else ""
             message = f"a write of {hung[0]}{others} has hung on broker {me} for over {self._raft.stall_s:g} s"
             yield problem("disk_hung", message=message, cure="check the disk; other replicas lead meanwhile")

@@ -59,7 +59,7 @@ class Reconciler:
         self._clock = clock
         self._step = partial(error_boundary.step, on_failure=self._retry_soon)
         self._wakeup = Wakeup()
-        self._retry = Timer(clock, lambda _: self._wake_for_all())
+        self._retry = Timer(clock, lambda _: self.wake_for_all())
         self._retry_s = 0.0
         self._roles: object = None
         self._planned_revision = -1
@@ -68,13 +68,10 @@ class Reconciler:
         self._lost: dict[PartitionId, NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
         self._all_due = True
-        catalog.watchers.append(self._wake_for_all)
+        catalog.watchers.append(self.wake_for_all)
         for each in system:
             each.watchers.append(self._system_changed)
-        mesh.on_presence = self._wake_for_all
-        mesh.placement = lambda partition: catalog.state.placement(partition)
         replicas.on_change, replicas.on_review = self._partition_changed, self._reviewed
-        mesh.handlers[ToController] = lambda _, frame: catalog.take_report(frame.report)
 
     async def run(self, settings: RaftSettings) -> None:
         self._retry_s = settings.election_timeout_s / 4
@@ -91,7 +88,7 @@ class Reconciler:
         me = replace(self._me, system_versions=(catalog.version, groups.version))
         if self._cluster_view.present.get(me.id) != me:
             self._mesh.describe_self(me)
-            self._wake_for_all()
+            self.wake_for_all()
 
     def _system_changed(self) -> None:
         """Most changes are commits of groups' positions, which call for nothing."""
@@ -99,7 +96,7 @@ class Reconciler:
         if roles != self._roles:
             self._roles = roles
             self.describe_broker()
-            self._wake_for_all()
+            self.wake_for_all()
         elif any(placement.moving for placement in self._catalog.state.system):
             self._wakeup.notify()
 
@@ -110,9 +107,9 @@ class Reconciler:
 
     def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
         self._to_survey.update(dict.fromkeys(partitions))
-        self._wake_for_all()
+        self.wake_for_all()
 
-    def _wake_for_all(self) -> None:
+    def wake_for_all(self) -> None:
         self._all_due = True
         self._wakeup.notify()
 

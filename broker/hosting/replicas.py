@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any
 
 import trio
 
@@ -11,6 +10,7 @@ from quorumlog.broker.catalog.catalog import Catalog
 from quorumlog.broker.catalog.changes import Changes
 from quorumlog.broker.catalog.model import NoteLost, Placement
 from quorumlog.broker.catalog.placement import leader_order
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.raft.throttle import CatchUpThrottle
@@ -44,7 +44,7 @@ class HostedReplicas:
         catalog: Catalog,
         settings: RaftSettings,
         validator: EntryValidator | None,
-        addressable: dict[PartitionId, Supervisor[Any, Any]],
+        registry: ReplicaRegistry,
         throttle: CatchUpThrottle,
     ) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordReplica]] = {}
@@ -56,7 +56,7 @@ class HostedReplicas:
         self._catalog = catalog
         self._settings = settings
         self._validator = validator
-        self._addressable = addressable
+        self._registry = registry
         self._wakeup = Wakeup()
         self._creation_due = Wakeup()
         self._changes = Changes()
@@ -162,7 +162,7 @@ class HostedReplicas:
         machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
         on_forgotten = partial(self._review, partition)
         supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s, on_forgotten)
-        self.hosted[partition] = self._addressable[partition] = supervisor
+        self.hosted[partition] = self._registry[partition] = supervisor
         tasks.start_soon(supervisor.run)
 
     def _member(self, placement: Placement) -> Member | None:
@@ -221,7 +221,7 @@ class HostedReplicas:
             supervisor.stop()
         for supervisor in supervisors:
             await supervisor.wait_stopped()
-            del self.hosted[supervisor.id], self._addressable[supervisor.id]
+            del self.hosted[supervisor.id], self._registry[supervisor.id]
         await self._attempt(then)
         self._closing.difference_update(partitions)
         self._review(*partitions)

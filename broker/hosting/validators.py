@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from quorumlog.broker.catalog.catalog import Catalog
 from quorumlog.broker.catalog.model import NoteValidators
 from quorumlog.broker.peers.cluster_view import ClusterView
-from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.wire import Presence
 from quorumlog.config.settings import NO_VALIDATOR
 from quorumlog.protocol.cluster import Problem
@@ -36,17 +35,14 @@ class ValidatorGuard:
     until its own restart.
     """
 
-    def __init__(
-        self, name: str, catalog: Catalog, cluster_view: ClusterView, mesh: Mesh, replicas: HostedReplicas
-    ) -> None:
-        self._name = mesh.validator = name
+    def __init__(self, name: str, catalog: Catalog, cluster_view: ClusterView, replicas: HostedReplicas) -> None:
+        self._name = name
         self._catalog = catalog
         self._cluster_view = cluster_view
         self._replicas = replicas
         self._announced: dict[int, str | None] = {cluster_view.me: name}  # None from a broker too old to say
         self._predates = False  # this process has seen the whole cluster without a validator
         self._confirming = False
-        mesh.handlers[Presence] = self._note_presence
         catalog.watchers.append(self._review)
 
     def problems(self) -> Iterator[Problem]:
@@ -60,7 +56,7 @@ class ValidatorGuard:
                 cure = "restart each with the same --validator"
                 yield Problem("validators_differ", WARNING, f"the brokers' validators differ: {listed}", cure)
 
-    def _note_presence(self, peer: int, frame: Presence) -> None:
+    def on_presence(self, peer: int, frame: Presence) -> None:
         self._announced[peer] = frame.validator
         self._review()
 

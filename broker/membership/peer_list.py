@@ -42,7 +42,6 @@ class PeerList:
         self._was_in_touch = False
         self._dismissed = trio.Event()
         catalog.watchers.append(self._follow_catalog)
-        mesh.on_dismissed = lambda: self.fence([storage.identity.disk_id])
 
     async def wait_until_removed(self) -> None:
         """Returns if this broker has handed its replicas over and left. Raises Removed if it was shut out."""

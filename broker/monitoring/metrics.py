@@ -4,43 +4,48 @@ The event loop runs between samples, so each walk is over a copy.
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from quorumlog.broker.process.broker import Broker
-from quorumlog.broker.process.node import Node
+from msgspec import Struct
+
+from quorumlog.broker.catalog.catalog import Catalog
+from quorumlog.broker.groups.state import GroupsState
+from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.gateway.monitoring.metrics import Metric, Sample, process_samples
-from quorumlog.gateway.monitoring.monitor import Monitor
+from quorumlog.gateway.routing.admission import Limits
 from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 from quorumlog.runtime.metrics import METRICS
 
 from .status import replicas_due
 
 
-def broker_monitor(broker: Broker, data: Path) -> Monitor:
-    def objection() -> str | None:
-        if broker.node is None:
-            return "the broker is starting, or waiting for its peers: see its log"
-        if broker.node.second_cluster.objection:
-            return "the broker has founded a second cluster, and takes no writes: see its log"
-        return broker.node.readiness.objection()
-
-    return Monitor(objection, lambda: samples_of(broker.node) if broker.node else (), data)
+class MetricSources(Struct, frozen=True):
+    catalog: Catalog
+    groups: SystemPartition[GroupsState]
+    cluster_view: ClusterView
+    registry: ReplicaRegistry
+    host: Host
+    limits: Limits
 
 
-def samples_of(node: Node) -> Iterator[Sample]:
-    yield from process_samples(node.limits, node.problems.current())
-    for broker in list(node.catalog.brokers):
-        yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in node.cluster_view.claims
-    yield Metric.CONTROLLER, (), node.catalog.leading
-    yield Metric.CLOCK_OFFSET_SECONDS, (), round(node.mesh.dates.own_offset_ms() / 1000)
+def samples_of(sources: MetricSources) -> Iterator[Sample]:
+    yield from process_samples(sources.limits, sources.host.problems.current())
+    for broker in list(sources.catalog.brokers):
+        yield Metric.BROKER_IN_TOUCH, (str(broker),), broker in sources.cluster_view.claims
+    yield Metric.CONTROLLER, (), sources.catalog.leading
+    yield Metric.CLOCK_OFFSET_SECONDS, (), round(sources.host.dates.own_offset_ms() / 1000)
     yield Metric.ELECTIONS_WON_TOTAL, (), METRICS.elections_won
-    yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(node)
-    placements = [it for topic in node.catalog.state.topics.values() if not topic.deleting for it in topic.placements]
+    yield Metric.LEADERLESS_PARTITIONS, (), _count_leaderless(sources)
+    placements = [
+        it for topic in sources.catalog.state.topics.values() if not topic.deleting for it in topic.placements
+    ]
     yield Metric.SHORT_PARTITIONS, (), sum(len(it.voters) < replicas_due(it) for it in placements)
-    disk = node.disk_care.counters
+    disk = sources.host.maintenance.counters
     yield Metric.DAMAGE_FOUND_TOTAL, (), disk.damage_found
     yield Metric.DAMAGE_REPAIRED_TOTAL, (), disk.damage_repaired
     yield Metric.SCRUBBED_BYTES_TOTAL, (), disk.scrubbed_bytes
@@ -50,19 +55,19 @@ def samples_of(node: Node) -> Iterator[Sample]:
 
     under_replicated = 0
     led: dict[str, list[RecordReplica]] = {}  # by topic id
-    for replica in node.mesh.running():
+    for replica in sources.registry.running():
         under_replicated += _has_voter_behind(replica)
         if isinstance(replica, RecordReplica):
             yield from _of_replica(replica)
             if replica.leading:
                 led.setdefault(replica.id.topic_id, []).append(replica)
     yield Metric.UNDER_REPLICATED_PARTITIONS, (), under_replicated
-    yield from _of_groups(node, led)
+    yield from _of_groups(sources, led)
 
 
-def _count_leaderless(node: Node) -> int:
-    claimed = set[PartitionId]().union(*node.cluster_view.claims.values())
-    topics = [topic for topic in node.catalog.state.topics.values() if not topic.deleting]
+def _count_leaderless(sources: MetricSources) -> int:
+    claimed = set[PartitionId]().union(*sources.cluster_view.claims.values())
+    topics = [topic for topic in sources.catalog.state.topics.values() if not topic.deleting]
     return len({CATALOG, GROUPS}.union(partition for topic in topics for partition, _ in topic.partitions()) - claimed)
 
 
@@ -89,9 +94,9 @@ def _of_replica(replica: RecordReplica) -> list[Sample]:
     return samples
 
 
-def _of_groups(node: Node, led: dict[str, list[RecordReplica]]) -> Iterator[Sample]:
+def _of_groups(sources: MetricSources, led: dict[str, list[RecordReplica]]) -> Iterator[Sample]:
     """Each leader reports on its own partitions, from this broker's copy of the groups."""
-    for name, group in list(node.coordinator.store.state.groups.items()):
+    for name, group in list(sources.groups.state.groups.items()):
         held = [it for member in group.generation.members if member.share for it in member.share.partitions or ()]
         for topic_id in {partition.topic_id for partition in (*group.positions, *held)}:
             for replica in led.get(topic_id, ()):

@@ -6,14 +6,13 @@ cut off. So another broker's death takes nobody's readiness away, and a probe of
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from quorumlog.broker.catalog.catalog import Catalog
 from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.runtime.clock import Clock
 
@@ -25,13 +24,13 @@ class Readiness:
     def __init__(
         self,
         catalog: Catalog,
-        replicas: Mapping[PartitionId, Supervisor[Any, Any]],
+        registry: ReplicaRegistry,
         cluster_view: ClusterView,
         clock: Clock,
         election_timeout_s: float,
     ) -> None:
         self._catalog = catalog
-        self._replicas = replicas
+        self._registry = registry
         self._cluster_view = cluster_view
         self._clock = clock
         self._max_wait_s = _LEADERLESS_TIMEOUTS * election_timeout_s
@@ -56,7 +55,7 @@ class Readiness:
         for partition, voters in wanted.items():
             if partition in self._owed:
                 reasons[self._shortfall(partition, voters)] += 1
-            elif (running := self._running(partition)) and _votes_in_full(running):
+            elif (running := self._registry.find_running(partition)) and _votes_in_full(running):
                 # A new topic must not make every broker unready at once. It is only watched from now on.
                 self._owed.add(partition)
                 self._proofs[running] = 0
@@ -79,7 +78,7 @@ class Readiness:
 
     def _wanted(self) -> dict[PartitionId, list[int]]:
         """The partitions that count on this broker, and the brokers that should be their voters."""
-        wanted = {it: list(self._catalog.leader_order()) for it in self._replicas if it.topic_id == CATALOG.topic_id}
+        wanted = {it: list(self._catalog.leader_order()) for it in self._registry if it.topic_id == CATALOG.topic_id}
         for topic in self._catalog.state.topics.values():
             for partition, placement in [] if topic.deleting else topic.partitions():
                 if placement.member_on(self._cluster_view.me):
@@ -87,7 +86,7 @@ class Readiness:
         return wanted
 
     def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
-        if (replica := self._running(partition)) is None:
+        if (replica := self._registry.find_running(partition)) is None:
             return "not running"
         status = replica.status()
         if status.disk_stalled:
@@ -122,9 +121,6 @@ class Readiness:
             return False
         now_s = self._clock.now()
         return now_s - self._leaderless_since_s.setdefault(partition, now_s) >= self._max_wait_s
-
-    def _running(self, partition: PartitionId) -> Replica[Any] | None:
-        return supervisor.running if (supervisor := self._replicas.get(partition)) else None
 
 
 def _votes_in_full(replica: Replica[Any]) -> bool:

@@ -11,7 +11,7 @@ from quorumlog.broker.catalog.model import Placement, TopicEntry
 from quorumlog.broker.catalog.placement import leader_order
 from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.cluster_view import ClusterView
-from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import ReplicaStatus, StatusQuery, StatusReply
 from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.partitions.replica.host import Host
@@ -36,7 +36,7 @@ class StatusCollector:
         cluster_id: str,
         catalog: Catalog,
         cluster_view: ClusterView,
-        mesh: Mesh,
+        registry: ReplicaRegistry,
         calls: PeerCalls,
         host: Host,
         max_wait_s: float,
@@ -44,13 +44,12 @@ class StatusCollector:
         self._cluster_id = cluster_id
         self._catalog = catalog
         self._cluster_view = cluster_view
-        self._mesh = mesh
+        self._registry = registry
         self._calls = calls
         self._clock = host.clock
         self._problems = host.problems
         self._max_wait_s = max_wait_s
         self._awaited_until_s: dict[PartitionId, float] = {}  # empty partitions that were last seen out of sync
-        mesh.handlers[StatusQuery] = lambda peer, query: mesh.tell(peer, self._own_reply(query))
 
     def survey(self, respond: Respond) -> None:
         """It shows the newest topics if the catalog has a quorum, and otherwise those that this broker knows."""
@@ -59,7 +58,7 @@ class StatusCollector:
             if alarm.callback:
                 alarm.cancel()
                 with confined(respond):
-                    self._calls.call_all(StatusQuery, self._own_reply, self._max_wait_s, answered)
+                    self._calls.call_all(StatusQuery, self.own_reply, self._max_wait_s, answered)
 
         def answered(answers: _Answers, _: bool) -> None:
             with confined(respond):
@@ -85,7 +84,7 @@ class StatusCollector:
 
         if partitions := [partition for topic in topics for partition, _ in topic.partitions()]:
             query = partial(StatusQuery, partitions=partitions)
-            self._calls.call_all(query, self._own_reply, self._max_wait_s, answered)
+            self._calls.call_all(query, self.own_reply, self._max_wait_s, answered)
         else:
             answered({}, True)
 
@@ -114,12 +113,12 @@ class StatusCollector:
                 starting |= now_s < self._awaited_until_s.setdefault(partition, now_s + _START_S)
         return starting
 
-    def _own_reply(self, query: StatusQuery) -> StatusReply:
+    def own_reply(self, query: StatusQuery) -> StatusReply:
         if query.partitions is not None:
-            hosted = filter(None, map(self._mesh.replicas.get, query.partitions))
+            hosted = filter(None, map(self._registry.get, query.partitions))
             return StatusReply(query.id, [_describe(it.running) for it in hosted if it.running], [])
         problems = [replace(it, broker=it.broker or self._cluster_view.me) for it in self._problems.current()]
-        return StatusReply(query.id, list(map(_describe, self._mesh.running())), problems)
+        return StatusReply(query.id, list(map(_describe, self._registry.running())), problems)
 
     def _summarise(self, answers: _Answers) -> ClusterStatus:
         reports = _by_partition(answers)

@@ -24,8 +24,6 @@ class PeerCalls:
         self._last_id = first_id
         self._open: dict[int, tuple[Alarm, Callable[[Any], None]]] = {}
         self._rounds: dict[int, tuple[Alarm, dict[int, Any], Callable[[dict[int, Any], bool], None]]] = {}
-        mesh.handlers[StatusReply] = mesh.handlers[RecoveryReply] = self._gather
-        mesh.handlers[CopyReply] = mesh.handlers[DigestReply] = lambda _, reply: self._finish(reply.id, reply.answer)
 
     def in_touch(self) -> list[int]:
         return [broker for broker in self._cluster_view.alive() if broker != self._cluster_view.me]
@@ -53,18 +51,21 @@ class PeerCalls:
         self._rounds[self._last_id] = alarm, {}, done
         frame = query(self._last_id)
         self.tell_all(frame)
-        self._gather(self._cluster_view.me, answer_here(frame))
+        self.on_round_reply(self._cluster_view.me, answer_here(frame))
 
     def tell_all(self, frame: Frame) -> None:
         for peer in self.in_touch():
             self._mesh.tell(peer, frame)
 
-    def _gather(self, broker: int, answer: StatusReply | RecoveryReply) -> None:
+    def on_round_reply(self, broker: int, answer: StatusReply | RecoveryReply) -> None:
         if answer.id in self._rounds:
             _, answers, _ = self._rounds[answer.id]
             answers[broker] = answer
             if answers.keys() >= set(self._cluster_view.alive()):
                 self._end_round(answer.id, True)
+
+    def on_reply(self, _: int, reply: CopyReply | DigestReply) -> None:
+        self._finish(reply.id, reply.answer)
 
     def _end_round(self, call_id: int, complete: bool) -> None:
         alarm, answers, done = self._rounds.pop(call_id)

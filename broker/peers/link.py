@@ -29,8 +29,6 @@ logger = logging.getLogger(__name__)
 class LinkObserver(Protocol):
     """Calls for one peer come in order: `returned`, its frames, `lost`, and perhaps `dead`."""
 
-    error_boundary: ErrorBoundary
-
     def returned(self, peer: int, session: PeerSession) -> None: ...
 
     def received(self, peer: int, frame: Frame) -> None: ...
@@ -39,7 +37,7 @@ class LinkObserver(Protocol):
 
     def dead(self, peer: int) -> None: ...
 
-    def dismissed(self) -> None:
+    def dismissed(self, peer: int, notice: Dismissal) -> None:
         """The peer says that this broker has been removed."""
 
 
@@ -54,6 +52,7 @@ class Link:
         random: Random,
         settings: RaftSettings,
         budget: Budget,
+        error_boundary: ErrorBoundary,
     ) -> None:
         self.peer = hello.receiver
         self.session: PeerSession | None = None
@@ -67,6 +66,7 @@ class Link:
         self._random = random
         self._settings = settings
         self._budget = budget
+        self._error_boundary = error_boundary
         self._half: tuple[int, PeerConnection] | None = None  # a control connection that awaits its data connection
         self._next: PeerSession | None = None
         self._seeking = trio.CancelScope()
@@ -117,7 +117,7 @@ class Link:
         self._cluster_view.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
         # A frame may have been half handled, which the end of the session makes good as it would a lost one.
-        with self._observer.error_boundary.step(f"the session with broker {self.peer}", session.close):
+        with self._error_boundary.step(f"the session with broker {self.peer}", session.close):
             self._observer.returned(self.peer, session)
             await session.run(partial(self._observer.received, self.peer))
         self.session = None
@@ -180,7 +180,7 @@ class Link:
         stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS, timeout_scope)
         if isinstance(greeting, Dismissal):
             stream.close()
-            self._observer.dismissed()
+            self._observer.dismissed(self.peer, greeting)
             raise Refused(Unwelcome("this broker has been removed", passing=True))
         if outdated := self._cluster_view.refuse_outdated(self.peer, greeting.features):
             stream.close()

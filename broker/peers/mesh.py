@@ -1,6 +1,6 @@
 """The links to all other brokers. It carries every partition's messages, and one heartbeat for them all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from random import Random
 from typing import Any
@@ -16,8 +16,6 @@ from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.raft.messages import BULK, AppendAccepted, Message
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.replica.dates import Dates
-from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.storage.metastore import Peer
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.addresses import Address
@@ -31,11 +29,11 @@ from quorumlog.runtime.wakeup import Wakeup
 from .cluster_view import ClusterView
 from .link import Link
 from .listening import listen_for_calls
+from .registry import ReplicaRegistry
 from .rollback import RollbackGuard
 from .session import PeerConnection, PeerSession
 from .wire import (
     Addressed,
-    Advanced,
     Beat,
     Channel,
     Dismissal,
@@ -47,12 +45,17 @@ from .wire import (
     Recollection,
 )
 
+FrameHandlers = Mapping[type[Frame | Dismissal], Callable[[int, Any], None]]  # each takes the sender's id and a frame
+
 
 class Mesh:
-    """`replicas` are those that messages are delivered to. `handlers` take the frames that are for the broker.
+    """Keeps a link to each peer, and delivers what arrives: Raft messages to replicas, other frames to handlers.
 
-    Any broker of the cluster that has not been removed may link up, whether or not the catalog here has heard of it:
-    it may be the only way to a newer catalog. A link makes nobody a voter.
+    Any broker of the cluster that has not been removed may link up, even one that the local catalog does not list: it
+    may be the only source of a newer catalog. A link does not make a broker a voter.
+
+    `placement_of` reads the local catalog. `on_foreign_hello` is called when a broker of another cluster dials this
+    address and expects this broker's id.
     """
 
     def __init__(
@@ -60,24 +63,28 @@ class Mesh:
         settings: Settings,
         raft: RaftSettings,
         storage: Storage,
-        cluster_view: ClusterView,
         connect: Connect,
         clock: Clock,
         random: Random,
         budget: Budget,
         error_boundary: ErrorBoundary,
+        *,
+        cluster_view: ClusterView,
+        registry: ReplicaRegistry,
+        rollback_guard: RollbackGuard,
+        dates: Dates,
+        validator_name: str,
+        placement_of: Callable[[PartitionId], Placement | None],
+        on_foreign_hello: Callable[[PeerHello], None],
     ) -> None:
-        self.replicas: dict[PartitionId, Supervisor[Any, Any]] = {}
-        self.handlers: dict[type[Frame], Callable[[int, Any], None]] = {}
-        self.guard = RollbackGuard(storage, self.replicas)
-        self.handlers |= {Advanced: self.guard.on_advanced, Recollection: self.guard.on_recollection}
-        self.on_presence: Callable[[], None] = lambda: None
-        self.on_dismissed: Callable[[], None] = lambda: None
-        self.placement: Callable[[PartitionId], Placement | None] = lambda _: None
-        # For a call from another cluster that has a broker with this id here.
-        self.on_foreign_call: Callable[[PeerHello], None] = lambda _: None
-        self.dates = Dates(clock, settings.id, raft.election_timeout_s)
-        self.error_boundary = error_boundary
+        self._registry = registry
+        self._guard = rollback_guard
+        self._dates = dates
+        self._validator_name = validator_name
+        self._placement_of = placement_of
+        self._on_foreign_hello = on_foreign_hello
+        self._error_boundary = error_boundary
+        self._handlers: FrameHandlers = {}
         identity = storage.identity
         assert identity.founding is not None
         self._me = settings.id
@@ -85,7 +92,6 @@ class Mesh:
         self._settings = settings
         self._storage = storage
         self._lease_timeout_ms = settings.election_timeout_ms if settings.leases else None
-        self.validator = ""  # its name, for the peers
         self._cluster_view = cluster_view
         self._clock = clock
         self._interval_s = raft.heartbeat_interval_s
@@ -94,7 +100,15 @@ class Mesh:
             PeerHello, self._cluster_id, self._me, identity.disk_id, str(settings.address), features=FEATURES
         )
         self._new_link: Callable[[int], Link] = lambda peer: Link(
-            hello(peer, self._lease_timeout_ms), self, cluster_view, connect, clock, random, raft, budget
+            hello(peer, self._lease_timeout_ms),
+            self,
+            cluster_view,
+            connect,
+            clock,
+            random,
+            raft,
+            budget,
+            error_boundary,
         )
         self._links: dict[int, Link] = {}
         self._unstarted: list[Link] = []
@@ -102,12 +116,14 @@ class Mesh:
         self._vetted = trio.Event()
         self.follow_cluster_view()
 
-    async def run(self) -> None:
+    async def run(self, handlers: FrameHandlers) -> None:
+        """The handlers come here and not to the constructor, because their owners need the mesh to send with."""
+        self._handlers = handlers
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._beat)
             tasks.start_soon(self._vet)
             tasks.start_soon(self._admit_replicas)
-            tasks.start_soon(self.guard.run, self._clock, self._timeout_s)
+            tasks.start_soon(self._guard.run, self._clock, self._timeout_s)
             while True:
                 while self._unstarted:
                     tasks.start_soon(self._keep, self._unstarted.pop(0))
@@ -137,12 +153,12 @@ class Mesh:
     def describe_self(self, me: BrokerEntry) -> None:
         self._cluster_view.present[self._me] = me
         for session in self._sessions():
-            session.send(Presence(me, self.validator))
+            session.send(Presence(me, self._validator_name))
 
     def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
         """Why the broker that sent this may not link up."""
         if hello.cluster_id != self._cluster_id and hello.receiver == self._me:
-            self.on_foreign_call(hello)
+            self._on_foreign_hello(hello)
         if reason := self._mismatch(hello):
             return Unwelcome(reason)
         if hello.disk_id in self._cluster_view.fenced:
@@ -187,9 +203,6 @@ class Mesh:
             features &= session.control.features if session else self._cluster_view.features
         return features
 
-    def running(self) -> list[Replica[Any]]:
-        return [supervisor.running for supervisor in self.replicas.values() if supervisor.running]
-
     def tell(self, peer: int, frame: Frame) -> None:
         if (link := self._links.get(peer)) and (session := link.session):
             session.send(frame)
@@ -223,73 +236,72 @@ class Mesh:
 
     def returned(self, peer: int, session: PeerSession) -> None:
         self._cluster_view.claims[peer] = {}
-        session.send(Beat(self.dates.note_own()))
-        self.guard.peer_returned(peer, session)
-        session.send(Presence(self._cluster_view.present[self._me], self.validator))
+        session.send(Beat(self._dates.note_own()))
+        self._guard.peer_returned(peer, session)
+        session.send(Presence(self._cluster_view.present[self._me], self._validator_name))
         for partition, term in self._cluster_view.claims[self._me].items():
             session.send(LeaderClaim(partition, term))
-        for running in self.running():
+        for running in self._registry.running():
             running.peer_returned(peer)
 
     def received(self, peer: int, frame: Frame) -> None:
         if peer not in self._cluster_view.known:
             return  # it has just been fenced, and this was on its way
-        if peer in self.guard.ignored and not isinstance(frame, Recollection):  # both may have gone back
+        if peer in self._guard.ignored and not isinstance(frame, Recollection):  # both may have gone back
             return
         if isinstance(frame, Addressed):
             if type(frame.message) is AppendAccepted:
-                self.guard.note_accepted(peer, frame)
+                self._guard.note_accepted(peer, frame)
             # A replica that is not running has ended its vouches, and so is owed nothing.
-            running = (supervisor := self.replicas.get(frame.partition)) and supervisor.running
+            running = (supervisor := self._registry.get(frame.partition)) and supervisor.running
             if running and running.me.incarnation == frame.receiver_incarnation:
                 running.receive(Member(peer, frame.sender_incarnation), frame.message)
             elif self._storage.has_lost(frame.partition, frame.receiver_incarnation):
-                placement = self.placement(frame.partition)
+                placement = self._placement_of(frame.partition)
                 version = placement.version_owed_by(Member(peer, frame.sender_incarnation)) if placement else 0
                 if running:
                     version = max(version, running.status().committed_configuration.version)
                 self.tell(peer, Lost(frame.partition, frame.receiver_incarnation, version))
         elif isinstance(frame, Lost):
-            if running := (supervisor := self.replicas.get(frame.partition)) and supervisor.running:
+            if running := self._registry.find_running(frame.partition):
                 running.member_lost(Member(peer, frame.incarnation), frame.version)
         elif isinstance(frame, Presence):
             self._cluster_view.note_presence(frame.broker)
             self.follow_cluster_view()
-            self.handlers[Presence](peer, frame)
-            self.on_presence()
+            self._handlers[Presence](peer, frame)
         elif isinstance(frame, LeaderClaim):
             self._cluster_view.note_claim(peer, frame.partition, frame.term)
         elif not isinstance(frame, Beat):
-            with self.error_boundary.step(f"handling a {type(frame).__name__} from broker {peer}"):
-                self.handlers[type(frame)](peer, frame)
+            with self._error_boundary.step(f"handling a {type(frame).__name__} from broker {peer}"):
+                self._handlers[type(frame)](peer, frame)
         elif frame.date_ms is not None:
-            self.dates.note(peer, frame.date_ms)
+            self._dates.note(peer, frame.date_ms)
 
     def lost(self, peer: int, heard_at_s: float) -> None:
         del self._cluster_view.claims[peer]
-        self.dates.lose(peer)
-        self.guard.peer_lost(peer)
+        self._dates.lose(peer)
+        self._guard.peer_lost(peer)
         self._cluster_view.present.pop(peer, None)
-        for running in self.running():
+        for running in self._registry.running():
             running.peer_lost(peer, heard_at_s)
 
     def dead(self, peer: int) -> None:
-        for running in self.running():
+        for running in self._registry.running():
             running.peer_dead(peer)
 
-    def dismissed(self) -> None:
-        self.on_dismissed()
+    def dismissed(self, peer: int, notice: Dismissal) -> None:
+        self._handlers[Dismissal](peer, notice)
 
     async def _keep(self, link: Link) -> None:
-        await self.error_boundary.keep_running(f"the link to broker {link.peer}", link.run)
+        await self._error_boundary.keep_running(f"the link to broker {link.peer}", link.run)
         del self._links[link.peer]
         self.follow_cluster_view()  # its id may have been taken again
 
     async def _beat(self) -> None:
         while True:
             await self._clock.sleep(self._interval_s)
-            with self.error_boundary.step("sending heartbeats"):
-                beat = Beat(self.dates.note_own())
+            with self._error_boundary.step("sending heartbeats"):
+                beat = Beat(self._dates.note_own())
                 for session in self._sessions():
                     session.tick(beat)
 
@@ -310,9 +322,9 @@ class Mesh:
         await listen_for_calls(self._links, self._settings, self._clock)
         async with trio.open_nursery() as tasks:
             tasks.start_soon(give_up)
-            await self.guard.hear(self._links)
+            await self._guard.hear(self._links)
             tasks.cancel_scope.cancel()
-        self.guard.admit_replicas()
+        self._guard.admit_replicas()
 
     def _sessions(self) -> list[PeerSession]:
         return [link.session for link in self._links.values() if link.session]

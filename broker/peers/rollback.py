@@ -8,17 +8,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from random import Random
-from typing import Any
 
 from quorumlog.partitions.raft.messages import AppendAccepted
 from quorumlog.partitions.replica.peer_memory import Acknowledgement, LogEnd, PeerMemory
-from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.features import Feature
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.wakeup import Wakeup
 
+from .registry import ReplicaRegistry
 from .session import PeerSession
 from .wire import Addressed, Advanced, Recollection
 
@@ -30,13 +29,13 @@ logger = logging.getLogger(__name__)
 class RollbackGuard:
     """`rollback` says how this broker is known to have gone back. `on_rollback` is called once, when it is set."""
 
-    def __init__(self, storage: Storage, replicas: Mapping[PartitionId, Supervisor[Any, Any]]) -> None:
+    def __init__(self, storage: Storage, registry: ReplicaRegistry, on_rollback: Callable[[], None]) -> None:
         self.peer_memory = PeerMemory()
         self.rollback: str | None = None
-        self.on_rollback: Callable[[], None] = lambda: None
+        self._on_rollback = on_rollback
         self.ignored: set[int] = set()  # peers that have gone back, for the rest of their sessions
         self._storage = storage
-        self._replicas = replicas
+        self._registry = registry
         self._sessions: dict[int, PeerSession] = {}  # with peers that have the feature
         self._heard: set[int] = set()  # peers, since this broker started
         self._sightings = {seen.disk_id: seen for seen in storage.identity.sightings}
@@ -123,7 +122,7 @@ class RollbackGuard:
         self.peer_memory.acknowledgements[peer] = {it.partition: it for it in frame.acknowledgements}
         if peer not in self._heard:
             self.peer_memory.log_ends[peer] = {it.partition: it for it in frame.log_ends}
-        for supervisor in self._replicas.values():
+        for supervisor in self._registry.values():
             if running := supervisor.running:
                 running.check_peer_memory()
         self._note_heard(peer)
@@ -131,9 +130,9 @@ class RollbackGuard:
     def _give_up(self, peer: int) -> None:
         if self.rollback is None:
             self.rollback = f"broker {peer} has seen this data directory in a later state, so it is an older copy"
-            for supervisor in self._replicas.values():
+            for supervisor in self._registry.values():
                 supervisor.stop()
-            self.on_rollback()
+            self._on_rollback()
 
     def _note_heard(self, peer: int) -> None:
         self._heard.add(peer)
@@ -147,14 +146,14 @@ class RollbackGuard:
         """Of the replicas here that could win an election. They may all be waiting to start, as the peer's are."""
         ends = []
         for partition, mark in self._storage.watermarks().items():
-            running = (supervisor := self._replicas.get(partition)) and supervisor.running
+            running = self._registry.find_running(partition)
             if not running or running.status().may_campaign:
                 ends.append(LogEnd(partition, mark.last_term, mark.last_index))
         return ends
 
     def _drop_acknowledgements_of_deleted_replicas(self) -> None:
         for received in self._received.values():
-            for partition in received.keys() - self._replicas.keys():
+            for partition in received.keys() - self._registry.keys():
                 del received[partition]
 
 

@@ -1,6 +1,7 @@
 """One broker from start to stop: it opens its storage, joins its cluster, and greets whoever connects."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -9,9 +10,11 @@ from msgspec.msgpack import Decoder
 from msgspec.structs import replace
 
 from quorumlog.broker.membership.bootstrap import Bootstrap
+from quorumlog.broker.monitoring.metrics import samples_of
 from quorumlog.broker.peers.proof import Challenge, PeerNetwork
 from quorumlog.broker.peers.wire import Introduction, PeerHello
 from quorumlog.config.settings import Settings
+from quorumlog.gateway.monitoring.metrics import Sample
 from quorumlog.gateway.native.greeting import Greeter, IncomingConnection
 from quorumlog.gateway.routing.admission import Limits
 from quorumlog.gateway.routing.caller import Caller
@@ -67,6 +70,17 @@ class Broker:
         self._stop_asked = True
         self._until_stopped.cancel()
 
+    def objection(self) -> str | None:
+        """Why the broker is not ready, for the readiness probe."""
+        if self.node is None:
+            return "the broker is starting, or waiting for its peers: see its log"
+        if self.node.second_cluster.objection:
+            return "the broker has founded a second cluster, and takes no writes: see its log"
+        return self.node.readiness.objection()
+
+    def samples(self) -> Iterable[Sample]:
+        return samples_of(self.node.metric_sources) if self.node else ()
+
     async def admit(self, token: str | None) -> Caller:
         """For another listener on this event loop. Raises Unauthenticated or Unavailable."""
         if self.node is None:
@@ -89,9 +103,17 @@ class Broker:
             with self._until_stopped:
                 founding = await bootstrap.found()
                 node = Node(
-                    settings, self._raft, self._validator, seams, storage, founding, tasks, self.limits, error_boundary
+                    settings,
+                    self._raft,
+                    self._validator,
+                    seams,
+                    storage,
+                    founding,
+                    tasks,
+                    self.limits,
+                    error_boundary,
+                    self._until_stopped.cancel,
                 )
-                node.mesh.guard.on_rollback = self._until_stopped.cancel
                 await node.start()
                 self.node = node
                 logger.info("broker %d of cluster %s listens on %s", settings.id, founding.cluster_id, settings.listen)
@@ -99,7 +121,7 @@ class Broker:
             if self.node:
                 logger.info("stopping")
                 await self.node.stop()
-                if rollback := self.node.mesh.guard.rollback:
+                if rollback := self.node.rollback_guard.rollback:
                     await storage.save_rollback(rollback)
                     self.start_again = not self._stop_asked
             tasks.cancel_scope.cancel()

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, cast
 
 import trio
 
-from quorumlog.broker.monitoring.metrics import broker_monitor
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.settings import NO_VALIDATOR, GatewaySettings, ListenerSettings, Settings
 from quorumlog.gateway.monitoring.monitor import Monitor
@@ -68,7 +67,7 @@ def _run_broker(settings: Settings, validator: EntryValidator | None, files: int
             Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
         )
         broker = Broker(settings, raft_settings(settings), seams, validator)
-        monitor = broker_monitor(broker, settings.data)
+        monitor = Monitor(broker.objection, broker.samples, settings.data)
         with kafka_listener(settings, broker, seams.clock, credentials) as kafka:
             _run(
                 broker,

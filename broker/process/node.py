@@ -25,11 +25,15 @@ from quorumlog.broker.hosting.replicas import HostedReplicas
 from quorumlog.broker.hosting.validators import ValidatorGuard, name_of
 from quorumlog.broker.membership.peer_list import PeerList
 from quorumlog.broker.membership.second_cluster import SecondCluster
+from quorumlog.broker.monitoring.metrics import MetricSources
 from quorumlog.broker.monitoring.readiness import Readiness
 from quorumlog.broker.monitoring.status import StatusCollector
+from quorumlog.broker.peers import recovery_wire, wire
 from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.cluster_view import ClusterView
-from quorumlog.broker.peers.mesh import Mesh
+from quorumlog.broker.peers.mesh import FrameHandlers, Mesh
+from quorumlog.broker.peers.registry import ReplicaRegistry
+from quorumlog.broker.peers.rollback import RollbackGuard
 from quorumlog.config.credentials import Credentials
 from quorumlog.config.settings import Settings
 from quorumlog.gateway.native.gateway import Gateway
@@ -38,6 +42,7 @@ from quorumlog.net.handshake import Welcome
 from quorumlog.net.network import Network
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.raft.throttle import CatchUpThrottle
+from quorumlog.partitions.replica.dates import Dates
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.system_partition import SystemPartition
@@ -83,72 +88,98 @@ class Node:
         tasks: trio.Nursery,
         limits: Limits,
         error_boundary: ErrorBoundary,
+        on_rollback: Callable[[], None],
     ) -> None:
         clock, connect, random = seams.clock, seams.network.connect, seams.random
         self._raft = raft
         self._clock = clock
         self._tasks = tasks
         self.welcome = Welcome(founding.cluster_id, settings.id, settings.election_timeout_ms, features=FEATURES)
-        self.cluster_view: ClusterView = ClusterView(settings, storage.identity, lambda: self.catalog.brokers)
-        self.mesh = Mesh(
-            settings, raft, storage, self.cluster_view, connect, clock, random, limits.budget, error_boundary
+        self.limits = limits
+        timeout_s, validator_name = raft.election_timeout_s, name_of(settings.validator, validator)
+
+        # Peers. The catalog needs the mesh to replicate, so the two lambdas reach forward to it.
+        view = self.cluster_view = ClusterView(settings, storage.identity, lambda: self.catalog.brokers)
+        registry = self.registry = ReplicaRegistry()
+        dates = Dates(clock, settings.id, timeout_s)
+        self.rollback_guard = RollbackGuard(storage, registry, on_rollback)
+        self.second_cluster = SecondCluster(seams.disk, settings.data, view)
+        mesh = self.mesh = Mesh(
+            settings,
+            raft,
+            storage,
+            connect,
+            clock,
+            random,
+            limits.budget,
+            error_boundary,
+            cluster_view=view,
+            registry=registry,
+            rollback_guard=self.rollback_guard,
+            dates=dates,
+            validator_name=validator_name,
+            placement_of=lambda partition: self.catalog.state.placement(partition),
+            on_foreign_hello=self.second_cluster.note_call,
         )
-        calls = PeerCalls(self.mesh, self.cluster_view, clock, random.getrandbits(62), raft.stall_s)
-        self.disk_care = care = DiskCare(settings, raft, clock, seams.disk, storage, self.mesh, calls, tasks)
-        host = Host(
+        calls = PeerCalls(mesh, view, clock, random.getrandbits(62), raft.stall_s)
+
+        # Replicas: what they all share, then the two system partitions, then those of topics.
+        self.disk_care = DiskCare(settings, raft, clock, seams.disk, storage, registry, mesh, calls, tasks)
+        host = self._host = Host(
             clock,
             seams.disk,
             storage,
-            self.mesh,
+            mesh,
             random,
             seams.open_key_index,
-            care.maintenance,
-            self.mesh.dates,
+            self.disk_care.maintenance,
+            dates,
             error_boundary,
-            self.mesh.guard.peer_memory,
+            self.rollback_guard.peer_memory,
             limits.budget,
-            self.cluster_view.features,
+            view.features,
         )
-        self._host = host
-        self.limits = limits
-        self.problems = host.problems
-        self.problems.sources.append(lambda: limits.problems(settings.id))
-        self.second_cluster = SecondCluster(seams.disk, settings.data, self.cluster_view)
-        self.mesh.on_foreign_call = self.second_cluster.note_call
-        for part in (self.second_cluster, self.mesh.dates, error_boundary, seams.credentials):
-            self.problems.sources.append(part.problems)
-        self.catalog = Catalog(host, founding, raft, self.mesh.common_features)
-        self.coordinator = Coordinator(host, founding, raft, self.catalog)
-        self._system: list[SystemPartition[Any]] = [self.catalog, self.coordinator.store]
-        self.mesh.replicas.update({system.supervisor.id: system.supervisor for system in self._system})
+        catalog = Catalog(host, founding, raft, mesh.common_features)
+        self.catalog: Catalog = catalog
+        self.coordinator = Coordinator(host, founding, raft, catalog)
+        groups = self.coordinator.store
+        self._system: list[SystemPartition[Any]] = [catalog, groups]
+        registry.update({system.id: system.supervisor for system in self._system})
         throttle = CatchUpThrottle(settings.catch_up_mib_per_s * MIB)
-        self.replicas = HostedReplicas(host, self.catalog, raft, validator, self.mesh.replicas, throttle)
-        self.peer_list = PeerList(self.catalog, self.cluster_view, self.mesh, storage)
-        self.problems.sources += [self.peer_list.problems, lambda: set_aside(storage, self.catalog.state)]
-        self.problems.sources.append(lambda: unfinished_restores(self.replicas))
-        validator_name = name_of(settings.validator, validator)
-        guard = ValidatorGuard(validator_name, self.catalog, self.cluster_view, self.mesh, self.replicas)
-        self.problems.sources.append(guard.problems)
-        self.problems.sources.append(lambda: passed_by_retention(self.coordinator.store.state, self.replicas))
+        replicas = self.replicas = HostedReplicas(host, catalog, raft, validator, registry, throttle)
 
-        parts = self.catalog, self.replicas, self.cluster_view, self.mesh, clock
-        me = BrokerEntry(
-            settings.id, storage.identity.disk_id, str(settings.address), settings.priority, settings.listeners
-        )
-        self._reconciler = Reconciler(me, self._system, *parts, error_boundary)
-        epochs = Epochs(self.catalog, self.coordinator, self.cluster_view, self.mesh)
-        survivor = Survivor(
-            self.catalog, self._system, self.replicas, self.peer_list, self.cluster_view, storage, epochs
-        )
-        forced_recovery = ForcedRecovery(
-            self.catalog, self.cluster_view, self.mesh, calls, survivor.attend, raft.election_timeout_s
-        )
-        self.readiness = Readiness(self.catalog, self.mesh.replicas, self.cluster_view, clock, raft.election_timeout_s)
-        status_collector = StatusCollector(
-            founding.cluster_id, self.catalog, self.cluster_view, self.mesh, calls, host, raft.election_timeout_s
-        )
-        controller = Controller(self.catalog, self.cluster_view, random, auto_create=settings.auto_create_topics)
-        digester = Digester(settings.id, self.mesh, calls)
+        # The parts that watch the catalog, and bring this broker into line with it.
+        self.peer_list = PeerList(catalog, view, mesh, storage)
+        validator_guard = ValidatorGuard(validator_name, catalog, view, replicas)
+        disk_id = storage.identity.disk_id
+        me = BrokerEntry(settings.id, disk_id, str(settings.address), settings.priority, settings.listeners)
+        self._reconciler = Reconciler(me, self._system, catalog, replicas, view, mesh, clock, error_boundary)
+
+        # Monitoring.
+        self.readiness = Readiness(catalog, registry, view, clock, timeout_s)
+        self.metric_sources = MetricSources(catalog, groups, view, registry, host, limits)
+        status_collector = StatusCollector(founding.cluster_id, catalog, view, registry, calls, host, timeout_s)
+        self.problems = host.problems
+        self.problems.sources += [
+            lambda: limits.problems(settings.id),
+            self.second_cluster.problems,
+            dates.problems,
+            error_boundary.problems,
+            seams.credentials.problems,
+            self.peer_list.problems,
+            lambda: set_aside(storage, catalog.state),
+            lambda: unfinished_restores(replicas),
+            validator_guard.problems,
+            lambda: passed_by_retention(groups.state, replicas),
+            self.disk_care.problems,
+        ]
+
+        # Clients' requests: the gateway passes each to the dispatcher, which passes it to one of these.
+        epochs = Epochs(catalog, self.coordinator, view, mesh)
+        survivor = Survivor(catalog, self._system, replicas, self.peer_list, view, storage, epochs)
+        forced_recovery = ForcedRecovery(catalog, view, calls, survivor.attend, timeout_s)
+        controller = Controller(catalog, view, random, auto_create=settings.auto_create_topics)
+        digester = Digester(settings.id, registry, mesh, calls)
         growth = Growth(
             self.catalog,
             self.coordinator.store,
@@ -172,8 +203,32 @@ class Node:
         )
         self.gateway: Gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 
+        # Peers' frames, apart from Raft's messages, heartbeats and claims of leadership, which the mesh handles itself.
+        def on_presence(peer: int, frame: wire.Presence) -> None:
+            validator_guard.on_presence(peer, frame)
+            self._reconciler.wake_for_all()
+
+        self._frame_handlers: FrameHandlers = {
+            wire.Presence: on_presence,
+            wire.Dismissal: lambda *_: self.peer_list.fence([disk_id]),
+            wire.Advanced: self.rollback_guard.on_advanced,
+            wire.Recollection: self.rollback_guard.on_recollection,
+            wire.ToController: lambda _, frame: catalog.take_report(frame.report),
+            wire.StatusQuery: lambda peer, query: mesh.tell(peer, status_collector.own_reply(query)),
+            wire.StatusReply: calls.on_round_reply,
+            wire.DigestQuery: digester.on_query,
+            wire.DigestReply: calls.on_reply,
+            wire.CopyQuery: self.disk_care.on_copy_query,
+            wire.CopyReply: calls.on_reply,
+            wire.ShortOfSpace: self.disk_care.on_short_of_space,
+            recovery_wire.RecoveryQuery: lambda peer, query: mesh.tell(peer, survivor.attend(query)),
+            recovery_wire.RecoveryReply: calls.on_round_reply,
+            recovery_wire.LogWasCut: epochs.on_log_was_cut,
+            recovery_wire.GroupsRewound: epochs.on_groups_rewound,
+        }
+
     async def start(self) -> None:
-        await self.mesh.guard.begin_run(self._host.random)
+        await self.rollback_guard.begin_run(self._host.random)
         self._tasks.start_soon(self.disk_care.run, self._host)
         keep_running = self._host.error_boundary.keep_running
         self._tasks.start_soon(keep_running, "sharing out turns among partitions", self._host.fair_queue.run)
@@ -181,9 +236,9 @@ class Node:
         await self._host.storage.create_replicas([new for system in self._system for new in system.missing_replicas()])
         self._reconciler.describe_broker()
         for system in self._system:
-            self._tasks.start_soon(system.run, self.mesh.replicas)
-        for run in (self.mesh.run, self.replicas.run):
-            self._tasks.start_soon(run)
+            self._tasks.start_soon(system.run, self.registry)
+        self._tasks.start_soon(self.mesh.run, self._frame_handlers)
+        self._tasks.start_soon(self.replicas.run)
         self._tasks.start_soon(keep_running, "watching clients' connections", self.gateway.run)
         self._tasks.start_soon(self._reconciler.run, self._raft)
 
@@ -192,20 +247,20 @@ class Node:
         self.replicas.freeze()
         with self._clock.move_on_after(_LEADERSHIP_TRANSFER_TIMEOUTS * self._raft.election_timeout_s):
             await self._hand_over()
-        supervisors = list(self.mesh.replicas.values())
+        supervisors = list(self.registry.values())
         for supervisor in supervisors:
             supervisor.stop()
         with self._clock.move_on_after(self._raft.stall_s):
             for supervisor in supervisors:
                 await supervisor.wait_stopped()
-            await self.mesh.guard.save_sightings()
+            await self.rollback_guard.save_sightings()
 
     async def _hand_over(self) -> None:
         clock, beat_s = self._clock, self._raft.heartbeat_interval_s
         led: dict[Replica[Any], None] = {}
         give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
         while clock.now() < give_up_at_s:
-            for partition in self.mesh.running():
+            for partition in self.registry.running():
                 partition.begin_shutdown()
                 if partition.leading and len(partition.configuration.voters) > 1:
                     led[partition] = None

@@ -133,7 +133,7 @@ async def test_one_broker_that_is_short_stops_filling_its_disk_and_catches_up_la
 async def test_bug_in_one_replica_restarts_that_replica_alone(cluster, method):
     async with cluster.client() as log:
         values = await fill(cluster, log, 2)
-        partition, before = cluster.partition_id("t"), cluster[1].node.mesh.running()
+        partition, before = cluster.partition_id("t"), cluster[1].node.registry.running()
         broken = cluster.replicas(partition)[1]
         with patch.object(Supervisor, "_report_bug", REPORT_BUG), patch.object(broken, method, side_effect=KeyError):
             async with trio.open_nursery() as tasks:

@@ -14,7 +14,7 @@ from .damage import QUICK, fill, flip_record, read
 
 
 def values(cluster, broker, metric):
-    return {labels: value for each, labels, value in samples_of(cluster[broker].node) if each is metric}
+    return {labels: value for each, labels, value in samples_of(cluster[broker].node.metric_sources) if each is metric}
 
 
 @simulated()

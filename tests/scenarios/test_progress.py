@@ -213,6 +213,6 @@ async def test_group_that_retention_has_passed_is_a_problem_with_the_number_of_r
         assert group.missed == group.partitions[0].missed == missed > 1
         assert (problem.kind, problem.severity) == ("group_missed_records", "warning")
         assert problem.message.startswith(f"group g has missed {missed} records of t/0")
-        assert (Metric.GROUP_MISSED_RECORDS, ("g", "t", "0"), missed) in samples_of(cluster[1].node)
+        assert (Metric.GROUP_MISSED_RECORDS, ("g", "t", "0"), missed) in samples_of(cluster[1].node.metric_sources)
         await log.reset_group("g", "t", to="earliest")
         assert ((await log.describe_group("g")).missed, (await log.status()).problems) == (0, [])

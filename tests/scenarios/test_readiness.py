@@ -47,7 +47,7 @@ async def test_restarted_broker_is_ready_only_with_all_that_it_missed_on_its_dis
 
 
 def led_by(cluster, broker):
-    return [replica for replica in cluster[broker].node.mesh.running() if replica.raft.leading]
+    return [replica for replica in cluster[broker].node.registry.running() if replica.raft.leading]
 
 
 @simulated()

@@ -23,14 +23,14 @@ REPORT = request_errors.report  # the simulator puts one in its place that fails
 @contextmanager
 def failing(cluster, target, side_effect=ZeroDivisionError):
     """Every replica must run on through it, without starting again."""
-    replicas = [machine.node.mesh.running() for machine in cluster.machines]
+    replicas = [machine.node.registry.running() for machine in cluster.machines]
     with (
         patch(f"quorumlog.{target}", side_effect=side_effect),
         patch.object(request_errors, "report", REPORT),
         patch.object(cluster.referee, "check_job_error"),  # it too fails the run on any unexpected error
     ):
         yield
-    assert [machine.node.mesh.running() for machine in cluster.machines] == replicas
+    assert [machine.node.registry.running() for machine in cluster.machines] == replicas
 
 
 @pytest.mark.parametrize("size_bytes", [10, 100_000])  # on the event loop, and on a thread

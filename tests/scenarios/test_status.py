@@ -32,7 +32,7 @@ async def test_each_loss_is_named_with_its_cure(cluster):
         assert "cluster remove 3" in status.problems[0].cure
 
         cluster[2].kill()
-        await cluster.until(lambda: not any(it.raft.leading for it in cluster[1].node.mesh.running()))
+        await cluster.until(lambda: not any(it.raft.leading for it in cluster[1].node.registry.running()))
         status = await log.status()
         assert kinds(status) == ["no_controller", "no_coordinator", "leaderless", "broker_down", "broker_down"]
         assert status.controller is None

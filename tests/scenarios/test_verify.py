@@ -38,7 +38,7 @@ async def test_replicas_agree_under_load_after_kills_and_trims(cluster):
             cluster[broker].kill()
             await trio.sleep(2 * cluster.timeout_s)
             await cluster.start()
-            await cluster.until(lambda: len(cluster[broker].node.mesh.running()) == 3)  # noqa: B023
+            await cluster.until(lambda: len(cluster[broker].node.registry.running()) == 3)  # noqa: B023
             await cluster.until(lambda: all(len(it.node.cluster_view.alive()) == 3 for it in cluster.machines))
             findings = await verify(cluster)
             assert (findings.differences, findings.uncompared, findings.partitions) == ([], [], 3)

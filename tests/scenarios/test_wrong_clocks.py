@@ -157,7 +157,7 @@ async def test_date_that_keeps_jumping_makes_no_resend_be_written_twice(cluster)
 @simulated()
 async def test_status_names_the_broker_whose_clock_is_far_off(cluster):
     def offsets_s():
-        samples = [it for machine in cluster.machines for it in samples_of(machine.node)]
+        samples = [it for machine in cluster.machines for it in samples_of(machine.node.metric_sources)]
         return [round(value) for metric, _, value in samples if metric is Metric.CLOCK_OFFSET_SECONDS]
 
     async with cluster.client() as log:

@@ -147,7 +147,7 @@ class SimulatedCluster:
 
     def replicas(self, partition):
         """{broker: Partition} of those that are running."""
-        supervisors = {m.id: m.node.mesh.replicas.get(partition) for m in self.machines if m.node}
+        supervisors = {m.id: m.node.registry.get(partition) for m in self.machines if m.node}
         return {broker: each.running for broker, each in supervisors.items() if each and each.running}
 
     def leader(self, partition):

@@ -74,8 +74,8 @@ BUGS = {
         "[self.member_lost(it) for it in self.log.configuration.voters if it.broker == broker]",
     ),
     "copy-passes-for-the-original": Bug(RollbackGuard.on_recollection, "frame.sightings", "()"),
-    "acknowledgements-not-remembered": Bug(Mesh.received, "self.guard.note_accepted(peer, frame)", "pass"),
-    "replicas-start-before-peers-are-heard": Bug(Mesh._admit_replicas, "await self.guard.hear(self._links)", "pass"),
+    "acknowledgements-not-remembered": Bug(Mesh.received, "self._guard.note_accepted(peer, frame)", "pass"),
+    "replicas-start-before-peers-are-heard": Bug(Mesh._admit_replicas, "await self._guard.hear(self._links)", "pass"),
     "verdict-shared-by-a-batch": Bug(Sifting._sift, "self.kept.append(False)", "self.kept = [False] * count"),
     "producer-goes-on-behind-a-rejection": Bug(RecordSequencer._note_sifted, " + STOP_COUNT", ""),
     "dropped-member-commits": Bug(

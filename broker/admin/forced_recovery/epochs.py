@@ -33,8 +33,6 @@ class Epochs:
         self._cluster_view = cluster_view
         self._mesh = mesh
         self._rewound: dict[PartitionId, int] = {}  # the epoch of the groups, as the coordinator last gave it
-        mesh.handlers[LogWasCut] = self._rewind
-        mesh.handlers[GroupsRewound] = lambda _, frame: self._rewound.update({frame.partition: frame.epoch})
 
     def advance(self, replica: RecordReplica) -> Failure | None:
         """Take the next step if this replica leads. Gives the answer for clients, or None once no step is left."""
@@ -60,7 +58,10 @@ class Epochs:
             self._tell_coordinator(LogWasCut(replica.id, cuts))
         return self._rewound.get(replica.id) == current_epoch(cuts)
 
-    def _rewind(self, peer: int, frame: LogWasCut) -> None:
+    def on_groups_rewound(self, _: int, frame: GroupsRewound) -> None:
+        self._rewound[frame.partition] = frame.epoch
+
+    def on_log_was_cut(self, peer: int, frame: LogWasCut) -> None:
         self._coordinator.rewind(frame.partition, frame.cuts)
         epoch = self._coordinator.store.state.epochs.get(frame.partition, 0)
         self._mesh.tell(peer, GroupsRewound(frame.partition, epoch))

@@ -18,7 +18,6 @@ from quorumlog.broker.catalog.model import PlacementReset, WriteOff
 from quorumlog.broker.catalog.moves import member_for
 from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.cluster_view import ClusterView
-from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.recovery_wire import (
     RecoveryAction,
     RecoveryOrder,
@@ -44,7 +43,6 @@ class ForcedRecovery:
         self,
         catalog: Catalog,
         cluster_view: ClusterView,
-        mesh: Mesh,
         calls: PeerCalls,
         attend: Callable[[RecoveryQuery], RecoveryReply],
         max_wait_s: float,
@@ -54,7 +52,6 @@ class ForcedRecovery:
         self._calls = calls
         self._attend = attend
         self._max_wait_s = max_wait_s
-        mesh.handlers[RecoveryQuery] = lambda peer, recovery_query: mesh.tell(peer, attend(recovery_query))
 
     def handle(self, request: ForceRecover, respond: Respond) -> None:
         def answered(stock: _Stock, complete: bool) -> None:

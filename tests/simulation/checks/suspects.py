@@ -60,7 +60,7 @@ class Suspects:
     def _knows(self, peer, replica, is_copy):
         key, state = (replica.id, replica.me), replica.raft.context
         acknowledged = self._acknowledged[key].get(peer.process, (0, 0))
-        if acknowledged > (state.term, state.log.last_index) and replica.id in peer.node.mesh.replicas:
+        if acknowledged > (state.term, state.log.last_index) and replica.id in peer.node.registry:
             return True
         saved = peer.metastore._identity.sightings
         seen_later = any(map(replica.host.storage.progress.contradicts, saved))

@@ -41,7 +41,7 @@ async def cut_power_and_tail(world):
 
     def targets():
         machines = [machine for machine in cluster.members if machine.node and may_lose(cluster, machine)]
-        replicas = [(machine, it) for machine in machines for it in machine.node.mesh.running()]
+        replicas = [(machine, it) for machine in machines for it in machine.node.registry.running()]
         return [(m, it) for m, it in replicas if _unmarked_entries(m, it) > 0 and (leaders_too or not it.raft.leading)]
 
     if world.clients:
