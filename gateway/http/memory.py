@@ -63,8 +63,8 @@ class _Stage(Enum):
     USED = auto()
 
 
-class PoolTurns:
-    """One reader's Turns: each fetch waits for room in the pool, and keeps it until its records have been taken."""
+class PoolPermit:
+    """One reader's `FetchPermit`. A fetch waits for room in the pool, and keeps it until its records are taken."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

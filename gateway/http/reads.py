@@ -27,7 +27,7 @@ from quorumlog.protocol.requests import Locate
 
 from .errors import ErrorCode, HttpRefusal, json_response
 from .events import EventStream, wants_events
-from .memory import PoolTurns
+from .memory import PoolPermit
 from .operation import HttpService, InTopic, Operation, Positive, Whole, bad_request
 from .places import PlaceText, parse_place
 
@@ -93,7 +93,7 @@ async def _read(service: HttpService, query: Reading, named_partition: int | Non
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
         selection = select(query.topic, partition, start, key, limit=limit, follow=follow)
-        return open_reader(service.client, replace(selection, create=False), PoolTurns(service.memory.answers))
+        return open_reader(service.client, replace(selection, create=False), PoolPermit(service.memory.answers))
 
     if streams:
         # These places move, so a client that reconnects before its first record would miss some.

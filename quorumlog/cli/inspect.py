@@ -90,15 +90,15 @@ def _print_records(directory: "DataDirectory", chosen: "list[FoundReplica]", as_
         if found.partition.topic_id == CATALOG.topic_id:
             raise QuorumlogError(f"{topic} is the brokers' own, and has no records: name a topic")
         copy, _ = directory.replay(found, machine := RecordMachine(topic, number, None))
-        unsure_from = None
+        unsure_at, commit_index = None, copy.watermark.commit_index if copy.watermark else 0
         for entry in copy.entries():
             if isinstance(entry, ApplicationEntry):
                 for batch in batches_of([entry], machine.state.start.position):
                     emit(record_lines(list(read_batch(batch, topic, number)), as_json=as_json))
-                    if unsure_from is None and not (copy.mark and entry.index <= copy.mark.commit_index):
-                        unsure_from = entry.lowest_position
-        if unsure_from is not None:
-            tell(f"warning: from position {unsure_from} on, this copy does not know if {topic}/{number} has committed")
+                    if unsure_at is None and entry.index > commit_index:
+                        unsure_at = entry.lowest_position
+        if unsure_at is not None:
+            tell(f"warning: from position {unsure_at} on, this copy does not know if {topic}/{number} has committed")
         damage += copy.damage
     return damage
 

@@ -209,7 +209,7 @@ async def test_outage_past_the_deadline_fails_the_producer_and_leaves_no_hole(cl
 
 
 @virtual
-async def test_doubt_about_any_batch_outranks_another_being_unwritten(cluster, log):
+async def test_unknown_outcome_of_any_batch_outranks_another_being_unwritten(cluster, log):
     cluster.create("wide", 2)
     cluster.scripts[Append] = lambda asked: asked.request.partition.number or asked.fail(Code.UNAVAILABLE)
     with pytest.raises(OutcomeUnknown):

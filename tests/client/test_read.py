@@ -234,7 +234,7 @@ async def test_idle_reader_of_many_partitions_holds_bounded_memory(cluster, log)
 
 
 @virtual
-async def test_closing_or_dropping_a_reader_ends_its_standing_fetches(cluster, log):
+async def test_closing_or_dropping_a_reader_ends_its_long_polls(cluster, log):
     cluster.create("wide", 3)
     await log.append("wide", b"a")
     async for _ in log.read("wide", follow=True):

@@ -93,7 +93,7 @@ def test_records_are_printed_as_read_prints_them(inspect):
     assert "has no replica of orders/2" in inspect("--topic", "orders", "--partition", "2", status=1).err
 
 
-def test_rot_is_named_and_the_other_records_are_still_printed(inspect, segments):
+def test_corruption_is_named_and_the_other_records_are_still_printed(inspect, segments):
     segments[1].write_bytes(segments[1].read_bytes().replace(VALUES[2][:20], VALUES[2][:19] + b"!"))
     printed = inspect(status=1)
     assert str(segments[1]) in printed.err and printed.out.count("damaged") == 1

@@ -28,13 +28,13 @@ class SegmentReport(Struct, frozen=True):
 
 
 class ReplicaFiles:
-    """Without a `slot` there is no mark, so nothing says how much of the log has committed or must be there."""
+    """Without a `slot` there is no watermark, so nothing says how much of the log has committed or must be there."""
 
     def __init__(self, directory: ReplicaDirectory, slot: WatermarkSlot | None) -> None:
         self.segments: list[SegmentReport] = []
         self.damage: dict[str, None] = {}
         self.torn = False  # it ends in a write that was never acknowledged, which the broker will trim
-        self.mark = slot.watermark if slot else None
+        self.watermark = slot.watermark if slot else None
         self._directory = directory
         self._slot = slot
 
@@ -46,7 +46,7 @@ class ReplicaFiles:
                 applier.restore(directory.read_snapshot(index).snapshot)
                 applied = index
         for entry in self.entries():
-            if entry.index == applied + 1 and (self.mark is None or entry.index <= self.mark.commit_index):
+            if entry.index == applied + 1 and (self.watermark is None or entry.index <= self.watermark.commit_index):
                 with self._noting():
                     applier.apply(entry)
                     applied += 1
@@ -54,13 +54,15 @@ class ReplicaFiles:
             with self._noting():
                 journal, recovered = Recovery(directory, Sidecars(DryDisk()), self._slot).run(_ignore, _ignore)
                 journal.close()
-                self.damage |= dict.fromkeys(rot.args[0] for rot in recovered.damage)
+                self.damage |= dict.fromkeys(corruption.args[0] for corruption in recovered.damage)
 
     def entries(self) -> Iterator[Entry]:
         """After damage it goes on with the next segment."""
-        mark, self.segments = self.mark, []
-        indexes = [index for index in self._directory.indexes(SEGMENT_SUFFIX) if not mark or index > mark.start_index]
-        expected = mark.start_index + 1 if mark else None
+        watermark, self.segments = self.watermark, []
+        indexes = [
+            index for index in self._directory.indexes(SEGMENT_SUFFIX) if not watermark or index > watermark.start_index
+        ]
+        expected = watermark.start_index + 1 if watermark else None
         for first_index in indexes:
             if expected not in (None, first_index):
                 self.damage[f"{self._directory.path} lacks the entries {expected}-{first_index - 1}"] = None
@@ -71,7 +73,7 @@ class ReplicaFiles:
                     yield from segment.scan()
                     expected = segment.end.index
                 except BadBytes:
-                    if not (mark and first_index == indexes[-1] and segment.end.index > mark.last_index):
+                    if not (watermark and first_index == indexes[-1] and segment.end.index > watermark.last_index):
                         raise
                     self.torn = True
             end = segment.end

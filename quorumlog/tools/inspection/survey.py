@@ -77,9 +77,9 @@ class DataDirectory:
         self._disk = DryDisk()
         self._files = held.enter_context(closing(FileCache(self._disk)))
         self._identity, rows = self._read_metastore()
-        self._marks: Watermarks | None = None
+        self._watermarks: Watermarks | None = None
         try:
-            self._marks = held.enter_context(closing(Watermarks.open(self._disk, root / MARKS, rows)))
+            self._watermarks = held.enter_context(closing(Watermarks.open(self._disk, root / MARKS, rows)))
         except StorageError as error:
             self.damage.append(error.args[0])
         self.found = self._find(rows)
@@ -101,7 +101,7 @@ class DataDirectory:
     def replay(self, found: FoundReplica, machine: StateMachine) -> tuple[ReplicaFiles, Applier[Any]]:
         slot, damage = None, []
         try:
-            slot = self._marks.slot(found.row) if self._marks and found.row else None
+            slot = self._watermarks.slot(found.row) if self._watermarks and found.row else None
         except StorageError as error:
             damage.append(error.args[0])
         copy = ReplicaFiles(ReplicaDirectory(self._disk, self._files, self._root / REPLICAS / found.name), slot)
@@ -123,7 +123,7 @@ class DataDirectory:
             term=row.term if row else None,
             voted_for=row.vote.broker if row and row.vote else None,
             voters=[voter.broker for voter in applier.configuration.voters],
-            commit_index=copy.mark.commit_index if copy.mark else None,
+            commit_index=copy.watermark.commit_index if copy.watermark else None,
             start=None if partition in system else records.state.start.position,
             end=None if partition in system else records.state.end_position,
             segments=copy.segments,

@@ -48,7 +48,7 @@ def test_damaged_file_that_retention_has_cut_into_is_fetched_from_the_new_start(
     assert "is whole" in do("backup", "--check")
 
 
-def test_damage_that_cannot_be_mended_fails_the_run_but_keeps_no_new_record_out(log, do, refused, directory):
+def test_damage_that_cannot_be_repaired_fails_the_run_but_keeps_no_new_record_out(log, do, refused, directory):
     fill(log, "gone")
     do("backup")
     [path] = files(directory / "records")
