@@ -26,7 +26,7 @@ _NAME = re.compile(r"([0-9]{20})(\.[a-z]+)")
 
 class StoredSnapshot(Struct, frozen=True, array_like=True):
     snapshot: Snapshot
-    replaces_log: bool  # the log starts again here, and whatever is older is left over
+    replaces_log: bool  # the log starts afresh here, and recovery deletes any older file
 
 
 _STORED_SNAPSHOT = msgspec.msgpack.Decoder(StoredSnapshot)
@@ -47,7 +47,7 @@ class ReplicaDirectory:
         return [index for index, found in self._listing() if found == suffix]
 
     def open(self, path: PurePath, *, create: bool = False) -> closing[File]:
-        """Past the cache of open files, which may hold one that has since been deleted or replaced."""
+        """Bypasses the cache of open files, which may hold a file that has since been deleted or replaced."""
         try:
             return closing(self._disk.open(path, create=create))
         except FileNotFoundError:
@@ -57,20 +57,23 @@ class ReplicaDirectory:
         self._disk.sync_directory(self.path)
 
     def evict(self, first_index: int) -> None:
-        """Before a check of a segment, its sidecar and the snapshot before it: a cached page would hide rot."""
+        """Drop a segment, its sidecar and its snapshot from the page cache, which would hide corruption from a check."""
         self._disk.evict(self.path_of(first_index - 1, SNAPSHOT_SUFFIX))
         self._disk.evict(self.path_of(first_index, SEGMENT_SUFFIX))
         self._disk.evict(self.path_of(first_index, sidecars.SUFFIX))
 
     def create(self, start: Snapshot) -> None:
-        """The caller syncs the parent. Nothing here counts until the replica's row commits, so order is no matter."""
+        """Write an empty log. The caller syncs the parent directory.
+
+        The order does not matter: after a crash, a directory whose row was not yet committed is deleted.
+        """
         self._disk.make_directory(self.path)
         self._empty()
         self._write_snapshot(self.path_of(start.index, SNAPSHOT_SUFFIX), StoredSnapshot(start, replaces_log=True))
         self.create_segment(start.index + 1, position=0)
 
     def has_entries(self) -> bool:
-        """If not, it is what an unfinished `create` leaves, and may be made again."""
+        """If it has none, it is what an unfinished `create` leaves, and may be created again."""
         for index in self.indexes(SEGMENT_SUFFIX):
             with closing(self._disk.open(self.path_of(index, SEGMENT_SUFFIX))) as file:
                 if file.size() > FILE_HEADER_BYTES:
@@ -91,6 +94,7 @@ class ReplicaDirectory:
         return Segment(CachedFile(self._files, self.path_of(first_index, SEGMENT_SUFFIX)), first_index, position)
 
     def create_segment(self, first_index: int, position: int) -> Segment:
+        """Syncs the directory too, or a power cut could lose the file's name, and acknowledged entries with it."""
         segment = self.segment(first_index, position)
         with closing(self._disk.open(segment.file.path, create=True)) as file:
             file.write(0, SEGMENT.header)
@@ -99,11 +103,13 @@ class ReplicaDirectory:
         return segment
 
     def remove_segment(self, segment: Segment) -> None:
+        """Syncs each removal. If a crash undid an earlier one and kept a later one, the log would have a hole."""
         segment.file.close()
         self._disk.remove(segment.file.path)
         self.sync()
 
     def save_snapshot(self, stored: StoredSnapshot) -> None:
+        """Writes under a temporary name and then renames, so that a crash never leaves half a snapshot."""
         index = stored.snapshot.index
         unfinished = self.path_of(index, _UNFINISHED_SUFFIX)
         self._write_snapshot(unfinished, stored)
@@ -111,7 +117,11 @@ class ReplicaDirectory:
         self.sync()
 
     def prepare_cut(self, snapshot: Snapshot, runs: Iterable[list[Entry]]) -> Segment:
-        """Write a later start for the log, under names that count for nothing until the mark has moved there."""
+        """First half of a cut: write the snapshot, and a copy of the entries that stay, under temporary names.
+
+        The caller then moves the watermark's start. Recovery deletes these files after a crash before that, and calls
+        `finish_cut` after a later one.
+        """
         index = snapshot.index
         self._write_snapshot(self.path_of(index, _UNFINISHED_SUFFIX), StoredSnapshot(snapshot, replaces_log=False))
         segment = Segment(CachedFile(self._files, self.path_of(index + 1, _UNFINISHED_SUFFIX)), index + 1, position=0)
@@ -125,7 +135,7 @@ class ReplicaDirectory:
         return segment
 
     def finish_cut(self, start_index: int) -> None:
-        """Give their names to any files that were prepared for the log's start."""
+        """Second half of a cut: give the prepared files, if there are any, their real names. It can be repeated."""
         listing = self._listing()
         for index, suffix in ((start_index + 1, SEGMENT_SUFFIX), (start_index, SNAPSHOT_SUFFIX)):
             if (index, _UNFINISHED_SUFFIX) in listing and (index, suffix) not in listing:
@@ -143,7 +153,11 @@ class ReplicaDirectory:
         return max(self.indexes(_TRUNCATIONS_SUFFIX), default=0)
 
     def count_truncation(self) -> int:
-        """Gives the new count, once that is durable."""
+        """Durably add one to the count of truncations, and return it.
+
+        The watermark repeats the count afterwards. So a directory with a lower count than its watermark is an older
+        copy that somebody has put back, and may hold entries that a leader has since replaced.
+        """
         count = self.truncations() + 1
         if count == 1:
             self._disk.open(self.path_of(count, _TRUNCATIONS_SUFFIX), create=True).close()

@@ -1,4 +1,4 @@
-"""The disk seam: the few file operations that storage needs, and a way to run them off the event loop."""
+"""The interface to the disk, which the simulator replaces: a few file operations, and jobs to run them in."""
 
 from collections.abc import Callable
 from pathlib import PurePath
@@ -28,12 +28,14 @@ class File(Protocol):
 
 
 class Held(Protocol):
-    """Space on a disk that nobody else can use. It has no name, and ends with the process."""
+    """Disk space that is held in a file with no name, until it is closed or the process ends."""
 
     def close(self) -> None: ...
 
 
 class Jobs(Protocol):
+    """Something that runs blocking work away from the event loop."""
+
     def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
         """Run `job` off the event loop, then `done` on it. Jobs may overlap, and one that hangs delays no other."""
 

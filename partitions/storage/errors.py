@@ -15,14 +15,14 @@ class Damaged(StorageError):
 
 
 class LostState(Damaged):
-    """A replica has lost what it promised to keep, so it may never again vote or acknowledge as that member."""
+    """A replica has lost a vote or entries that others rely on. It may never vote or acknowledge as that member again."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}: check the disk; this copy cannot be repaired, and must be made anew from the others"
 
 
 class Unreadable(StorageError):
-    """A read has met damage that could not be mended. It is `final` if every replica has said that it has no copy."""
+    """A read has met damage that could not be repaired. It is `final` if every replica has said that it has no copy."""
 
     def __init__(self, message: str, *, final: bool = False) -> None:
         super().__init__(message)

@@ -13,7 +13,7 @@ MAX_OPEN_FILES = 256
 
 
 class CachedFile:
-    """One life of a path. A file that is made again under the same name gets a new one, and shares nothing."""
+    """A handle on a file that the cache opens on demand. A new file under the same path gets a new handle."""
 
     def __init__(self, cache: "FileCache", path: PurePath) -> None:
         self.path = path
@@ -27,12 +27,12 @@ class CachedFile:
 
     def reopen(self) -> None:
         """The path may name another file by now, so open it afresh once nobody is using this one."""
-        self._cache.let_go(self)
+        self._cache.invalidate(self)
 
     def close(self) -> None:
-        """Whoever is using it may finish, and nobody can start."""
+        """Current users may finish, and new ones get EBADF."""
         self.closed = True
-        self._cache.let_go(self)
+        self._cache.invalidate(self)
 
 
 class FileCache:
@@ -62,7 +62,7 @@ class FileCache:
         finally:
             self._release(cached)
 
-    def let_go(self, cached: CachedFile) -> None:
+    def invalidate(self, cached: CachedFile) -> None:
         with self._lock:
             cached.stale = cached.users > 0
             file = self._idle.pop(cached, None)

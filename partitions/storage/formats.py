@@ -14,7 +14,7 @@ FILE_HEADER_BYTES = _FIELDS.size + _CHECKSUM.size
 
 
 class BadBytes(Damaged):
-    """Bytes are missing or fail their checksum. Past the mark that is a torn write, and anywhere else it is rot."""
+    """Bytes are missing or fail their checksum: a torn write if they are past the watermark, and otherwise corruption."""
 
 
 def with_checksum(data: bytes) -> bytes:
@@ -22,6 +22,8 @@ def with_checksum(data: bytes) -> bytes:
 
 
 class FileFormat(Struct, frozen=True):
+    """One kind of file, and the newest version of it that this code reads."""
+
     magic: bytes
     version: int
 

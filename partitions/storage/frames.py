@@ -35,9 +35,9 @@ class Corruption(BadBytes):
 
 
 class BadSector(Corruption):
-    """The drive cannot read the place, and will replace the sector when it is written.
+    """The drive cannot read the place (EIO). Writing there makes it replace the sector.
 
-    The fault may also pass. So a copy may be written there, but nothing is trimmed or given up because of it.
+    The error may also be temporary. So a repair may overwrite the place, but nothing is trimmed or declared lost.
     """
 
 
@@ -57,7 +57,7 @@ def check_header(file_format: FileFormat, file: Readable, path: PurePath) -> Non
 
 
 def is_remnant(old: bytes, frame: bytes) -> bool:
-    """Whether `old` is this very frame after damage: its header, with the body's checksum, or its body is left."""
+    """Whether the damaged bytes `old` were this frame: their header (with the body's checksum) or body is equal."""
     return old[: _HEADER.size] == frame[: _HEADER.size] or old[_HEADER.size :] == frame[_HEADER.size :]
 
 
@@ -170,6 +170,8 @@ class FileFrameReader:
 
 
 class InMemory:
+    """Lets a FileFrameReader read bytes that are not in a file."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
 
@@ -178,5 +180,5 @@ class InMemory:
 
 
 def decode_frame(frame: bytes, path: PurePath, index: int, decoder: msgspec.msgpack.Decoder[T]) -> T:
-    """Of a frame that has come from elsewhere. `path` is for messages."""
+    """Check and decode a frame that another replica has sent. `path` only appears in error messages."""
     return FileFrameReader(InMemory(frame), path, 0, len(frame), len(frame)).take(index, decoder)

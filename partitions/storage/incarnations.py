@@ -18,6 +18,6 @@ def incarnation_of(disk_id: str, version: int = 0) -> int:
 
 
 def version_on(disk_id: str, incarnation: int) -> int | None:
-    """None if it is of another directory."""
+    """The version within the incarnation, or None if the incarnation belongs to another data directory."""
     version = incarnation - incarnation_of(disk_id)
     return version if 0 <= version < 1 << _VERSION_BITS else None

@@ -1,9 +1,12 @@
-"""One replica's stored log. It carries out changes in an order that a crash at any point cannot corrupt."""
+"""One replica's Raft log on disk: segments of entries, the snapshots between them, and a watermark.
+
+Each change orders its writes so that `recovery.py` finds either the old log or the new one after a crash. Throughout,
+the watermark may claim less than the files hold and never more, since recovery takes a shortfall for lost data.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import PurePath
 from typing import TypeVar
 
 from msgspec import Struct
@@ -24,6 +27,8 @@ _RUN_BYTES = 4 * 1024 * 1024
 
 
 class Recovered(Struct, frozen=True):
+    """What recovery found, from which the replica builds its Raft log."""
+
     start_index: int
     start_term: int
     terms: list[TermStart]  # of every entry after `start_index`
@@ -33,7 +38,7 @@ class Recovered(Struct, frozen=True):
 
 
 class SegmentSummary(Struct, frozen=True, gc=False):
-    """The times are None if the segment has no ApplicationEntry."""
+    """What retention needs to know of a segment. The times are None if it has no ApplicationEntry."""
 
     first_index: int
     size_bytes: int
@@ -43,7 +48,10 @@ class SegmentSummary(Struct, frozen=True, gc=False):
 
 
 class Journal:
-    """Methods block. One `write` runs at a time, while any number of threads read committed entries."""
+    """Methods block. One `write` runs at a time, while any number of threads read committed entries.
+
+    Others may keep files in `path`, the replica's directory, if they can rebuild them.
+    """
 
     def __init__(
         self,
@@ -53,12 +61,13 @@ class Journal:
         segments: Sequence[Segment],
         snapshot_indexes: Sequence[int],
     ) -> None:
-        self._directory = directory
+        self.directory = directory
+        self.path = directory.path
         self._sidecars = sidecars
-        self._slot = slot
+        self.slot = slot
         self._commit_index = slot.watermark.commit_index
-        # Readers take these without a lock, so they are replaced and never changed.
-        self._snapshot_indexes = tuple(snapshot_indexes)
+        # Reader threads use these tuples without a lock, so the writer replaces them whole.
+        self.snapshot_indexes = tuple(snapshot_indexes)
         self._segments: tuple[Segment, ...] = ()
         self._summaries: tuple[SegmentSummary, ...] = ()
         self._set_segments(*segments)
@@ -69,26 +78,9 @@ class Journal:
         self._save_sidecars()
 
     @property
-    def path(self) -> PurePath:
-        """Of the replica's directory, where others may keep files that they can make again."""
-        return self._directory.path
-
-    @property
     def segments(self) -> tuple[SegmentSummary, ...]:
         """Oldest first. It does not block."""
         return self._summaries
-
-    @property
-    def directory(self) -> ReplicaDirectory:
-        return self._directory
-
-    @property
-    def slot(self) -> WatermarkSlot:
-        return self._slot
-
-    @property
-    def snapshot_indexes(self) -> tuple[int, ...]:
-        return self._snapshot_indexes
 
     def segment(self, first_index: int) -> Segment | None:
         """None if it has been dropped. It does not block."""
@@ -96,6 +88,7 @@ class Journal:
         return segment if segment and segment.first_index == first_index else None
 
     def gap(self, segment: Segment, index: int) -> Gap:
+        """The records that the damaged entry at `index` makes unreadable."""
         dropped = Gap(0, 0, segment.end.index, segment.end.offset)
         return self._read(segment, partial(segment.gap, index=index)) or dropped
 
@@ -103,25 +96,28 @@ class Journal:
         return self._sidecars.is_intact(segment)
 
     def rebuild_sidecar(self, segment: Segment) -> None:
-        """Never at the same time as a `write`."""
+        """Must not run at the same time as a `write`."""
         if not segment.file.closed:
-            self._sidecars.make_again(segment)
+            self._sidecars.rebuild(segment)
 
     def plan_cut(self, snapshot: Snapshot | None) -> None:
         """Let the log be compacted to this snapshot from the middle of a sealed segment. It does not block."""
         self._cut = snapshot
 
     def can_start_at(self, first_index: int) -> bool:
-        """It does not block."""
+        """Whether the log can be compacted so that this is its first entry. It does not block."""
         return bool(self.segment(first_index) or (self._cut and self._cut.index + 1 == first_index))
 
     def write(self, changes: Sequence[LogChange], commit_index: int) -> None:
-        """Make the changes durable. `commit_index` is of the log as they leave it.
+        """Make the changes durable. `commit_index` is that of the log once they are all made.
+
+        The watermark is written last, so that it never covers an entry that a power cut could still tear. It is not
+        synced here, which would double the cost of an append: `Storage.run` syncs all watermarks together.
 
         After an exception nobody knows what reached the disk, so the journal must be closed and opened again.
         """
         if self._closed or not self._writable:
-            raise StorageError(f"the journal in {self._directory.path} has failed or is closed: open it again")
+            raise StorageError(f"the journal in {self.path} has failed or is closed: open it again")
         self._writable = False
         entries: list[Entry] = []
         for change in changes:
@@ -143,9 +139,9 @@ class Journal:
         if self._sidecars_due:
             self._save_sidecars()
         self._commit_index = max(self._commit_index, min(commit_index, self._last_index))
-        mark = Watermark(self._start_index, self._last_index, self._commit_index, self._segments[-1].last_term)
-        if mark != self._slot.watermark:
-            self._slot.write(mark)
+        watermark = Watermark(self._start_index, self._last_index, self._commit_index, self._segments[-1].last_term)
+        if watermark != self.slot.watermark:
+            self.slot.write(watermark)
         self._writable = True
 
     def read_entries(self, first_index: int, last_index: int, max_bytes: int) -> list[Entry]:
@@ -157,7 +153,7 @@ class Journal:
         return entries or []
 
     def runs(self, index: int, end_index: int) -> Iterator[list[Entry]]:
-        """All these entries, some at a time."""
+        """The entries from `index` up to but excluding `end_index`, a few MiB at a time."""
         while index < end_index:
             if not (entries := self.read_entries(index, end_index - 1, _RUN_BYTES)):
                 raise StorageError(f"entry {index} in {self.path} has been dropped, or the journal is closed")
@@ -182,21 +178,21 @@ class Journal:
                 search = partial(segment.find_time, time_ms=time_ms, last_index=last_index, first_index=first_index)
                 if entry := self._read(segment, search):
                     return entry
-                if segment not in self._segments and segment.file.closed:  # it has been cut, and the rest is in another
+                if segment not in self._segments and segment.file.closed:  # it was cut during the search
                     return self.find_time(time_ms, first_index, last_index)
         return None
 
     def read_snapshot(self, index: int) -> Snapshot | None:
         try:
-            return self._directory.read_snapshot(index).snapshot if index in self._snapshot_indexes else None
+            return self.directory.read_snapshot(index).snapshot if index in self.snapshot_indexes else None
         except Corruption:
-            if index in self._snapshot_indexes:
+            if index in self.snapshot_indexes:
                 raise
             return None
 
     def close(self) -> None:
         self._closed = True
-        self._snapshot_indexes = ()
+        self.snapshot_indexes = ()
         for segment in self._segments:
             segment.file.close()
 
@@ -230,6 +226,7 @@ class Journal:
             raise
 
     def _append(self, entries: list[Entry]) -> None:
+        """The leader flags the entries that open a segment, so every replica ends up with the same files."""
         run: list[Entry] = []
         for expected_index, entry in enumerate(entries, self._last_index + 1):
             if entry.index != expected_index:
@@ -238,7 +235,7 @@ class Journal:
                 self._append_run(run)
                 run = []
                 if not (last := self._segments[-1]).empty:
-                    self._set_segments(*self._segments, self._directory.create_segment(entry.index, last.end.position))
+                    self._set_segments(*self._segments, self.directory.create_segment(entry.index, last.end.position))
             run.append(entry)
         self._append_run(run)
 
@@ -249,27 +246,33 @@ class Journal:
             self._summaries = (*self._summaries[:-1], _summary(segment))
 
     def _truncate(self, index: int) -> None:
+        """Remove the entries from `index` on, which conflict with the leader's.
+
+        The watermark is lowered and synced before any entry goes. In the other order, a crash would leave a log shorter
+        than its watermark, which looks like the loss of acknowledged entries. Segments go newest first, so a crash
+        leaves a prefix of the log.
+        """
         if index <= self._commit_index:
             raise ValueError(f"cannot truncate at {index}: entries up to {self._commit_index} are committed")
         if index > self._last_index:
             return
-        self._slot.truncations = self._directory.count_truncation()
-        # The mark goes first, or a crash would leave a log that looks as if it had lost entries.
-        self._slot.write_durably(Watermark(self._start_index, index - 1, self._commit_index))
-        # A segment goes with the entry that opened it, unless a snapshot has made its start final.
-        while (last := self._segments[-1]).first_index >= index and last.first_index - 1 not in self._snapshot_indexes:
+        self.slot.truncations = self.directory.count_truncation()
+        self.slot.write_durably(Watermark(self._start_index, index - 1, self._commit_index))
+        # Remove a segment whose first entry is truncated, since the entry that replaces it may not open a segment.
+        # One that follows a snapshot stays: that boundary is committed.
+        while (last := self._segments[-1]).first_index >= index and last.first_index - 1 not in self.snapshot_indexes:
             self._set_segments(*self._segments[:-1])
-            self._directory.remove_segment(last)
+            self.directory.remove_segment(last)
         if index < last.end.index:
             self._set_segments(*self._segments[:-1], last.truncated(index))
 
     def _save_snapshot(self, snapshot: Snapshot) -> None:
-        if snapshot.index <= self._start_index or snapshot.index in self._snapshot_indexes:
+        if snapshot.index <= self._start_index or snapshot.index in self.snapshot_indexes:
             return
         if all(segment.first_index != snapshot.index + 1 for segment in reversed(self._segments)):
             raise ValueError(f"cannot save a snapshot at {snapshot.index}: the next entry does not open a segment")
-        self._directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=False))
-        self._snapshot_indexes = tuple(sorted((*self._snapshot_indexes, snapshot.index)))
+        self.directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=False))
+        self.snapshot_indexes = tuple(sorted((*self.snapshot_indexes, snapshot.index)))
         self._commit_index = max(self._commit_index, snapshot.index)
         self._sidecars_due = True
 
@@ -277,46 +280,53 @@ class Journal:
         """Only a segment that a snapshot covers gets one, since no truncation can make it the last segment again."""
         self._sidecars_due = False
         for segment in self._segments:
-            if segment.points and segment.first_index <= self._snapshot_indexes[-1]:
+            if segment.points and segment.first_index <= self.snapshot_indexes[-1]:
                 self._sidecars.save(segment)
 
     def _compact(self, index: int) -> None:
+        """Drop the entries up to `index`. If no snapshot was saved there, cut the segment as planned.
+
+        The sync of the watermark's new start is the commit point. After a crash before it the old files are all there,
+        and after a later one recovery finishes the renames and deletions. Deleting first would look like data loss.
+        """
         if index <= self._start_index:
             return
         dropped = [segment for segment in self._segments if segment.first_index <= index]
-        rest = []  # of a segment that is cut
-        if index not in self._snapshot_indexes:
+        rest = []  # the copy of what stays of a segment that is cut
+        if index not in self.snapshot_indexes:
             if (cut := self._cut) is None or cut.index != index:
                 raise ValueError(f"cannot start the log at {index}: no snapshot was saved there")
-            rest.append(self._directory.prepare_cut(cut, self.runs(index + 1, dropped[-1].end.index)))
-        self._slot.write_durably(
-            Watermark(index, self._last_index, self._commit_index)
-        )  # from here, recovery finishes it
+            rest.append(self.directory.prepare_cut(cut, self.runs(index + 1, dropped[-1].end.index)))
+        self.slot.write_durably(Watermark(index, self._last_index, self._commit_index))
         if rest:
-            self._directory.finish_cut(index)
+            self.directory.finish_cut(index)
             self._sidecars_due = True
-        self._snapshot_indexes = (index, *(kept for kept in self._snapshot_indexes if kept > index))
+        self.snapshot_indexes = (index, *(kept for kept in self.snapshot_indexes if kept > index))
         self._set_segments(*rest, *self._segments[len(dropped) :])
         self._remove(dropped, index)
 
     def _replace(self, snapshot: Snapshot) -> None:
+        """Replace the whole log with a snapshot from the leader.
+
+        Entries past the snapshot go first, or after a crash recovery would take them for part of the new log. Entries
+        up to it may have been acknowledged, so they stay until the snapshot is durable. The snapshot's rename is the
+        commit point: after a later crash, recovery sees `replaces_log` and does the remaining steps.
+        """
         index = snapshot.index
         if index <= self._commit_index:
             raise ValueError(f"cannot replace the log at {index}: entries up to {self._commit_index} are committed")
-        # After this no old file is named for an index past the snapshot, so none can pass for part of the new log.
-        # Entries up to it may have been acknowledged, and stay until the snapshot is durable.
         self._truncate(index + 1)
-        self._directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=True))  # from here, recovery finishes it
-        self._slot.write_durably(Watermark(index, index, index))
+        self.directory.save_snapshot(StoredSnapshot(snapshot, replaces_log=True))
+        self.slot.write_durably(Watermark(index, index, index))
         self._commit_index = index
-        self._snapshot_indexes = (index,)
+        self.snapshot_indexes = (index,)
         self._remove(self._segments, index)
-        self._set_segments(self._directory.create_segment(index + 1, position=0))
+        self._set_segments(self.directory.create_segment(index + 1, position=0))
 
     def _remove(self, segments: Sequence[Segment], start_index: int) -> None:
         for segment in segments:
             segment.file.close()
-        self._directory.remove_before(start_index)
+        self.directory.remove_before(start_index)
 
     def _set_segments(self, *segments: Segment) -> None:
         self._segments = segments

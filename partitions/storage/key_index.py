@@ -1,10 +1,10 @@
-"""Where each key's records are in one replica's log. It follows from the log, so it is never synced and may be lost.
+"""Where each key's records are in one replica's log. It can be rebuilt from the log, so commits are not synced.
 
 It holds committed records only. It may be behind the replica, or after a power cut ahead of it.
 
-SQLite does not notice a changed value, and a wrong version would let two writers win. So each key has a summary, apart
-from its records, and nothing is said of a key unless the two agree. A long history is compared with its summary only
-once, so each record also names the key's record before it, and a read follows that chain.
+SQLite does not notice a corrupt value, and a wrong version would let two conditional appends both succeed. So each key
+has a summary in a second table, and a lookup fails unless the key's records agree with it. A long history is compared
+with its summary only once, so each record also names the key's previous record, and reads check that chain.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from typing import Any
 
 from sqlite_utils import Database
 
-from .sqlite_files import connect_privately
+from .permissions import connect_privately
 
 FILE_NAME = "keys.db"
 FORMAT_VERSION = 1
@@ -46,7 +46,7 @@ def short_key(key: bytes) -> bytes:
 
 
 class OpenIndexes:
-    """Those of one process. Each open one holds two files and a cache, so those that have rested longest are closed."""
+    """Bounds a process's open indexes, each of which holds two files and a cache, by closing the longest idle."""
 
     def __init__(self, max_idle: int, max_cache_bytes: int) -> None:
         self.max_cache_bytes = max_cache_bytes
@@ -59,12 +59,13 @@ class OpenIndexes:
         return KeyIndex(directory, self)
 
     def acquire(self, index: "KeyIndex") -> None:
-        """From now on, no other thread touches it."""
+        """Take the index off the idle list, so that no other thread closes it."""
         with self._changed:
             self._changed.wait_for(lambda: index not in self._closing)
             self._idle.pop(index, None)
 
     def release(self, index: "KeyIndex") -> None:
+        """Put the index on the idle list, and close the oldest there if the list is too long."""
         with self._changed:
             self._idle[index] = None
             if len(self._idle) <= self._max_idle:
@@ -107,7 +108,7 @@ class KeyIndex:
         self._opened = database
 
     def add(self, records: Sequence[tuple[bytes, int]], end_position: int) -> None:
-        """Each record's short key and position, for all with a key from the old end up to the new."""
+        """`records` has the short key and position of each keyed record between the old end position and the new."""
         database = self._database
         summaries: dict[bytes, tuple[bytes, int, int, int]] = {}
         rows = []
@@ -159,7 +160,7 @@ class KeyIndex:
         return sqlite3.DatabaseError(f"{self._path} is damaged in {part}")
 
     def release(self) -> None:
-        """It may be closed to make room for another."""
+        """Until the next `open`, it may be closed to make room for another index."""
         if self._others and self._opened is not None:
             self._others.release(self)
 
@@ -205,7 +206,7 @@ class KeyIndex:
         raise self.damaged("its end position")
 
     def _walk(self, key: bytes, start: int, end: int) -> Iterator[int]:
-        """The short key's positions. Each is given only once the next record, or the summary, has named it too."""
+        """The short key's positions. Each is yielded only once the next record, or the summary, has confirmed it."""
         _, newest = self._check(key)
         query = "SELECT position, previous, +key IS ?1 FROM records WHERE key = ?1 AND position >= ?2 ORDER BY 1"
         held = None
@@ -228,7 +229,7 @@ class KeyIndex:
         """Returns the short key's version, and its newest position or -1."""
         execute = self._database.execute
         version, checksum, newest = self.summary(key) or (0, 0, None)
-        # Another key's damaged row can send a search astray. If one finds both ends of this key, it finds all between.
+        # Another key's damaged row can misdirect a B-tree search. One that finds both ends of this key finds the rest.
         if execute("SELECT max(position) FROM records WHERE key = ?", [key]).fetchone() != (newest,):
             raise self.damaged("the order of its records")
         if self._checked_versions.get(key, version) != version:

@@ -1,4 +1,4 @@
-"""Goes through every row of an index of keys, in steps between which it may grow."""
+"""Checks every row of an index of keys against the log, in steps between which the index may grow."""
 
 from hashlib import blake2b
 
@@ -6,7 +6,7 @@ from .key_index import MODULUS, KeyIndex
 
 
 def digest_of(short_key: bytes, position: int) -> int:
-    """Summed over records, in any order."""
+    """One record's hash. Hashes are summed, so the log and the index may list the records in different orders."""
     return int.from_bytes(blake2b(b"%d %b" % (position, short_key), digest_size=8).digest())
 
 

@@ -52,6 +52,8 @@ else:
 
 
 class LocalFile:
+    """A File on a POSIX descriptor. Reads and writes name their offset, so threads can share it."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
@@ -78,13 +80,15 @@ class LocalFile:
         METRICS.fsyncs.add(time.monotonic() - began_s)
 
     def close(self) -> None:
-        # The number is soon another file's, so a late call must fail and not reach that one.
+        # The kernel reuses descriptor numbers. A late call must fail, and not reach another file.
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
 
 
 class LocalDisk:
+    """A Disk that runs each job on a thread, up to MAX_RUNNING_JOBS at once, and queues the rest."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: dict[object, float] = {}  # when each began, oldest first
@@ -151,7 +155,10 @@ class LocalDisk:
             start(key)
 
     def _watch(self) -> None:
-        """Runs while jobs are queued. Each replica has only a few jobs under way, which bounds the threads."""
+        """While jobs are queued, stop counting those that hang, so that one bad file cannot stall every replica.
+
+        The threads stay bounded, since each replica has only a few jobs under way.
+        """
         time.sleep(HUNG_AFTER_S / 4)
         with self._lock:
             hung_before_s = time.monotonic() - HUNG_AFTER_S
@@ -172,7 +179,7 @@ class LocalDisk:
 
 @contextmanager
 def lock_directory(path: Path) -> Iterator[None]:
-    """Make the data directory if need be, hold it and make it private. The lock ends with the process, in any case."""
+    """Create the data directory if need be, lock it and make it private. The kernel unlocks it if the process dies."""
     with ExitStack() as held:
         try:
             _make_durably(path.absolute())

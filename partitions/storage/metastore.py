@@ -1,4 +1,4 @@
-"""The metastore seam: who this broker is, which replicas it holds, and the term and vote of each."""
+"""What the metastore holds: who this broker is, which replicas it has, and the term and vote of each."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,6 +13,8 @@ from .progress import Run, Sighting
 
 
 class Peer(Struct, frozen=True):
+    """A broker of the cluster. Its disk id names its data directory, and changes when that loses its state."""
+
     broker: int
     disk_id: str
     address: str
@@ -20,17 +22,21 @@ class Peer(Struct, frozen=True):
 
 
 class Founding(Struct, frozen=True):
+    """The cluster that this broker belongs to, and the brokers that founded it."""
+
     cluster_id: str
     founders: tuple[Peer, ...]
 
 
 class Identity(Struct, frozen=True):
+    """All that the metastore holds about the broker itself. The field names are stored."""
+
     broker: int
     disk_id: str
     founding: Founding | None = None
     peers: tuple[Peer, ...] = ()  # the cluster's brokers as last known, for finding them without a catalog
     fenced: tuple[str, ...] = ()  # the disk ids of brokers that have been removed
-    commits: int = 0  # counts the metastore's. The marks file has a copy, which shows if the newest go missing.
+    commits: int = 0  # of the metastore. The marks file repeats the count, which exposes lost commits.
     features: FeatureNames = ()  # those that are on in the cluster, as last known
     runs: tuple[Run, ...] = ()  # the broker's latest starts
     sightings: tuple[Sighting, ...] = ()  # of each data directory that a peer has run on
@@ -50,7 +56,7 @@ class ReplicaRow(Struct, frozen=True):
 
 
 class Metastore(Protocol):
-    """Every method blocks, so it is called from a disk job."""
+    """SQLite implements it, and so does the simulator. Every method blocks, so it is called from a disk job."""
 
     def load(self) -> tuple[Identity | None, list[ReplicaRow]]:
         """Rows come in the order of their partitions."""

@@ -18,6 +18,8 @@ from .watermarks import Watermarks
 
 
 class Vote(Struct, frozen=True):
+    """A replica's new term and vote. It is dropped if that incarnation has been retired meanwhile."""
+
     partition: PartitionId
     incarnation: int
     term: int
@@ -25,26 +27,28 @@ class Vote(Struct, frozen=True):
 
 
 class Retirement(Struct, frozen=True):
+    """Turns a replica's row into a tombstone."""
+
     partition: PartitionId
 
 
-class Amendment(Struct, frozen=True):
-    """Gives the identity as it is to be, from what it is by then."""
+class IdentityUpdate(Struct, frozen=True):
+    """A function from the identity, as it is when the transaction begins, to the new one."""
 
-    amend: Callable[[Identity], Identity]
+    update: Callable[[Identity], Identity]
 
 
-Change = Amendment | ReplicaRow | Vote | Retirement
+Change = IdentityUpdate | ReplicaRow | Vote | Retirement
 
 
 class MetastoreWriter:
-    """Lives on the event loop. `identity` and `rows` show only what is durable.
+    """Group commit for the metastore, on the event loop. `identity` and `rows` show only what is durable.
 
-    `on_rows_saved` is called after each commit that changes a row, before anyone who waits for that commit.
+    `on_rows_saved` is called after each commit that changes a row, before the callbacks of that commit.
     """
 
     def __init__(
-        self, disk: Disk, metastore: Metastore, marks: Watermarks, identity: Identity, rows: Sequence[ReplicaRow]
+        self, disk: Disk, metastore: Metastore, watermarks: Watermarks, identity: Identity, rows: Sequence[ReplicaRow]
     ) -> None:
         self.identity = identity
         self.rows = {row.partition: row for row in rows}
@@ -52,14 +56,14 @@ class MetastoreWriter:
         self.on_rows_saved: Callable[[], None] = lambda: None
         self._disk = disk
         self._metastore = metastore
-        self._marks = marks
+        self._watermarks = watermarks
         self._changes: list[Change] = []
         self._callbacks: list[Callable[[], None]] = []
         self._waiters: list[trio.Event] = []
         self._writing = False
 
     def submit(self, changes: Sequence[Change], done: Callable[[], None]) -> None:
-        """After a failure, `done` is never called."""
+        """Call `done` once the changes are durable. After a failure it is never called, so no unsaved vote is sent."""
         if self.failure is None:
             self._changes += changes
             self._callbacks.append(done)
@@ -95,16 +99,17 @@ class MetastoreWriter:
         )
 
     def _save(self, identity: Identity, rows: list[ReplicaRow]) -> None:
+        """The marks file gets the count second. If it went first, a crash would look like a lost commit."""
         self._metastore.save(identity, rows)
-        self._marks.note_commits(identity.commits)
+        self._watermarks.note_commits(identity.commits)
 
     def _merge(self, changes: list[Change]) -> tuple[Identity, dict[PartitionId, ReplicaRow]]:
-        """Changes meet their rows only now, so that none can undo another that was saved while it waited."""
+        """Apply the changes to the rows as they are now, so that none undoes another that was saved while it waited."""
         identity = replace(self.identity, commits=self.identity.commits + 1)
         rows: dict[PartitionId, ReplicaRow] = {}
         for change in changes:
-            if isinstance(change, Amendment):
-                identity = change.amend(identity)
+            if isinstance(change, IdentityUpdate):
+                identity = change.update(identity)
             elif isinstance(change, ReplicaRow):
                 rows[change.partition] = change
             else:

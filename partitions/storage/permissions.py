@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sqlite3
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .names import LOCK, MARKS, METASTORE, REPLICAS
@@ -29,6 +31,13 @@ def tighten(root: Path) -> None:
             left[0],
             len(left) - 1,
         )
+
+
+def connect_privately(path: Path) -> sqlite3.Connection:
+    """SQLite would make the file readable by all. Its side files take the mode of this one."""
+    with suppress(OSError):  # it is there already, or SQLite says what is wrong
+        path.touch(FILE_MODE, exist_ok=False)
+    return sqlite3.connect(path, check_same_thread=False)
 
 
 def _contents(root: Path) -> Iterator[Path]:

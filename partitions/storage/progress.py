@@ -1,7 +1,8 @@
-"""How far a data directory has got, in a form that shows if an older copy of it is put back.
+"""Detects a data directory that has been replaced by an older copy of itself, such as a snapshot of its machine.
 
-The metastore counts its commits, and a copy has a lower count than the original reached. But a copy that runs catches
-up. So each start of the broker also begins a run with a random id, and the copy's runs differ from the original's.
+The metastore counts its commits, and peers remember the highest count that they have seen. An older copy has a lower
+count, but only until it has run for a while. So each start of the broker also begins a run with a random id. The copy
+reaches the remembered count in a different run from the original, which gives it away.
 """
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ MAX_RUNS = 32  # that a directory remembers
 
 
 class Run(Struct, frozen=True, array_like=True):
+    """One start of the broker, and the metastore's count of commits at that time."""
+
     id: int
     first_commit: int
 
@@ -24,6 +27,8 @@ class Sighting(Struct, frozen=True, array_like=True):
 
 
 class Progress(Struct, frozen=True, array_like=True):
+    """What a broker tells its peers about its own data directory."""
+
     disk_id: str
     runs: tuple[Run, ...]  # oldest first
     commits: int
@@ -32,6 +37,6 @@ class Progress(Struct, frozen=True, array_like=True):
         return Sighting(broker, self.disk_id, self.runs[-1].id if self.runs else 0, self.commits)
 
     def contradicts(self, seen: Sighting) -> bool:
-        """Whether the directory was seen at a point that it has not been through. Of forgotten runs, nobody knows."""
+        """Whether a peer saw the directory at a point that this copy never passed. Forgotten runs count as no."""
         run_id = next((run.id for run in reversed(self.runs) if run.first_commit <= seen.commits), seen.run_id)
         return seen.disk_id == self.disk_id and (seen.commits > self.commits or seen.run_id != run_id)

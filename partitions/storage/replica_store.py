@@ -1,4 +1,4 @@
-"""The directory that holds every replica's own: their names, and how each is deleted, set aside or brought back."""
+"""The `replicas` directory: names each replica's directory, and deletes it, sets it aside or reinstates it."""
 
 import re
 import sys
@@ -42,7 +42,7 @@ def parse_name(name: str) -> tuple[PartitionId, int] | None:
 
 
 class ReplicaStore:
-    """Every method but `directory` blocks. The list in `aside` is never changed, so the event loop may read it."""
+    """Every method but `directory` blocks. `aside` is replaced whole, so the event loop may read it."""
 
     def __init__(self, disk: Disk, files: FileCache, path: PurePath) -> None:
         self.path = path
@@ -61,7 +61,7 @@ class ReplicaStore:
         return ReplicaDirectory(self._disk, self._files, self.path / name)
 
     def is_unfinished(self, name: str) -> bool:
-        """Whether a directory without a row is what a crash left of a creation, which may never be asked for again."""
+        """Whether a directory with no row is only what a crash left of a replica that was being created."""
         return self._is_replica_that(name, ReplicaDirectory.is_as_created)
 
     def has_entries(self, name: str) -> bool:
@@ -73,6 +73,7 @@ class ReplicaStore:
         self._disk.sync_directory(self.path)
 
     def set_aside(self, names: Sequence[str]) -> None:
+        """Rename the directories so that no replica owns them. They may hold the last copy of some records."""
         for name in self._present(names):
             if self.is_unfinished(name) and max(self.directory(name).indexes(SNAPSHOT_SUFFIX), default=0) <= 1:
                 self.directory(name).destroy()  # it never held anything
@@ -82,7 +83,7 @@ class ReplicaStore:
         self._look_for_aside()
 
     def reinstate(self, copy: SetAsideReplica, name: str) -> int:
-        """Put the copy in the place of that directory. Gives the index at which its log starts."""
+        """Replace the directory `name` with a copy that was set aside. Returns the index at which its log starts."""
         directory = self.directory(copy.path.name)
         starts = [
             index for index in directory.indexes(SNAPSHOT_SUFFIX) if index + 1 in directory.indexes(SEGMENT_SUFFIX)
@@ -109,7 +110,10 @@ class ReplicaStore:
         self.aside = found
 
     def _keep_damaged_end(self, directory: ReplicaDirectory) -> None:
-        """With no mark, recovery takes any damage in the last segment for a torn write, and cuts off all after it."""
+        """Save a copy of the last segment if it is damaged.
+
+        These files have no watermark, so recovery will take that damage for a torn write and trim all that follows it.
+        """
         first_index = max(directory.indexes(SEGMENT_SUFFIX))
         found: repair_io.FrameLocation | Corruption = repair_io.FrameLocation(first_index, first_index, 0)
         while isinstance(found, repair_io.FrameLocation):

@@ -28,7 +28,7 @@ _POSITION = attrgetter("position")
 
 
 class Point(Struct, frozen=True, array_like=True, gc=False):
-    """The place just before an entry, and what the segment holds up to there."""
+    """An entry of the sparse index: the place just before a log entry, and what the segment holds up to there."""
 
     index: int
     offset: int
@@ -68,7 +68,7 @@ class Segment:
         self.end = Point(first_index, FILE_HEADER_BYTES, position)
         self.terms: list[TermStart] = []
         self.points = [self.end]  # emptied once the sidecar has them
-        self.size_is_known = True  # not if its last entries are lost, since the file may have been cut short
+        self.size_is_known = True  # False if its last entries are lost: the file may have been cut short
 
     @property
     def last_term(self) -> int:
@@ -80,18 +80,19 @@ class Segment:
         return self.end.index == self.first_index
 
     def append(self, entries: Sequence[Entry]) -> None:
+        """Syncs before it moves `end`, so that neither a reader nor the watermark sees an entry that is not durable."""
         frames = FileFrameWriter()
         sizes = [frames.add(entry.index, entry) for entry in entries]
         with self.file.use() as file:
             frames.write(file, self.end.offset)
             file.sync()
         for entry, size in zip(entries, sizes, strict=True):
-            self._note(entry, size)
+            self._advance(entry, size)
 
     def scan(self, end_index: int | None = None, lost: Container[int] = ()) -> Iterator[Entry]:
-        """Take in what the file holds past `end`. At bad bytes it raises, with `end` just before them.
+        """Read the entries past `end`, moving `end` over each. At bad bytes it raises, with `end` just before them.
 
-        An entry that is `lost` is passed over if its neighbours show what it was, and one without batches stands in.
+        An entry in `lost` is replaced by a placeholder with no batches, if its neighbours show its term and positions.
         """
         with self.file.use() as file:
             check_header(SEGMENT, file, self.file.path)
@@ -101,10 +102,10 @@ class Segment:
                 try:
                     entry = frames.take(self.end.index, ENTRY)
                 except Corruption:
-                    if self.end.index not in lost or not (stand_in := self._stand_in(file, frames)):
+                    if self.end.index not in lost or not (placeholder := self._placeholder(file, frames)):
                         raise
-                    entry = stand_in
-                self._note(entry, frames.offset - self.end.offset)
+                    entry = placeholder
+                self._advance(entry, frames.offset - self.end.offset)
                 yield entry
 
     def scan_all(self, end_index: int) -> None:
@@ -112,7 +113,7 @@ class Segment:
             pass
 
     def readable(self, end_index: int) -> Generator[tuple[int, Entry], None, None]:
-        """The intact entries that can be found past `end`, each after its offset. It takes none of them in."""
+        """The offset and entry of each intact frame that can be found past `end`. It does not move `end`."""
         with self.file.use() as file:
             frames = FileFrameReader(file, self.file.path, self.end.offset, file.size(), POINT_SPACING_BYTES)
             for index in range(self.end.index, end_index):
@@ -122,14 +123,14 @@ class Segment:
                     if not frames.skip_damaged(index):
                         return
 
-    def pass_over(self, term: int, index: int, offset: int | None, after: ApplicationEntry) -> None:
-        """Take in lost entries of one term, up to the one at `index` and `offset`, or with no offset up to the end."""
+    def skip_lost(self, term: int, index: int, offset: int | None, after: ApplicationEntry) -> None:
+        """Move `end` over lost entries of one term, to `index` at `offset`, or with no offset to the file's end."""
         if offset is None:
             self.size_is_known = False
             with self.file.use() as file:
                 offset = file.size()
         positions, time_ms = (self.end.position, after.lowest_position - 1), after.append_ms
-        self._note(ApplicationEntry(self.end.index, term, *positions, time_ms, time_ms, False, []), 0)
+        self._advance(ApplicationEntry(self.end.index, term, *positions, time_ms, time_ms, False, []), 0)
         self.end = msgspec.structs.replace(self.end, index=index, offset=offset)
 
     def truncated(self, index: int) -> "Segment":
@@ -142,15 +143,16 @@ class Segment:
             frames = FileFrameReader(file, self.file.path, kept.end.offset, self.end.offset, POINT_SPACING_BYTES)
             while kept.end.index < index:
                 entry = frames.take(kept.end.index, ENTRY)
-                kept._note(entry, frames.offset - kept.end.offset)
+                kept._advance(entry, frames.offset - kept.end.offset)
             file.truncate(kept.end.offset)
             file.sync()
         return kept
 
     def rewrite(self, offset: int) -> None:
-        """Cut the file at `end`, and write it again from `offset`.
+        """Truncate the file at `end`, and write its bytes from `offset` again.
 
-        A failed fsync leaves pages that read well and count as clean, so syncing alone would not put them on disk.
+        The last run may have ended in a failed fsync, which leaves pages that read well and count as clean. Syncing
+        alone would not put them on the disk, and the replica is about to acknowledge them.
         """
         with self.file.use() as file:
             file.truncate(self.end.offset)
@@ -183,9 +185,8 @@ class Segment:
         entries: list[ApplicationEntry] = []
         with self.file.use() as file:
             frames = self._frames(file, points, point, last_index, max_bytes)
-            passed: Corruption | None = (
-                None  # since the last entry that was seen, and so perhaps the one that is wanted
-            )
+            # Damage since the last good ApplicationEntry. It is an error only if it may hold the wanted position.
+            skipped: Corruption | None = None
             for index in range(point.index, last_index + 1):
                 try:
                     if not entries:
@@ -193,23 +194,23 @@ class Segment:
                     elif frames.offset + frames.peek_size(index) > limit:
                         break
                     entry = frames.take(index, ENTRY)
-                except Corruption as rot:
-                    passed = passed or rot
+                except Corruption as corruption:
+                    skipped = skipped or corruption
                     if entries or not frames.skip_damaged(index):
                         break
                     continue
                 if isinstance(entry, ApplicationEntry):
-                    if passed and entry.lowest_position > position:
+                    if skipped and entry.lowest_position > position:
                         break
-                    passed = None
+                    skipped = None
                     if entry.highest_position >= max(position, entry.lowest_position):
                         entries.append(entry)
-        if passed and not entries:
-            raise passed
+        if skipped and not entries:
+            raise skipped
         return entries
 
     def gap(self, points: list[Point], index: int) -> Gap:
-        """Around the entry at `index`, which is damaged."""
+        """The records that the damaged entry at `index` makes unreadable."""
         after = bisect_right(points, index, key=_INDEX)
         point, stop = points[after - 1], points[after] if after < len(points) else self.end
         first_position = point.position
@@ -255,10 +256,13 @@ class Segment:
             stop_offset = self.end.offset if self.size_is_known else file.size()
         return FileFrameReader(file, self.file.path, start.offset, stop_offset, POINT_SPACING_BYTES + max_bytes)
 
-    def _stand_in(self, file: File, frames: FileFrameReader) -> ApplicationEntry | None:
-        """Only an entry that held records will do: any other might have begun a term or changed the configuration."""
+    def _placeholder(self, file: File, frames: FileFrameReader) -> ApplicationEntry | None:
+        """An entry with no batches to replay in place of a lost one, or None if that would be unsafe.
+
+        It is safe only if the lost entry held records. Any other might have begun a term or changed the configuration.
+        """
         index, position = self.end.index, self.end.position
-        if self.empty or not frames.skip_damaged(index):  # the first of a trimmed log begins at no known position
+        if self.empty or not frames.skip_damaged(index):  # a trimmed log's first entry has no known position
             return None
         ahead = FileFrameReader(file, self.file.path, frames.offset, file.size(), POINT_SPACING_BYTES)
         try:
@@ -267,10 +271,11 @@ class Segment:
         except Corruption:
             return None
         positions = position, after.lowest_position - 1
-        stand_in = ApplicationEntry(index, self.terms[-1].term, *positions, after.append_ms, 0, False, [])
-        return stand_in if records_between(position, after) else None
+        placeholder = ApplicationEntry(index, self.terms[-1].term, *positions, after.append_ms, 0, False, [])
+        return placeholder if records_between(position, after) else None
 
-    def _note(self, entry: Entry, frame_bytes: int) -> None:
+    def _advance(self, entry: Entry, frame_bytes: int) -> None:
+        """Move `end` past an entry, and extend the terms and the sparse index."""
         end = self.end
         if not self.terms or self.terms[-1].term != entry.term:
             self.terms.append(TermStart(entry.index, entry.term))

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class _Outline(Struct, frozen=True, array_like=True):
+    """All that recovery needs of a segment that it does not replay."""
+
     end: Point
     terms: list[TermStart]
 
@@ -73,13 +75,13 @@ class Sidecars:
             return _rebuild(segment)
 
     def is_intact(self, segment: Segment) -> bool:
-        """One that has yet to be saved is too."""
+        """A sidecar that has yet to be saved counts as intact."""
         try:
             return bool(segment.points or (self._read(segment, _OUTLINE, skip=0) and self._read_points(segment)))
         except (FileNotFoundError, Damaged):
             return False
 
-    def make_again(self, segment: Segment) -> None:
+    def rebuild(self, segment: Segment) -> None:
         _rebuild(segment)
         if segment.points:
             self.save(segment)
@@ -98,7 +100,7 @@ class Sidecars:
 
 
 def _rebuild(segment: Segment) -> list[Point]:
-    """The index is kept only if it is whole. A read that gets as far as any damage will find that for itself."""
+    """Scan the segment for its sparse index. A partial index serves this one read, which reports any damage it meets."""
     rebuilt = Segment(segment.file, segment.first_index, segment.first_position)
     with suppress(Corruption, FileNotFoundError):
         rebuilt.scan_all(segment.end.index)

@@ -15,17 +15,18 @@ _MAX_BALLAST_BYTES = 32 * MIB
 
 
 class Space:
-    """Between two calls of `measure`, it counts what it has let in.
+    """Estimates the free space: `measure` asks the disk, and each admitted write is subtracted until the next time.
 
-    Another program can fill the disk in no time. So while there is room, some is held as ballast, to be let go then.
+    Another program can fill the disk at any moment. So while there is room, some is held in a ballast file, which is
+    freed when space runs short.
     """
 
     def __init__(self, disk: Disk, path: PurePath, reserve_bytes: int | None) -> None:
         self.short = False
         self.free_bytes = math.inf
         self.reserve_bytes = reserve_bytes or 0
-        self.short_peers: set[int] = set()  # brokers
-        self.spent = Wakeup()  # rung when the count has reached the reserve, and should be measured
+        self.short_peers: set[int] = set()  # other brokers that are short of space
+        self.spent = Wakeup()  # notified when the estimate reaches the reserve, to ask for a `measure`
         self._disk = disk
         self._path = path
         self._automatic = reserve_bytes is None
@@ -33,7 +34,7 @@ class Space:
         self._spare_bytes = 0.0
 
     def take(self, size_bytes: int) -> bool:
-        """Whether there is room for new records."""
+        """Whether a leader has room for new records. If so, they are counted."""
         if self.short:
             return False
         if self.free_bytes < self.reserve_bytes:
@@ -43,7 +44,10 @@ class Space:
         return True
 
     def take_as_follower(self, size_bytes: int) -> bool:
-        """What a leader has admitted may use half of what is left: a trim or a deletion would wait behind it."""
+        """Whether a follower has room for entries. It may use half of the reserve, or of what is left when short.
+
+        The entry that frees space, a trim or a deletion, may be behind these in the log.
+        """
         if not self.short:
             if self.free_bytes < self.reserve_bytes:
                 self.spent.notify()
@@ -57,7 +61,7 @@ class Space:
         self.free_bytes, short = await run_job(self._disk, self._measure)
         if short:
             self._spare_bytes = self._spare_bytes if self.short else self.free_bytes / 2
-            # Space that was freed, and is not yet enough, must not be kept from the trim that would free more.
+            # A follower may also use space freed during the shortage, to reach the trim entry that frees more.
             self._spare_bytes = max(self._spare_bytes, self.free_bytes - self.reserve_bytes / 2)
         self.short = short
 
@@ -76,7 +80,7 @@ class Space:
 
     @property
     def _needed_bytes(self) -> int:
-        """The margin keeps the ballast's coming and going from ending a shortage or beginning one."""
+        """With no ballast it asks for more, so that freeing the ballast does not itself end the shortage."""
         return self.reserve_bytes + (self._ballast_bytes * 3 // 2 if self._ballast is None else 0)
 
     def _measure(self) -> tuple[int, bool]:

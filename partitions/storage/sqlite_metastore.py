@@ -14,7 +14,7 @@ from sqlite_utils import Database
 
 from .errors import Damaged, StorageError, disk_failure, newer_format
 from .metastore import Identity, ReplicaRow
-from .sqlite_files import connect_privately
+from .permissions import connect_privately
 
 FORMAT_VERSION = 1
 
@@ -88,7 +88,7 @@ class SqliteMetastore:
         try:
             database = Database(connection, execute_plugins=False)
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            # Every format keeps a second copy, less one, so that rot cannot pass for a newer format.
+            # `application_id` is always the version less one, so that a corrupt version is not taken for a newer one.
             if version and database.execute("PRAGMA application_id").fetchone() != (version - 1,):
                 raise Damaged(f"{self._path} has a damaged format version")
             if version > FORMAT_VERSION:

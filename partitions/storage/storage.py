@@ -24,7 +24,7 @@ from .file_cache import FileCache
 from .incarnations import version_on
 from .journal import Journal, Recovered
 from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
-from .metastore_writer import Amendment, MetastoreWriter, Retirement, Vote
+from .metastore_writer import IdentityUpdate, MetastoreWriter, Retirement, Vote
 from .names import MARKS, REPLICAS
 from .progress import MAX_RUNS, Progress, Run, Sighting
 from .recovery import Recovery
@@ -32,12 +32,14 @@ from .replica_store import ReplicaStore, SetAsideReplica, name_of, parse_name
 from .sidecars import Sidecars
 from .watermarks import Watermark, Watermarks
 
-_MARKS_SYNC_INTERVAL_S = 0.08  # with time for the sync itself, a mark is durable within 100 ms
-_CREATION_JOBS = 8  # a file system commits syncs that overlap together
-_MIN_FREE_BYTES = 1 * MIB  # for a commit that can be done without, since one that fails stops the broker
+_WATERMARK_SYNC_INTERVAL_S = 0.08  # with the sync itself, a watermark lags by about 100 ms
+_CREATION_JOBS = 8  # in parallel, since a file system can share one commit among overlapping syncs
+_MIN_FREE_BYTES = 1 * MIB  # with less, optional commits are skipped: a failed commit stops the broker
 
 
 class NewReplica(Struct, frozen=True):
+    """A replica to create, whose log begins at the snapshot `start`."""
+
     partition: PartitionId
     incarnation: int
     version: int
@@ -65,9 +67,10 @@ class Storage:
             cleanup.callback(metastore.close)
             identity, rows = self._load(root, broker)
             names = replica_store.open()
-            self._marks = Watermarks.open(disk, root / MARKS, [row for row in rows if not row.retired])
-            cleanup.enter_context(closing(self._marks))
+            self._watermarks = Watermarks.open(disk, root / MARKS, [row for row in rows if not row.retired])
+            cleanup.enter_context(closing(self._watermarks))
             disk.sync_directory(root)
+            # A directory with no row is an unfinished creation, an orphan (it has entries), or a stray (anything else).
             known = {name_of(row): row for row in rows}
             unfinished = [name for name in names if name not in known and replica_store.is_unfinished(name)]
             replica_store.destroy([*unfinished, *(name for name in names if name in known and known[name].retired)])
@@ -78,22 +81,21 @@ class Storage:
                 self.state_loss = identity.rollback or f"the metastore in {root} has lost its newest changes"
                 replica_store.set_aside([name for name, row in known.items() if not row.retired])
                 rows = [replace(row, retired=True) for row in rows]
-                commits = max(identity.commits, self._marks.commits)
+                commits = max(identity.commits, self._watermarks.commits)
                 identity = replace(identity, disk_id=disk_id, commits=commits, rollback=None)
                 metastore.save(identity, rows)
             elif identity is None:
-                identity = Identity(broker, disk_id, commits=self._marks.commits)
+                identity = Identity(broker, disk_id, commits=self._watermarks.commits)
                 metastore.save(identity, [])
-            self._marks.note_commits(identity.commits)
+            self._watermarks.note_commits(identity.commits)
             if identity.founding is not None:
                 self._set_orphans_aside()
-            elif (
-                self._orphans or replica_store.aside
-            ):  # they stay as they are for now, in case the metastore is put back
+            elif self._orphans or replica_store.aside:
+                # Leave the orphans in place until the broker joins a cluster: an operator may put the metastore back.
                 self.state_loss = self.state_loss or f"{root} holds replicas, and its metastore is missing"
             cleanup.pop_all()
-        self.is_new = identity.disk_id == disk_id  # so it has promised nothing to anyone
-        self._writer = MetastoreWriter(disk, metastore, self._marks, identity, rows)
+        self.is_new = identity.disk_id == disk_id  # so no peer knows of a vote or acknowledgement from it
+        self._writer = MetastoreWriter(disk, metastore, self._watermarks, identity, rows)
 
     @classmethod
     async def open(cls, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> "Storage":
@@ -122,39 +124,38 @@ class Storage:
     @property
     def log_changes(self) -> int:
         """It rises whenever any replica's log has changed."""
-        return self._marks.syncs
+        return self._watermarks.syncs
 
     def on_rows_saved(self, callback: Callable[[], None]) -> None:
-        """Call it once a term, a vote or a new replica is durable, and before any message that rests on that."""
+        """Set what to call once a term, a vote or a new replica is durable, before any message relies on that."""
         self._writer.on_rows_saved = callback
 
     async def save_progress(self, sightings: tuple[Sighting, ...], new_run_id: int | None = None) -> None:
-        """One more commit, unless the disk is full."""
+        """Commit the sightings of peers, and any new run (see `progress.py`). Skipped if the disk is full."""
 
-        def amend(identity: Identity) -> Identity:
+        def update(identity: Identity) -> Identity:
             runs = identity.runs if new_run_id is None else (*identity.runs, Run(new_run_id, identity.commits))
             return replace(identity, runs=runs[-MAX_RUNS:], sightings=sightings)
 
         with suppress(OSError):  # of the measurement
             if (await run_job(self._disk, partial(self._disk.space, self._root)))[0] >= _MIN_FREE_BYTES:
-                await self._writer.commit([Amendment(amend)])
+                await self._writer.commit([IdentityUpdate(update)])
 
     async def save_rollback(self, reason: str) -> None:
-        """The next `open` takes a new disk id."""
-        await self._writer.commit([Amendment(partial(replace, rollback=reason))])
+        """Record that this directory is an older copy, so that the next `open` takes a new disk id."""
+        await self._writer.commit([IdentityUpdate(partial(replace, rollback=reason))])
 
     async def save_founding(
         self, founding: Founding, peers: tuple[Peer, ...] = (), features: FeatureNames = ()
     ) -> None:
         if self._orphans:
-            with _explaining(f"set replicas aside in {self._replica_store.path}"):
-                await run_job(self._disk, self._set_orphans_aside)
-        await self._writer.commit([Amendment(partial(replace, founding=founding, peers=peers, features=features))])
+            await self._run(f"set replicas aside in {self._replica_store.path}", self._set_orphans_aside)
+        await self._writer.commit([IdentityUpdate(partial(replace, founding=founding, peers=peers, features=features))])
 
     def save_peer_list(
         self, peers: tuple[Peer, ...], fenced: tuple[str, ...], features: FeatureNames, done: Callable[[], None]
     ) -> None:
-        self._writer.submit([Amendment(partial(replace, peers=peers, fenced=fenced, features=features))], done)
+        self._writer.submit([IdentityUpdate(partial(replace, peers=peers, fenced=fenced, features=features))], done)
 
     def save_vote(self, partition: PartitionId, term: int, vote: Member | None, done: Callable[[], None]) -> None:
         """`done` runs once it is durable, or once it is moot because the replica has been retired."""
@@ -170,7 +171,11 @@ class Storage:
         return row.retired if incarnation == row.incarnation else incarnation < row.incarnation
 
     async def create_replicas(self, wanted: Sequence[NewReplica]) -> list[ReplicaRow]:
-        """All or none. Their files are durable before their rows commit, so a row's missing file is always damage."""
+        """Create all or none.
+
+        Files are durable before their rows commit. A crash can thus leave files with no row, which `open` deletes, but
+        a row with no files always means damage.
+        """
         if not wanted:
             return []
         self._check_new(wanted)
@@ -188,32 +193,37 @@ class Storage:
         return rows
 
     async def retire_replicas(self, partitions: Sequence[PartitionId], *, keep_files: bool = False) -> None:
-        """Their journals must be closed. If deleting their files fails or is cut short, `open` finishes it."""
+        """Remove replicas, whose journals must be closed.
+
+        The rows commit before the files are deleted, or a crash would leave a live replica that seems to have lost its
+        log. `open` finishes a deletion that was interrupted.
+        """
         rows = [row for partition in dict.fromkeys(partitions) if not (row := self.replicas[partition]).retired]
         if not rows:
             return
         names = [name_of(row) for row in rows]
-        if keep_files:  # first, since a retired row says that its files may go
-            with _explaining(f"set replicas aside in {self._replica_store.path}"):
-                await run_job(self._disk, partial(self._replica_store.set_aside, names))
+        if keep_files:  # before the commit: after a crash, `open` deletes the directory of a retired row
+            await self._run(
+                f"set replicas aside in {self._replica_store.path}", partial(self._replica_store.set_aside, names)
+            )
         await self._writer.commit([Retirement(row.partition) for row in rows])
         if not keep_files:
-            with _explaining(f"delete replicas in {self._replica_store.path}"):
-                await run_job(self._disk, partial(self._replica_store.destroy, names))
+            await self._run(
+                f"delete replicas in {self._replica_store.path}", partial(self._replica_store.destroy, names)
+            )
 
     async def reinstate(self, copy: SetAsideReplica) -> None:
-        """Give the copy's files to the replica of its partition, which must be empty and closed.
+        """Give set-aside files to the replica of their partition, which must be empty and closed.
 
-        Nothing says any longer how far they were durable, so the replica has whatever it can read of them.
+        Their watermark is gone, so the replica gets as many entries as it can read.
         """
         row = self.replicas[copy.partition]
 
         def job() -> None:
-            self._marks.assign(row, self._replica_store.reinstate(copy, name_of(row)))
-            self._marks.sync()
+            self._watermarks.assign(row, self._replica_store.reinstate(copy, name_of(row)))
+            self._watermarks.sync()
 
-        with _explaining(f"bring back {copy.path}"):
-            await run_job(self._disk, job)
+        await self._run(f"bring back {copy.path}", job)
 
     def open_journal(
         self,
@@ -224,29 +234,28 @@ class Storage:
     ) -> tuple[Journal, Recovered]:
         """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
         directory = self._replica_store.directory(name_of(row))
-        return Recovery(directory, self._sidecars, self._marks.slot(row), lost).run(restore, replay)
+        return Recovery(directory, self._sidecars, self._watermarks.slot(row), lost).run(restore, replay)
 
     def watermarks(self) -> dict[PartitionId, Watermark]:
-        """Of each replica that has one, whether or not its journal is open."""
+        """The watermark of each replica that has one, whether or not its journal is open."""
         found = {}
         for row in self.replicas.values():
             with suppress(LostState):
                 if not row.retired:
-                    found[row.partition] = self._marks.slot(row).watermark
+                    found[row.partition] = self._watermarks.slot(row).watermark
         return found
 
     def files_of(self, row: ReplicaRow) -> tuple[ReplicaDirectory, Watermark]:
-        """To read from, whether or not its journal is open."""
-        return self._replica_store.directory(name_of(row)), self._marks.slot(row).watermark
+        """A replica's directory and watermark, for reading, whether or not its journal is open."""
+        return self._replica_store.directory(name_of(row)), self._watermarks.slot(row).watermark
 
     async def run(self, clock: Clock) -> None:
-        """Sync the marks as they change. Raises StorageError once the broker can no longer keep its promises."""
-        while (failure := self._writer.failure or self._marks.failure) is None:
-            next_sync_s = clock.now() + _MARKS_SYNC_INTERVAL_S
-            if self._marks.changed:
+        """Sync the watermarks as they change. Raises StorageError once that, or a write of the metastore, fails."""
+        while (failure := self._writer.failure or self._watermarks.failure) is None:
+            next_sync_s = clock.now() + _WATERMARK_SYNC_INTERVAL_S
+            if self._watermarks.changed:
                 try:
-                    with _explaining("sync the marks"):
-                        await run_job(self._disk, self._marks.sync)
+                    await self._run("sync the marks", self._watermarks.sync)
                 except StorageError as error:
                     failure = error
                     break
@@ -257,7 +266,11 @@ class Storage:
     def close(self) -> None:
         """Blocks."""
         with closing(self._metastore), closing(self._files):
-            self._marks.close()
+            self._watermarks.close()
+
+    async def _run(self, action: str, job: Callable[[], None]) -> None:
+        with _explaining(action):
+            await run_job(self._disk, job)
 
     def _check_new(self, wanted: Sequence[NewReplica]) -> None:
         if len({new.partition for new in wanted}) < len(wanted):
@@ -280,7 +293,7 @@ class Storage:
             identity, rows = None, []
         if identity is None:
             self._disk.make_directory(root)
-            # Whoever made it may have been killed before syncing it. A parent that is closed to us is not our work.
+            # An earlier start may have made it and died before this sync. If we cannot open the parent, it did not.
             with suppress(PermissionError):
                 self._disk.sync_directory(root.parent)
         elif identity.broker != broker:
@@ -291,13 +304,13 @@ class Storage:
         return identity, rows
 
     def _is_behind(self, identity: Identity, rows: list[ReplicaRow]) -> bool:
-        """The marks have seen a later commit, or a replica has lived here that the metastore never heard of."""
+        """Whether the metastore has lost commits: the marks file counts more, or a replica here is newer than its row."""
         newest = {row.partition: version_on(identity.disk_id, row.incarnation) for row in rows}
         for partition, incarnation in filter(None, map(parse_name, self._orphans)):
             version, recorded = version_on(identity.disk_id, incarnation), newest.get(partition)
             if version is not None and (recorded is None or version > recorded):
                 return True
-        return identity.commits < self._marks.commits
+        return identity.commits < self._watermarks.commits
 
     def _set_orphans_aside(self) -> None:
         if self._orphans:
@@ -307,7 +320,7 @@ class Storage:
     async def _create_files(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
         shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
         with _explaining(f"create replicas in {self._replica_store.path}"):
-            # A new row replaces a retired one, which is all that says that its files, if any are left, may be deleted.
+            # Delete a retired replica's leftovers first. Once a new row replaces its row, they would be orphans.
             if replaced := [name_of(old) for row, _ in starts if (old := self.replicas.get(row.partition))]:
                 await run_job(self._disk, partial(self._replica_store.destroy, replaced))
             await _run_jobs(self._disk, [partial(self._create_directories, share) for share in shares])
@@ -320,8 +333,8 @@ class Storage:
     def _finish_creating(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
         self._disk.sync_directory(self._replica_store.path)
         for row, start in starts:
-            self._marks.assign(row, start.index)
-        self._marks.sync()
+            self._watermarks.assign(row, start.index)
+        self._watermarks.sync()
 
 
 @contextmanager

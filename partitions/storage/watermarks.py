@@ -1,7 +1,7 @@
-"""The marks file: how far each replica's log is known to be durable, which tells a torn write from lost data.
+"""The file `marks`: how far each replica's log is known to be durable, which tells a torn write from lost data.
 
-A slot has three copies of its mark. One is the last that was synced, and one may be what a running sync is making
-durable. Writes go to neither, so whatever a power cut tears, the last synced copy is whole.
+Each replica has a slot with three copies of its watermark. One is the last that was synced, and one may be what a
+running sync is making durable. A write goes to neither, so whatever a power cut tears, the last synced copy is whole.
 """
 
 import struct
@@ -17,8 +17,8 @@ from .errors import LostState, StorageError, disk_failure
 from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
 from .metastore import ReplicaRow
 
-_FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the mark, and the count of truncations
-_COMMITS = struct.Struct("<Q")  # of the metastore. It lies in the header's padding.
+_FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the watermark, and the count of truncations
+_COMMITS = struct.Struct("<Q")  # the metastore's count of commits, in the header's padding
 _COMMITS_OFFSET = 32
 _COPIES = (0, 1, 2)
 _COPY_BYTES = 64
@@ -26,42 +26,42 @@ _SLOT_BYTES = len(_COPIES) * _COPY_BYTES
 
 
 class Watermark(Struct, frozen=True, gc=False):
-    """It may lag the truth, and never leads it."""
+    """How much of a log is on the disk, and committed. It may claim less than the truth, and never more."""
 
-    start_index: int  # files before it may be deleted, and files after it must be there
+    start_index: int  # entries up to it may be deleted, and all later ones must be there
     last_index: int
     commit_index: int
     last_term: int = 0  # of the entry at `last_index`, if that is known
 
 
 class WatermarkSlot:
-    """One replica's mark. Its journal writes it on one thread while the broker syncs the file on another."""
+    """One replica's watermark. Its journal writes it on one thread while the broker syncs the file on another."""
 
     def __init__(
-        self, marks: "Watermarks", number: int, incarnation: int, mark: Watermark, sequence: int, copy: int
+        self, watermarks: "Watermarks", number: int, incarnation: int, watermark: Watermark, sequence: int, copy: int
     ) -> None:
-        self.watermark = mark
-        self.truncations = 0  # of the log, ever. The replica's directory has a count too, which is never lower.
-        self._watermarks = marks
+        self.watermark = watermark
+        self.truncations = 0  # of the log, ever: see `ReplicaDirectory.count_truncation`
+        self._watermarks = watermarks
         self._number = number
         self._incarnation = incarnation
         self._sequence = sequence
         self._lock = threading.Lock()
         self._synced = self._syncing = self._newest = copy
 
-    def write(self, mark: Watermark) -> None:
+    def write(self, watermark: Watermark) -> None:
         with self._lock:
             copy = next(copy for copy in _COPIES if copy != self._synced and copy != self._syncing)
             self._sequence += 1
             self._newest = self._syncing  # a write that fails may leave its copy torn
-            encoded = _encode(self._sequence, self._incarnation, mark, self.truncations)
+            encoded = _encode(self._sequence, self._incarnation, watermark, self.truncations)
             self._watermarks.file.write(_offset(self._number, copy), encoded)
             self._newest = copy
-            self.watermark = mark
+            self.watermark = watermark
         self._watermarks.note_change(self)
 
-    def write_durably(self, mark: Watermark) -> None:
-        self.write(mark)
+    def write_durably(self, watermark: Watermark) -> None:
+        self.write(watermark)
         self._watermarks.sync()
 
     def begin_sync(self) -> None:
@@ -74,6 +74,8 @@ class WatermarkSlot:
 
 
 class Watermarks:
+    """All of a broker's slots. They share one file, so that one fsync covers every replica."""
+
     def __init__(self, file: File, path: PurePath) -> None:
         self.file = file
         self.failure: StorageError | None = None
@@ -87,28 +89,28 @@ class Watermarks:
 
     @classmethod
     def open(cls, disk: Disk, path: PurePath, live_rows: Sequence[ReplicaRow]) -> "Watermarks":
-        """The caller syncs the directory. A replica whose mark is gone with the file has none: see `slot`."""
+        """The caller syncs the directory. For a replica whose watermark is lost, `slot` will raise LostState."""
         try:
             with closing(disk.open(path)) as file:
                 contents = file.read(0, file.size())
             create = False
         except FileNotFoundError:
             contents, create = b"", True
-        with suppress(BadBytes):  # each mark has a checksum of its own
+        with suppress(BadBytes):  # each watermark has a checksum of its own
             MARKS.check(path, contents[:FILE_HEADER_BYTES])
         contents = MARKS.header + contents[FILE_HEADER_BYTES:]
         with ExitStack() as cleanup:
-            marks = cls(cleanup.enter_context(closing(disk.open(path, create=create))), path)
-            # After a failed fsync the cache may show marks that the disk does not have.
-            marks.file.write(0, contents)
-            marks.file.sync()
+            watermarks = cls(cleanup.enter_context(closing(disk.open(path, create=create))), path)
+            # After a failed fsync the page cache may show watermarks that the disk lacks, so write them all again.
+            watermarks.file.write(0, contents)
+            watermarks.file.sync()
             for row in live_rows:
-                marks._load(row, contents)
+                watermarks._load(row, contents)
             counted = contents[_COMMITS_OFFSET : _COMMITS_OFFSET + _COMMITS.size]
             if len(counted) == _COMMITS.size and contents.startswith(with_checksum(counted), _COMMITS_OFFSET):
-                (marks.commits,) = _COMMITS.unpack(counted)
+                (watermarks.commits,) = _COMMITS.unpack(counted)
             cleanup.pop_all()
-        return marks
+        return watermarks
 
     @property
     def changed(self) -> bool:
@@ -121,13 +123,13 @@ class Watermarks:
 
     def assign(self, row: ReplicaRow, start_index: int) -> None:
         """Durable after the next `sync`. Every copy is written, so that none is left from the slot's last owner."""
-        mark = Watermark(start_index, start_index, start_index)
-        self.file.write(_offset(row.slot, 0), _encode(0, row.incarnation, mark) * len(_COPIES))
-        slot = self._slots[row.slot] = WatermarkSlot(self, row.slot, row.incarnation, mark, sequence=0, copy=0)
+        watermark = Watermark(start_index, start_index, start_index)
+        self.file.write(_offset(row.slot, 0), _encode(0, row.incarnation, watermark) * len(_COPIES))
+        slot = self._slots[row.slot] = WatermarkSlot(self, row.slot, row.incarnation, watermark, sequence=0, copy=0)
         self.note_change(slot)
 
     def note_commits(self, commits: int) -> None:
-        """Like a mark, the count may lag and never leads, so it needs no sync and a failure to write it is no harm."""
+        """Record the metastore's count. It may lag, so it needs no sync and a failed write does no harm."""
         with suppress(OSError):
             self.file.write(_COMMITS_OFFSET, with_checksum(_COMMITS.pack(commits)))
 
@@ -173,16 +175,15 @@ class Watermarks:
                 sequence, incarnation, *indexes, truncations = _FIELDS.unpack_from(data)
                 if incarnation == row.incarnation and sequence > newest:
                     newest = sequence
-                    self._slots[row.slot] = WatermarkSlot(
-                        self, row.slot, incarnation, Watermark(*indexes), sequence, copy
-                    )
-                    self._slots[row.slot].truncations = truncations
+                    slot = WatermarkSlot(self, row.slot, incarnation, Watermark(*indexes), sequence, copy)
+                    slot.truncations = truncations
+                    self._slots[row.slot] = slot
 
 
 def _offset(slot: int, copy: int) -> int:
     return _COPY_BYTES + slot * _SLOT_BYTES + copy * _COPY_BYTES  # the header is padded, so no copy spans two sectors
 
 
-def _encode(sequence: int, incarnation: int, mark: Watermark, truncations: int = 0) -> bytes:
-    indexes = mark.start_index, mark.last_index, mark.commit_index, mark.last_term
+def _encode(sequence: int, incarnation: int, watermark: Watermark, truncations: int = 0) -> bytes:
+    indexes = watermark.start_index, watermark.last_index, watermark.commit_index, watermark.last_term
     return with_checksum(_FIELDS.pack(sequence, incarnation, *indexes, truncations))

@@ -21,7 +21,7 @@ async def rot(world, broker=None):
     if not (replica := cluster.replicas(partition).get(machine.id)):
         return
     # After a power cut the mark is the last that was synced, and rot past that looks like a torn write.
-    journal, slot = replica.journal, replica.journal._slot
+    journal, slot = replica.journal, replica.journal.slot
     mark = slot.watermark
     while slot._watermarks.changed and not replica.stopped and replica.host.clock.process.alive:
         await trio.sleep(0.02)
