@@ -11,13 +11,17 @@ _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re
 
 
 class TlsIdentity:
-    """What a process with a certificate shows. Only `native` asks for one in return, since a browser would prompt."""
+    """The TLS contexts of a process that has a certificate.
+
+    `native` serves Quorumlog's own port, and `peer` dials other brokers. `public` serves HTTP and Kafka, and never asks
+    for a client's certificate, since a browser would prompt for one.
+    """
 
     def __init__(self, cert: Path, key: Path, ca: Path | None) -> None:
         self.public = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.native = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # not the default one: see `trusting`
         self.peer = trusting(ca)
-        self.asks_peers = ca is not None  # for their certificates, which public authorities do not make fit for that
+        self.asks_peers = ca is not None  # for a certificate. Those from public authorities lack clientAuth.
         if ca:
             _trust(self.native, ca)
             self.native.verify_mode = ssl.CERT_OPTIONAL
@@ -46,9 +50,9 @@ class TlsIdentity:
 
 
 def trusting(ca: Path | None) -> ssl.SSLContext:
-    """For dialling. It trusts those authorities alone, or without them the system's.
+    """A context for dialling, which trusts only the authorities in `ca`, or without it the system's.
 
-    From Python 3.13 `create_default_context` is strict, and refuses an authority made by plain `openssl req -x509`.
+    It avoids `create_default_context`, which from Python 3.13 refuses an authority made by plain `openssl req -x509`.
     """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca:

@@ -1,4 +1,4 @@
-"""A process's tokens and certificates, which follow their files while it runs."""
+"""A process's tokens and certificates, which are reloaded when their files change."""
 
 import errno
 import logging
@@ -12,14 +12,14 @@ from quorumlog.protocol.cluster import Problem
 from .certificates import TlsIdentity, trusting
 from .loader import SettingsError
 from .settings import ListenerSettings, Settings
-from .token_salvage import salvage
+from .token_fallback import remaining_rights
 from .tokens import Keyring, load_keyring
 
 logger = logging.getLogger(__name__)
 
 
 class Credentials:
-    """Read each attribute afresh for each connection: another thread replaces them. With none, all is open."""
+    """Read each attribute anew for each connection, since another thread replaces them. None turns that check off."""
 
     def __init__(self, keyring: Keyring | None = None) -> None:
         self.keyring = keyring
@@ -31,18 +31,18 @@ class Credentials:
 
 
 class FileCredentials(Credentials):
-    """Raises SettingsError at first. Later, a file that is wrong is a problem, and can only take rights away."""
+    """A wrong file raises SettingsError at start. Later it is reported as a problem, and can only take rights away."""
 
     def __init__(self, settings: ListenerSettings) -> None:
         super().__init__()
         self._settings = settings
         self._objection: str | None = None
-        self._whole: Keyring | None = None  # from the last token file that was right
+        self._last_valid: Keyring | None = None  # from the last token file that was right
         self._sources: list[_WatchedFiles] = []
         if isinstance(settings, Settings) and (token_file := settings.token_file):
-            meanwhile = "tokens keep only those of their rights that the sound parts of the file still give"
+            fallback = "tokens keep only those of their rights that the sound parts of the file still give"
             self._sources.append(
-                _WatchedFiles([token_file], partial(self._load_tokens, token_file, settings), meanwhile)
+                _WatchedFiles([token_file], partial(self._load_tokens, token_file, settings), fallback)
             )
         if files := [file for file in (settings.tls_cert, settings.tls_key, settings.tls_ca) if file]:
             self._sources.append(_WatchedFiles(files, self._load_certificates, "the certificates in use are kept"))
@@ -62,17 +62,19 @@ class FileCredentials(Credentials):
     def _load_tokens(self, file: Path, settings: Settings) -> None:
         try:
             keyring = load_keyring(file)
-            needed = len(settings.peers) > 1 or settings.join or (self._whole and self._whole.peer_secrets)
+            needed = len(settings.peers) > 1 or settings.join or (self._last_valid and self._last_valid.peer_secrets)
             if needed and not keyring.peer_secrets:
                 raise SettingsError(
                     f"the token file {file} has no peer_secret, by which brokers know each other: "
                     'begin it with peer_secret = "...", the same on every broker'
                 )
         except SettingsError:
-            if self._whole:
-                self.keyring = salvage(self._whole, (_read(file) or b"").decode("utf-8-sig", errors="replace"))
+            if self._last_valid:
+                self.keyring = remaining_rights(
+                    self._last_valid, (_read(file) or b"").decode("utf-8-sig", errors="replace")
+                )
             raise
-        self.keyring = self._whole = keyring
+        self.keyring = self._last_valid = keyring
 
     def _load_certificates(self) -> None:
         settings, identity, objection = self._settings, None, None
@@ -91,13 +93,13 @@ class FileCredentials(Credentials):
 
 
 class _WatchedFiles:
-    """Files that are loaded together, once a change to them has stood still, so that none is read half written."""
+    """Files that are loaded together, once two polls find the same contents, so that none is read half written."""
 
-    def __init__(self, files: list[Path], load: Callable[[], None], meanwhile: str) -> None:
+    def __init__(self, files: list[Path], load: Callable[[], None], fallback: str) -> None:
         self.problem: Problem | None = None
         self._files = files
         self._load = load
-        self._meanwhile = meanwhile
+        self._fallback = fallback
         self._loaded = self._seen = self._contents()
         load()
 
@@ -110,9 +112,9 @@ class _WatchedFiles:
             self._load()
             logger.info("reloaded %s", ", ".join(map(str, self._files)))
         except Exception as error:  # whatever it is, later changes must still be followed
-            problem = Problem("credentials", "warning", str(error), f"correct it; until then {self._meanwhile}")
+            problem = Problem("credentials", "warning", str(error), f"correct it; until then {self._fallback}")
             if problem != self.problem:
-                logger.error("%s; %s", error, self._meanwhile)
+                logger.error("%s; %s", error, self._fallback)
         self._loaded, self.problem = self._seen, problem
 
     def _contents(self) -> list[bytes | None]:

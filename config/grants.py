@@ -53,7 +53,10 @@ class Grant:
 
 
 def _common(ours: list[str], theirs: list[str]) -> list[str]:
-    """A pattern that matches the text of another, stars included, matches every name that the other does."""
+    """The patterns of each list that the other list covers.
+
+    One pattern covers another if it matches that pattern's own text, stars included.
+    """
     return [*filter(_compile(theirs).match, ours), *filter(_compile(ours).match, theirs)]
 
 

@@ -1,4 +1,4 @@
-"""What a broker or a gateway is told, and which values make sense. `loader` knows where they come from."""
+"""The settings of a broker and of a gateway, and their validation. `loader.py` gathers the values."""
 
 import ipaddress
 import os
@@ -95,7 +95,7 @@ class ListenerSettings(BaseModel):
         return {name: address for name, address in listeners if address and not _is_loopback(address)}
 
     def guards(self) -> dict[str, object]:
-        """The flags that listening beyond loopback takes, and what each has been given."""
+        """The flags that are required to listen beyond loopback, with the value of each."""
         return {"--tls-cert": self.tls_cert, "--tls-key": self.tls_key}
 
     @field_validator("log_level", mode="before")
@@ -127,6 +127,8 @@ class ListenerSettings(BaseModel):
 
 
 class GatewaySettings(ListenerSettings):
+    """The settings of a gateway that runs alone. `server` lists the brokers that it forwards to."""
+
     server: list[_Address] = [Address.parse(DEFAULT_ADDRESS)]
 
     @field_validator("server", mode="before")
@@ -148,7 +150,7 @@ class GatewaySettings(ListenerSettings):
 
 
 class Settings(ListenerSettings):
-    """A broker's."""
+    """The settings of a broker. docs/settings.md describes each."""
 
     id: _BrokerId = 1
     listen: _Address = Address.parse(DEFAULT_ADDRESS)
@@ -174,7 +176,7 @@ class Settings(ListenerSettings):
 
     @property
     def listeners(self) -> dict[str, str]:
-        """With the URL of its HTTP listener, unless only its own machine can use that."""
+        """Adds the URL of the HTTP listener, unless only this machine can reach it."""
         if not self.http or (_is_loopback(self.http) and not _is_loopback(self.address)):
             return super().listeners
         reached_at = Address(self.address.host, self.http.port) if _is_wildcard(self.http) else self.http

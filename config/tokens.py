@@ -39,14 +39,14 @@ class _TokenFile(Struct):
 
 
 class Keyring:
-    """`grants` goes by the digests of tokens. Two secrets at once are how one takes the place of another."""
+    """The grant of each token, by its digest, and the peer secrets. There are several of those during a rotation."""
 
     def __init__(self, grants: dict[bytes, Grant], peer_secrets: list[bytes]) -> None:
         self.grants = grants
         self.peer_secrets = peer_secrets
 
     def identify(self, token: str | None) -> bytes:
-        """The token's key in `grants`. How long this takes says nothing of any secret."""
+        """The token's key in `grants`. It compares in constant time, so that timing reveals no secret."""
         if not token:
             raise Unauthenticated(
                 "the cluster needs a token, and none was given: pass --token-file or set QUORUMLOG_TOKEN"

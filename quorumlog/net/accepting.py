@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 async def next_connection(listening: socket.socket) -> socket.socket:
-    """Neither socket blocks. No failure ends a listener."""
+    """Accept one connection, as a non-blocking socket. Errors are retried, so that none ends the listener."""
     while True:
         await trio.lowlevel.wait_readable(listening)
         try:

@@ -1,4 +1,4 @@
-"""A listener's last word on a connection."""
+"""Sends the last frame of a connection, which tells the other end why it is being closed."""
 
 import trio
 
@@ -11,7 +11,7 @@ _LINGER_S = 0.25
 
 
 async def send_last_frame(stream: ByteStream, clock: Clock, message: object) -> None:
-    """Closing a socket with unread bytes resets it, and the reason would be lost, so they are read for a moment."""
+    """Send it, then drain the stream briefly. Closing with unread bytes would send a reset, which can discard it."""
     with clock.move_on_after(_LINGER_S):
         try:
             await stream.send(encode_frame(message))

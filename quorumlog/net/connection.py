@@ -1,4 +1,4 @@
-"""One connection to one broker: calls go out in order, and each reply goes to its callback."""
+"""One connection to one broker, which multiplexes calls: each has an id, and its reply goes to its callback."""
 
 from contextlib import nullcontext
 from typing import Self
@@ -32,7 +32,7 @@ class Connection:
         self._calls: dict[int, Respond] = {}
         self._last_id = 0
         self._features_off = set(FEATURES).difference(welcome.features)
-        self._refused: list[tuple[int, Failure]] = []  # calls that need one of those, which the writing task answers
+        self._refused: list[tuple[int, Failure]] = []  # calls that need a feature that is off. `_write` fails them.
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None

@@ -12,11 +12,11 @@ from .stream import ByteStream, EagerStream
 
 # A message that follows a pause goes straight to the socket. Those that follow it closely share one system call.
 _PAUSE_S = 100e-6
-_PIECE_BYTES = 256 * KIB  # joining all that waits would double it, and would hide a slow reader's progress
+_PIECE_BYTES = 256 * KIB  # per send: one big send would copy the whole queue, and hide a slow reader's progress
 
 
 class FrameSender:
-    """Keep `run` going in a task. It raises OSError when the connection fails."""
+    """Queues frames and sends them in order. Keep `run` going in a task: it raises OSError if the connection fails."""
 
     def __init__(self, stream: ByteStream, clock: Clock, on_sent: Callable[[], None] = lambda: None) -> None:
         self.unsent_bytes = 0
@@ -41,7 +41,7 @@ class FrameSender:
             self._wakeup.notify()
 
     def discard(self) -> None:
-        """The connection has ended, and only the cycle collector, which counts no bytes, would free what it holds."""
+        """Free the queue once the connection has ended. The garbage collector might take long to get to it."""
         self._frames.clear()
         self._sending = b""
 

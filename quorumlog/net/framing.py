@@ -30,7 +30,7 @@ class FrameReader:
         self.last_frame_bytes = 0
         self._data = b""
         self._offset = 0
-        self._later: list[bytes] = []  # joined to `_data` once, when the frame that is being read is whole
+        self._pending: list[bytes] = []  # joined to `_data` once, when the frame that is being read is whole
         self._held_bytes = 0
         self._needed_bytes = _HEADER.size
 
@@ -48,27 +48,27 @@ class FrameReader:
         return self._needed_bytes - self._held_bytes
 
     def feed(self, data: bytes) -> None:
-        self._later.append(data)
+        self._pending.append(data)
         self._held_bytes += len(data)
 
     def next(self, decoder: msgspec.msgpack.Decoder[T], max_bytes: int = MAX_FRAME_BYTES) -> T | None:
         """The next message, or None until more bytes have been fed."""
         if self._held_bytes < self._needed_bytes:
             if self._offset:
-                self._let_go()
+                self._drop_consumed()
             return None
-        if self._later:
+        if self._pending:
             rest = self._data[self._offset :]
-            self._data = b"".join([rest, *self._later] if rest else self._later)
+            self._data = b"".join([rest, *self._pending] if rest else self._pending)
             self._offset = 0
-            self._later.clear()
+            self._pending.clear()
         length, checksum = _HEADER.unpack_from(self._data, self._offset)
         if length > max_bytes:
             raise ProtocolError(f"a frame of {length:,} bytes is over the limit of {max_bytes:,}")
         size = _HEADER.size + length
         if self._held_bytes < size:
             self._needed_bytes = size
-            self._let_go()
+            self._drop_consumed()
             return None
         body = memoryview(self._data)[self._offset + _HEADER.size : self._offset + size]
         self._offset += size
@@ -88,19 +88,19 @@ class FrameReader:
             yield message
 
     def skip(self) -> "SkippedFrame":
-        """Give up the unfinished frame, whose header has come. Its remaining bytes go to the result, and not here."""
-        data = b"".join([self._data[self._offset :], *self._later])
+        """Stop buffering the unfinished frame, whose header has arrived. Feed its remaining bytes to the result."""
+        data = b"".join([self._data[self._offset :], *self._pending])
         self.discard()
         skipped = SkippedFrame(*_HEADER.unpack_from(data))
         skipped.feed(data[_HEADER.size :])
         return skipped
 
     def discard(self) -> None:
-        self._data, self._offset, self._later = b"", 0, []
+        self._data, self._offset, self._pending = b"", 0, []
         self._held_bytes, self._needed_bytes = 0, _HEADER.size
 
-    def _let_go(self) -> None:
-        """Or one byte of the next frame would keep all of a large one in memory."""
+    def _drop_consumed(self) -> None:
+        """Free the frames that have been read, or one byte of the next would keep a large one in memory."""
         self._data, self._offset = self._data[self._offset :], 0
 
 

@@ -28,6 +28,8 @@ TOKEN = re.compile(r"[!-~]{1,512}")
 
 
 class ClientHello(Struct, tag="client", frozen=True):
+    """A client's first frame. Brokers send each other a hello of their own."""
+
     cluster_id: str | None = None  # the cluster that this client has already talked to
     forwarding: bool = False  # a gateway: answer from this broker, and forward no further
     token: str | None = None
@@ -39,7 +41,7 @@ class ClientHello(Struct, tag="client", frozen=True):
 
 
 class Welcome(Struct, tag="welcome"):
-    """While it owes an answer, a broker is never silent for `silence_ms`: a client takes that for a lost connection."""
+    """Accepts a hello. A client that awaits an answer, and hears nothing for `silence_ms`, drops the connection."""
 
     cluster_id: str
     broker: int
@@ -49,11 +51,11 @@ class Welcome(Struct, tag="welcome"):
 
 
 class Unwelcome(Struct, tag="unwelcome"):
-    """The last frame of a connection that the broker closes. `passing` says that trying again may help."""
+    """Refuses a hello, and ends the connection. `passing` says that the cause is temporary, so a retry may help."""
 
     reason: str
     passing: bool = False
-    denied: Literal["token", "tls"] | None = None  # what the client must mend, which no other broker will overlook
+    denied: Literal["token", "tls"] | None = None  # what the client must fix: every broker would refuse it
 
 
 GREETINGS: Decoder[Welcome | Unwelcome] = Decoder(Welcome | Unwelcome)
@@ -94,7 +96,7 @@ async def greet(
     greetings: Decoder[G | Unwelcome],
     timeout_scope: TimeoutScope = nullcontext,
 ) -> tuple[ByteStream, FrameReader, G]:
-    """Connect and shake hands. `patience` is for the hello alone. Raises OSError, ProtocolError or Refused."""
+    """Connect and shake hands. `timeout_scope` bounds only the hello. Raises OSError, ProtocolError or Refused."""
     try:
         stream, frames = await connect(address), FrameReader()
         try:
@@ -109,13 +111,14 @@ async def greet(
 
 
 async def read_handshake_frame(stream: ByteStream, frames: FrameReader, messages: Decoder[G]) -> G:
-    """The next frame of a handshake."""
+    """The next frame, held to the handshake's small size limit, since the sender is not yet authenticated."""
     while (message := frames.next(messages, MAX_HANDSHAKE_BYTES)) is None:
         frames.feed(await receive(stream))
     return message
 
 
 async def read_greeting(stream: ByteStream, frames: FrameReader, greetings: Decoder[G | Unwelcome]) -> G:
+    """The answer to a hello. Raises Refused if that is Unwelcome."""
     if isinstance(greeting := await read_handshake_frame(stream, frames, greetings), Unwelcome):
         raise Refused(greeting)
     return greeting

@@ -1,4 +1,4 @@
-"""The network seam, and TCP behind it."""
+"""A broker's interface to the network, which the simulator replaces, and its implementation on TCP."""
 
 import errno
 import socket
@@ -15,12 +15,12 @@ _BACKLOG = 1024
 
 
 class Network(Protocol):
-    """A broker's way out, and the port that it listens on."""
+    """Dials other brokers, and accepts connections on this one's port."""
 
     async def connect(self, address: Address, timeout_scope: TimeoutScope = ..., /) -> ByteStream:
         """Raises ConnectionRefusedError only if the machine is up and nothing listens there.
 
-        `patience` does not cover the look-up of a name, which may take far longer than an election timeout.
+        `timeout_scope` does not cover the look-up of a name, which may take far longer than an election timeout.
         """
 
     async def accept(self) -> ByteStream: ...
@@ -41,6 +41,8 @@ def listen_on(address: Address, flag: str) -> socket.socket:
 
 
 class TcpNetwork:
+    """The real Network. `flag` is the option that an error tells the user to change."""
+
     def __init__(self, listen: Address, flag: str = "--listen") -> None:
         self._listener = listen_on(listen, flag)
         self._listener.setblocking(False)

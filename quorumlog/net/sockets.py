@@ -34,18 +34,18 @@ class BeyondLoopback(OSError):
 
 
 class SocketStream:
-    """A ByteStream. Its owner closes it once no task is sending or receiving."""
+    """A ByteStream on a non-blocking socket. Its owner closes it once no task is sending or receiving."""
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
-        self._space = memoryview(bytearray(_SMALL_BYTES))
+        self._buffer = memoryview(bytearray(_SMALL_BYTES))
         self._drained = True
         self._in_bulk = False
 
     def try_send(self, data: bytes, /) -> int:
         try:
             return self._socket.send(data)
-        except OSError:  # full or broken: `send` waits out the one and reports the other
+        except OSError:  # `send` will wait if the socket is full, and raise if it is broken
             return 0
 
     async def send(self, data: bytes, /) -> None:
@@ -62,12 +62,12 @@ class SocketStream:
             if self._drained:
                 await anyio.wait_readable(self._socket)
             else:
-                await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would keep the event loop
+                await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would starve other tasks
             try:
                 if self._in_bulk:
                     data = self._socket.recv(room_bytes)
                 else:
-                    data = bytes(self._space[: self._socket.recv_into(self._space, room_bytes)])
+                    data = bytes(self._buffer[: self._socket.recv_into(self._buffer, room_bytes)])
             except BlockingIOError:
                 self._drained = True
             else:
@@ -96,9 +96,10 @@ def client_timeout_scope() -> Iterator[None]:
 async def connect_tcp(
     address: Address, timeout_scope: TimeoutScope = client_timeout_scope, *, loopback_only: bool = False
 ) -> SocketStream:
-    """To whichever of a name's addresses answers first. Each has `patience`, and the look-up has the resolver's own.
+    """Connect to whichever of a name's addresses answers first.
 
-    `anyio.connect_tcp` cannot do that: a deadline around it either cuts a slow look-up off, or waits long for the dead.
+    `timeout_scope` bounds each attempt, and not the look-up. `anyio.connect_tcp` cannot do that: one deadline around it
+    either cuts off a slow look-up, or waits too long for a dead host.
     """
     targets = await _resolve(address)
     if loopback_only and not (targets := [it for it in targets if _is_loopback(it)]):
@@ -125,7 +126,7 @@ async def connect_tcp(
                 with anyio.move_on_after(_STAGGER_S):
                     await failed.wait()
         if not streams:
-            raise errors[-1]  # so a refusal is not reported while another address is only silent
+            raise errors[-1]  # the last to fail: "refused" must not hide an address that timed out
         return streams.pop(0)
     finally:
         for spare in streams:
@@ -145,7 +146,7 @@ async def _resolve(address: Address) -> list[_Target]:
 
 
 def _look_up(address: Address) -> list[Any]:
-    """A slow answer is kept, even if its caller has given up: a link, or a caller's next try, needs it again."""
+    """Caches an answer that was slow, even if the caller has given up, so that its next try need not wait again."""
     began_s = time.monotonic()
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)

@@ -9,7 +9,7 @@ from quorumlog.protocol.limits import MIB
 
 
 class ByteStream(Protocol):
-    """The client's network seam. Both directions raise OSError when the connection fails."""
+    """A connection's bytes. Both directions raise OSError when it fails."""
 
     async def send(self, data: bytes, /) -> None: ...
 
@@ -28,7 +28,8 @@ class EagerStream(Protocol):
 
 
 Connect = Callable[[Address], Awaitable[ByteStream]]
-# Bounds one round trip, and raises TimeoutError. A bound on a whole dial would shut out a broker that is only far away.
+# Bounds one round trip of a dial, and raises TimeoutError. A dial takes several, so one bound on them all would shut
+# out a broker that is healthy but far away.
 TimeoutScope = Callable[[], AbstractContextManager[None]]
 
 
@@ -37,6 +38,7 @@ class TlsError(OSError):
 
 
 async def receive(stream: ByteStream) -> bytes:
+    """The next bytes. Raises ConnectionResetError once the other end has closed."""
     if data := await stream.receive(MIB):
         return data
     raise ConnectionResetError("the broker closed it")

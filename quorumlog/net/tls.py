@@ -16,7 +16,7 @@ _STRICT_CODES = range(80, 95)  # OpenSSL's X509_V_ERR_* for what only VERIFY_X50
 
 
 class TlsStream:
-    """A ByteStream. Frames have lengths, so a cut connection is noticed without TLS's own closing message."""
+    """An encrypted ByteStream. It needs no close_notify: frames have lengths, so a cut connection is noticed."""
 
     def __init__(self, plain: ByteStream, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """With a `server_name` this is the dialling end."""
@@ -91,7 +91,7 @@ async def connect_tls(connect: Connect, context: ssl.SSLContext, address: Addres
 async def secure(
     plain: ByteStream, context: ssl.SSLContext, address: Address, timeout_scope: TimeoutScope
 ) -> TlsStream:
-    """It closes `plain` if it fails."""
+    """Start TLS on a connection that this side has dialled. It closes `plain` if that fails."""
     try:
         stream = TlsStream(plain, context, address.host)
         with timeout_scope():

@@ -1,7 +1,7 @@
 """A process's memory budget, split into pools. Bytes that wait anywhere are counted in one of them.
 
-The pools are apart so that none waits on another: requests drain as entries commit, answers as clients read, and
-entries from leaders as the disk takes them. Heartbeats, votes and acknowledgements are in none.
+The pools are separate so that they cannot deadlock: requests drain as entries commit, answers as clients read, and
+entries from leaders as the disk takes them. Heartbeats, votes and acknowledgements are in no pool, and never wait.
 """
 
 from collections import deque
@@ -16,17 +16,17 @@ from .problems import WARNING
 
 DEFAULT_BUDGET_BYTES = 2048 * MIB
 
-# With three brokers, pools and shares take 24 parts. The rest is for the interpreter, state, and passing copies.
+# With three brokers, pools and shares take 24 parts. The rest is for the interpreter, state, and temporary copies.
 _PARTS = 32
 _CONNECTION_BYTES = 64 * KIB
 _LASTING_S = 10.0
-_LULL_S = 1.0
+_QUIET_S = 1.0
 
 
 class Pool:
-    """It admits anything while it is under its limit, so nothing is too large for it. Use it on one event loop.
+    """A semaphore over bytes, for one event loop. While under its limit it admits any size, so nothing is too large.
 
-    `waits` and `refusals` count pushback. `holds` says what is in it, for messages.
+    `waits` and `refusals` count backpressure. `holds` describes the contents, for messages.
     """
 
     def __init__(self, name: str, holds: str, limit_bytes: int) -> None:
@@ -49,11 +49,11 @@ class Pool:
         return True
 
     def take(self, size_bytes: int) -> None:
-        """Count bytes that are in memory already, room or not."""
+        """Count bytes that are in memory already, even if the pool is full."""
         self.held_bytes += size_bytes
 
     def take_then(self, size_bytes: int, then: Callable[[], object]) -> None:
-        """Waiters are served in order. `then` may be called from within anybody's `give`, so it must do little."""
+        """Call `then` once the bytes are taken, in order of arrival. It may run inside a `give`, so keep it short."""
         if self.try_take(size_bytes):
             then()
         else:
@@ -87,7 +87,7 @@ class Pool:
             then()
 
     def refuse(self) -> str:
-        """Count a refusal, and give its words."""
+        """Count a refusal, and return the message for it."""
         self.refusals += 1
         return f"{self.describe()} (memory_budget_mib)"
 
@@ -96,7 +96,7 @@ class Pool:
 
 
 class Holding:
-    """One owner's bytes in a pool, for an owner that knows how much it has rather than what has changed."""
+    """One owner's bytes in a pool. The owner sets its total, and this passes the difference on to the pool."""
 
     __slots__ = ("_pool", "size_bytes")
 
@@ -116,7 +116,7 @@ class Holding:
 
 
 class Budget:
-    """`evictions` counts connections that were closed for sitting on memory that others were waiting for."""
+    """The pools and limits of one process. `evictions` counts connections closed for holding memory that others need."""
 
     def __init__(self, total_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         part = total_bytes // _PARTS
@@ -127,13 +127,13 @@ class Budget:
         self.replication = Pool("replication", "entries that wait for the disk", 2 * part)
         self.caches = Pool("caches", "recent entries", part)
         self.pools = self.requests, self.answers, self.calls, self.replication, self.caches
-        # Shares that their owners keep to by themselves.
+        # These are plain limits, which their users enforce.
         self.unsent_bytes = part  # of entries for one other broker, and again of requests that are forwarded to it
         self.http_bytes = 2 * part  # of bodies, and again of answers
         self.key_index_bytes = part
         self.connections = 4 * part // _CONNECTION_BYTES
         self.evictions = 0
-        self.large_answer_bytes = 0  # lately: an answer holds whole entries, however few bytes were asked for
+        self.large_answer_bytes = 0  # a recent size: answers hold whole entries, so may exceed what was asked
         self._pressure: dict[Pool, _Pressure] = {pool: _Pressure() for pool in self.pools if pool is not self.caches}
 
     def watch(self, now_s: float) -> None:
@@ -150,6 +150,8 @@ class Budget:
 
 
 class _Pressure:
+    """Tracks whether a pool has pushed back for _LASTING_S, with no break longer than _QUIET_S."""
+
     def __init__(self) -> None:
         self.lasting = False
         self._pushbacks = 0
@@ -161,6 +163,6 @@ class _Pressure:
         if pool.full or pushbacks != self._pushbacks:
             self._pushbacks, self._seen_at_s = pushbacks, now_s
             self._since_s = now_s if self._since_s is None else self._since_s
-        elif now_s - self._seen_at_s > _LULL_S:
+        elif now_s - self._seen_at_s > _QUIET_S:
             self._since_s = None
         self.lasting = self._since_s is not None and self._seen_at_s - self._since_s >= _LASTING_S

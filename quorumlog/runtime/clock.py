@@ -1,4 +1,4 @@
-"""The clock seam. Every timer of a broker goes through one Clock, so that a simulation can skew or stop them all."""
+"""Every timer of a broker goes through one Clock, so that the simulator can skew or stop them all."""
 
 import heapq
 import math
@@ -9,10 +9,12 @@ from itertools import count
 
 import trio
 
-_MIN_SWEEP = 32  # so few cancelled alarms cost less than removing them
+_MIN_SWEEP = 32  # up to this many cancelled alarms are not worth removing from the heap
 
 
 class Alarm:
+    """A callback that `Clock.call_at` has scheduled."""
+
     __slots__ = ("callback", "clock")
 
     def __init__(self, callback: Callable[[], object], clock: "Clock | None" = None) -> None:
@@ -27,7 +29,7 @@ class Alarm:
 
 
 class Clock:
-    """Keep `run` going in a task. Another clock overrides `now`, `wall_ms` and `sleep_until`."""
+    """Time, sleeps and alarms. Keep `run` going in a task. The simulator overrides `now`, `wall_ms` and `sleep_until`."""
 
     def __init__(self) -> None:
         self._alarms: list[tuple[float, int, Alarm]] = []
@@ -105,7 +107,7 @@ class Clock:
 
 
 class Timer:
-    """One alarm for a deadline that keeps moving. `on_fire` gets the deadline that the alarm was set for."""
+    """One alarm for a deadline that keeps moving. It may fire early, and passes `on_fire` the deadline it was set for."""
 
     def __init__(self, clock: Clock, on_fire: Callable[[float], None]) -> None:
         self._clock = clock
@@ -114,7 +116,7 @@ class Timer:
         self._deadline_s = math.inf
 
     def fire_by(self, deadline_s: float) -> None:
-        # An alarm that has become too early is left alone. It costs one idle ring, and moving it costs every call.
+        # Keep an alarm that is earlier than needed. Firing once for nothing is cheaper than moving it on every call.
         if deadline_s < self._deadline_s:
             self.cancel()
             self._alarm, self._deadline_s = self._clock.call_at(deadline_s, self._fire), deadline_s

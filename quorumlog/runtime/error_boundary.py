@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class ErrorBoundary:
-    """`work` names what failed, such as "moving orders/0"."""
+    """Catches such exceptions, logs them and shows them in `status`. `work` is a name such as "moving orders/0"."""
 
     def __init__(self, clock: Clock, pause_s: float) -> None:
         self._clock = clock
@@ -24,7 +24,7 @@ class ErrorBoundary:
 
     @contextmanager
     def step(self, work: str, on_failure: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """The caller goes on after the block. It is for the caller to try the step again."""
+        """Report and swallow an exception from the block. Trying again is up to the caller."""
         try:
             yield
         except Exception as error:
@@ -32,7 +32,7 @@ class ErrorBoundary:
             on_failure()
 
     async def keep_running(self, work: str, run: Callable[[], Awaitable[object]]) -> None:
-        """Until `run` returns. After an exception it starts again."""
+        """Call `run` until it returns, with a pause after each exception."""
         while True:
             with self.step(work):
                 await run()

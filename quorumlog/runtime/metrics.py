@@ -1,4 +1,4 @@
-"""Plain counters that the hot path feeds and a scrape reads. They are the process's, and decide nothing."""
+"""Counters that the hot path updates and `/metrics` reads. They are global to the process, and affect no behaviour."""
 
 import threading
 from bisect import bisect_left
@@ -28,6 +28,8 @@ class Histogram:
 
 
 class ProcessMetrics:
+    """The counters that belong to no one partition or connection."""
+
     def __init__(self) -> None:
         self.commits = Histogram()
         self.fsyncs = Histogram()
@@ -41,7 +43,7 @@ METRICS = ProcessMetrics()
 
 
 class CommitMetrics:
-    """Follows a leader's entries from the log to their commit."""
+    """Measures the bytes that one replica commits as leader, and how long each entry takes to commit."""
 
     def __init__(self) -> None:
         self.committed_bytes = 0

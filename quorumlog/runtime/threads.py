@@ -24,7 +24,7 @@ _Callback = Callable[[], None]
 
 
 class Mailbox(Protocol):
-    """Any thread may `put`. Its maker waits in `get`, once."""
+    """Carries one result between threads. Any thread may `put`, and the thread that made it waits in `get`, once."""
 
     def put(self, item: Any, /) -> None: ...
 
@@ -32,6 +32,8 @@ class Mailbox(Protocol):
 
 
 class _Gevent:
+    """What this module needs of gevent. The hub is the greenlet that runs a thread's event loop."""
+
     def __init__(self) -> None:
         self._gevent = sys.modules["gevent"]
         self.original = self._gevent.monkey.get_original
@@ -51,6 +53,8 @@ class _Gevent:
 
 
 class _Eventlet:
+    """The same for eventlet."""
+
     def __init__(self) -> None:
         self._eventlet = sys.modules["eventlet"]
         self._hub = self._eventlet.hubs.get_hub
@@ -75,7 +79,7 @@ class _Eventlet:
 
 
 def _green() -> _Gevent | _Eventlet | None:
-    """Asked at each use, since a server may patch after it has imported the application."""
+    """The library that has patched this process, if any. Never cached: a server may patch after importing us."""
     if (monkey := sys.modules.get("gevent.monkey")) and getattr(monkey, "saved", None):
         return _Gevent()
     if (patcher := sys.modules.get("eventlet.patcher")) and getattr(patcher, "already_patched", None):
@@ -84,16 +88,16 @@ def _green() -> _Gevent | _Eventlet | None:
 
 
 def start_thread(target: _Callback, name: str) -> threading.Thread | None:
-    """Start a daemon thread, and give it unless `threading` is patched. Python 3.12 raises RuntimeError at exit."""
+    """Start a real daemon thread. Returns None if `threading` is patched. Python 3.12 raises RuntimeError at exit."""
     if green := _green():
-        green.original("_thread", "start_new_thread")(_run_beside, (green, target))
+        green.original("_thread", "start_new_thread")(_run_and_end_hub, (green, target))
         return None
     thread = threading.Thread(target=target, name=name, daemon=True)
     thread.start()
     return thread
 
 
-def _run_beside(green: _Gevent | _Eventlet, target: _Callback) -> None:
+def _run_and_end_hub(green: _Gevent | _Eventlet, target: _Callback) -> None:
     try:
         target()
     finally:
@@ -101,14 +105,14 @@ def _run_beside(green: _Gevent | _Eventlet, target: _Callback) -> None:
 
 
 def loop_entry() -> Callable[..., object]:
-    """The one way into the running event loop that is safe from anywhere; anyio's own would wait for the loop."""
+    """A function that schedules a callback on the running event loop from any thread. anyio's own would block."""
     loop: Any = anyio.lowlevel.current_token().native_token
     enter: Callable[..., object] = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
     return enter
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Make a blocking call beside the event loop. Unlike the loop's pool of threads, this works in an atexit hook."""
+    """Make a blocking call on a new thread. Unlike the event loop's pool of threads, this works in an atexit hook."""
     outcomes: list[outcome.Outcome[T]] = []
     returned, enter_loop = anyio.Event(), loop_entry()
 
@@ -126,7 +130,7 @@ async def in_thread(call: Callable[[], T]) -> T:
 
 
 def new_mailbox() -> Mailbox:
-    """While a greenlet waits, the others run. A signal handler may be running in the hub, which can only block."""
+    """One that lets other greenlets run during `get`. In the hub, as in a signal handler, it has to block instead."""
     if (green := _green()) is None or green.in_hub():
         return SimpleQueue()
     key = os.getpid(), green.original("_thread", "get_ident")()
@@ -178,6 +182,8 @@ class _HubCallbacks:
 
 
 class _GreenMailbox:
+    """A green queue is not thread-safe, so `put` has the waiting thread's own hub do the work."""
+
     def __init__(self, relay: _HubCallbacks, green: _Gevent | _Eventlet) -> None:
         self._relay = relay
         self._green = green

@@ -4,7 +4,7 @@ import trio
 
 
 class Wakeup:
-    """Any number of rings wake the waiter once. A ring while nobody waits is kept for the next wait."""
+    """An auto-reset event for one waiter. Notifications merge, and one that finds no waiter ends the next wait."""
 
     __slots__ = ("_notified", "_waiter")
 
