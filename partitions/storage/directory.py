@@ -57,7 +57,7 @@ class ReplicaDirectory:
         self._disk.sync_directory(self.path)
 
     def evict(self, first_index: int) -> None:
-        """Drop a segment, its sidecar and its snapshot from the page cache, which would hide corruption from a check."""
+        """Drop a segment, its sidecar and the snapshot before it from the page cache, which would hide corruption."""
         self._disk.evict(self.path_of(first_index - 1, SNAPSHOT_SUFFIX))
         self._disk.evict(self.path_of(first_index, SEGMENT_SUFFIX))
         self._disk.evict(self.path_of(first_index, sidecars.SUFFIX))

@@ -15,7 +15,7 @@ class Damaged(StorageError):
 
 
 class LostState(Damaged):
-    """A replica has lost a vote or entries that others rely on. It may never vote or acknowledge as that member again."""
+    """A replica has lost state that others rely on. It may never vote or acknowledge as that member again."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}: check the disk; this copy cannot be repaired, and must be made anew from the others"

@@ -14,7 +14,7 @@ FILE_HEADER_BYTES = _FIELDS.size + _CHECKSUM.size
 
 
 class BadBytes(Damaged):
-    """Bytes are missing or fail their checksum: a torn write if they are past the watermark, and otherwise corruption."""
+    """Bytes are missing or fail their checksum: a torn write if past the watermark, and otherwise corruption."""
 
 
 def with_checksum(data: bytes) -> bytes:

@@ -37,7 +37,7 @@ class Corruption(BadBytes):
 class BadSector(Corruption):
     """The drive cannot read the place (EIO). Writing there makes it replace the sector.
 
-    The error may also be temporary. So a repair may overwrite the place, but nothing is trimmed or declared lost.
+    The error may also be temporary. So a repair may overwrite the place, but recovery never trims it as torn.
     """
 
 

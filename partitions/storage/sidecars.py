@@ -100,7 +100,7 @@ class Sidecars:
 
 
 def _rebuild(segment: Segment) -> list[Point]:
-    """Scan the segment for its sparse index. A partial index serves this one read, which reports any damage it meets."""
+    """Scan the segment for its sparse index. A partial index serves only this read, which reports the damage."""
     rebuilt = Segment(segment.file, segment.first_index, segment.first_position)
     with suppress(Corruption, FileNotFoundError):
         rebuilt.scan_all(segment.end.index)

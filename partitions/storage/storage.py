@@ -304,7 +304,7 @@ class Storage:
         return identity, rows
 
     def _is_behind(self, identity: Identity, rows: list[ReplicaRow]) -> bool:
-        """Whether the metastore has lost commits: the marks file counts more, or a replica here is newer than its row."""
+        """Whether the metastore has lost commits: the marks file counts more, or a replica is newer than its row."""
         newest = {row.partition: version_on(identity.disk_id, row.incarnation) for row in rows}
         for partition, incarnation in filter(None, map(parse_name, self._orphans)):
             version, recorded = version_on(identity.disk_id, incarnation), newest.get(partition)

@@ -116,7 +116,7 @@ class Holding:
 
 
 class Budget:
-    """The pools and limits of one process. `evictions` counts connections closed for holding memory that others need."""
+    """The pools and limits of one process. `evictions` counts connections closed for holding scarce memory."""
 
     def __init__(self, total_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         part = total_bytes // _PARTS

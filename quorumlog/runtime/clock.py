@@ -29,7 +29,7 @@ class Alarm:
 
 
 class Clock:
-    """Time, sleeps and alarms. Keep `run` going in a task. The simulator overrides `now`, `wall_ms` and `sleep_until`."""
+    """Time and alarms. Keep `run` going in a task. A subclass overrides `now`, `wall_ms` and `sleep_until`."""
 
     def __init__(self) -> None:
         self._alarms: list[tuple[float, int, Alarm]] = []
@@ -107,7 +107,7 @@ class Clock:
 
 
 class Timer:
-    """One alarm for a deadline that keeps moving. It may fire early, and passes `on_fire` the deadline it was set for."""
+    """One alarm for a deadline that keeps moving. It may fire early, so `on_fire` gets the deadline it was set for."""
 
     def __init__(self, clock: Clock, on_fire: Callable[[float], None]) -> None:
         self._clock = clock

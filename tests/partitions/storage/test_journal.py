@@ -39,7 +39,7 @@ async def test_restart_replays_what_is_committed_and_hands_back_the_rest():
     assert machine.recovered == Recovered(0, 0, [TermStart(1, 1), TermStart(4, 5)], 2, entries[2:])
 
 
-async def test_consecutive_appends_share_one_write_and_one_sync_before_the_mark():
+async def test_consecutive_appends_share_one_write_and_one_sync_before_the_watermark():
     machine = await Machine.with_replica()
     seen = watch(machine.disk)
     machine.journal.write([append(1, 3), append(4, 9)], 0)

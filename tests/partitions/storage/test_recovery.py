@@ -45,7 +45,7 @@ async def assert_refused(machine, message):
 
 @pytest.mark.parametrize("opens", [(), (3,)], ids=["same segment", "new segment"])
 @pytest.mark.parametrize("tear", [cut, zero, flip])
-async def test_tail_torn_at_any_byte_past_the_mark_is_trimmed(tear, opens):
+async def test_tail_torn_at_any_byte_past_the_watermark_is_trimmed(tear, opens):
     async def write_past_the_mark():
         machine = await Machine.with_replica()
         machine.journal.write([append(1, 2)], 2)
@@ -75,7 +75,7 @@ async def test_tail_torn_at_any_byte_past_the_mark_is_trimmed(tear, opens):
 
 
 @pytest.mark.parametrize("damage", [cut, zero, flip])
-async def test_damage_at_any_byte_before_the_mark_is_refused_and_nothing_is_discarded(damage):
+async def test_damage_at_any_byte_before_the_watermark_is_refused_and_nothing_is_discarded(damage):
     machine = await three_segments()
     path = machine.paths(".log")[-1]
     contents = machine.disk.files()[path]
@@ -84,7 +84,7 @@ async def test_damage_at_any_byte_before_the_mark_is_refused_and_nothing_is_disc
         await assert_refused(machine, str(path.parent))
 
 
-async def test_damage_past_the_mark_is_refused_when_a_later_segment_shows_that_it_was_synced():
+async def test_damage_past_the_watermark_is_refused_when_a_later_segment_shows_that_it_was_synced():
     machine = await Machine.with_replica()
     marks = machine.disk.files()[MARKS]
     machine.journal.write([append(1, 4, opens=[3])], 0)
@@ -94,7 +94,7 @@ async def test_damage_past_the_mark_is_refused_when_a_later_segment_shows_that_i
     await assert_refused(machine, "index 2 .* fails its checksum")
 
 
-async def test_tail_that_a_lagging_mark_missed_is_guarded_once_the_replica_has_recovered():
+async def test_tail_that_a_lagging_watermark_missed_is_guarded_once_the_replica_has_recovered():
     machine = await Machine.with_replica()
     machine.journal.write([append(1, 2)], 2)
     marks, marked_bytes = machine.disk.files()[MARKS], machine.journal.segments[-1].size_bytes
@@ -149,13 +149,13 @@ async def test_shortened_sealed_segment_without_its_sidecar_is_refused():
     await assert_refused(machine, "index 3 .* is cut short")
 
 
-async def test_replica_with_no_intact_mark_is_refused():
+async def test_replica_with_no_intact_watermark_is_refused():
     machine = await three_segments()
     machine.disk.overwrite(MARKS, zero(machine.disk.files()[MARKS], formats.FILE_HEADER_BYTES))
     await assert_refused(machine, "no intact mark")
 
 
-async def test_rot_in_a_sealed_segment_is_never_served_and_spares_its_neighbours():
+async def test_corruption_in_a_sealed_segment_is_never_served_and_spares_its_neighbours():
     machine = await three_segments()
     path = machine.paths(".log")[0]
     machine.flip(path, machine.disk.files()[path].index(entry(2).batches[0]))

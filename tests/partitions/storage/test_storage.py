@@ -1,4 +1,4 @@
-"""A broker's data directory: identity, creating and retiring replicas, votes, and the sync of the marks."""
+"""A broker's data directory: identity, creating and retiring replicas, votes, and the sync of the watermarks."""
 
 from contextlib import suppress
 from functools import partial
@@ -65,7 +65,7 @@ class TestOnSimulatedDisk:
         [copy] = storage.aside
         assert list(machine.disk.files(copy.path).values()) == list(before.values())
 
-    async def test_replica_without_a_mark_has_forgotten(self):
+    async def test_replica_without_a_watermark_has_forgotten(self):
         machine = await Machine.with_replica()
         machine.stop()
         machine.disk.remove(ROOT / "marks")
@@ -258,7 +258,7 @@ class TestOnSimulatedDisk:
             await machine.storage.save_founding(FOUNDING)
         assert done == []
 
-    async def test_failed_sync_of_the_marks_is_fatal(self):
+    async def test_failed_sync_of_the_watermarks_is_fatal(self):
         machine = await Machine.with_replica()
         machine.journal.write([append(1, 1)], 0)
         machine.disk.fail_at(1, kind="sync")
@@ -267,7 +267,7 @@ class TestOnSimulatedDisk:
         machine.storage.save_vote(PARTITION, 1, None, lambda: pytest.fail("a vote was confirmed"))
         assert machine.storage.replicas[PARTITION].term == 0
 
-    async def test_marks_are_synced_within_100_ms_and_an_idle_disk_is_left_alone(self):
+    async def test_watermarks_are_synced_within_100_ms_and_an_idle_disk_is_left_alone(self):
         machine = await Machine.with_replica()
         seen = []
         async with trio.open_nursery() as nursery:

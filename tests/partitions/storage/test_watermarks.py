@@ -1,4 +1,4 @@
-"""Whatever a power cut tears, a slot shows its last synced mark or a later one."""
+"""Whatever a power cut tears, a slot shows its last synced watermark or a later one."""
 
 from pathlib import PurePath
 from random import Random
@@ -30,7 +30,7 @@ def after_power_cut(disk):
     return Watermarks.open(disk, PATH, [ROW]).slot(ROW).watermark
 
 
-def test_lowered_mark_never_rises_to_an_older_copy():
+def test_lowered_watermark_never_rises_to_an_older_copy():
     found = set()
     for seed in range(60):
         disk, _, slot = assigned(seed)
@@ -69,7 +69,7 @@ def test_reassigned_slot_keeps_nothing_of_its_last_owner():
     assert after_power_cut(disk) == Watermark(1, 1, 1)
 
 
-def test_failed_sync_is_final_and_the_next_start_writes_the_marks_again():
+def test_failed_sync_is_final_and_the_next_start_writes_the_watermarks_again():
     disk, _, slot = assigned()
     disk.fail_at(1, kind="sync")
     for _ in range(2):
