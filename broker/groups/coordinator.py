@@ -53,7 +53,7 @@ class Coordinator:
         self.store.watchers.append(self._follow_leadership)
         catalog.watchers.append(self._follow_catalog)
 
-    def handle(self, request: GroupRequest, respond: Respond) -> Abandon | None:
+    def handle(self, request: GroupRequest | ListGroups, respond: Respond) -> Abandon | None:
         if self._leadership is None:
             respond(no_leader(self.store.label))
             return None

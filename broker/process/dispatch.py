@@ -1,6 +1,6 @@
 """The broker as the gateway sees it: each request goes to the replica or the service that answers it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 
 from quorumlog.broker.admin.backup import serve_backup
@@ -16,48 +16,23 @@ from quorumlog.broker.hosting.replicas import HostedReplicas
 from quorumlog.broker.membership.second_cluster import SecondCluster
 from quorumlog.broker.monitoring.status import StatusCollector
 from quorumlog.broker.peers.cluster_view import ClusterView
+from quorumlog.gateway.routing.request_table import REQUEST_TABLE
 from quorumlog.partitions.records.machine import deleted
+from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.partitions.records.restoring import being_restored
 from quorumlog.partitions.records.sources import forget_sources
 from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.protocol import requests
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.cluster import no_such_partition
-from quorumlog.protocol.features import feature_of, not_upgraded
+from quorumlog.protocol.features import not_upgraded
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Respond
-from quorumlog.protocol.requests import (
-    AlterTopic,
-    Append,
-    CancelMoves,
-    CheckAdmin,
-    CommitPositions,
-    Consistency,
-    CreateTopic,
-    DeleteTopic,
-    Fetch,
-    ForceRecover,
-    ForgetSources,
-    GetDigests,
-    GetLayout,
-    GetStatus,
-    GroupRequest,
-    ListMoves,
-    ListSources,
-    ListTopics,
-    Locate,
-    MoveReplicas,
-    PartitionRequest,
-    Positions,
-    Rebalance,
-    RemoveBroker,
-    Request,
-    Restore,
-    Summarize,
-    TransferLeader,
-)
 
 
 class Dispatcher:
+    """The `Backend` of a broker's gateway. It has the handlers that `REQUEST_TABLE` names."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -84,57 +59,39 @@ class Dispatcher:
         self._epochs = epochs
         self._growth = growth
         self._second_cluster = second_cluster
+        self._handlers: dict[type, Callable[..., Abandon | None]] = {
+            request_type: getattr(self, row.handler) for request_type, row in REQUEST_TABLE.items()
+        }
 
     @property
     def features(self) -> Set[str]:
         return self._cluster_view.features
 
-    def handle(self, request: Request, respond: Respond) -> Abandon | None:
-        if (feature := feature_of(request)) and feature not in self._cluster_view.features:
+    def handle(self, request: requests.Request, respond: Respond) -> Abandon | None:
+        """Run the handler that the request's row names. That of a PartitionRequest also gets the running replica."""
+        if (feature := request.feature) and feature not in self._cluster_view.features:
             respond(not_upgraded(feature))
             return None
         if refusal := self._second_cluster.refusal(request, self._catalog.state.named):
             respond(refusal)
             return None
-        match request:
-            case _ if isinstance(request, PartitionRequest):
-                try:
-                    return self._handle_records(request, respond)
-                except Exception as error:
-                    if (running := self._replicas.running(request.partition)) is None:
-                        raise
-                    running.fail(error)  # that replica starts again, and the others go on
-                    respond(Failure(Code.INTERRUPTED, f"{running.label} has had an error"))
-            case Locate():
-                self._controller.locate(request, respond)
-            case ListTopics():
-                self._controller.list_topics(respond)
-            case CreateTopic():
-                self._controller.create_topic(request, respond)
-            case AlterTopic():
-                self._growth.guard(request, partial(self._controller.alter_topic, request, respond), respond)
-            case CheckAdmin():  # it has passed the check of rights to get here
-                respond(Done())
-            case DeleteTopic():
-                return self._controller.delete_topic(request, respond)
-            case TransferLeader():
-                self._controller.transfer_leader(request, respond)
-            case MoveReplicas():
-                return self._controller.move_replicas(request, respond)
-            case GetDigests():
-                self._digester.handle(request, respond)
-            case Rebalance() | RemoveBroker() | ListMoves() | CancelMoves():
-                self._operations.handle(request, respond)
-            case ForceRecover():
-                self._forced_recovery.handle(request, respond)
-            case GetLayout():
-                self._status_collector.layout(request.topics, respond)
-            case GetStatus():
-                self._status_collector.survey(respond)
-            case CommitPositions() if doubts := [it for it in request.positions if self._may_not_exist(it.partition)]:
-                return self._refuse_unknown(doubts[0].partition, respond)
-            case _ if isinstance(request, GroupRequest):
-                return self._coordinator.handle(request, respond)
+        handler = self._handlers[type(request)]
+        if not isinstance(request, requests.PartitionRequest):
+            return handler(request, respond)
+        try:
+            if (replica := self._replicas.running(request.partition)) is None:
+                if self._may_not_exist(request.partition):
+                    return self._refuse_unknown(request.partition, respond)
+                respond(self._why_not_here(request))
+            elif recovering := self._epochs.advance(replica):
+                respond(recovering)
+            else:
+                return handler(replica, request, respond)
+        except Exception as error:
+            if (replica := self._replicas.running(request.partition)) is None:
+                raise
+            replica.fail(error)  # that replica restarts, and the others go on
+            respond(Failure(Code.INTERRUPTED, f"{replica.label} has had an error"))
         return None
 
     def topic_name(self, topic_id: str) -> str | Failure:
@@ -147,29 +104,87 @@ class Dispatcher:
     def addresses_of(self, broker: int) -> Sequence[Address]:
         return self._cluster_view.addresses_of(broker)
 
-    def _handle_records(self, request: PartitionRequest, respond: Respond) -> Abandon | None:
-        running = self._replicas.running(request.partition)
-        if running is None:
-            if self._may_not_exist(request.partition):
-                return self._refuse_unknown(request.partition, respond)
-            respond(self._why_not_here(request))
-        elif recovering := self._epochs.advance(running):
-            respond(recovering)
-        elif isinstance(request, Append):
-            running.append(request, respond)
-        elif isinstance(request, ForgetSources):
-            forget_sources(running, request.names, respond)
-        elif isinstance(request, (Summarize, ListSources, Restore)):
-            serve_backup(running, self._catalog.state.placement(request.partition), request, respond)
-        elif running.machine.state.restoring:  # the leader may know that it has ended
-            respond(being_restored(running.machine.topic, Code.NOT_LEADER))
-        elif isinstance(request, Positions):
-            running.positions(request, with_cuts(running, respond))
-        elif answer := answer_other_epoch(running, request):
+    # The handlers. Each calls `respond` once, now or later. One that may wait long returns a way to cancel the wait.
+
+    def append(self, replica: RecordReplica, request: requests.Append, respond: Respond) -> None:
+        replica.append(request, respond)
+
+    def fetch(self, replica: RecordReplica, request: requests.Fetch, respond: Respond) -> Abandon | None:
+        if answer := _while_restoring(replica) or answer_other_epoch(replica, request):
             respond(answer)
+            return None
+        return replica.fetch(request, with_cuts(replica, respond))
+
+    def positions(self, replica: RecordReplica, request: requests.Positions, respond: Respond) -> None:
+        if refusal := _while_restoring(replica):
+            respond(refusal)
         else:
-            return running.fetch(request, with_cuts(running, respond))
-        return None
+            replica.positions(request, with_cuts(replica, respond))
+
+    def forget_sources(self, replica: RecordReplica, request: requests.ForgetSources, respond: Respond) -> None:
+        forget_sources(replica, request.names, respond)
+
+    def backup(
+        self,
+        replica: RecordReplica,
+        request: requests.Summarize | requests.ListSources | requests.Restore,
+        respond: Respond,
+    ) -> None:
+        serve_backup(replica, self._catalog.state.placement(request.partition), request, respond)
+
+    def locate(self, request: requests.Locate, respond: Respond) -> None:
+        self._controller.locate(request, respond)
+
+    def list_topics(self, request: requests.ListTopics, respond: Respond) -> None:
+        self._controller.list_topics(respond)
+
+    def create_topic(self, request: requests.CreateTopic, respond: Respond) -> None:
+        self._controller.create_topic(request, respond)
+
+    def alter_topic(self, request: requests.AlterTopic, respond: Respond) -> None:
+        self._growth.guard(request, partial(self._controller.alter_topic, request, respond), respond)
+
+    def check_admin(self, request: requests.CheckAdmin, respond: Respond) -> None:
+        respond(Done())  # it has passed the check of rights to get here
+
+    def delete_topic(self, request: requests.DeleteTopic, respond: Respond) -> Abandon | None:
+        return self._controller.delete_topic(request, respond)
+
+    def group(self, request: requests.GroupRequest | requests.ListGroups, respond: Respond) -> Abandon | None:
+        return self._coordinator.handle(request, respond)
+
+    def commit_positions(self, request: requests.CommitPositions, respond: Respond) -> Abandon | None:
+        for saved in request.positions:
+            if self._may_not_exist(saved.partition):
+                return self._refuse_unknown(saved.partition, respond)
+        return self._coordinator.handle(request, respond)
+
+    def get_status(self, request: requests.GetStatus, respond: Respond) -> None:
+        self._status_collector.survey(respond)
+
+    def get_layout(self, request: requests.GetLayout, respond: Respond) -> None:
+        self._status_collector.layout(request.topics, respond)
+
+    def get_digests(self, request: requests.GetDigests, respond: Respond) -> None:
+        self._digester.handle(request, respond)
+
+    def transfer_leader(self, request: requests.TransferLeader, respond: Respond) -> None:
+        self._controller.transfer_leader(request, respond)
+
+    def move_replicas(self, request: requests.MoveReplicas, respond: Respond) -> Abandon | None:
+        return self._controller.move_replicas(request, respond)
+
+    def moves(
+        self,
+        request: requests.Rebalance | requests.RemoveBroker | requests.ListMoves | requests.CancelMoves,
+        respond: Respond,
+    ) -> None:
+        self._operations.handle(request, respond)
+
+    def force_recover(self, request: requests.ForceRecover, respond: Respond) -> None:
+        self._forced_recovery.handle(request, respond)
+
+    # Why a request cannot be served here.
 
     def _may_not_exist(self, partition: PartitionId) -> bool:
         """Its topic has no such number here, and no broker says that it leads it."""
@@ -200,7 +215,7 @@ class Dispatcher:
             return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
         return Failure(Code.NOT_LEADER, f"broker {self._cluster_view.me} has not heard of the topic")
 
-    def _why_not_here(self, request: PartitionRequest) -> Failure:
+    def _why_not_here(self, request: requests.PartitionRequest) -> Failure:
         state, partition, me = self._catalog.state, request.partition, self._cluster_view.me
         if (topic := state.topics.get(partition.topic_id)) is None:
             return self._why_unknown(partition.topic_id)
@@ -211,7 +226,15 @@ class Dispatcher:
         if supervisor := self._replicas.hosted.get(partition):
             return Failure(Code.NOT_LEADER, supervisor.problem)
         label = f"{topic.name}/{partition.number}"
-        local = isinstance(request, Fetch | Positions) and request.consistency is Consistency.LOCAL
+        local = (
+            isinstance(request, requests.Fetch | requests.Positions)
+            and request.consistency is requests.Consistency.LOCAL
+        )
         if local and placement.member_on(me) is None:
             return Failure(Code.REJECTED, f"broker {me} has no copy of {label} to read: ask one of {placement.brokers}")
         return no_leader(label)
+
+
+def _while_restoring(replica: RecordReplica) -> Failure | None:
+    """Refuses a read during a restore. The code is NOT_LEADER because the leader may know that it has ended."""
+    return being_restored(replica.machine.topic, Code.NOT_LEADER) if replica.machine.state.restoring else None

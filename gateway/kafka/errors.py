@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from quorumlog.protocol.replies import Code, Failure
-from quorumlog.protocol.requests import Append, Fetch, GroupRequest, Positions, Request
+from quorumlog.protocol.requests import Append, Fetch, GroupRequest, ListGroups, Positions, Request
 
 _MAX_MESSAGE_CHARACTERS = 1000
 
@@ -100,7 +100,7 @@ def refusal_for(request: Request, failure: Failure) -> KafkaRefusal:
 
 
 def _by_request(request: Request, code: Code) -> KafkaError:
-    of_group = isinstance(request, GroupRequest)
+    of_group = isinstance(request, GroupRequest | ListGroups)
     if code in (Code.FORBIDDEN, Code.UNAUTHENTICATED):
         return KafkaError.GROUP_AUTHORIZATION_FAILED if of_group else KafkaError.TOPIC_AUTHORIZATION_FAILED
     if code is Code.REJECTED:

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from quorumlog.gateway.routing.caller import Caller
-from quorumlog.gateway.routing.costs import CALL_OVERHEAD_BYTES, busy, cost_of
+from quorumlog.gateway.routing.costs import CALL_OVERHEAD_BYTES, LARGE_REPLY, busy
+from quorumlog.gateway.routing.request_table import cost_of, is_urgent
 from quorumlog.gateway.routing.router import Routed
 from quorumlog.net.closing import send_last_frame
 from quorumlog.net.frame_sender import FrameSender
@@ -17,7 +18,7 @@ from quorumlog.net.stream import ByteStream
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import Answer, Code, Failure, Fetched, Pulse, Reply
-from quorumlog.protocol.requests import CALLS, Append, Call, Cancel, Fetch, GetStatus, GroupHeartbeat, Request
+from quorumlog.protocol.requests import CALLS, Append, Call, Cancel, Fetch, Request
 from quorumlog.runtime.budget import Budget, Holding, Pool
 from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.wakeup import Wakeup
@@ -162,7 +163,7 @@ class NativeConnection:
         self._check_id(call.id)
         # Followers of partitions get half, since they may never give it back.
         limit_bytes = pool.limit_bytes // 2 if isinstance(request, Fetch) and request.wait else pool.limit_bytes
-        if pool.held_bytes < limit_bytes or isinstance(request, GroupHeartbeat | GetStatus):
+        if pool.held_bytes < limit_bytes or is_urgent(request):
             pool.take(size_bytes)
             self._begin(call, pool, size_bytes)
         else:
@@ -171,7 +172,8 @@ class NativeConnection:
     def _begin(self, call: Call, pool: Pool, size_bytes: int) -> None:
         request = call.request
         cost_bytes = cost_of(request)
-        is_read = cost_bytes >= MIB and size_bytes < MIB and not isinstance(request, Append | GetStatus)
+        # A read is a small request with a large reply. An append is never one: its size is at least its cost.
+        is_read = size_bytes < LARGE_REPLY <= cost_bytes and not is_urgent(request)
         self._calls[call.id] = opened = _OpenCall(pool, size_bytes, 0 if is_read else cost_bytes)
         self._request_bytes += opened.cost_bytes
         self._standing_calls += not opened.cost_bytes

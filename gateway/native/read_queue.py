@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import trio
 
-from quorumlog.gateway.routing.costs import busy, cost_of
+from quorumlog.gateway.routing.costs import busy
+from quorumlog.gateway.routing.request_table import cost_of
 from quorumlog.net.frame_sender import FrameSender
 from quorumlog.protocol.replies import Failure
 from quorumlog.protocol.requests import Request

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from quorumlog.client.routing.pool import ConnectionPool
 from quorumlog.client.routing.scheduler import nothing
+from quorumlog.gateway.routing.request_table import REQUEST_TABLE
 from quorumlog.net.connection import Connection
 from quorumlog.net.handshake import Welcome
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.features import FEATURES
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.replies import Abandon, Code, Failure, Reply, Respond, Routes
-from quorumlog.protocol.requests import Append, Fetch, Positions, Request
+from quorumlog.protocol.requests import PartitionRequest, Request
 from quorumlog.runtime.metrics import METRICS
 
 NO_BROKER = 0  # what such a gateway calls itself in its Welcome
@@ -51,7 +52,8 @@ class Upstream:
         return f"the gateway {self._pool.problem()}"[:_MAX_PROBLEM_CHARACTERS]
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
-        partition = request.partition if isinstance(request, Append | Positions | Fetch) else None
+        direct = REQUEST_TABLE[type(request)].direct
+        partition = request.partition if direct and isinstance(request, PartitionRequest) else None
         leader = self._leaders.get(partition.topic_id, {}).get(partition.number) if partition else None
         if (connection := self._connection(leader)) is None:
             refused = self._pool.token_refused

@@ -10,8 +10,9 @@ from quorumlog.config.grants import Grant, Right
 from quorumlog.protocol.replies import Code, Failure, Reply, Respond
 from quorumlog.protocol.requests import Fetch, Locate, Request
 
+from .request_table import REQUEST_TABLE
+from .rights import Rights
 from .router import Routed, Router
-from .rules import RULES, Rights
 from .views import view_for
 
 _WITHDRAWN = Failure(Code.UNAUTHENTICATED, "the token has been taken out of the brokers' token file")
@@ -40,7 +41,7 @@ class Caller:
 
     def route(self, request: Request, respond: Respond) -> Routed:
         """`respond` is called once, perhaps before this returns. A lack of rights is a Failure like any other."""
-        if type(request) not in RULES:
+        if type(request) not in REQUEST_TABLE:
             refusal = Failure(Code.FORBIDDEN, f"no rule says who may ask for {type(request).__name__}")
             return self._refuse(request, respond, refusal)
         return self._router.route(request, respond, forwarded=self._forwarded)
@@ -82,9 +83,9 @@ class TokenCaller(Caller):
     def _grant_for(self, request: Request) -> Grant | Failure:
         if (grant := self._grant()) is None:
             return _WITHDRAWN
-        if grant.rules_cluster or (rule := RULES.get(type(request))) is None:  # `Caller` refuses what has no rule
+        if grant.rules_cluster or (row := REQUEST_TABLE.get(type(request))) is None:  # `Caller` refuses that
             return grant
-        return rule(Rights(grant, self._router.backend.topic_name), request) or grant
+        return row.check_rights(Rights(grant, self._router.backend.topic_name), request) or grant
 
     def _grant(self) -> Grant | None:
         keyring = self._credentials.keyring

@@ -9,9 +9,10 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 from quorumlog.protocol.limits import MAX_PACKED_BYTES
 from quorumlog.protocol.replies import Abandon, Code, Failure, Reply, Respond
-from quorumlog.protocol.requests import Append, Consistency, Fetch, GroupRequest, PartitionRequest, Positions, Request
+from quorumlog.protocol.requests import Append, Consistency, Fetch, PartitionRequest, Positions, Request
 
 from .forwarder import Forwarder
+from .request_table import REQUEST_TABLE, Leader
 
 
 class Backend(Protocol):
@@ -88,8 +89,11 @@ class Routed:
 
 
 def _deciding_partition(request: Request) -> PartitionId | None:
+    """The partition whose leader must answer the request. None for a local read, which is never forwarded."""
     if isinstance(request, Positions | Fetch) and request.consistency is Consistency.LOCAL:
         return None
-    if isinstance(request, PartitionRequest):
+    leader = REQUEST_TABLE[type(request)].leader
+    if leader is Leader.PARTITION:
+        assert isinstance(request, PartitionRequest)
         return request.partition
-    return GROUPS if isinstance(request, GroupRequest) else CATALOG
+    return GROUPS if leader is Leader.GROUPS else CATALOG

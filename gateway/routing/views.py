@@ -1,4 +1,4 @@
-"""Cuts a reply down to what its caller's token may see. `rules` decides whether it may ask at all."""
+"""Cuts a reply down to what its caller's token may see. `rights` decides whether it may ask at all."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ from quorumlog.protocol.kafka_shares import KAFKA_CONSUMER, offer_within, share_
 from quorumlog.protocol.replies import Appended, Assigned, Groups, Joined, Layout, Reply, Status, Topics
 from quorumlog.protocol.requests import Append, JoinGroup, Request
 
-from .rules import Rights
+from .rights import Rights
 
 _WITHHELD = "a token with monitor = true sees more"
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
-from quorumlog.protocol.features import FEATURES, feature_of, not_upgraded
+from quorumlog.protocol.features import FEATURES, not_upgraded
 from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
 from quorumlog.protocol.requests import Call, Cancel, Request
 
@@ -50,7 +50,7 @@ class Connection:
         """Queue a request on a connection that is not closed. `respond` is called once, later."""
         assert not self.closed
         self._last_id += 1
-        if self._features_off and (feature := feature_of(request)) and feature in self._features_off:
+        if self._features_off and (feature := request.feature) and feature in self._features_off:
             self._refused.append((self._last_id, not_upgraded(feature)))
             self._has_unsent.set()
         else:

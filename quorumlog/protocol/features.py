@@ -7,7 +7,6 @@ that, so brokers of two versions can run side by side during a rolling upgrade.
 from enum import StrEnum
 
 from .replies import Code, Failure
-from .requests import ForgetSources, ListSources, Request
 
 # Names travel as plain text, so that an end can pass over those that it does not know.
 FeatureNames = tuple[str, ...]
@@ -26,13 +25,6 @@ class Feature(StrEnum):
 
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))
-
-
-def feature_of(request: Request) -> Feature | None:
-    """The feature without which a broker could not decode this request, or would pass over a field that matters."""
-    if isinstance(request, ListSources | ForgetSources):
-        return Feature.SOURCES
-    return None
 
 
 def not_upgraded(feature: Feature) -> Failure:

@@ -207,7 +207,7 @@ def test_message_is_as_promised(decoder, message, fields):
 
 
 def test_every_message_has_a_promise():
-    assert {type(each) for each, _ in REQUESTS} == set(get_args(requests.Request))
+    assert {type(each) for each, _ in REQUESTS} == set(requests.REQUEST_TYPES)
     assert {type(each) for each, _ in REPLIES} == set(get_args(replies.Reply))
 
 

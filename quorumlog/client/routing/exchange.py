@@ -19,19 +19,10 @@ from quorumlog.protocol.errors import (
 from quorumlog.protocol.replies import Code, Failure, Fetched, Reply, Routes
 from quorumlog.protocol.requests import (
     Consistency,
-    DescribeGroup,
     Fetch,
-    GetDigests,
-    GetStatus,
-    GroupHeartbeat,
-    ListGroups,
-    ListMoves,
-    ListSources,
-    ListTopics,
     Locate,
     Positions,
     Request,
-    Summarize,
 )
 
 from .routes import ClientRouter, Route
@@ -50,20 +41,6 @@ _ERRORS = {
     Code.FORBIDDEN: Forbidden,
     Code.DAMAGED: Unavailable,
 }
-_CHANGE_NOTHING = (
-    GetDigests,
-    Positions,
-    Fetch,
-    Locate,
-    ListTopics,
-    ListMoves,
-    GetStatus,
-    DescribeGroup,
-    ListGroups,
-    GroupHeartbeat,
-    Summarize,
-    ListSources,
-)
 
 
 class RejoinRequired(Rejected):
@@ -188,7 +165,7 @@ class Exchange:
         if self._attempt:
             self._avoid(self._attempt[0])
         message = gave_up(self._router, reason, self.problem())
-        if (self._maybe_applied or self._attempt) and not isinstance(self._request, _CHANGE_NOTHING):
+        if (self._maybe_applied or self._attempt) and not self._request.read_only:
             self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
         else:
             self._finish(self._router.pool.error(message))

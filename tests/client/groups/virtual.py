@@ -11,7 +11,7 @@ import trio.testing
 
 from quorumlog.client.dependencies import ClientDependencies
 from quorumlog.client.internal import embedded_client
-from quorumlog.protocol.requests import Cancel, GroupRequest
+from quorumlog.protocol.requests import Cancel, GroupRequest, ListGroups
 from tests.broker.groups.rig import Rig
 from tests.client.virtual import EPOCH_MS, VirtualCluster
 
@@ -52,7 +52,7 @@ class GroupCluster(VirtualCluster):
         return [[partition.number for partition in member.share.partitions] for member in members]
 
     def carry_out(self, asked):
-        if isinstance(asked.request, GroupRequest):
+        if isinstance(asked.request, GroupRequest | ListGroups):
             self._abandons[asked.session, asked.id] = self.rig.handle(asked.request, asked.reply)
             return None
         if isinstance(asked.request, Cancel) and (abandon := self._abandons.pop((asked.session, asked.id), None)):
