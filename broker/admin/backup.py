@@ -24,7 +24,7 @@ def serve_backup(
         return
 
     # A replica that runs after a forced recovery was named or made by a catalog that shows it.
-    history = placement.seizure.version if placement and placement.seizure else 0
+    history = placement.forced.version if placement and placement.forced else 0
 
     def confirmed(current: bool) -> None:
         machine = partition.machine

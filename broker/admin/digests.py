@@ -27,6 +27,8 @@ _STEP_BYTES = 2 * MIB  # of the log, for one answer
 
 
 class Digester:
+    """Answers GetDigests from the local replica, or passes it to the broker that it names."""
+
     def __init__(self, me: int, registry: ReplicaRegistry, mesh: Mesh, calls: PeerCalls) -> None:
         self._me = me
         self._mesh = mesh
@@ -85,7 +87,7 @@ def _digest_running(partition: Replica[Any], request: GetDigests, done: Callable
 
 
 def _hash(journal: Journal, first_index: int, last_index: int, digests: Digests) -> None:
-    """It reads the files and never the memory. Damage that it meets is mended, and it runs again."""
+    """It reads the files and never the memory. Damage that it meets is repaired, and it runs again."""
     if segment := journal.segment(first_index):
         journal.directory.evict(first_index)
         # A file that is open reads well even after it has been deleted or replaced.

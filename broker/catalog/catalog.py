@@ -14,6 +14,8 @@ from .state import CatalogState
 
 
 class Catalog(SystemPartition[CatalogState]):
+    """The system partition that holds brokers, topics and placements. Its leader is the controller."""
+
     def __init__(
         self,
         host: Host,
@@ -38,7 +40,7 @@ class Catalog(SystemPartition[CatalogState]):
             return tuple(founder.broker for founder in self._founders)
         return tuple(sorted(state.system[0].brokers, key=lambda n: (-state.brokers[n].priority, n)))
 
-    def enrol(self, present: Collection[BrokerEntry]) -> bool:
+    def register_brokers(self, present: Collection[BrokerEntry]) -> bool:
         """For the controller: record who is in touch, and the features that all have. True while any is due."""
         reports: list[Command] = [] if self.state.system else [NoteFounders(self._founders)]
         reports += [RegisterBroker(entry) for entry in present if self.state.brokers.get(entry.id) != entry]

@@ -37,6 +37,8 @@ class SavedCatalog(Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class PlacementRules:
+    """The brokers and placements of the catalog's state. CatalogState adds topics' settings, and runs commands."""
+
     def __init__(self, saved: SavedCatalog) -> None:
         self.brokers = {broker.id: broker for broker in saved.brokers}
         self.topics = {topic.id: topic for topic in saved.topics}
@@ -119,10 +121,10 @@ class PlacementRules:
         for reset in resets:
             if old := self.placement(reset.partition):
                 leaving = tuple(member for member in reset.copies if member not in reset.voters)
-                seizure = MembershipGoal(reset.voters, reset.version) if reset.seize else old.seizure
+                forced = MembershipGoal(reset.voters, reset.version) if reset.force else old.forced
                 founders = reset.voters if reset.empty else old.founders
                 new = Placement(founders, reset.voters, old.replicas, leaving, reset.version, moving=True)
-                self._place({reset.partition: replace(new, sealed=old.sealed, seizure=seizure)})
+                self._place({reset.partition: replace(new, sealed=old.sealed, forced=forced)})
         for broker in brokers:
             self._drop(broker)
         if self.replaced:
@@ -138,7 +140,7 @@ class PlacementRules:
     # Moves.
 
     def _queue(self, targets: Sequence[MoveTarget]) -> None:
-        """One that is moving already has its turn, and a new order of the same brokers needs none."""
+        """Queue each move. It starts at once if the partition is moving already, or if it only reorders brokers."""
         changes = {}
         for target in targets:
             old = self.placement(target.partition)
@@ -169,7 +171,7 @@ class PlacementRules:
             self._place({partition: replace(old, leaving=(), moving=False, origin=(), former_replicas=former)})
 
     def _follow_through(self) -> None:
-        """What any change may have made due: queued moves, the system partitions' members, and the end of a removal."""
+        """After a command: start queued moves, update the system partitions' members, and finish removals."""
         room = MAX_MOVES - sum(1 for topic in self.topics.values() for it in topic.placements if it.origin)
         due = (
             (PartitionId(topic.id, number), self._moved(old, old.queued))

@@ -16,7 +16,7 @@ class _StoredInCatalog(Struct, frozen=True, array_like=True, forbid_unknown_fiel
 
 
 class _Reported(Struct, frozen=True, array_like=True):
-    """These also go between brokers, which pass over a new field. So one that matters needs a new STATE_VERSION."""
+    """Stored, and also sent between brokers, which skip unknown fields. One that matters needs a new STATE_VERSION."""
 
 
 class BrokerEntry(_Reported, frozen=True):
@@ -51,7 +51,7 @@ class Placement(_StoredInCatalog, frozen=True):
     queued: tuple[int, ...] = ()  # the brokers of a move that waits for its turn
     origin: tuple[int, ...] = ()  # the brokers before the move that is under way, in case it is cancelled
     learners: tuple[Member, ...] = ()  # of a system partition: the brokers that have a copy and no vote
-    seizure: MembershipGoal | None = None  # the latest forced recovery: the one voter that it left, and its version
+    forced: MembershipGoal | None = None  # the latest forced recovery: the one voter that it left, and its version
     former_replicas: int = 0  # how many it should have if the moves to a new number are cancelled
 
     @property
@@ -67,12 +67,12 @@ class Placement(_StoredInCatalog, frozen=True):
         return MembershipGoal(self.voters, self.version, self.learners)
 
     def member_in(self, broker: int, disk_id: str) -> Member | None:
-        """The newest in that data directory."""
+        """The newest member that was made for that broker's data directory."""
         own = (it for it in self.voters + self.leaving if it.broker == broker)
         return max((it for it in own if version_on(disk_id, it.incarnation) is not None), default=None)
 
     def version_owed_by(self, member: Member) -> int:
-        """A version that its configuration has reached, if it still holds every commit."""
+        """The lowest configuration version that the member can have, if it still holds every committed entry."""
         return 0 if self.moving and member in self.voters + self.leaving else self.version
 
     def member_on(self, broker: int) -> Member | None:
@@ -192,17 +192,23 @@ class NoteValidators(_StoredInCatalog, frozen=True, tag=25):
 
 
 class PlacementReset(_Reported, frozen=True):
-    """A placement as the surviving replicas show it. With `seize` its one voter takes over, and with `empty` is new."""
+    """A placement as the surviving replicas show it.
+
+    With `force`, its one voter forces a configuration of itself alone. With `empty`, no copy survives, and that voter
+    starts a new log.
+    """
 
     partition: PartitionId
     version: int
     voters: tuple[Member, ...]
     copies: tuple[Member, ...] = ()
-    seize: bool = False
+    force: bool = False
     empty: bool = False
 
 
 class WriteOff(_Reported, frozen=True, tag=15):
+    """Removes the lost brokers in a forced recovery, and resets the placements that they leave behind."""
+
     brokers: list[int]
     resets: list[PlacementReset]
     revision: int  # as for QueueMoves

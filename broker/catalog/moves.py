@@ -39,9 +39,10 @@ def with_replicas(old: Placement, replicas: int) -> Placement:
 
 
 def renewed(old: Placement, member: Member) -> Placement:
-    """The member takes the place of the voter on its broker, if there is one.
+    """Put a new member in the place of the voter on its broker, if there is one.
 
-    It joins one that is leaving, since a forced recovery finds a copy that was set aside only through a replica.
+    If that broker's replica is leaving, the new member is added to `leaving`: a forced recovery finds a copy that was
+    set aside only on a broker that has a replica.
     """
     if member.broker not in old.brokers and old.member_on(member.broker) and member not in old.leaving:
         return replace(old, leaving=(*old.leaving, member), version=old.version + 1)
@@ -49,7 +50,7 @@ def renewed(old: Placement, member: Member) -> Placement:
 
 
 def system_placement(old: Placement, number: int, brokers: Sequence[BrokerEntry], staying: Sequence[int]) -> Placement:
-    """Every broker has a copy. Voters stay voters until they leave, and the others learn until there is room."""
+    """Every broker has a replica. Voters stay voters until they leave, and the rest are learners."""
     voters = [n for n in old.brokers if n in staying]
     # A second voter would tolerate no failure and double the ways to have one, so it waits for a third.
     wanted = 1 if len(staying) == 2 and len(old.voters) == 1 else MAX_SYSTEM_VOTERS

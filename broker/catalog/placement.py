@@ -13,7 +13,7 @@ def eligible(brokers: Sequence[int], alive: Sequence[int], replicas: int) -> lis
 
 
 def spread(brokers: Sequence[int], turn: int, replicas: int) -> list[int]:
-    """First replicas go round the ring. The runners-up rotate each lap, so a dead broker's leaders spread evenly."""
+    """First replicas go round-robin. The others rotate each lap, so a dead broker's leaderships spread evenly."""
     lap, first = divmod(turn, len(brokers))
     others = [*brokers[first + 1 :], *brokers[:first]]
     shift = lap % len(others) if others else 0

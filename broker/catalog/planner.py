@@ -55,11 +55,11 @@ class _Planner:
         for partition, brokers in self._targets.items():
             wanted = min(self._placements[partition].replicas, len(self._staying))
             for broker in [n for n in brokers if n not in self._staying]:
-                self._swap(partition, broker, self._roomiest(partition) if len(brokers) <= wanted else None)
+                self._swap(partition, broker, self._least_loaded(partition) if len(brokers) <= wanted else None)
             while len(brokers) > wanted:
-                self._swap(partition, max(reversed(brokers), key=lambda n: self._burden(partition, n)), None)
+                self._swap(partition, max(reversed(brokers), key=lambda n: self._load_key(partition, n)), None)
             while len(brokers) < wanted:
-                self._swap(partition, None, self._roomiest(partition))
+                self._swap(partition, None, self._least_loaded(partition))
 
     def even_replicas(self) -> bool:
         """One pass, and whether it moved any. A move evens its topic, or leaves that as even and evens the whole."""
@@ -94,12 +94,12 @@ class _Planner:
                 return True
         return False
 
-    def _burden(self, partition: PartitionId, broker: int) -> tuple[bool, int, int]:
+    def _load_key(self, partition: PartitionId, broker: int) -> tuple[bool, int, int]:
         return broker not in self._live, self._topic_loads[partition.topic_id][broker], self._load[broker]
 
-    def _roomiest(self, partition: PartitionId) -> int | None:
+    def _least_loaded(self, partition: PartitionId) -> int | None:
         others = [n for n in self._staying if n not in self._targets[partition]]
-        return min(others, key=lambda n: self._burden(partition, n), default=None)
+        return min(others, key=lambda n: self._load_key(partition, n), default=None)
 
     def _swap(self, partition: PartitionId, old: int | None, new: int | None) -> None:
         """The newcomer takes the other's place in the order of leaders."""

@@ -47,6 +47,8 @@ _SAVED = Decoder(SavedCatalog)
 
 
 class CatalogState(PlacementRules):
+    """The catalog's replicated state. Commands are deterministic, so every replica reaches the same one."""
+
     def __init__(self, state: bytes = b"") -> None:
         saved = decode_versioned(state, _SAVED, "the catalog's snapshot") if state else SavedCatalog()
         super().__init__(saved)
@@ -186,8 +188,8 @@ class CatalogState(PlacementRules):
         new = self._new_placements(added, placements[0].replicas, command.alive)
         # After a forced recovery the catalog may have forgotten partitions of these numbers, in which readers still
         # have positions. So the new ones count as recovered from nothing, and begin with an epoch of their own.
-        if added and Feature.EPOCHS in self.features and any(it.seizure for _, it in self.placements()):
-            new = tuple(replace(placement, seizure=MembershipGoal((), 0)) for placement in new)
+        if added and Feature.EPOCHS in self.features and any(it.forced for _, it in self.placements()):
+            new = tuple(replace(placement, forced=MembershipGoal((), 0)) for placement in new)
         placements += new
         altered = replace(topic, settings=settings, placements=placements)
         if placements[0].replicas > topic.placements[0].replicas:

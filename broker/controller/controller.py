@@ -24,16 +24,18 @@ from quorumlog.protocol.limits import check_topic_name
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Routes, Topics
 from quorumlog.protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
 
-Verdict = Callable[[], Reply | None]
+Completion = Callable[[], Reply | None]  # gives the reply once a change has finished, and until then None
 
 
 class Controller:
+    """Turns requests about topics into commands for the catalog."""
+
     def __init__(self, catalog: Catalog, cluster_view: ClusterView, random: Random, *, auto_create: bool) -> None:
         self._catalog = catalog
         self._cluster_view = cluster_view
         self._random = random
         self._auto_create = auto_create
-        self._awaited: dict[Respond, Verdict | None] = {}  # None until the command has committed
+        self._awaited: dict[Respond, Completion | None] = {}  # None until the command has committed
         catalog.watchers.append(self._check_awaited)
 
     def locate(self, request: Locate, respond: Respond) -> None:
@@ -55,7 +57,8 @@ class Controller:
         if refusal := _refuse_name(request.name):
             respond(refusal)
             return
-        self._catalog.enrol(self._cluster_view.present.values())  # one that has only just joined gets its share too
+        # First, so that a broker that has only just joined gets its share of the replicas.
+        self._catalog.register_brokers(self._cluster_view.present.values())
         # A new cluster has its features before its catalog says so, and what is recorded of a topic depends on them.
         if not self._cluster_view.features <= self._catalog.state.features:
             self._catalog.take_report(EnableFeatures(sorted(self._cluster_view.features)))
@@ -68,18 +71,18 @@ class Controller:
         self._catalog.submit(ChangeSettings(request.topic_id, *changes, *shape), respond)
 
     def delete_topic(self, request: DeleteTopic, respond: Respond) -> Abandon:
-        def verdict() -> Reply | None:
+        def completion() -> Reply | None:
             return None if request.topic_id in self._catalog.state.topics else Done()
 
         remember_name = self._auto_create and Feature.DELETED_NAMES in self._cluster_view.features
         command = BeginDeleteKeepingName if remember_name else BeginDelete
-        return self._submit_and_await(command(request.topic_id), verdict, respond)
+        return self._submit_and_await(command(request.topic_id), completion, respond)
 
     def transfer_leader(self, request: TransferLeader, respond: Respond) -> None:
         self._catalog.submit(PreferLeader(request.partition, request.broker), respond)
 
     def move_replicas(self, request: MoveReplicas, respond: Respond) -> Abandon | None:
-        def verdict() -> Reply | None:
+        def completion() -> Reply | None:
             if (placement := self._catalog.state.placement(request.partition)) is None:
                 return _GONE
             if placement.brokers != request.brokers:
@@ -89,7 +92,7 @@ class Controller:
         if len(request.brokers) > len(self._catalog.brokers):
             respond(Failure(Code.REJECTED, "that is more replicas than there are brokers"))
             return None
-        return self._submit_and_await(BeginMove(request.partition, request.brokers), verdict, respond)
+        return self._submit_and_await(BeginMove(request.partition, request.brokers), completion, respond)
 
     def _find(self, name: str) -> TopicEntry | None:
         topic = self._catalog.state.named.get(name)
@@ -117,8 +120,8 @@ class Controller:
         else:
             self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
 
-    def _submit_and_await(self, command: Command, verdict: Verdict, respond: Respond) -> Abandon:
-        """For a command that only begins something. The answer waits until `verdict` has one."""
+    def _submit_and_await(self, command: Command, completion: Completion, respond: Respond) -> Abandon:
+        """For a command that only begins something. The answer waits until `completion` has one."""
 
         def committed(reply: Reply) -> None:
             if respond not in self._awaited:
@@ -127,15 +130,15 @@ class Controller:
                 del self._awaited[respond]
                 respond(reply)
             else:
-                self._awaited[respond] = verdict
+                self._awaited[respond] = completion
 
         self._awaited[respond] = None
         self._catalog.submit(command, committed)
         return partial(self._awaited.pop, respond, None)
 
     def _check_awaited(self) -> None:
-        for respond, verdict in list(self._awaited.items()):
-            if verdict and (reply := verdict() or (None if self._catalog.leading else _DEPOSED)):
+        for respond, completion in list(self._awaited.items()):
+            if completion and (reply := completion() or (None if self._catalog.leading else _DEPOSED)):
                 del self._awaited[respond]
                 respond(reply)
 

@@ -28,7 +28,10 @@ _FORCE = "If that does no harm, as when records have no keys, add --force (force
 
 
 class Growth:
-    """`ask` takes a request to its partition's leader. `has_tokens` says whether groups' names may be secret."""
+    """Refuses to add partitions to a topic that has sources or a lagging group.
+
+    `ask` takes a request to its partition's leader. `has_tokens` says whether groups' names may be secret.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from .state import Generation, GroupsState, MemberEntry, SetGeneration, may_hold
 
 
 class _MemberSession:
-    """It has at most one request waiting. Its session runs unless that is a join or a sync."""
+    """One member. It has at most one request waiting, and cannot expire while that is a join or a sync."""
 
     def __init__(self, entry: MemberEntry) -> None:
         self.entry = entry
@@ -61,7 +61,7 @@ class GroupMembership:
             respond(refusal)
             return None
         member = self.members.get(request.member)
-        # Either would bring in a claim to partitions that is out of date.
+        # A member that was dropped, or a late retry (below), would claim partitions that it no longer holds.
         if member is None and request.generation != 0:
             respond(unknown_member(self.name))
             return None
@@ -112,7 +112,7 @@ class GroupMembership:
         return abandon
 
     def refuse_commit(self, generation: int) -> Failure | None:
-        """The log would take a member for a stranger until the generation that it has been told of is there."""
+        """Have the member retry if its generation is not logged yet: the log would refuse it as an unknown member."""
         unlogged = generation == self.generation != self._store.state.group(self.name).generation.number
         return self._rebalancing if unlogged else None
 

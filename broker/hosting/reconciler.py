@@ -1,7 +1,7 @@
 """Carries out what the catalog asks of the partitions that this broker leads, and reports back when it is done.
 
 No step is remembered. Each follows from the catalog and the partition as they are, so any new leader carries on.
-On the controller it also enrols brokers, and plans the moves that the catalog's wishes call for.
+On the controller it also registers brokers, and plans the moves that removals and replica counts call for.
 """
 
 from collections import defaultdict
@@ -39,6 +39,8 @@ from .replicas import HostedReplicas
 
 
 class Reconciler:
+    """Moves and seals the partitions that this broker leads, and enforces their retention."""
+
     def __init__(
         self,
         me: BrokerEntry,
@@ -63,7 +65,7 @@ class Reconciler:
         self._retry_s = 0.0
         self._roles: object = None
         self._planned_revision = -1
-        self._to_survey: dict[PartitionId, None] = {}  # those that may have entered or left the next two
+        self._to_classify: dict[PartitionId, None] = {}  # may have entered or left `_unfinished` or `_lost`
         self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
         self._lost: dict[PartitionId, NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
@@ -79,7 +81,7 @@ class Reconciler:
             tasks.start_soon(self._enforce_retention, settings.election_timeout_s)
             while True:
                 with self._step("carrying out the catalog's changes"):
-                    self._do_duties()
+                    self._reconcile()
                 await self._clock.sleep(settings.heartbeat_interval_s / 10)
                 await self._wakeup.wait()
 
@@ -106,7 +108,7 @@ class Reconciler:
             self._wakeup.notify()
 
     def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
-        self._to_survey.update(dict.fromkeys(partitions))
+        self._to_classify.update(dict.fromkeys(partitions))
         self.wake_for_all()
 
     def wake_for_all(self) -> None:
@@ -125,10 +127,10 @@ class Reconciler:
                     with self._step(f"the retention of {running.label}"):
                         running.enforce_retention()
 
-    def _do_duties(self) -> None:
+    def _reconcile(self) -> None:
         state, all_due, changed = self._catalog.state, self._all_due, self._changed
         self._all_due, self._changed = False, {}
-        with self._step("enrolling brokers and planning moves"):
+        with self._step("registering brokers and planning moves"):
             if all_due and self._catalog.leading and self._control():
                 self._retry_soon()
         for each, placement in zip(self._system, state.system, strict=False):
@@ -136,7 +138,7 @@ class Reconciler:
             if (replica := each.supervisor.running) and replica.leading:
                 with self._step(f"moving {each.label}"):
                     self._move(replica, placement)
-        self._survey()
+        self._classify()
         # Two brokers that join at once do not know each other, and one of them may become the controller.
         newcomers = [it for it in self._cluster_view.present.values() if state.brokers and it.id not in state.brokers]
         if all_due:
@@ -148,17 +150,17 @@ class Reconciler:
         if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()
 
-    def _survey(self) -> None:
+    def _classify(self) -> None:
         state = self._catalog.state
-        for partition in self._to_survey:
+        for partition in self._to_classify:
             self._lost.pop(partition, None)
             placement = state.placement(partition)
             if placement and (placement.moving or (state.topics[partition.topic_id].deleting and not placement.sealed)):
                 self._unfinished[partition] = None
             else:
                 self._unfinished.pop(partition, None)
-        self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_survey))
-        self._to_survey = {}
+        self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_classify))
+        self._to_classify = {}
 
     def _attend(self, partitions: Iterable[PartitionId]) -> None:
         state = self._catalog.state
@@ -167,8 +169,8 @@ class Reconciler:
             if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
                 continue
             with self._step(f"moving or sealing {running.label}"):
-                if placement.moving and placement.seizure and running.me in placement.seizure.voters:
-                    running.force_configuration(placement.seizure.version, only_if_newer=True)
+                if placement.moving and placement.forced and running.me in placement.forced.voters:
+                    running.force_configuration(placement.forced.version, only_if_newer=True)
                 if not running.leading:
                     continue
                 if placement.moving:
@@ -183,7 +185,7 @@ class Reconciler:
 
     def _control(self) -> bool:
         state = self._catalog.state
-        if self._catalog.enrol(self._cluster_view.present.values()):
+        if self._catalog.register_brokers(self._cluster_view.present.values()):
             return True
         if state.revision != self._planned_revision:
             if targets := plan_repairs(state, self._cluster_view.alive()):

@@ -36,7 +36,11 @@ logger = logging.getLogger(__name__)
 
 
 class HostedReplicas:
-    """The catalog here may be behind what this broker has already acted on, so every step compares versions."""
+    """This broker's replicas of topics.
+
+    After a restart the local catalog may be older than the one that a replica was made for. So a replica is deleted
+    only if its placement's version is at least the replica's own.
+    """
 
     def __init__(
         self,
@@ -60,15 +64,15 @@ class HostedReplicas:
         self._wakeup = Wakeup()
         self._creation_due = Wakeup()
         self._changes = Changes()
-        self._circumstances: object = None  # what bears on every partition, as of the last review
+        self._global_inputs: object = None  # as of the last review; a change means reviewing every partition
         self._to_review: dict[PartitionId, None] = {}
         self._to_create: dict[PartitionId, None] = {}  # those that may be missing
         self._retry = Timer(host.clock, lambda _: self._review_all())
         self._step = partial(host.error_boundary.step, on_failure=self._retry_later)
         self._frozen = False
         self._throttle = throttle
-        self._closing: set[PartitionId] = set()  # being deleted, set aside or salvaged
-        self._to_salvage: list[SetAsideReplica] = []
+        self._closing: set[PartitionId] = set()  # being deleted, set aside or reinstated
+        self._to_reinstate: list[SetAsideReplica] = []
         catalog.watchers.append(self._wakeup.notify)
 
     def running(self, partition: PartitionId) -> RecordReplica | None:
@@ -88,7 +92,7 @@ class HostedReplicas:
     def settled(self) -> bool:
         """Whether every replica that the catalog here asks for has been made and started, and none is being closed."""
         pending = (self._missing(*pair) or self._may_start(*pair) for pair in self._placements())
-        return not self._closing and not self._to_salvage and not any(pending)
+        return not self._closing and not self._to_reinstate and not any(pending)
 
     def lost(self, among: Iterable[PartitionId] | None = None) -> list[NoteLost]:
         """The members that the catalog still counts on, and that this broker has retired."""
@@ -106,7 +110,7 @@ class HostedReplicas:
         self._review(partition)
 
     def salvage(self, copy: SetAsideReplica) -> None:
-        self._to_salvage.append(copy)
+        self._to_reinstate.append(copy)
         self._wakeup.notify()
 
     async def run(self) -> None:
@@ -121,9 +125,9 @@ class HostedReplicas:
     def _follow_catalog(self, tasks: trio.Nursery) -> None:
         state, storage = self._catalog.state, self._host.storage
         due, self._to_review = [*self._changes.take(state.topics), *self._to_review], {}
-        circumstances = state, dict(state.brokers), len(state.deleted), storage.identity.fenced
-        if circumstances != self._circumstances:
-            self._circumstances = circumstances
+        global_inputs = state, dict(state.brokers), len(state.deleted), storage.identity.fenced
+        if global_inputs != self._global_inputs:
+            self._global_inputs = global_inputs
             due += [*storage.replicas, *(partition for partition, _ in self._placements())]
         due = [partition for partition in dict.fromkeys(due) if partition not in SYSTEM]
         self.on_review(due)
@@ -144,7 +148,7 @@ class HostedReplicas:
         self._wakeup.notify()
 
     def _review_all(self) -> None:
-        self._circumstances = None
+        self._global_inputs = None
         self._wakeup.notify()
 
     def _retry_later(self) -> None:
@@ -211,8 +215,8 @@ class HostedReplicas:
         close(kept, partial(storage.retire_replicas, kept, keep_files=True))
         surplus = [row.partition for row in rows if row.partition not in self._closing and self._is_surplus(row)]
         close(surplus, partial(storage.retire_replicas, surplus))
-        while self._to_salvage:
-            if (copy := self._to_salvage.pop()).partition in self.hosted.keys() - self._closing:
+        while self._to_reinstate:
+            if (copy := self._to_reinstate.pop()).partition in self.hosted.keys() - self._closing:
                 close([copy.partition], partial(storage.reinstate, copy))
 
     async def _close(self, partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
@@ -236,15 +240,15 @@ class HostedReplicas:
         await self._host.clock.sleep(self._settings.election_timeout_s)
 
     def _must_be_set_aside(self, row: ReplicaRow) -> bool:
-        """It has lost what it promised, or a forced recovery has passed it over. It may hold what no other does."""
+        """Whether to keep its files, which may be the last copy: it lost state, or forced recovery chose another."""
         if (supervisor := self.hosted.get(row.partition)) and supervisor.forgotten:
             return True
         placement = self._catalog.state.placement(row.partition)
         if placement is None or not self._is_surplus(row):
             return False
-        seizure = placement.seizure
+        forced = placement.forced
         me = Member(self._host.storage.identity.broker, row.incarnation)
-        passed_over = seizure is not None and row.version < seizure.version and me not in seizure.voters
+        passed_over = forced is not None and row.version < forced.version and me not in forced.voters
         return passed_over or self._counts_on_fenced(placement)
 
     def _is_surplus(self, row: ReplicaRow) -> bool:
@@ -257,7 +261,7 @@ class HostedReplicas:
         # The end of a move leaves the version as it is, and a replica may have been made while it was leaving.
         if placement is None or placement.version < row.version or self._holds(row.partition, placement):
             return False
-        # If it has moved to brokers that a forced recovery is giving up, this copy may yet be the heir.
+        # If it has moved to brokers that a forced recovery is giving up, this copy may yet be chosen.
         return self._member(placement) is not None or not self._counts_on_fenced(placement)
 
     def _counts_on_fenced(self, placement: Placement) -> bool:

@@ -28,11 +28,11 @@ def name_of(setting: str | None, validator: EntryValidator | None) -> str:
 
 
 class ValidatorGuard:
-    """Stops this broker's appends while it lacks the cluster's validator. On the controller, it keeps the record.
+    """Stops this broker's appends while it lacks the cluster's validator.
 
-    The catalog has the validator of each broker that runs one. So that a rolling restart can change it, a broker that
-    is in that record may come back with any other, and one that was running before the cluster had any goes on
-    until its own restart.
+    The controller records in the catalog the validator of each broker that runs one. Two exceptions let a rolling
+    restart change it: a recorded broker may come back with any other validator, and a broker that was running before
+    the cluster had one goes on until its own restart.
     """
 
     def __init__(self, name: str, catalog: Catalog, cluster_view: ClusterView, replicas: HostedReplicas) -> None:

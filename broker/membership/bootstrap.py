@@ -1,7 +1,7 @@
 """How a broker that is in no cluster gets into one: it founds it, or is told of it by a broker that is in it.
 
 A cluster is founded once, when all its first brokers have met, and its id follows from their disks. A broker that joins
-later and one that has lost its disk are the same case: a new disk, which the controller enrols once it is in touch.
+later and one that has lost its disk are the same case: a new disk, which the controller registers once it is in touch.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import trio
 
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.listening import listen_for_calls
-from quorumlog.broker.peers.wire import ACQUAINTANCES, Acquaintance, Introduction, PeerHello
+from quorumlog.broker.peers.wire import INTRODUCTION_REPLIES, Introduction, IntroductionReply, PeerHello
 from quorumlog.config.settings import Settings
 from quorumlog.net.handshake import Refused, Unwelcome, greet
 from quorumlog.net.stream import Connect
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class Bootstrap:
-    """While there is no founding, `awaited` says of each broker that has not answered as it should why not."""
+    """Contacts other brokers until this one has a cluster. `awaited` says why each address has not answered yet."""
 
     def __init__(self, settings: Settings, storage: Storage, connect: Connect, clock: Clock) -> None:
         self.awaited: dict[Address, str] = {}
@@ -54,7 +54,7 @@ class Bootstrap:
             raise Removed(settings.id)
         if storage.state_loss:
             logger.error("%s: broker %d can only return as a new member", storage.state_loss, settings.id)
-        remind_at_s, beat_s = clock.now() + _REMINDER_S / 10, settings.heartbeat_interval_ms / 1000
+        remind_at_s, heartbeat_s = clock.now() + _REMINDER_S / 10, settings.heartbeat_interval_ms / 1000
         if storage.identity.founding is None and self._alone:
             await listen_for_calls(self._callers, settings, clock, self._max_wait_s if storage.state_loss else None)
         while (founding := storage.identity.founding) is None:
@@ -64,11 +64,11 @@ class Bootstrap:
             if clock.now() >= remind_at_s:
                 remind_at_s = clock.now() + _REMINDER_S
                 logger.warning("%s", self.problem())
-            await clock.sleep(beat_s)
+            await clock.sleep(heartbeat_s)
         return founding
 
-    def answer(self, introduction: Introduction, cluster_view: ClusterView | None) -> Acquaintance | Unwelcome:
-        """`directory` is None until this broker has started."""
+    def answer(self, introduction: Introduction, cluster_view: ClusterView | None) -> IntroductionReply | Unwelcome:
+        """Answer another broker's introduction. `cluster_view` is None until this broker has started."""
         identity, founders = self._storage.identity, sorted(self._settings.peers or [self._me.broker])
         if introduction.receiver not in (None, self._me.broker):
             return Unwelcome(f"it is broker {self._me.broker}")
@@ -77,18 +77,18 @@ class Bootstrap:
                 return Unwelcome("it is starting or leaving", passing=True)
             sender, peers = introduction.sender, tuple(cluster_view.known.values())
             return (
-                cluster_view.refuse_namesake(sender.broker, sender.disk_id)
+                cluster_view.refuse_duplicate_id(sender.broker, sender.disk_id)
                 or cluster_view.refuse_outdated(sender.broker, introduction.features)
-                or Acquaintance(self._me, identity.founding, peers, identity.features)
+                or IntroductionReply(self._me, identity.founding, peers, identity.features)
             )
         if introduction.receiver is None or self._settings.join or self._storage.state_loss:
             return Unwelcome("it is waiting to be told of its cluster itself", passing=True)
         if introduction.founders != founders:
             return Unwelcome(f"its --peers lists brokers {founders}; give every broker the same list")
-        return Acquaintance(self._me, None, (), FEATURES)
+        return IntroductionReply(self._me, None, (), FEATURES)
 
     def note_call(self, hello: PeerHello) -> None:
-        """A cluster that was founded by one broker has grown, and that one is back with an empty disk and no flags."""
+        """Remember a former peer that dials. A broker that began alone and lost its disk knows no other address."""
         if self._alone and hello.receiver == self._me.broker:
             with suppress(ValueError):
                 self._callers[Address.parse(hello.address)] = None
@@ -105,44 +105,44 @@ class Bootstrap:
         return not self._founders and not self._settings.join
 
     async def _meet(self) -> tuple[Founding, tuple[Peer, ...], FeatureNames] | None:
-        """Every answer is from this one round, so that a broker that has since been wiped is never counted."""
-        guides = [*self._settings.join, *self._callers]
-        met: dict[int, Acquaintance] = {}
+        """One round of introductions. Earlier answers are not kept, since their broker may have been wiped since."""
+        seeds = [*self._settings.join, *self._callers]
+        met: dict[int, IntroductionReply] = {}
         async with trio.open_nursery() as tasks:
-            for address in guides or self._founders:
+            for address in seeds or self._founders:
                 tasks.start_soon(self._introduce, address, met)
-        for _, acquaintance in sorted(met.items()):
-            if acquaintance.founding is not None:
-                peers = {peer.broker: peer for peer in (*acquaintance.peers, acquaintance.peer, self._me)}
-                return acquaintance.founding, tuple(peer for _, peer in sorted(peers.items())), acquaintance.features
+        for _, reply in sorted(met.items()):
+            if reply.founding is not None:
+                peers = {peer.broker: peer for peer in (*reply.peers, reply.peer, self._me)}
+                return reply.founding, tuple(peer for _, peer in sorted(peers.items())), reply.features
         for address, since_s in self._refused_since_s.items():
             if self._settings.join and self._clock.now() - since_s > self._max_wait_s:
                 raise QuorumlogError(f"cannot join the cluster at {address}: {self.awaited[address]}")
         if state_loss := self._storage.state_loss:  # it was in a cluster, so it must never found another
-            if self._alone and not guides:
+            if self._alone and not seeds:
                 raise Damaged(
                     f"{state_loss}, and no other broker has called (if there are others, name one with --join)"
                 )
             return None
-        if guides or len(met) < len(self._founders):
+        if seeds or len(met) < len(self._founders):
             return None
         founders = tuple(sorted([self._me, *(each.peer for each in met.values())], key=lambda peer: peer.broker))
         disks = " ".join(f"{founder.broker}:{founder.disk_id}" for founder in founders)
         features = tuple(name for name in FEATURES if all(name in each.features for each in met.values()))
         return Founding(hashlib.sha256(disks.encode()).hexdigest()[:32], founders), founders, features
 
-    async def _introduce(self, address: Address, met: dict[int, Acquaintance]) -> None:
+    async def _introduce(self, address: Address, met: dict[int, IntroductionReply]) -> None:
         settings = self._settings
         refused_since_s = self._refused_since_s.pop(address, self._clock.now())
         hello = Introduction(self._me, self._founders.get(address), sorted(settings.peers), FEATURES)
         timeout_scope = partial(self._clock.fail_after, settings.election_timeout_ms / 1000)
         try:
-            stream, _, acquaintance = await greet(self._connect, address, hello, ACQUAINTANCES, timeout_scope)
+            stream, _, reply = await greet(self._connect, address, hello, INTRODUCTION_REPLIES, timeout_scope)
         except (OSError, ProtocolError, Refused) as error:
             self.awaited[address] = str(error)
             if isinstance(error, Refused) and not error.passing:
                 self._refused_since_s[address] = refused_since_s
         else:
             stream.close()
-            met[acquaintance.peer.broker] = acquaintance
+            met[reply.peer.broker] = reply
             self.awaited.pop(address, None)

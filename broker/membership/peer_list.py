@@ -32,6 +32,8 @@ class Removed(StorageError):
 
 
 class PeerList:
+    """Copies membership from the catalog to the cluster view and the disk, and notices this broker's removal."""
+
     def __init__(self, catalog: Catalog, cluster_view: ClusterView, mesh: Mesh, storage: Storage) -> None:
         self._catalog = catalog
         self._cluster_view = cluster_view
@@ -40,12 +42,12 @@ class PeerList:
         self._revision = 0
         self._saved = storage.identity.peers, storage.identity.fenced, storage.identity.features
         self._was_in_touch = False
-        self._dismissed = trio.Event()
+        self._removed = trio.Event()
         catalog.watchers.append(self._follow_catalog)
 
     async def wait_until_removed(self) -> None:
-        """Returns if this broker has handed its replicas over and left. Raises Removed if it was shut out."""
-        await self._dismissed.wait()
+        """Returns if this broker left in order, after its replicas had moved. Raises Removed if it was fenced."""
+        await self._removed.wait()
         if not self._was_in_touch:
             raise Removed(self._cluster_view.me)
         logger.warning("broker %d has left the cluster, and its data directory may be deleted", self._cluster_view.me)
@@ -78,7 +80,7 @@ class PeerList:
         peer_list = peers, tuple(cluster_view.fenced), tuple(sorted(cluster_view.features))
         if peer_list != self._saved:
             self._saved = peer_list
-            self._storage.save_peer_list(*peer_list, self._check_dismissed)
+            self._storage.save_peer_list(*peer_list, self._check_removed)
 
     def _follow_catalog(self) -> None:
         state, cluster_view = self._catalog.state, self._cluster_view
@@ -96,6 +98,6 @@ class PeerList:
                 cluster_view.known[entry.id] = entry.peer
         self.fence(state.removed)
 
-    def _check_dismissed(self) -> None:
+    def _check_removed(self) -> None:
         if self._storage.identity.disk_id in self._storage.identity.fenced:
-            self._dismissed.set()
+            self._removed.set()

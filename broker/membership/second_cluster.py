@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class SecondCluster:
-    """`objection` is None unless this broker has been found to be one."""
+    """`objection` is None unless this broker is known to have founded a second cluster by mistake."""
 
     def __init__(self, disk: Disk, data: PurePath, cluster_view: ClusterView) -> None:
         self.objection: str | None = None
@@ -56,7 +56,7 @@ class SecondCluster:
             raise StorageError(f"cannot read {self._path}: {error}") from error
 
     def note_call(self, hello: PeerHello) -> None:
-        """From a broker of another cluster, which has this broker's id at this address."""
+        """A broker of another cluster has dialled this address, and expects this broker's id here."""
         if self._problem is None and len(self._cluster_view.known) == 1:
             self._object(hello.address)
             self._disk.submit(partial(self._write, hello.address), self._written)

@@ -25,6 +25,8 @@ from .status import replicas_due
 
 
 class MetricSources(Struct, frozen=True):
+    """The parts of a broker that a scrape reads."""
+
     catalog: Catalog
     groups: SystemPartition[GroupsState]
     cluster_view: ClusterView

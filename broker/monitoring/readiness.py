@@ -1,7 +1,8 @@
 """Whether this broker has caught up since it was away, so that the next one can be taken down.
 
-A replica proves it with a linearizable read of its own, and the proof stands until the replica stops or the broker is
-cut off. So another broker's death takes nobody's readiness away, and a probe of a settled broker sends no message.
+Each replica gets a read index from its leader, and has caught up once that index is on its disk. The result holds until
+the replica stops or the broker is cut off. So another broker's death makes nobody unready, and a probe of a settled
+broker sends no message.
 """
 
 import math
@@ -16,11 +17,13 @@ from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.runtime.clock import Clock
 
-_PROOFS_AT_ONCE = 256
+_READS_AT_ONCE = 256
 _LEADERLESS_TIMEOUTS = 3  # after this many election timeouts, a partition's leader is no longer waited for
 
 
 class Readiness:
+    """Answers the readiness probe."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -34,8 +37,8 @@ class Readiness:
         self._cluster_view = cluster_view
         self._clock = clock
         self._max_wait_s = _LEADERLESS_TIMEOUTS * election_timeout_s
-        self._owed: set[PartitionId] | None = None  # known once the catalog has caught up
-        self._proofs: dict[Replica[Any], int] = {}  # the index that each must have on its disk
+        self._required: set[PartitionId] | None = None  # known once the catalog has caught up
+        self._read_indexes: dict[Replica[Any], int] = {}  # the index that each must have on its disk
         self._asking: set[Replica[Any]] = set()
         self._leaderless_since_s: dict[PartitionId, float] = {}
         self._sessions: dict[int, object] = {}
@@ -43,36 +46,39 @@ class Readiness:
     def objection(self) -> str | None:
         """Why the broker is not ready. Anyone may ask, so it names no topic.
 
-        This sends for the proofs that are missing, so a later call may know more.
+        This asks for the read indexes that are missing, so a later call may know more.
         """
         self._notice_return()
-        if self._owed is None and (reason := self._shortfall(CATALOG, [])):
+        if self._required is None and (reason := self._why_unready(CATALOG, [])):
             return f"the catalog is {reason}: it needs a majority of the brokers up and in touch"
         wanted = self._wanted()
-        if self._owed is None:
-            self._owed = set(wanted)
+        if self._required is None:
+            self._required = set(wanted)
         reasons: Counter[str | None] = Counter()
         for partition, voters in wanted.items():
-            if partition in self._owed:
-                reasons[self._shortfall(partition, voters)] += 1
+            if partition in self._required:
+                reasons[self._why_unready(partition, voters)] += 1
             elif (running := self._registry.find_running(partition)) and _votes_in_full(running):
                 # A new topic must not make every broker unready at once. It is only watched from now on.
-                self._owed.add(partition)
-                self._proofs[running] = 0
-        self._owed &= wanted.keys()
-        self._proofs = {replica: index for replica, index in self._proofs.items() if not replica.stopped}
+                self._required.add(partition)
+                self._read_indexes[running] = 0
+        self._required &= wanted.keys()
+        self._read_indexes = {replica: index for replica, index in self._read_indexes.items() if not replica.stopped}
         found = ", ".join(f"{count} {reason}" for reason, count in reasons.items() if reason)
         return f"of {len(wanted)} replicas: {found}; `quorumlog status` says which" if found else None
 
     def _notice_return(self) -> None:
-        """Begin afresh when a majority is in touch again. While it is not, the fault may as well be the others'."""
+        """Check every replica again if this broker was cut off from a majority, and is now back in touch.
+
+        While it is still cut off nothing changes, since it may be the other brokers that are down.
+        """
         sessions, brokers = self._cluster_view.claims, len(self._catalog.brokers)
         if 2 * len(sessions) > brokers:
-            # Each session has claims of its own, so these show a break that fell between two probes.
+            # Each session gets a new dict of claims, so identity shows a reconnection between two probes.
             unbroken = sum(claims is self._sessions.get(broker) for broker, claims in sessions.items())
             if 2 * unbroken <= brokers:
-                self._owed = None
-                self._proofs.clear()
+                self._required = None
+                self._read_indexes.clear()
                 self._leaderless_since_s.clear()
             self._sessions = dict(sessions)
 
@@ -85,17 +91,17 @@ class Readiness:
                     wanted[partition] = placement.brokers
         return wanted
 
-    def _shortfall(self, partition: PartitionId, voters: list[int]) -> str | None:
+    def _why_unready(self, partition: PartitionId, voters: list[int]) -> str | None:
         if (replica := self._registry.find_running(partition)) is None:
             return "not running"
         status = replica.status()
         if status.disk_stalled:
             return "hung on the disk"
-        if replica not in self._proofs:
+        if replica not in self._read_indexes:
             self._ask(replica)
             if voters and self._has_nobody_to_follow(partition, voters):
                 return None
-        if status.durable_index < self._proofs.get(replica, math.inf):
+        if status.durable_index < self._read_indexes.get(replica, math.inf):
             return "not caught up"
         if self._cluster_view.me in voters and not _votes_in_full(replica):
             return "not yet voting"
@@ -103,14 +109,14 @@ class Readiness:
 
     def _ask(self, replica: Replica[Any]) -> None:
         led = self._cluster_view.leader_of(replica.id) is not None
-        if led and replica not in self._asking and len(self._asking) < _PROOFS_AT_ONCE:
+        if led and replica not in self._asking and len(self._asking) < _READS_AT_ONCE:
             self._asking.add(replica)
             replica.confirm(partial(self._answered, replica))
 
     def _answered(self, replica: Replica[Any], current: bool) -> None:
         self._asking.remove(replica)
         if current:
-            self._proofs[replica] = replica.status().commit_index
+            self._read_indexes[replica] = replica.status().commit_index
 
     def _has_nobody_to_follow(self, partition: PartitionId, voters: list[int]) -> bool:
         """A partition that is down through no fault of this broker's must not keep the rest out of service."""

@@ -31,6 +31,8 @@ _Reports = dict[PartitionId, dict[int, ReplicaStatus]]  # and by broker
 
 
 class StatusCollector:
+    """Answers GetStatus and GetLayout by merging what each broker reports of its own replicas."""
+
     def __init__(
         self,
         cluster_id: str,
@@ -159,7 +161,7 @@ def _by_partition(answers: _Answers) -> _Reports:
 def _combine(
     topic: str, partition: PartitionId, order: list[int], reports: dict[int, ReplicaStatus]
 ) -> PartitionStatus:
-    """The newest leader's word counts, or failing that the furthest replica's."""
+    """Merge the replicas' reports. That of the newest leader counts, or else that with the highest commit index."""
     broker, best = max(
         reports.items(),
         key=lambda pair: (pair[1].leading and pair[1].term, pair[1].commit_index, pair[1].term),

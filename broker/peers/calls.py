@@ -1,4 +1,4 @@
-"""Questions to other brokers, and the ids that pair each with its answers. Each ends once, answered or not."""
+"""Request and reply between brokers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,8 @@ A = TypeVar("A", StatusReply, RecoveryReply)
 
 
 class PeerCalls:
+    """Pairs each query with its replies by an id. Every call ends exactly once, with a reply or at its timeout."""
+
     def __init__(self, mesh: Mesh, cluster_view: ClusterView, clock: Clock, first_id: int, max_wait_s: float) -> None:
         self._mesh = mesh
         self._cluster_view = cluster_view

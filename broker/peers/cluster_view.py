@@ -1,6 +1,6 @@
 """What this broker believes of the others: where they are, which are in touch, and who leads what.
 
-All but the fence and the features is hints. A wrong one costs a hop or a retry, and never a wrong answer.
+Everything but `fenced` and `features` is a hint. A wrong hint costs a hop or a retry, and never a wrong answer.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -24,6 +24,8 @@ class DialFailure(Struct, frozen=True):
 
 
 class ClusterView:
+    """The mesh and the peer list keep it up to date. `brokers` reads the local catalog."""
+
     def __init__(
         self, settings: Settings, identity: Identity, brokers: Callable[[], Mapping[int, BrokerEntry]]
     ) -> None:
@@ -61,8 +63,8 @@ class ClusterView:
             self.present[broker.id], self.known[broker.id] = broker, broker.peer
             self.note_address(broker.id, Address.parse(broker.address))
 
-    def refuse_namesake(self, broker: int, disk_id: str) -> Unwelcome | None:
-        """A broker that has lost its disk is taken back once its former self has gone silent."""
+    def refuse_duplicate_id(self, broker: int, disk_id: str) -> Unwelcome | None:
+        """An id may come back on a new disk, but only once the session with the broker on the old disk has ended."""
         if (other := self.present.get(broker)) and other.disk_id != disk_id:
             return Unwelcome(f"broker {broker} is running at {other.address}: give this one an --id of its own")
         return None

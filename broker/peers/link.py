@@ -1,4 +1,4 @@
-"""Keeps a session with one other broker. The lower id dials; the higher one knocks, to be dialled sooner."""
+"""Keeps a session open with one other broker."""
 
 import logging
 import socket
@@ -21,13 +21,13 @@ from quorumlog.runtime.wakeup import Wakeup
 
 from .cluster_view import ClusterView, DialFailure
 from .session import PeerConnection, PeerSession
-from .wire import PEER_GREETINGS, Channel, Dismissal, Frame, PeerHello
+from .wire import PEER_GREETINGS, Channel, Frame, PeerHello, RemovalNotice
 
 logger = logging.getLogger(__name__)
 
 
 class LinkObserver(Protocol):
-    """Calls for one peer come in order: `returned`, its frames, `lost`, and perhaps `dead`."""
+    """Calls for one peer come in order: `returned`, its frames, `lost`, and `dead` if its port refuses connections."""
 
     def returned(self, peer: int, session: PeerSession) -> None: ...
 
@@ -37,11 +37,17 @@ class LinkObserver(Protocol):
 
     def dead(self, peer: int) -> None: ...
 
-    def dismissed(self, peer: int, notice: Dismissal) -> None:
+    def removed(self, peer: int, notice: RemovalNotice) -> None:
         """The peer says that this broker has been removed."""
 
 
 class Link:
+    """Connects to one peer, runs the session, and connects again when it ends.
+
+    Only the broker with the lower id opens a session, so the two never race. The other sends a dial request, which cuts
+    short the first one's backoff.
+    """
+
     def __init__(
         self,
         hello: PeerHello,
@@ -70,8 +76,8 @@ class Link:
         self._half: tuple[int, PeerConnection] | None = None  # a control connection that awaits its data connection
         self._next: PeerSession | None = None
         self._seeking = trio.CancelScope()
-        self._knock = Wakeup()
-        self._complaints: dict[Address, str] = {}  # what has been logged since the last session
+        self._dial_requested = Wakeup()
+        self._logged_failures: dict[Address, str] = {}  # what has been logged since the last session
 
     async def run(self) -> None:
         try:
@@ -92,8 +98,8 @@ class Link:
         if self.session:
             self.session.end("it is no longer in the cluster")
 
-    def knocked(self) -> None:
-        self._knock.notify()
+    def on_dial_request(self) -> None:
+        self._dial_requested.notify()
 
     def accept(self, hello: PeerHello, connection: PeerConnection) -> None:
         """Take over a connection that the peer has dialled. It would not dial if the present session still worked."""
@@ -113,7 +119,7 @@ class Link:
     async def _serve(self) -> None:
         assert self._next is not None
         session = self.session = self._next
-        self._next, self._complaints, began_s = None, {}, self._clock.now()
+        self._next, self._logged_failures, began_s = None, {}, self._clock.now()
         self._cluster_view.dial_failures.pop(self.peer, None)
         logger.info("broker %d is in touch", self.peer)
         # A frame may have been half handled, which the end of the session makes good as it would a lost one.
@@ -136,7 +142,7 @@ class Link:
                 self._observer.dead(self.peer)
             if self._next is None:
                 with self._clock.move_on_after(pause_s):
-                    await self._knock.wait()
+                    await self._dial_requested.wait()
                 # A refusal costs little, and a broker that starts on an empty disk listens for us only briefly.
                 longest_s = (
                     self._settings.heartbeat_interval_s if all(refusals) else self._settings.election_timeout_s / 2
@@ -159,8 +165,8 @@ class Link:
         reason = (isinstance(error, OSError) and error.strerror) or str(error)
         absent = isinstance(error, OSError) and not isinstance(error, socket.gaierror)
         self._cluster_view.dial_failures[self.peer] = DialFailure(reason, absent)
-        if self._complaints.get(address) != reason:
-            self._complaints[address] = reason
+        if self._logged_failures.get(address) != reason:
+            self._logged_failures[address] = reason
             passing = isinstance(error, OSError) or (isinstance(error, Refused) and error.passing)
             level = logging.WARNING if passing else logging.ERROR
             logger.log(level, "cannot link up with broker %d at %s: %s", self.peer, address, reason)
@@ -178,9 +184,9 @@ class Link:
     async def _open(self, address: Address, hello: PeerHello) -> PeerConnection:
         timeout_scope = partial(self._clock.fail_after, self._settings.election_timeout_s)
         stream, frames, greeting = await greet(self._connect, address, hello, PEER_GREETINGS, timeout_scope)
-        if isinstance(greeting, Dismissal):
+        if isinstance(greeting, RemovalNotice):
             stream.close()
-            self._observer.dismissed(self.peer, greeting)
+            self._observer.removed(self.peer, greeting)
             raise Refused(Unwelcome("this broker has been removed", passing=True))
         if outdated := self._cluster_view.refuse_outdated(self.peer, greeting.features):
             stream.close()

@@ -1,4 +1,4 @@
-"""A broker that knows no peers may have had some: its disk may have been wiped, or put back from before they joined."""
+"""A broker that knows no peers waits to be dialled: its disk may be wiped, or restored from before they joined."""
 
 from collections.abc import Sized
 
@@ -6,15 +6,17 @@ from quorumlog.config.settings import Settings
 from quorumlog.runtime.clock import Clock
 
 # On one machine its peers are refused at once, and call every heartbeat. Across a network a call may first time out.
-_LISTENING_BEATS = 2.5
+_LISTENING_HEARTBEATS = 2.5
 _LISTENING_TIMEOUTS = 3
 
 
 async def listen_for_calls(callers: Sized, settings: Settings, clock: Clock, max_wait_s: float | None = None) -> None:
-    """Until there is a caller. Time is counted in short sleeps, so that a stall of this process does not use it up."""
-    beat_s, timeout_s = settings.heartbeat_interval_ms / 1000, settings.election_timeout_ms / 1000
+    """Wait for a caller. Time is counted in short sleeps, so that a stall of this process does not use it up."""
+    heartbeat_s, timeout_s = settings.heartbeat_interval_ms / 1000, settings.election_timeout_ms / 1000
     if max_wait_s is None:
-        max_wait_s = _LISTENING_TIMEOUTS * timeout_s if settings.peers_may_be_remote else _LISTENING_BEATS * beat_s
-    for _ in range(round(2 * max_wait_s / beat_s)):
+        max_wait_s = (
+            _LISTENING_TIMEOUTS * timeout_s if settings.peers_may_be_remote else _LISTENING_HEARTBEATS * heartbeat_s
+        )
+    for _ in range(round(2 * max_wait_s / heartbeat_s)):
         if not callers:
-            await clock.sleep(beat_s / 2)
+            await clock.sleep(heartbeat_s / 2)

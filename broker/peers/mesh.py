@@ -33,19 +33,20 @@ from .registry import ReplicaRegistry
 from .rollback import RollbackGuard
 from .session import PeerConnection, PeerSession
 from .wire import (
-    Addressed,
-    Beat,
     Channel,
-    Dismissal,
     Frame,
     LeaderClaim,
-    Lost,
+    MemberLost,
+    PeerHeartbeat,
     PeerHello,
+    PeerMemoryReport,
     Presence,
-    Recollection,
+    RaftEnvelope,
+    RemovalNotice,
 )
 
-FrameHandlers = Mapping[type[Frame | Dismissal], Callable[[int, Any], None]]  # each takes the sender's id and a frame
+# Each handler takes the sender's id and a frame.
+FrameHandlers = Mapping[type[Frame | RemovalNotice], Callable[[int, Any], None]]
 
 
 class Mesh:
@@ -113,15 +114,15 @@ class Mesh:
         self._links: dict[int, Link] = {}
         self._unstarted: list[Link] = []
         self._wakeup = Wakeup()
-        self._vetted = trio.Event()
+        self._removal_checked = trio.Event()
         self.follow_cluster_view()
 
     async def run(self, handlers: FrameHandlers) -> None:
         """The handlers come here and not to the constructor, because their owners need the mesh to send with."""
         self._handlers = handlers
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(self._beat)
-            tasks.start_soon(self._vet)
+            tasks.start_soon(self._send_heartbeats)
+            tasks.start_soon(self._check_removal)
             tasks.start_soon(self._admit_replicas)
             tasks.start_soon(self._guard.run, self._clock, self._timeout_s)
             while True:
@@ -130,7 +131,7 @@ class Mesh:
                 await self._wakeup.wait()
 
     def follow_cluster_view(self) -> None:
-        """Keep a link to each broker that the directory knows, and to no other."""
+        """Keep a link to each broker in the cluster view, and to no other."""
         known = self._cluster_view.known
         for peer in known:
             if peer != self._me and peer not in self._links:
@@ -143,37 +144,38 @@ class Mesh:
             elif link.session and (outdated := self._cluster_view.refuse_outdated(peer, link.session.control.features)):
                 link.session.end(outdated.reason)  # it linked up just as a feature was being turned on
 
-    async def wait_until_vetted(self) -> None:
-        """Until each peer has had a chance to say that this broker was removed while it was down.
+    async def wait_for_removal_check(self) -> None:
+        """Wait until each peer has had a chance to say that this broker was removed while it was down.
 
-        Two that were written off together could otherwise elect each other, and take appends that are then lost.
+        Two brokers that a forced recovery removed together could otherwise elect a leader between them, and acknowledge
+        appends that the real cluster never gets.
         """
-        await self._vetted.wait()
+        await self._removal_checked.wait()
 
     def describe_self(self, me: BrokerEntry) -> None:
         self._cluster_view.present[self._me] = me
         for session in self._sessions():
             session.send(Presence(me, self._validator_name))
 
-    def objection_to(self, hello: PeerHello) -> Unwelcome | Dismissal | None:
+    def objection_to(self, hello: PeerHello) -> Unwelcome | RemovalNotice | None:
         """Why the broker that sent this may not link up."""
         if hello.cluster_id != self._cluster_id and hello.receiver == self._me:
             self._on_foreign_hello(hello)
         if reason := self._mismatch(hello):
             return Unwelcome(reason)
         if hello.disk_id in self._cluster_view.fenced:
-            return Dismissal()
+            return RemovalNotice()
         if not self._cluster_view.known:
             return Unwelcome("it has been removed from the cluster", passing=True)
-        namesake = self._cluster_view.refuse_namesake(hello.sender, hello.disk_id)
-        return namesake or self._cluster_view.refuse_outdated(hello.sender, hello.features)
+        duplicate = self._cluster_view.refuse_duplicate_id(hello.sender, hello.disk_id)
+        return duplicate or self._cluster_view.refuse_outdated(hello.sender, hello.features)
 
     def _mismatch(self, hello: PeerHello) -> str | None:
         if hello.cluster_id != self._cluster_id:
             return f"it belongs to another cluster, {self._cluster_id}: check the addresses in --peers"
         if hello.receiver != self._me:
             return f"it is broker {self._me}: check the addresses in --peers"
-        if hello.channel is not Channel.KNOCK and hello.sender > self._me:
+        if hello.channel is not Channel.DIAL_REQUEST and hello.sender > self._me:
             return "the broker with the lower id dials"
         if hello.lease_timeout_ms != self._lease_timeout_ms:
             return "leases need the same `leases` and `election_timeout_ms` on every broker"
@@ -189,8 +191,8 @@ class Mesh:
         self._cluster_view.known.setdefault(hello.sender, Peer(hello.sender, hello.disk_id, hello.address, 0))
         self.follow_cluster_view()
         link = self._links[hello.sender]
-        if hello.channel is Channel.KNOCK:
-            link.knocked()
+        if hello.channel is Channel.DIAL_REQUEST:
+            link.on_dial_request()
             stream.close()
         else:
             link.accept(hello, PeerConnection(stream, frames, self._clock, hello.features))
@@ -211,11 +213,11 @@ class Mesh:
         if (link := self._links.get(peer)) and (session := link.session):
             session.send_bulk(frame)
 
-    # For partitions.
+    # The `Links` protocol, which replicas call.
 
     def send(self, partition: PartitionId, sender: Member, to: Member, message: Message) -> None:
         if (link := self._links.get(to.broker)) and (session := link.session):
-            frame = Addressed(partition, sender.incarnation, to.incarnation, message)
+            frame = RaftEnvelope(partition, sender.incarnation, to.incarnation, message)
             if type(message) in BULK:
                 session.send_bulk(frame)
             else:
@@ -232,11 +234,11 @@ class Mesh:
     def supports(self, broker: int, feature: Feature) -> bool:
         return bool((link := self._links.get(broker)) and link.session and feature in link.session.control.features)
 
-    # For links.
+    # The `LinkObserver` protocol.
 
     def returned(self, peer: int, session: PeerSession) -> None:
         self._cluster_view.claims[peer] = {}
-        session.send(Beat(self._dates.note_own()))
+        session.send(PeerHeartbeat(self._dates.note_own()))
         self._guard.peer_returned(peer, session)
         session.send(Presence(self._cluster_view.present[self._me], self._validator_name))
         for partition, term in self._cluster_view.claims[self._me].items():
@@ -247,12 +249,12 @@ class Mesh:
     def received(self, peer: int, frame: Frame) -> None:
         if peer not in self._cluster_view.known:
             return  # it has just been fenced, and this was on its way
-        if peer in self._guard.ignored and not isinstance(frame, Recollection):  # both may have gone back
+        if peer in self._guard.ignored and not isinstance(frame, PeerMemoryReport):  # both may have been rolled back
             return
-        if isinstance(frame, Addressed):
+        if isinstance(frame, RaftEnvelope):
             if type(frame.message) is AppendAccepted:
                 self._guard.note_accepted(peer, frame)
-            # A replica that is not running has ended its vouches, and so is owed nothing.
+            # A replica that stops tells its peers to unquiesce, so they expect no answer from it.
             running = (supervisor := self._registry.get(frame.partition)) and supervisor.running
             if running and running.me.incarnation == frame.receiver_incarnation:
                 running.receive(Member(peer, frame.sender_incarnation), frame.message)
@@ -261,8 +263,8 @@ class Mesh:
                 version = placement.version_owed_by(Member(peer, frame.sender_incarnation)) if placement else 0
                 if running:
                     version = max(version, running.status().committed_configuration.version)
-                self.tell(peer, Lost(frame.partition, frame.receiver_incarnation, version))
-        elif isinstance(frame, Lost):
+                self.tell(peer, MemberLost(frame.partition, frame.receiver_incarnation, version))
+        elif isinstance(frame, MemberLost):
             if running := self._registry.find_running(frame.partition):
                 running.member_lost(Member(peer, frame.incarnation), frame.version)
         elif isinstance(frame, Presence):
@@ -271,7 +273,7 @@ class Mesh:
             self._handlers[Presence](peer, frame)
         elif isinstance(frame, LeaderClaim):
             self._cluster_view.note_claim(peer, frame.partition, frame.term)
-        elif not isinstance(frame, Beat):
+        elif not isinstance(frame, PeerHeartbeat):
             with self._error_boundary.step(f"handling a {type(frame).__name__} from broker {peer}"):
                 self._handlers[type(frame)](peer, frame)
         elif frame.date_ms is not None:
@@ -289,33 +291,37 @@ class Mesh:
         for running in self._registry.running():
             running.peer_dead(peer)
 
-    def dismissed(self, peer: int, notice: Dismissal) -> None:
-        self._handlers[Dismissal](peer, notice)
+    def removed(self, peer: int, notice: RemovalNotice) -> None:
+        self._handlers[RemovalNotice](peer, notice)
 
     async def _keep(self, link: Link) -> None:
         await self._error_boundary.keep_running(f"the link to broker {link.peer}", link.run)
         del self._links[link.peer]
         self.follow_cluster_view()  # its id may have been taken again
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await self._clock.sleep(self._interval_s)
             with self._error_boundary.step("sending heartbeats"):
-                beat = Beat(self._dates.note_own())
+                heartbeat = PeerHeartbeat(self._dates.note_own())
                 for session in self._sessions():
-                    session.tick(beat)
+                    session.tick(heartbeat)
 
-    async def _vet(self) -> None:
+    async def _check_removal(self) -> None:
         while not all(link.tried or link.session for link in self._links.values()):
             await self._clock.sleep(self._interval_s / 10)
         if self._storage.identity.disk_id not in self._cluster_view.fenced:
-            self._vetted.set()
+            self._removal_checked.set()
 
     async def _admit_replicas(self) -> None:
-        """Any one peer may be the only one to know that this broker has gone back. But a dead one never answers."""
+        """Let the replicas start once every peer has sent its PeerMemoryReport, or has had an election timeout to.
+
+        Any one peer may be the only one to know that this data directory is an older copy, but a dead peer never
+        answers.
+        """
 
         async def give_up() -> None:
-            await self._vetted.wait()
+            await self._removal_checked.wait()
             await self._clock.sleep(self._timeout_s)
             tasks.cancel_scope.cancel()
 

@@ -1,4 +1,4 @@
-"""Brokers prove to each other that they belong, before any hello and whatever it will be.
+"""Mutual authentication of brokers, which comes before any hello of a broker's.
 
 Each end shows that it knows a peer secret, by a MAC of both ends' fresh nonces. The dialling end goes first, so that a
 stranger gets nothing to guess against. The MAC covers the listener's certificate, so it is of no use to a middleman.
@@ -60,7 +60,7 @@ class _Transcript(Struct, frozen=True):
 
 
 class PeerNetwork:
-    """A Network whose every dial is as a broker, and ends at one. It has `patience` for each round trip."""
+    """A Network that authenticates both ends of each connection that it dials. `timeout_scope` bounds a round trip."""
 
     def __init__(self, network: Network, credentials: Credentials, timeout_scope: TimeoutScope = nullcontext) -> None:
         self.accept = network.accept

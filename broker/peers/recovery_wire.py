@@ -19,9 +19,9 @@ class ReplicaCopy(Struct, frozen=True, array_like=True):
     last_term: int
     last_index: int  # 0 if it has been sent nothing yet
     end: int  # the position after its last record, committed or not
-    aside: str = ""
-    aside_reach: int = 0
-    salvage_failed: bool = False
+    aside: str = ""  # the path of the longest copy that was set aside
+    aside_last_segment: int = 0  # the first index of that copy's last segment
+    reinstate_failed: bool = False
     damaged: bool = False
     beyond_repair: bool = False
 
@@ -31,20 +31,20 @@ class ReplicaCopy(Struct, frozen=True, array_like=True):
 
 
 class RecoveryAction(IntEnum):
-    SEIZE = 1
-    FORGET = 2
-    SALVAGE = 3
+    FORCE_CONFIGURATION = 1
+    SET_ASIDE = 2
+    REINSTATE = 3
 
 
 class RecoveryOrder(Struct, frozen=True, array_like=True):
-    """It is void unless the replica is still as the copy shows it, so one that arrives late does no harm."""
+    """The receiver ignores it unless its replica still matches `copy`, so an order that arrives late does no harm."""
 
     act: RecoveryAction
     copy: ReplicaCopy
 
 
 class RecoveryQuery(Struct, array_like=True, tag=9):
-    """Fence these disk ids, carry out the orders, and answer with an Inventory."""
+    """Fence these disk ids, carry out the orders, and answer with a RecoveryReply."""
 
     id: int
     fence: list[str] = []
@@ -52,6 +52,8 @@ class RecoveryQuery(Struct, array_like=True, tag=9):
 
 
 class RecoveryReply(Struct, array_like=True, tag=10):
+    """What one surviving broker holds and knows."""
+
     id: int
     in_touch: list[int]
     fenced: list[str]  # as its disk has them

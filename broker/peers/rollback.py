@@ -1,7 +1,8 @@
-"""Finds out that a broker has gone back in time, which it cannot tell from its own disk. See docs/raft.md.
+"""Detects that a broker runs on an older copy of its data directory, which its own disk cannot show.
 
-Each broker tells its peers how far its data directory has got, and they save that. Each also keeps in memory what its
-peers' replicas last acknowledged to it. Every session opens with both, before any message of Raft's.
+Each broker tells its peers how far its data directory has got, and they save that as a sighting. Each also keeps in
+memory what its peers' replicas last acknowledged to it. Every session opens with both, before any Raft message. See
+docs/raft.md.
 """
 
 import logging
@@ -19,7 +20,7 @@ from quorumlog.runtime.wakeup import Wakeup
 
 from .registry import ReplicaRegistry
 from .session import PeerSession
-from .wire import Addressed, Advanced, Recollection
+from .wire import PeerMemoryReport, ProgressReport, RaftEnvelope
 
 _IDLE_TIMEOUTS = 60  # between advances of a broker that writes nothing. One that writes advances every timeout.
 
@@ -27,19 +28,22 @@ logger = logging.getLogger(__name__)
 
 
 class RollbackGuard:
-    """`rollback` says how this broker is known to have gone back. `on_rollback` is called once, when it is set."""
+    """Once a peer shows that this broker was rolled back, it stops the replicas and calls `on_rollback`.
+
+    `rollback` then says how that is known.
+    """
 
     def __init__(self, storage: Storage, registry: ReplicaRegistry, on_rollback: Callable[[], None]) -> None:
         self.peer_memory = PeerMemory()
         self.rollback: str | None = None
         self._on_rollback = on_rollback
-        self.ignored: set[int] = set()  # peers that have gone back, for the rest of their sessions
+        self.ignored: set[int] = set()  # peers that were rolled back, for the rest of their sessions
         self._storage = storage
         self._registry = registry
         self._sessions: dict[int, PeerSession] = {}  # with peers that have the feature
         self._heard: set[int] = set()  # peers, since this broker started
         self._sightings = {seen.disk_id: seen for seen in storage.identity.sightings}
-        self._received: defaultdict[int, dict[PartitionId, Addressed]] = defaultdict(dict)  # each peer's newest ack
+        self._received: defaultdict[int, dict[PartitionId, RaftEnvelope]] = defaultdict(dict)  # each peer's newest ack
         self._save_soon = Wakeup()
         self._news = Wakeup()
         storage.on_rows_saved(self._announce)
@@ -89,10 +93,10 @@ class RollbackGuard:
             self._note_heard(peer)
             return
         self._sessions[peer] = session
-        session.send(Advanced(self._storage.progress))
+        session.send(ProgressReport(self._storage.progress))
         sightings = [seen for seen in self._sightings.values() if seen.broker == peer]
         acknowledgements = list(map(_acknowledgement, self._received[peer].values()))
-        session.send(Recollection(sightings, acknowledgements, self._log_ends()))
+        session.send(PeerMemoryReport(sightings, acknowledgements, self._log_ends()))
 
     def peer_lost(self, peer: int) -> None:
         self._sessions.pop(peer, None)
@@ -100,11 +104,11 @@ class RollbackGuard:
         self.peer_memory.log_ends.pop(peer, None)
         self._save_soon.notify()
 
-    def note_accepted(self, peer: int, frame: Addressed) -> None:
+    def note_accepted(self, peer: int, frame: RaftEnvelope) -> None:
         """For each AppendAccepted. A replica's acknowledgements only rise, and one connection carries them in order."""
         self._received[peer][frame.partition] = frame
 
-    def on_advanced(self, peer: int, frame: Advanced) -> None:
+    def on_progress_report(self, peer: int, frame: ProgressReport) -> None:
         progress = frame.progress
         before, now = self._sightings.get(progress.disk_id), progress.sighting(peer)
         if before and progress.contradicts(before):
@@ -115,7 +119,7 @@ class RollbackGuard:
         if before is None or before.run_id != now.run_id:
             self._save_soon.notify()
 
-    def on_recollection(self, peer: int, frame: Recollection) -> None:
+    def on_peer_memory_report(self, peer: int, frame: PeerMemoryReport) -> None:
         if any(map(self._storage.progress.contradicts, frame.sightings)):
             self._give_up(peer)
             return
@@ -140,7 +144,7 @@ class RollbackGuard:
 
     def _announce(self) -> None:
         for session in self._sessions.values():
-            session.send(Advanced(self._storage.progress))
+            session.send(ProgressReport(self._storage.progress))
 
     def _log_ends(self) -> list[LogEnd]:
         """Of the replicas here that could win an election. They may all be waiting to start, as the peer's are."""
@@ -157,6 +161,6 @@ class RollbackGuard:
                 del received[partition]
 
 
-def _acknowledgement(frame: Addressed) -> Acknowledgement:
+def _acknowledgement(frame: RaftEnvelope) -> Acknowledgement:
     assert isinstance(frame.message, AppendAccepted)
     return Acknowledgement(frame.partition, frame.sender_incarnation, frame.message.term, frame.message.match_index)

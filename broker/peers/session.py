@@ -19,16 +19,17 @@ from quorumlog.protocol.limits import MIB
 from quorumlog.runtime.budget import Budget, Pool
 from quorumlog.runtime.clock import Clock
 
-from .wire import FRAMES, Beat, Frame
+from .wire import FRAMES, Frame, PeerHeartbeat
 
 MAX_UNSENT_CONTROL_BYTES = 16 * MIB
 MAX_UNSENT_DATA_BYTES = 64 * MIB
-_DATA_SILENCE_FACTOR = (
-    10  # the data connection's heartbeats are this much rarer, and its silence may be this much longer
-)
+# The data connection's heartbeats are this much rarer, and its silence may be this much longer.
+_DATA_SILENCE_FACTOR = 10
 
 
 class PeerConnection:
+    """One of a session's two connections. It records when the peer was last heard on it."""
+
     def __init__(self, stream: ByteStream, frames: FrameReader, clock: Clock, features: FeatureNames) -> None:
         self.stream = stream
         self.features = frozenset(features)  # the peer's
@@ -61,6 +62,8 @@ class PeerConnection:
 
 
 class PeerSession:
+    """It ends when either connection fails or goes silent, or when the peer stops reading the control one."""
+
     def __init__(self, control: PeerConnection, data: PeerConnection, settings: RaftSettings, budget: Budget) -> None:
         self.control = control
         self.data = data
@@ -82,16 +85,16 @@ class PeerSession:
         if self.ended_because is None and self.data.frame_sender.unsent_bytes < max_bytes:
             self.data.frame_sender.put(frame)
 
-    def tick(self, beat: Beat) -> None:
+    def tick(self, heartbeat: PeerHeartbeat) -> None:
         """Once a heartbeat interval. Silence is counted in ticks, so that our own stall is not blamed on the peer."""
         self._ticks += 1
         self.control.silent_ticks += 1
         self.data.silent_ticks += not self.data.held_back
         if max(self.control.silent_ticks, self.data.silent_ticks // _DATA_SILENCE_FACTOR) > self._max_silent_ticks:
             self.end("it has gone silent")
-        self.send(beat)
+        self.send(heartbeat)
         if self._ticks % _DATA_SILENCE_FACTOR == 0:
-            self.send_bulk(Beat())
+            self.send_bulk(PeerHeartbeat())
 
     def end(self, reason: str) -> None:
         self.ended_because = self.ended_because or reason

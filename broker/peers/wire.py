@@ -22,7 +22,7 @@ from .recovery_wire import GroupsRewound, LogWasCut, RecoveryQuery, RecoveryRepl
 
 
 class Introduction(Struct, tag="founder"):
-    """The hello of a broker that is in no cluster yet. It is answered by Acquaintance, and the connection closes."""
+    """The hello of a broker that is in no cluster yet. The connection closes after the IntroductionReply."""
 
     sender: Peer
     receiver: int | None  # None from one that joins, and takes any broker's word
@@ -30,18 +30,20 @@ class Introduction(Struct, tag="founder"):
     features: FeatureNames = ()  # those that the sender has
 
 
-class Acquaintance(Struct, tag="acquaintance"):
+class IntroductionReply(Struct, tag="acquaintance"):
+    """Describes the answering broker and, if it has one, its cluster."""
+
     peer: Peer
     founding: Founding | None
     peers: tuple[Peer, ...]
     features: FeatureNames = ()  # those that are on in its cluster; before the founding, those that the broker has
 
 
-ACQUAINTANCES: Decoder[Acquaintance | Unwelcome] = Decoder(Acquaintance | Unwelcome)
+INTRODUCTION_REPLIES: Decoder[IntroductionReply | Unwelcome] = Decoder(IntroductionReply | Unwelcome)
 
 
 class Channel(IntEnum):
-    KNOCK = 0  # only asks to be dialled
+    DIAL_REQUEST = 0  # only asks to be dialled
     CONTROL = 1
     DATA = 2
 
@@ -55,16 +57,16 @@ class PeerHello(Struct, tag="peer"):
     address: str
     receiver: int
     lease_timeout_ms: int | None  # the election timeout that leases rest on, if they are on
-    channel: Channel = Channel.KNOCK
+    channel: Channel = Channel.DIAL_REQUEST
     session: int = 0
     features: FeatureNames = ()  # those that the sender has
 
 
-class Dismissal(Struct, tag="dismissal"):
+class RemovalNotice(Struct, tag="dismissal"):
     """The answer to the hello of a broker that has been removed."""
 
 
-PEER_GREETINGS: Decoder[Welcome | Dismissal | Unwelcome] = Decoder(Welcome | Dismissal | Unwelcome)
+PEER_GREETINGS: Decoder[Welcome | RemovalNotice | Unwelcome] = Decoder(Welcome | RemovalNotice | Unwelcome)
 
 
 class ReplicaStatus(Struct, array_like=True):
@@ -83,13 +85,15 @@ class _Frame(Struct, array_like=True):
     pass
 
 
-class Beat(_Frame, tag=1):
+class PeerHeartbeat(_Frame, tag=1):
     """The one heartbeat for every partition that two brokers share."""
 
     date_ms: int | None = None  # the sender's. Only the control connection, which never lags, carries it.
 
 
-class Addressed(_Frame, tag=2, gc=False):
+class RaftEnvelope(_Frame, tag=2, gc=False):
+    """A Raft message, with the partition and the two members that it is between."""
+
     partition: PartitionId
     sender_incarnation: int
     receiver_incarnation: int
@@ -119,16 +123,16 @@ class StatusReply(_Frame, tag=6):
 
 
 class CopyQuery(_Frame, tag=14):
-    """The sender's replica is damaged there."""
+    """Asks for the receiver's copy of a part of the sender's replica that is damaged."""
 
     id: int
     partition: PartitionId
     wanted: RepairRequest
-    offset: int = 0  # in the encoded offer
+    offset: int = 0  # in the encoded RepairCopy
 
 
 class CopyChunk(Struct, frozen=True, array_like=True):
-    """Of an encoded Offer, since a snapshot may be larger than a frame. The size and the checksum are the whole's."""
+    """Part of an encoded RepairCopy, which may be larger than a frame. The size and checksum are of the whole."""
 
     data: bytes
     size_bytes: int
@@ -161,22 +165,22 @@ class Presence(_Frame, tag=7):
     validator: str | None = None  # its setting, which is empty if it has none
 
 
-class Lost(_Frame, tag=8):
-    """The answer to a message for a member of the sender's that will never speak again."""
+class MemberLost(_Frame, tag=8):
+    """Answers a Raft message for a member whose files the sender has lost, and which will never run again."""
 
     partition: PartitionId
     incarnation: int
     version: int  # an asker whose configuration is older than this has been superseded itself
 
 
-class Advanced(_Frame, tag=30):
+class ProgressReport(_Frame, tag=30):
     """How far the sender's data directory has got. It opens each session, and goes before each vote."""
 
     progress: Progress
 
 
-class Recollection(_Frame, tag=31):
-    """What the sender remembers of the receiver, and where its own logs end. It follows the first Advanced."""
+class PeerMemoryReport(_Frame, tag=31):
+    """What the sender remembers of the receiver, and where its own logs end. It follows the first ProgressReport."""
 
     sightings: list[Sighting]
     acknowledgements: list[Acknowledgement]
@@ -184,7 +188,18 @@ class Recollection(_Frame, tag=31):
 
 
 _DiskFrame = CopyQuery | CopyReply | DigestQuery | DigestReply | ShortOfSpace
-_MemberFrame = Presence | Lost | RecoveryQuery | RecoveryReply | LogWasCut | GroupsRewound | Advanced | Recollection
-Frame = _DiskFrame | _MemberFrame | Beat | Addressed | LeaderClaim | ToController | StatusQuery | StatusReply
+_MemberFrame = (
+    Presence
+    | MemberLost
+    | RecoveryQuery
+    | RecoveryReply
+    | LogWasCut
+    | GroupsRewound
+    | ProgressReport
+    | PeerMemoryReport
+)
+Frame = (
+    _DiskFrame | _MemberFrame | PeerHeartbeat | RaftEnvelope | LeaderClaim | ToController | StatusQuery | StatusReply
+)
 
 FRAMES: Decoder[Frame] = Decoder(Frame)

@@ -85,7 +85,7 @@ class Broker:
         """For another listener on this event loop. Raises Unauthenticated or Unavailable."""
         if self.node is None:
             raise Unavailable("the broker is starting")
-        await self.node.mesh.wait_until_vetted()
+        await self.node.mesh.wait_for_removal_check()
         return await self.node.gateway.admit(token)
 
     async def run(self) -> None:
@@ -155,7 +155,7 @@ class Broker:
             reason = bootstrap.problem() if bootstrap.awaited else "the broker is starting"
             await send_last_frame(stream, clock, Unwelcome(reason, passing=True))
         elif isinstance(hello, ClientHello):
-            await node.mesh.wait_until_vetted()
+            await node.mesh.wait_for_removal_check()
             if refusal := await node.gateway.serve(stream, frames, hello):
                 # A gateway has no token, and yet dials to learn whether it is ready.
                 await self._greeter.refuse(incoming, refusal, quietly=refusal.denied == "token" and not hello.token)

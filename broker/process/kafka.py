@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def kafka_listener(
     settings: ListenerSettings, server: Broker | StandaloneGateway, clock: Clock, credentials: Credentials
 ) -> Iterator[Listen | None]:
-    """Run what it gives in a task beside the server's. Raises QuorumlogError if it cannot listen."""
+    """Yields the listener's `run`, for a task beside the server's. Raises QuorumlogError if it cannot listen."""
     if settings.kafka is None:
         yield None
         return

@@ -32,7 +32,7 @@ from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
 from .node import Seams
 from .open_files import allow_open_files, open_indexes, with_room_for_clients
-from .securing import as_client, following
+from .securing import as_client, watched_credentials
 
 if TYPE_CHECKING:
     from quorumlog.gateway.http.listener import HttpListener
@@ -57,7 +57,7 @@ def serve(settings: Settings) -> None:
 
 def _run_broker(settings: Settings, validator: EntryValidator | None, files: int) -> Broker:
     with (
-        following(settings) as credentials,
+        watched_credentials(settings) as credentials,
         closing(TcpNetwork(settings.listen)) as network,
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
@@ -83,7 +83,7 @@ def serve_gateway(settings: GatewaySettings) -> None:
     _tune_interpreter()
     settings = with_room_for_clients(settings, allow_open_files())
     with (
-        following(settings) as credentials,
+        watched_credentials(settings) as credentials,
         closing(TcpNetwork(settings.listen)) as network,
         _http_socket(settings) as http_socket,
     ):

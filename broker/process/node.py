@@ -11,15 +11,15 @@ from msgspec import Struct, field
 from quorumlog.broker.admin.backup import unfinished_restores
 from quorumlog.broker.admin.digests import Digester
 from quorumlog.broker.admin.forced_recovery.epochs import Epochs
+from quorumlog.broker.admin.forced_recovery.participant import RecoveryParticipant, set_aside
 from quorumlog.broker.admin.forced_recovery.recovery import ForcedRecovery
-from quorumlog.broker.admin.forced_recovery.survivor import Survivor, set_aside
 from quorumlog.broker.catalog.catalog import Catalog
 from quorumlog.broker.catalog.model import BrokerEntry
 from quorumlog.broker.controller.controller import Controller
 from quorumlog.broker.controller.growth import Growth
 from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.broker.groups.missed import passed_by_retention
-from quorumlog.broker.hosting.disk_care import DiskCare
+from quorumlog.broker.hosting.disk_maintenance import DiskMaintenance
 from quorumlog.broker.hosting.reconciler import Reconciler
 from quorumlog.broker.hosting.replicas import HostedReplicas
 from quorumlog.broker.hosting.validators import ValidatorGuard, name_of
@@ -58,8 +58,8 @@ from quorumlog.runtime.error_boundary import ErrorBoundary
 
 from .dispatch import Dispatcher
 
-_LEADERSHIP_TRANSFER_TIMEOUTS = 3  # the longest that a stopping broker tries to hand over, in election timeouts
-_SUCCESSOR_BEATS = 3  # how long it waits for any successor to appear, in heartbeat intervals
+_LEADERSHIP_TRANSFER_TIMEOUTS = 3  # the longest that a stopping broker tries to transfer, in election timeouts
+_SUCCESSOR_HEARTBEATS = 3  # how long it waits for any successor to appear, in heartbeat intervals
 
 
 class Seams(Struct, frozen=True):
@@ -75,7 +75,10 @@ class Seams(Struct, frozen=True):
 
 
 class Node:
-    """Nothing runs until `start`, which puts every task in `tasks`."""
+    """Builds every part of a broker, and hands each the others that it needs.
+
+    Nothing runs until `start`, which puts every task in `tasks`.
+    """
 
     def __init__(
         self,
@@ -124,7 +127,9 @@ class Node:
         calls = PeerCalls(mesh, view, clock, random.getrandbits(62), raft.stall_s)
 
         # Replicas: what they all share, then the two system partitions, then those of topics.
-        self.disk_care = DiskCare(settings, raft, clock, seams.disk, storage, registry, mesh, calls, tasks)
+        self.disk_maintenance = DiskMaintenance(
+            settings, raft, clock, seams.disk, storage, registry, mesh, calls, tasks
+        )
         host = self._host = Host(
             clock,
             seams.disk,
@@ -132,7 +137,7 @@ class Node:
             mesh,
             random,
             seams.open_key_index,
-            self.disk_care.maintenance,
+            self.disk_maintenance.maintenance,
             dates,
             error_boundary,
             self.rollback_guard.peer_memory,
@@ -171,13 +176,13 @@ class Node:
             lambda: unfinished_restores(replicas),
             validator_guard.problems,
             lambda: passed_by_retention(groups.state, replicas),
-            self.disk_care.problems,
+            self.disk_maintenance.problems,
         ]
 
         # Clients' requests: the gateway passes each to the dispatcher, which passes it to one of these.
         epochs = Epochs(catalog, self.coordinator, view, mesh)
-        survivor = Survivor(catalog, self._system, replicas, self.peer_list, view, storage, epochs)
-        forced_recovery = ForcedRecovery(catalog, view, calls, survivor.attend, timeout_s)
+        participant = RecoveryParticipant(catalog, self._system, replicas, self.peer_list, view, storage, epochs)
+        forced_recovery = ForcedRecovery(catalog, view, calls, participant.answer_query, timeout_s)
         controller = Controller(catalog, view, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, registry, mesh, calls)
         growth = Growth(
@@ -210,18 +215,18 @@ class Node:
 
         self._frame_handlers: FrameHandlers = {
             wire.Presence: on_presence,
-            wire.Dismissal: lambda *_: self.peer_list.fence([disk_id]),
-            wire.Advanced: self.rollback_guard.on_advanced,
-            wire.Recollection: self.rollback_guard.on_recollection,
+            wire.RemovalNotice: lambda *_: self.peer_list.fence([disk_id]),
+            wire.ProgressReport: self.rollback_guard.on_progress_report,
+            wire.PeerMemoryReport: self.rollback_guard.on_peer_memory_report,
             wire.ToController: lambda _, frame: catalog.take_report(frame.report),
             wire.StatusQuery: lambda peer, query: mesh.tell(peer, status_collector.own_reply(query)),
             wire.StatusReply: calls.on_round_reply,
             wire.DigestQuery: digester.on_query,
             wire.DigestReply: calls.on_reply,
-            wire.CopyQuery: self.disk_care.on_copy_query,
+            wire.CopyQuery: self.disk_maintenance.on_copy_query,
             wire.CopyReply: calls.on_reply,
-            wire.ShortOfSpace: self.disk_care.on_short_of_space,
-            recovery_wire.RecoveryQuery: lambda peer, query: mesh.tell(peer, survivor.attend(query)),
+            wire.ShortOfSpace: self.disk_maintenance.on_short_of_space,
+            recovery_wire.RecoveryQuery: lambda peer, query: mesh.tell(peer, participant.answer_query(query)),
             recovery_wire.RecoveryReply: calls.on_round_reply,
             recovery_wire.LogWasCut: epochs.on_log_was_cut,
             recovery_wire.GroupsRewound: epochs.on_groups_rewound,
@@ -229,7 +234,7 @@ class Node:
 
     async def start(self) -> None:
         await self.rollback_guard.begin_run(self._host.random)
-        self._tasks.start_soon(self.disk_care.run, self._host)
+        self._tasks.start_soon(self.disk_maintenance.run, self._host)
         keep_running = self._host.error_boundary.keep_running
         self._tasks.start_soon(keep_running, "sharing out turns among partitions", self._host.fair_queue.run)
         await self.second_cluster.load()
@@ -243,10 +248,10 @@ class Node:
         self._tasks.start_soon(self._reconciler.run, self._raft)
 
     async def stop(self) -> None:
-        """Hand every leadership over, then close the journals. Neither may take for ever."""
+        """Transfer every leadership, then close the journals. Each step has a timeout."""
         self.replicas.freeze()
         with self._clock.move_on_after(_LEADERSHIP_TRANSFER_TIMEOUTS * self._raft.election_timeout_s):
-            await self._hand_over()
+            await self._transfer_leaderships()
         supervisors = list(self.registry.values())
         for supervisor in supervisors:
             supervisor.stop()
@@ -255,18 +260,19 @@ class Node:
                 await supervisor.wait_stopped()
             await self.rollback_guard.save_sightings()
 
-    async def _hand_over(self) -> None:
-        clock, beat_s = self._clock, self._raft.heartbeat_interval_s
+    async def _transfer_leaderships(self) -> None:
+        """Return once other brokers lead what this one led, or once no transfer has had a target for a while."""
+        clock, heartbeat_s = self._clock, self._raft.heartbeat_interval_s
         led: dict[Replica[Any], None] = {}
-        give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
+        give_up_at_s = clock.now() + _SUCCESSOR_HEARTBEATS * heartbeat_s
         while clock.now() < give_up_at_s:
             for partition in self.registry.running():
                 partition.begin_shutdown()
                 if partition.leading and len(partition.configuration.voters) > 1:
                     led[partition] = None
                     if partition.status().transferring:
-                        give_up_at_s = clock.now() + _SUCCESSOR_BEATS * beat_s
+                        give_up_at_s = clock.now() + _SUCCESSOR_HEARTBEATS * heartbeat_s
             # A successor may need this broker's vote, so stepping down is not the end.
             if all(self.cluster_view.leader_of(partition.id) not in (None, self.cluster_view.me) for partition in led):
                 return
-            await clock.sleep(beat_s / 20)
+            await clock.sleep(heartbeat_s / 20)

@@ -1,4 +1,4 @@
-"""Puts a process's credentials to work: following their files, and dialling as a client."""
+"""A process's credentials: reloading their files, and dialling brokers as a client."""
 
 import ssl
 import threading
@@ -21,8 +21,8 @@ _REFRESH_S = 1.0
 
 
 @contextmanager
-def following(settings: ListenerSettings) -> Iterator[Credentials]:
-    """Credentials that are kept true to their files. Raises SettingsError."""
+def watched_credentials(settings: ListenerSettings) -> Iterator[Credentials]:
+    """Credentials that a thread reloads when their files change. Raises SettingsError."""
     credentials, stopping = FileCredentials(settings), threading.Event()
 
     def follow() -> None:
@@ -38,7 +38,7 @@ def following(settings: ListenerSettings) -> Iterator[Credentials]:
 
 
 def as_client(settings: ListenerSettings, credentials: Credentials) -> ClientDependencies:
-    """For what passes tokens on: a gateway, and HTTP. It shows no certificate and no proof, and so has no rights."""
+    """How a gateway or the HTTP listener dials brokers. It has no rights of its own, and passes on callers' tokens."""
     exposed = isinstance(settings, GatewaySettings) and bool(settings.beyond_loopback()) and not settings.insecure
     connect = partial(_connect, credentials, settings.local_address)
     dependencies = replace(REAL_DEPENDENCIES, connect=connect, hello=ClientHello(exposed=exposed))

@@ -8,7 +8,7 @@ import struct
 from fastcrc import crc32
 from msgspec.msgpack import Decoder, encode
 
-from quorumlog.broker.peers.wire import ACQUAINTANCES, FRAMES
+from quorumlog.broker.peers.wire import FRAMES, INTRODUCTION_REPLIES
 from quorumlog.broker.process.broker import Hello
 from quorumlog.net.framing import FrameReader, encode_frame
 from quorumlog.net.handshake import GREETINGS
@@ -23,7 +23,7 @@ from .words import MESSAGE_PACK, SEPARATOR
 MAX_ALLOCATED_BYTES = 4 * MIB
 WORDS = [*MESSAGE_PACK, SEPARATOR]
 
-_DECODERS = [CALLS, ANSWERS, FRAMES, Decoder(Hello), GREETINGS, ACQUAINTANCES]
+_DECODERS = [CALLS, ANSWERS, FRAMES, Decoder(Hello), GREETINGS, INTRODUCTION_REPLIES]
 
 
 def seeds():

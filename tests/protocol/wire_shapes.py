@@ -4,7 +4,7 @@ from msgspec import NODEFAULT, inspect, json
 from msgspec.msgpack import Decoder
 
 from quorumlog.broker.peers.proof import Challenge, Proof
-from quorumlog.broker.peers.wire import ACQUAINTANCES, FRAMES, PEER_GREETINGS
+from quorumlog.broker.peers.wire import FRAMES, INTRODUCTION_REPLIES, PEER_GREETINGS
 from quorumlog.broker.process.broker import Hello
 from quorumlog.client.groups.assignment import StickyOffer, StickyShare
 from quorumlog.net.handshake import GREETINGS
@@ -12,7 +12,7 @@ from quorumlog.protocol.batch import Options
 from quorumlog.protocol.replies import ANSWERS
 from quorumlog.protocol.requests import CALLS
 
-DECODERS = [CALLS, ANSWERS, GREETINGS, FRAMES, PEER_GREETINGS, ACQUAINTANCES]
+DECODERS = [CALLS, ANSWERS, GREETINGS, FRAMES, PEER_GREETINGS, INTRODUCTION_REPLIES]
 DECODERS += map(Decoder, (Hello, Challenge, Proof, Options, StickyOffer, StickyShare))
 _BOUNDS = ("ge", "gt", "le", "lt", "min_length", "max_length", "pattern")
 

@@ -20,7 +20,7 @@ STEPS = [
     "broker.hosting.replicas.HostedReplicas._close_unwanted",
     "broker.hosting.replicas.HostedReplicas._may_start",
     "broker.hosting.replicas.HostedReplicas._missing",
-    "broker.hosting.disk_care.DiskCare._measure",
+    "broker.hosting.disk_maintenance.DiskMaintenance._measure",
     "broker.peers.session.PeerSession.tick",
     "runtime.budget.Budget.watch",
     "partitions.storage.storage.Storage.create_replicas",

@@ -39,7 +39,7 @@ async def test_failed_sync_is_not_retried_and_what_it_dropped_is_written_again(c
         await cluster.until(lambda: cluster.replicas(partition).get(machine.id) not in (None, leader))
         assert (leader.raft.leading, leader.raft.log.durable_index) == (None, durable_index)
         assert "write" in operations[2 : operations.index("sync", 2)]
-        assert machine.node.disk_care.counters.replica_failures == 1
+        assert machine.node.disk_maintenance.counters.replica_failures == 1
         for each in cluster.machines:
             each.cut_power()
         await cluster.start()
@@ -123,7 +123,7 @@ async def test_one_broker_that_is_short_stops_filling_its_disk_and_catches_up_la
         assert not any(getattr(getattr(it.message, "message", 0), "entries", 0) for it in cluster.frames(since_s))
         machine.disk.free_bytes = 1000 * MIB
         await cluster.until(lambda: size_bytes(machine, partition) == size_bytes(cluster[2], partition))
-    assert machine.node.disk_care.counters.replica_failures == 0
+    assert machine.node.disk_maintenance.counters.replica_failures == 0
     await trio.sleep(cluster.timeout_s)
     assert await read_own_copy(cluster, broker) == values
 

@@ -2,7 +2,7 @@ from collections import Counter
 
 import trio
 
-from quorumlog.broker.peers.wire import Beat
+from quorumlog.broker.peers.wire import PeerHeartbeat
 from tests.simulation.cluster import Shape, SimulatedCluster
 
 WATCH_S = 20
@@ -33,10 +33,10 @@ def test_idle_cluster_sends_as_many_frames_with_200_partitions_as_with_2():
     assert idle_frames(200) == few
     # Each of six directions has ten heartbeats a second for control, and one for data.
     assert [(kind, count) for (kind, _), count in sorted(few.items(), key=lambda it: it[1])] == [
-        (Beat, 6 * WATCH_S),  # on the data connections
-        (Beat, 6 * 10 * WATCH_S),
+        (PeerHeartbeat, 6 * WATCH_S),  # on the data connections
+        (PeerHeartbeat, 6 * 10 * WATCH_S),
     ]
 
 
 def test_dead_broker_keeps_no_partition_talking():
-    assert {kind for kind, _ in idle_frames(12, dead=[3])} == {Beat}
+    assert {kind for kind, _ in idle_frames(12, dead=[3])} == {PeerHeartbeat}

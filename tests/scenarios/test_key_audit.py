@@ -69,7 +69,7 @@ async def test_scrub_finds_a_damaged_index_on_a_follower(cluster):
         await fill(cluster, log)
         with patch.object(cluster.referee, "check_job_error"):
             spoil(cluster, 2, DAMAGE["a key goes back"])
-            await cluster.until(lambda: cluster[2].node.disk_care.counters.damage_found)
+            await cluster.until(lambda: cluster[2].node.disk_maintenance.counters.damage_found)
         cluster[1].kill()
         await cluster.until(lambda: cluster.leader(cluster.partition_id("t")) == 2)
         await assert_right(log)
@@ -93,7 +93,7 @@ async def test_index_that_grows_while_it_is_checked_is_found_intact(cluster):
 async def test_scrub_and_verify_read_past_the_page_cache(cluster):
     async with cluster.client() as log:
         await fill(cluster, log)
-    counters = cluster[1].node.disk_care.counters
+    counters = cluster[1].node.disk_maintenance.counters
     passes = counters.scrub_passes
     for check in (lambda: verify(cluster), lambda: cluster.until(lambda: counters.scrub_passes > passes + 1)):
         with patch.object(cluster[1].disk, "evict") as evict:

@@ -51,7 +51,7 @@ async def test_three_replicas_damaged_in_different_places_all_heal(cluster, rest
     await trio.sleep(cluster.timeout_s)
     for machine in cluster.machines:
         assert await read_own_copy(cluster, machine.id) == [*values, b"more"]
-        counters = machine.node.disk_care.counters
+        counters = machine.node.disk_maintenance.counters
         assert (counters.damage_found, counters.damage_repaired, machine.node.problems.current()) == (1, 1, [])
     assert are_alike(cluster, partition)
 
@@ -249,7 +249,7 @@ async def test_leader_that_cannot_write_the_good_copy_gives_way_to_its_holder(cl
 async def test_scrub_keeps_to_its_rate(cluster):
     async with cluster.client() as log:
         await log.create_topic("t", partitions=60)
-    disk, counters = cluster[1].disk, cluster[1].node.disk_care.counters
+    disk, counters = cluster[1].disk, cluster[1].node.disk_maintenance.counters
     await cluster.until(lambda: counters.scrub_passes == 1)
     operations = disk.operations
     await cluster.until(lambda: disk.operations > operations)

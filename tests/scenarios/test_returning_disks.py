@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from quorumlog import OutcomeUnknown, Unavailable
-from quorumlog.broker.peers.wire import Addressed
+from quorumlog.broker.peers.wire import RaftEnvelope
 from quorumlog.client.internal import send_request
 from quorumlog.protocol.membership import Loss
 from quorumlog.protocol.requests import MoveReplicas
@@ -109,7 +109,7 @@ async def test_only_copy_that_was_set_aside_in_the_middle_of_a_move_is_recovered
         partition, receive = cluster.partition_id("t"), cluster[2].node.mesh.received
 
         def receive_no_entries(peer, frame):
-            held = isinstance(frame, Addressed) and frame.partition == partition
+            held = isinstance(frame, RaftEnvelope) and frame.partition == partition
             if not held or (begun and not getattr(frame.message, "entries", None)):
                 receive(peer, frame)
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from quorumlog.broker.peers.wire import FRAMES, Acquaintance, PeerHello
+from quorumlog.broker.peers.wire import FRAMES, IntroductionReply, PeerHello
 from quorumlog.broker.process.broker import Hello
 from quorumlog.net.framing import FrameReader, encode_frame
 from quorumlog.net.handshake import PREAMBLE_BYTES, Unwelcome, Welcome
@@ -11,7 +11,7 @@ from quorumlog.protocol.replies import ANSWERS
 from quorumlog.protocol.requests import CALLS
 
 _HELLOS = Decoder(Hello)
-_GREETINGS = Decoder(Welcome | Unwelcome | Acquaintance)
+_GREETINGS = Decoder(Welcome | Unwelcome | IntroductionReply)
 
 
 class SentFrame(Struct, frozen=True):

@@ -73,7 +73,7 @@ BUGS = {
         "self.role.on_peer_dead(broker)",
         "[self.member_lost(it) for it in self.log.configuration.voters if it.broker == broker]",
     ),
-    "copy-passes-for-the-original": Bug(RollbackGuard.on_recollection, "frame.sightings", "()"),
+    "copy-passes-for-the-original": Bug(RollbackGuard.on_peer_memory_report, "frame.sightings", "()"),
     "acknowledgements-not-remembered": Bug(Mesh.received, "self._guard.note_accepted(peer, frame)", "pass"),
     "replicas-start-before-peers-are-heard": Bug(Mesh._admit_replicas, "await self._guard.hear(self._links)", "pass"),
     "verdict-shared-by-a-batch": Bug(Sifting._sift, "self.kept.append(False)", "self.kept = [False] * count"),

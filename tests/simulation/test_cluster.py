@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from quorumlog.broker.peers.wire import Addressed, Beat, LeaderClaim
+from quorumlog.broker.peers.wire import LeaderClaim, PeerHeartbeat, RaftEnvelope
 from quorumlog.protocol.requests import Append, Call
 from tests.simulation.checks.violation import Violation
 
@@ -51,7 +51,7 @@ async def test_frames_show_what_clients_and_brokers_sent(cluster):
         await log.append("t", b"x")
     await trio.sleep(1)
     frames = cluster.frames()
-    assert {Beat, Addressed} <= {type(frame.message) for frame in frames}
+    assert {PeerHeartbeat, RaftEnvelope} <= {type(frame.message) for frame in frames}
     appends = [f for f in frames if isinstance(f.message, Call) and isinstance(f.message.request, Append)]
     assert {frame.target for frame in appends if frame.source == "client1"} == {2}
 

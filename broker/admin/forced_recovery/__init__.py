@@ -1,1 +1,1 @@
-"""`cluster force-recover`: the broker that is asked directs it, and every survivor does its part."""
+"""`cluster force-recover`: the broker that gets the request directs it, and every surviving broker takes part."""

@@ -27,6 +27,8 @@ from quorumlog.protocol.requests import Fetch
 
 
 class Epochs:
+    """Holds requests off a recovered partition until it has a new epoch and the groups have been rewound."""
+
     def __init__(self, catalog: Catalog, coordinator: Coordinator, cluster_view: ClusterView, mesh: Mesh) -> None:
         self._catalog = catalog
         self._coordinator = coordinator
@@ -40,11 +42,11 @@ class Epochs:
         if placement is None or state.sealed or Feature.EPOCHS not in self._cluster_view.features:
             return None
         configuration = replica.configuration
-        # After a restart the catalog may be too far behind to show that this replica has seized the partition.
-        seized_unseen = configuration.version > placement.version and len(configuration.voters) <= 1
-        if placement.seizure and placement.seizure.version > state.cut_version:
-            replica.propose(Proposal(cut_batch(placement.seizure.version), lambda _: None, internal=True))
-        elif (not state.cuts or self._groups_are_rewound(replica)) and not seized_unseen:
+        # After a restart the catalog may be too far behind to show that this replica has forced a configuration.
+        forced_unseen = configuration.version > placement.version and len(configuration.voters) <= 1
+        if placement.forced and placement.forced.version > state.cut_version:
+            replica.propose(Proposal(cut_batch(placement.forced.version), lambda _: None, internal=True))
+        elif (not state.cuts or self._groups_are_rewound(replica)) and not forced_unseen:
             return None
         return Failure(Code.NOT_LEADER, f"{replica.label} is finishing a forced recovery")
 

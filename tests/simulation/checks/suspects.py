@@ -6,7 +6,7 @@ honest restart. That is outside the fault model, so the loss is then made one th
 
 from collections import defaultdict
 
-from quorumlog.broker.peers.wire import Addressed
+from quorumlog.broker.peers.wire import RaftEnvelope
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, VoteReply
 
@@ -30,7 +30,7 @@ class Suspects:
 
     def note_received(self, process, sender, frame):
         self._heard[process].add(self._cluster[sender].process)
-        if isinstance(frame, Addressed):
+        if isinstance(frame, RaftEnvelope):
             key, message = (frame.partition, Member(sender, frame.sender_incarnation)), frame.message
             if isinstance(message, AppendAccepted):
                 self._acknowledged[key][process] = message.term, message.match_index

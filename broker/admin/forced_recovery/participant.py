@@ -1,4 +1,4 @@
-"""One broker's part in `cluster force-recover`: it says what it holds, and does as it is ordered."""
+"""One broker's part in `cluster force-recover`."""
 
 from functools import partial
 from typing import Any
@@ -28,7 +28,9 @@ from quorumlog.runtime.problems import NOTICE
 from .epochs import Epochs
 
 
-class Survivor:
+class RecoveryParticipant:
+    """Tells the directing broker which replicas this one holds, and carries out its orders."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -46,19 +48,19 @@ class Survivor:
         self._peer_list = peer_list
         self._cluster_view = cluster_view
         self._storage = storage
-        self._salvaged: set[PartitionId] = set()  # a copy that is aside again after this could not be read
+        self._reinstated: set[PartitionId] = set()  # a copy that is aside again after this could not be read
 
-    def attend(self, recovery_query: RecoveryQuery) -> RecoveryReply:
-        if recovery_query.fence:
-            self._peer_list.fence(recovery_query.fence)
+    def answer_query(self, query: RecoveryQuery) -> RecoveryReply:
+        if query.fence:
+            self._peer_list.fence(query.fence)
         supervisors: list[Supervisor[Any, Any]] = [
             *(each.supervisor for each in self._system.values()),
             *self._replicas.hosted.values(),
         ]
         copies = {it.id: copy for it in supervisors if (copy := self._describe(it))}
-        for order in recovery_query.orders:
+        for order in query.orders:
             if copies.get(order.copy.partition) == order.copy:
-                self._obey(order)
+                self._execute(order)
         opening = next((it.problem for it in supervisors if it.id not in copies), "")
         if not opening and not self._replicas.settled:
             opening = f"broker {self._cluster_view.me} is making or closing replicas"
@@ -67,28 +69,28 @@ class Survivor:
         in_touch, renewing = self._cluster_view.alive(), bool(self._replicas.lost())
         held = [*copies.values()]
         return RecoveryReply(
-            recovery_query.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, self._finish()
+            query.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, self._finish()
         )
 
     def _finish(self) -> str:
-        """Take each recovered partition a step further. Says why one is not done, unless all are."""
+        """Take each recovered partition to its next step. Returns why one is not done yet, or nothing if all are."""
         running = (it for supervisor in self._replicas.hosted.values() if (it := supervisor.running))
-        heirs = (it for it in running if it.leading or it.configuration.voters == (it.me,))
-        reasons = [refusal.message for it in heirs if (refusal := self._epochs.advance(it))]
+        led = (it for it in running if it.leading or it.configuration.voters == (it.me,))
+        reasons = [refusal.message for it in led if (refusal := self._epochs.advance(it))]
         return reasons[0] if reasons else ""
 
-    def _obey(self, order: RecoveryOrder) -> None:
+    def _execute(self, order: RecoveryOrder) -> None:
         partition = order.copy.partition
         system = self._system.get(partition)
-        if order.act is RecoveryAction.SEIZE and system and (replica := system.supervisor.running):
+        if order.act is RecoveryAction.FORCE_CONFIGURATION and system and (replica := system.supervisor.running):
             # No version is lower than 0, so the catalog's next placement overrides this one.
             replica.force_configuration(0)
-        elif order.act is RecoveryAction.FORGET and system:
+        elif order.act is RecoveryAction.SET_ASIDE and system:
             system.forget()
-        elif order.act is RecoveryAction.FORGET:
+        elif order.act is RecoveryAction.SET_ASIDE:
             self._replicas.forget(partition)
-        elif order.act is RecoveryAction.SALVAGE and (aside := self._longest_aside(partition)):
-            self._salvaged.add(partition)
+        elif order.act is RecoveryAction.REINSTATE and (aside := self._longest_aside(partition)):
+            self._reinstated.add(partition)
             (system or self._replicas).salvage(aside)
 
     def _longest_aside(self, partition: PartitionId) -> SetAsideReplica | None:
@@ -105,8 +107,8 @@ class Survivor:
             Member(self._cluster_view.me, row.incarnation),
             row.version,
             aside=str(aside.path) if aside else "",
-            aside_reach=aside.last_segment_index if aside else 0,
-            salvage_failed=partition in self._salvaged,
+            aside_last_segment=aside.last_segment_index if aside else 0,
+            reinstate_failed=partition in self._reinstated,
         )
         if supervisor.damaged:
             return copy(Configuration(()), 0, 0, 0, damaged=True, beyond_repair=supervisor.beyond_repair)

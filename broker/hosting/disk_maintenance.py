@@ -1,4 +1,4 @@
-"""Looks after a broker's disk: it watches free space and hung writes, scrubs, and trades copies with other brokers."""
+"""Looks after a broker's disk."""
 
 import logging
 import math
@@ -31,13 +31,15 @@ from quorumlog.protocol.limits import MIB
 from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.problems import WARNING
 
-_SHORTAGE_TIMEOUTS = 4  # a peer says it once a timeout, and is believed for this many
-_PIECE_BYTES = 12 * MIB  # any offer of entries fits in one, since it may change from one query to the next
+_SHORTAGE_TIMEOUTS = 4  # election timeouts for which a ShortOfSpace counts; a peer repeats it once in each
+_CHUNK_BYTES = 12 * MIB  # any copy of entries fits in one chunk, as it must: it may change between queries
 
 logger = logging.getLogger(__name__)
 
 
-class DiskCare:
+class DiskMaintenance:
+    """Watches free space and hung writes, runs the scrubber, and exchanges copies with peers to repair corruption."""
+
     def __init__(
         self,
         settings: Settings,
@@ -92,13 +94,13 @@ class DiskCare:
         answered: Callable[[RepairCopy | None], None],
         so_far: bytes,
     ) -> None:
-        def arrived(piece: CopyChunk | None) -> None:
-            if piece is None:
+        def arrived(chunk: CopyChunk | None) -> None:
+            if chunk is None:
                 answered(None)
-            elif len(data := so_far + piece.data) < piece.size_bytes:
+            elif len(data := so_far + chunk.data) < chunk.size_bytes:
                 self._fetch(peer, partition, wanted, answered, data)
             else:
-                answered(msgspec.msgpack.decode(data, type=RepairCopy) if crc32.iscsi(data) == piece.checksum else None)
+                answered(msgspec.msgpack.decode(data, type=RepairCopy) if crc32.iscsi(data) == chunk.checksum else None)
 
         self._calls.call(peer, lambda call_id: CopyQuery(call_id, partition, wanted, len(so_far)), arrived)
 
@@ -106,21 +108,21 @@ class DiskCare:
         return sorted({*self._calls.in_touch(), *self._mesh.unreachable()})
 
     def on_copy_query(self, peer: int, query: CopyQuery) -> None:
-        """It goes to the files, since this replica may be waiting for a copy of another place."""
+        """Read the files directly: the replica may be stopped, waiting for the repair of another place."""
 
         def finished(result: Outcome[CopyChunk]) -> None:
             try:
-                piece = result.unwrap()
+                chunk = result.unwrap()
             except (OSError, StorageError):
-                piece = None
-            self._mesh.tell_bulk(peer, CopyReply(query.id, piece))
+                chunk = None
+            self._mesh.tell_bulk(peer, CopyReply(query.id, chunk))
 
         row, storage = self._storage.replicas.get(query.partition), self._storage
         if row is None or row.retired:
-            self._mesh.tell_bulk(peer, CopyReply(query.id, _piece(RepairCopy(), query)))
+            self._mesh.tell_bulk(peer, CopyReply(query.id, _chunk(RepairCopy(), query)))
         else:
             self._disk.submit(
-                lambda: _piece(repair_io.read_copy(*storage.files_of(row), query.wanted), query), finished
+                lambda: _chunk(repair_io.read_copy(*storage.files_of(row), query.wanted), query), finished
             )
 
     async def _measure(self) -> None:
@@ -159,6 +161,6 @@ class DiskCare:
             yield problem("disk_hung", message=message, cure="check the disk; other replicas lead meanwhile")
 
 
-def _piece(offer: RepairCopy, query: CopyQuery) -> CopyChunk:
-    data = msgspec.msgpack.encode(offer)
-    return CopyChunk(data[query.offset : query.offset + _PIECE_BYTES], len(data), crc32.iscsi(data))
+def _chunk(copy: RepairCopy, query: CopyQuery) -> CopyChunk:
+    data = msgspec.msgpack.encode(copy)
+    return CopyChunk(data[query.offset : query.offset + _CHUNK_BYTES], len(data), crc32.iscsi(data))
