@@ -1,4 +1,4 @@
-"""Refuses a request that can be read in two ways. Taking either reading would obey only half of it."""
+"""Refuses a request that repeats a header, parameter or field. Picking one of the copies would ignore the other."""
 
 import json
 from collections import Counter
@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 
 from .errors import ErrorCode, HttpRefusal
 
-# Those that the listener acts on, and that hold one value. A proxy in front may go by another copy than we would.
+# Single-valued headers that the listener acts on. If one is repeated, a proxy might use another copy than we do.
 _SINGLE_HEADERS = ("authorization", "host", "last-event-id", "origin", "sec-fetch-dest", "sec-fetch-site")
 
 

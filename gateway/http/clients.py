@@ -1,4 +1,4 @@
-"""Each request's client bears that request's own token, so the brokers check its rights as they do anyone's."""
+"""Picks the client for each HTTP request. It carries the request's own token, so the brokers check the rights."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -13,7 +13,7 @@ from quorumlog.client.routing.pool import ConnectionPool
 from quorumlog.gateway.routing.token_clients import TokenClients
 from quorumlog.protocol.errors import Forbidden
 
-# These tell nothing of any topic, and get no client. Every other path needs a token, if the cluster has tokens.
+# These reveal no topic, and get no client. Every other path needs a token, if the cluster has tokens.
 PUBLIC_PATHS = ("/", "/health", "/ready", "/openapi.json")
 PUBLIC_FOLDER = "/dashboard/"
 # This names every topic, and is answered by the process itself, so it needs a token that monitors.
@@ -47,9 +47,9 @@ class Clients:
         scheme, _, rest = (authorization or "").partition(" ")
         token = rest.strip() if scheme.lower() == "bearer" else None
         anonymous = await self._token_clients.anonymous()
-        # Its own requests will be refused if they must be. What needs no broker is answered even in an outage.
+        # The brokers check each request anyway. Not asking now lets routes that need no broker work in an outage.
         if self._known_open or (token is None and path != METRICS_PATH and not anonymous.pool.token_refused):
-            return anonymous.way
+            return anonymous.client
         max_wait_s = _METRICS_MAX_WAIT_S if path == METRICS_PATH else self._timeout_s
         client, welcome = await self._token_clients.reach(token or None, max_wait_s)
         if path == METRICS_PATH and not welcome.monitors:
@@ -64,7 +64,7 @@ class Clients:
 
 @contextmanager
 def acting_as(client: AsyncClient | None) -> Iterator[None]:
-    """Within it, `Service.client` is this one."""
+    """Within it, `HttpService.client` is this one."""
     mark = CLIENT.set(client) if client else None
     try:
         yield

@@ -25,7 +25,7 @@ from quorumlog.protocol.limits import KIB
 from .errors import ErrorCode, HttpRefusal, error_response
 from .memory import COPIES, HttpMemory
 
-IDLE_S = 75.0  # longer than proxies keep a connection, so that none is closed as a request sets out on it
+IDLE_S = 75.0  # longer than proxies keep a connection, so that none is closed just as a request is sent on it
 STALL_S = 60.0
 
 _SEND_BYTES = 256 * KIB
@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 
 class Connections:
+    """Serves accepted sockets with hypercorn, and isolates each from the errors of the others."""
+
     def __init__(self, app: ASGIApp, credentials: Credentials, memory: HttpMemory) -> None:
         self._memory = memory
         self._credentials = credentials
@@ -51,7 +53,7 @@ class Connections:
         )
 
     async def serve(self, stream: trio.SocketStream) -> None:
-        """Until the connection ends. Whatever it brings, this raises nothing."""
+        """Serve the connection until it ends. Never raises."""
         try:
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(_close_when_cancelled, stream)

@@ -1,4 +1,4 @@
-"""Stands before the routes: it refuses web pages and strangers, bounds bodies, and cancels abandoned work."""
+"""Middleware that refuses cross-origin and unauthenticated requests, bounds bodies, and cancels abandoned work."""
 
 import trio
 from starlette.datastructures import Headers
@@ -61,12 +61,12 @@ class Gate:
                             await self._app({**scope, "path": path, "state": state}, receive, exchange.send)
                 tasks.cancel_scope.cancel()
         finally:
-            chunks.clear()  # a traceback keeps this frame until the cycle collector comes, which counts no bytes
+            chunks.clear()  # or a traceback would keep the body in memory until the next garbage collection
             state.clear()
             room.set(0)
 
     async def _admit(self, path: str, headers: Headers) -> tuple[AsyncClient | None, QuorumlogError | None]:
-        """This comes before the body, so that a stranger's takes no memory."""
+        """Authenticate before the body is read, so that the body of a refused request takes no memory."""
         try:
             check_headers(headers)
             check_origin(headers, any_host=self._any_host, public=is_public(path))
@@ -77,7 +77,7 @@ class Gate:
     async def _read_body(
         self, headers: Headers, exchange: "_RequestChannels", chunks: list[bytes], room: Holding
     ) -> HttpRefusal | None:
-        """Room for all of it is taken first, or many bodies could each hold a part and none be finished."""
+        """Reserve room for the whole body first. Otherwise many bodies could each hold a part, and none finish."""
         pool, size_bytes = self._memory.bodies, 0
         most_bytes = MAX_BODY_BYTES if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         if most_bytes > MAX_BODY_BYTES:
@@ -106,7 +106,7 @@ class Gate:
 
 
 class _RequestChannels:
-    """One request's two directions. `attended` is cancelled if the client leaves before its answer."""
+    """One request's ASGI `receive` and `send`. `attended` is cancelled if the client leaves before its answer."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.attended = trio.CancelScope()

@@ -1,4 +1,4 @@
-"""The HTTP listener's life. It has a thread and an event loop of its own, so that no request holds up a heartbeat."""
+"""Starts and stops the HTTP listener. It has its own thread and event loop, so that no request delays a heartbeat."""
 
 import logging
 import resource

@@ -17,7 +17,7 @@ _TURN_BYTES = COPIES * FETCH_BYTES
 
 
 class Transfer:
-    """Its owner sets `checks` to 0 whenever it has moved on."""
+    """A request or response body in transit. Its owner resets `checks` to 0 whenever it makes progress."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -26,7 +26,7 @@ class Transfer:
 
 
 class HttpMemory:
-    """Keep `run` going in a task."""
+    """The listener's memory pools. Keep `run` going in a task: it finds the transfers that have stalled."""
 
     def __init__(self, budget_bytes: int) -> None:
         share_bytes = Budget(budget_bytes).http_bytes

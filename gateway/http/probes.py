@@ -1,4 +1,4 @@
-"""The routes that tell of this very process, and not of the cluster."""
+"""The routes that report on this process and not on the cluster: /health, /ready and /metrics."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -16,7 +16,7 @@ from .exposition import CONTENT_TYPE, render
 
 
 def routes(monitor: Monitor) -> list[Route]:
-    one_at_a_time = trio.Lock()  # each scrape takes the interpreter from the broker
+    one_at_a_time = trio.Lock()  # a scrape competes with the broker for the GIL
 
     async def health() -> Response:
         await monitor.check_health()

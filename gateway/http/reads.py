@@ -80,7 +80,7 @@ async def _read(service: HttpService, query: Reading, named_partition: int | Non
     except ValueError as error:
         raise bad_request(str(error)) from None
 
-    # Nothing tells a reader's first request from its next, so none may make a topic that has been deleted.
+    # A reader's first request looks like its later ones, so no read may create a deleted topic again.
     create = (streams or query.wait_s > 0) and suits_new_topic(place) and "last-event-id" not in request.headers
     route = Route((await service.locate(Locate(query.topic, create=create, unless_deleted=True))).topic, 0)
     if isinstance(place, Checkpoint) and place.topic_id != route.topic.id:  # this broker may only be behind
@@ -105,7 +105,7 @@ async def _read(service: HttpService, query: Reading, named_partition: int | Non
 
 
 def _place_after(event_id: str) -> Place:
-    """An event's position will do too, though nothing then shows whether it is of this topic."""
+    """Where to resume after a Last-Event-ID. A bare position is accepted, though its topic cannot be checked."""
     if re.fullmatch(r"-1|[0-9]{1,18}", event_id):
         return int(event_id) + 1
     try:
@@ -132,7 +132,7 @@ def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
 
 
 async def _checkpoint_at(service: HttpService, route: Route, partition: int, place: Place) -> Checkpoint:
-    """A reader does not say where it began, and a page without records must."""
+    """Resolve the place to a checkpoint. A page without records must return one, and a reader does not give it."""
     selection = select(route.topic.name, partition, place)
     span = await send_request(service.client, selection.positions_request(route.partition_id(partition)))
     assert isinstance(span, Span)

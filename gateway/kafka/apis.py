@@ -18,6 +18,8 @@ Handler = Callable[[Message, int], Awaitable[Response]]
 
 
 class Api(Struct, frozen=True):
+    """One of Kafka's requests, and the range of its versions that is announced."""
+
     name: str
     first_version: int
     last_version: int
@@ -26,7 +28,7 @@ class Api(Struct, frozen=True):
 PRODUCE, API_VERSIONS = Api("Produce", 0, 8), Api("ApiVersions", 0, 4)
 BEFORE_ADMISSION = API_VERSIONS, Api("SaslHandshake", 0, 1), Api("SaslAuthenticate", 0, 1)
 
-# Each ends before the version that brought tagged fields, but for ApiVersions, whose body is not read.
+# Each range stops before the version that introduced tagged fields. ApiVersions goes further, as its body is not read.
 APIS = {
     api_key_of(api.name): api
     for api in (
@@ -57,7 +59,7 @@ APIS = {
 
 
 def handlers(session: KafkaSession, producer: ProduceHandler, fetcher: FetchHandler) -> dict[str, Handler]:
-    """For one connection. Produce is not among them, since it alone does not wait for the requests before it."""
+    """One connection's handlers. Produce is not among them, because it alone starts before earlier requests end."""
     membership, sasl = Membership(session), Sasl(session)
     return {
         "ApiVersions": _api_versions,

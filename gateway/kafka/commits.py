@@ -12,15 +12,15 @@ from .session import KafkaSession, partition_of
 from .wire import Message, Response
 
 _NO_OFFSET = -1
-_PASSING = KafkaError.COORDINATOR_NOT_AVAILABLE, KafkaError.NOT_LEADER_OR_FOLLOWER, KafkaError.REQUEST_TIMED_OUT
+_RETRIABLE = KafkaError.COORDINATOR_NOT_AVAILABLE, KafkaError.NOT_LEADER_OR_FOLLOWER, KafkaError.REQUEST_TIMED_OUT
 
 
 async def offset_commit(session: KafkaSession, request: Message, version: int) -> Response:
     topics: list[Response] = []
     accepted: list[tuple[SavedPosition, Response]] = []
     for wanted in request.topics:
-        # A position goes by its topic's id, and nothing would refuse that of one deleted since it was looked up.
-        session.doubt(wanted.name)
+        # Look the topic up afresh. Positions are saved by topic id, and a deleted topic's id would not be refused.
+        session.forget_topic(wanted.name)
         topic = await session.topic(wanted.name, [it.partition_index for it in wanted.partitions])
         outcomes: list[Response] = []
         topics.append({"name": wanted.name, "partitions": outcomes})
@@ -30,7 +30,7 @@ async def offset_commit(session: KafkaSession, request: Message, version: int) -
                 accepted.append((await _position(session, topic, part), outcome))
             except KafkaRefusal as refusal:
                 outcome["error_code"] = (
-                    KafkaError.COORDINATOR_NOT_AVAILABLE if refusal.code in _PASSING else refusal.code
+                    KafkaError.COORDINATOR_NOT_AVAILABLE if refusal.code in _RETRIABLE else refusal.code
                 )
     if accepted:
         code = await _commit(session, request, [position for position, _ in accepted])
@@ -40,7 +40,7 @@ async def offset_commit(session: KafkaSession, request: Message, version: int) -
 
 
 async def offset_fetch(session: KafkaSession, request: Message, version: int) -> Response:
-    """A failure is put on each partition too. Some clients look only there, and "no offset" resets a consumer."""
+    """An error is repeated on each partition. Some clients look only there, and would take it for "no offset"."""
     wanted: dict[str, dict[int, None]] = {}
     for it in request.topics or ():
         wanted.setdefault(it.name, {}).update(dict.fromkeys(it.partition_indexes))
@@ -49,7 +49,7 @@ async def offset_fetch(session: KafkaSession, request: Message, version: int) ->
         topics, errors = await _topics(session, None if request.topics is None else list(wanted))
     except KafkaRefusal as refusal:
         # Every client asks again after this code. Some give up after the one for a coordinator that is not available.
-        code = KafkaError.COORDINATOR_LOAD_IN_PROGRESS if refusal.code in _PASSING else refusal.code
+        code = KafkaError.COORDINATOR_LOAD_IN_PROGRESS if refusal.code in _RETRIABLE else refusal.code
         if request.topics is None:  # aiokafka sees no failure unless some partition carries it
             wanted = {"": {0: None}}
         saved, errors = {}, dict.fromkeys(wanted, code)
@@ -100,9 +100,10 @@ async def _saved_positions(session: KafkaSession, group: str) -> dict[str, dict[
 
 
 async def _topics(session: KafkaSession, names: list[str] | None) -> tuple[list[Topic], dict[str, KafkaError]]:
-    """Those that exist, and the names that the token may not see. None asks for all.
+    """The topics that exist, and an error for each name that the token may not see. None asks for all topics.
 
-    The catalog's quorum is asked: under the id of a deleted topic of the same name, the group would have no offsets.
+    This asks the catalog's quorum. A stale answer could give the id of a deleted topic of the same name, under which
+    the group has no offsets.
     """
     if names is None:
         return (await session.ask(ListTopics(), Topics)).topics, {}

@@ -20,7 +20,7 @@ _FROM_TOPIC, _FROM_DEFAULT = 1, 5
 _OFF = -1
 
 _SETTABLE = {"retention.ms": "retention_ms", "retention.bytes": "retention_bytes", "segment.bytes": "segment_bytes"}
-# These hold of every topic.
+# These are the same for every topic, and cannot be changed.
 _FIXED = {
     "cleanup.policy": "delete",
     "compression.type": "producer",
@@ -34,7 +34,7 @@ _DEFAULTS = TopicSettings()
 
 
 def configured(settings: TopicSettings, changes: Mapping[str, str | None], replicas: int) -> TopicSettings:
-    """None sets one back to its default. Raises Refusal."""
+    """Apply Kafka's `changes` to the settings. A value of None restores the default. Raises KafkaRefusal."""
     for name, value in changes.items():
         if field := _SETTABLE.get(name):
             settings = replace(settings, **{field: getattr(_DEFAULTS, field) if value is None else _limit(name, value)})
@@ -65,7 +65,7 @@ async def describe_configs(session: KafkaSession, request: Message, version: int
     distinct = {(it.resource_type, it.resource_name): it for it in request.resources}
     results = await for_each(distinct.values(), describe)
     for result in results:
-        # This closes the connection. kafka-python passes over the code, and would show a topic with no settings.
+        # This closes the connection. kafka-python ignores the error code, and would show a topic with no settings.
         if result.get("error_code") is KafkaError.REQUEST_TIMED_OUT:
             raise KafkaRefusal(KafkaError.REQUEST_TIMED_OUT, result["error_message"] or "")
     return {"results": results}

@@ -33,6 +33,8 @@ _ITEM_BYTES = 1024  # what a topic or a partition of a request takes in memory, 
 
 
 class _Open(Struct, frozen=True):
+    """A request that has been read and not yet answered."""
+
     api: Api
     version: int
     correlation_id: int
@@ -41,6 +43,8 @@ class _Open(Struct, frozen=True):
 
 
 class KafkaConnection:
+    """One task reads and starts requests, and another sends their responses in order."""
+
     def __init__(self, stream: ByteStream, session: KafkaSession) -> None:
         self._session = session
         self._frames = Frames(stream, session.service.limits.budget.requests, session.clock)
@@ -91,7 +95,7 @@ class KafkaConnection:
         header, held_bytes = reader.header(), len(frame) if len(frame) > SMALL_BYTES else 0
         api, version, session.client_id = APIS.get(header.api_key), header.version, header.client_id
         served = api is not None and api.first_version <= version <= api.last_version
-        if api is API_VERSIONS:  # one that is too new is told what to use instead, in the oldest form
+        if api is API_VERSIONS:  # a version that is too new gets the supported ranges, encoded as version 0
             respond = partial(self._handlers[api.name], None, version)
             return _Open(api, version if served else 0, header.correlation_id, held_bytes, respond)
         if api is None or not served:
@@ -115,7 +119,10 @@ class KafkaConnection:
         return _Open(api, version, header.correlation_id, size_bytes, production.response)
 
     def _hold_call(self, size_bytes: int) -> None:
-        """A small one is always let in, so that heartbeats are. Large ones leave a quarter of the pool to others."""
+        """Count a large request against the `calls` pool, of which large ones may fill three quarters.
+
+        A small request is always admitted, so that heartbeats get through.
+        """
         if size_bytes > SMALL_BYTES:
             pool = self._session.service.limits.budget.calls
             if 4 * pool.held_bytes >= 3 * pool.limit_bytes:
@@ -139,7 +146,7 @@ class KafkaConnection:
     async def _answer_one(self, request: _Open) -> None:
         try:
             response = await request.respond()
-        except KafkaRefusal as refusal:  # the response has no place for it
+        except KafkaRefusal as refusal:  # this response has no field for an error
             raise ProtocolError(str(refusal)) from None
         if response is not None:
             encode = partial(encode_response, request.api.name, request.version, request.correlation_id, response)
@@ -150,6 +157,6 @@ class KafkaConnection:
 
 
 def _items(response: Response) -> int:
-    """Its topics and their partitions, or the like."""
+    """Roughly how many topics and partitions, or similar items, the response lists."""
     outer = [item for value in response.values() if type(value) is list for item in value if type(item) is dict]
     return len(outer) + sum(len(value) for item in outer for value in item.values() if type(value) is list)

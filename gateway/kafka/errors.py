@@ -9,6 +9,8 @@ _MAX_MESSAGE_CHARACTERS = 1000
 
 
 class KafkaError(IntEnum):
+    """The error codes of Kafka's protocol that the listener uses."""
+
     NONE = 0
     OFFSET_OUT_OF_RANGE = 1
     CORRUPT_MESSAGE = 2
@@ -52,7 +54,7 @@ class KafkaError(IntEnum):
 
 
 class KafkaRefusal(Exception):
-    """What one topic, partition or group of a request is answered with."""
+    """The error for one topic, partition or group of a request."""
 
     def __init__(self, code: KafkaError, message: str = "") -> None:
         super().__init__(message[:_MAX_MESSAGE_CHARACTERS])
@@ -73,7 +75,7 @@ NO_TRANSACTIONS = (
     "Quorumlog has no transactions: unset transactional.id",
 )
 
-PASSING = Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED
+RETRIABLE = Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED
 
 _ERRORS = {
     Code.TOPIC_NOT_FOUND: KafkaError.UNKNOWN_TOPIC_OR_PARTITION,
@@ -83,7 +85,7 @@ _ERRORS = {
     Code.DAMAGED: KafkaError.CORRUPT_MESSAGE,  # consumers would retry a storage error in silence
     Code.OLD_EPOCH: KafkaError.INVALID_PRODUCER_EPOCH,
     Code.SEQUENCE_GAP: KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
-    # The code for a duplicate would pass for an acknowledgement.
+    # Not DUPLICATE_SEQUENCE_NUMBER, which producers take for an acknowledgement.
     Code.FORGOTTEN: KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
     Code.REBALANCING: KafkaError.REBALANCE_IN_PROGRESS,
     Code.UNKNOWN_MEMBER: KafkaError.UNKNOWN_MEMBER_ID,

@@ -1,4 +1,7 @@
-"""Fetch. A connection follows each partition that it has read to the end, so an idle one costs its leader nothing."""
+"""Kafka's Fetch.
+
+At a partition's end the connection keeps one long poll open, so idle consumers cost the leader nothing.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,28 +26,28 @@ from .wire import Message, Response
 MAX_RESPONSE_BYTES = 8 * MIB  # the first batch is sent whatever its size
 _READS_AT_ONCE = 4
 _MAX_WAIT_S = 300.0
-_HOLD_S = 0.5  # how often one that waits with records in hand looks whether others need their room
+_HOLD_S = 0.5  # how often a fetch that holds records while it waits checks whether others need the memory
 _MISSING_PAUSE_S = 0.25
 
 _Piece = bytes | memoryview
 
 
 class _Tail:
-    """What is known of a partition's range. While `current`, a request stands at its leader to hear of more."""
+    """A partition's range as this connection knows it. While `current`, a long poll waits at the leader for more."""
 
-    def __init__(self, partition: PartitionId, session: KafkaSession, news: Wakeup) -> None:
+    def __init__(self, partition: PartitionId, session: KafkaSession, changed: Wakeup) -> None:
         self.partition = partition
         self.start = 0
         self.end = -1  # until the leader has been asked
         self.current = False
-        self.refusal: KafkaRefusal | None = None  # of the request that stood
+        self.refusal: KafkaRefusal | None = None  # of the last long poll
         self._cuts: Cuts = ()
         self._session = session
-        self._news = news
+        self._changed = changed
         self._abandon: Abandon | None = None
 
     def note(self, span: Span | Fetched) -> None:
-        """A follower may have answered, and its range lags. A forced recovery takes the range back."""
+        """Update the range. It only moves forward, as a lagging follower may answer, except after a forced recovery."""
         if span.cuts != self._cuts:
             self._cuts, self.start, self.end = span.cuts, span.start, span.end
         self.start, self.end = max(self.start, span.start), max(self.end, span.end)
@@ -53,20 +56,20 @@ class _Tail:
         if not self.current:
             self.current = True
             request = Fetch(self.partition, self.end, 0, wait=True, as_stored=True)
-            routed = self._session.caller.route(request, partial(self._heard, request))
+            routed = self._session.caller.route(request, partial(self._on_reply, request))
             self._abandon = lambda: routed.cancel and routed.cancel()
 
     def drop(self) -> None:
         if self.current and self._abandon:
             self._abandon()
 
-    def _heard(self, request: Fetch, reply: Reply) -> None:
+    def _on_reply(self, request: Fetch, reply: Reply) -> None:
         self.current = False
         if isinstance(reply, Fetched):
             self.note(reply)
         elif isinstance(reply, Failure):
             self.refusal = refusal_for(request, reply)
-        self._news.notify()
+        self._changed.notify()
 
 
 class _FetchedPartition:
@@ -97,9 +100,11 @@ class _FetchedPartition:
 
 
 class FetchHandler:
+    """Answers one connection's Fetch requests, and remembers the range of each partition between them."""
+
     def __init__(self, session: KafkaSession) -> None:
         self._session = session
-        self._news = Wakeup()
+        self._changed = Wakeup()
         self._tails: dict[PartitionId, _Tail] = {}
         self._room_bytes = 0  # in the response that is being made
         self._taken_bytes = 0
@@ -118,21 +123,21 @@ class FetchHandler:
             (it.topic, [_FetchedPartition(it.topic, wanted) for wanted in it.partitions]) for it in request.topics
         ]
         parts = await self._resolve(topics)
-        patient = request.max_wait_ms > 0 and request.min_bytes > 0
-        # One that will not wait must not miss a record whose news is on its way.
-        await for_each([part for part in parts if self._is_unsure(part, not patient)], self._measure)
+        will_wait = request.max_wait_ms > 0 and request.min_bytes > 0
+        # A fetch that does not wait asks the leader for the end, since the long poll's answer may be in transit.
+        await for_each([part for part in parts if self._is_unsure(part, not will_wait)], self._ask_range)
         while True:
             self._follow(parts)
             await self._read_all(parts)
-            if not patient or self._taken_bytes >= request.min_bytes or any(it.error or it.full for it in parts):
+            if not will_wait or self._taken_bytes >= request.min_bytes or any(it.error or it.full for it in parts):
                 break
             if self._follow(parts):
                 break
             with clock.move_on_after(min(deadline_s - clock.now(), _HOLD_S if self._taken_bytes else _MAX_WAIT_S)):
-                await self._news.wait()
-            patient = clock.now() < deadline_s and not (self._taken_bytes and pool.full)
+                await self._changed.wait()
+            will_wait = clock.now() < deadline_s and not (self._taken_bytes and pool.full)
         if (
-            patient
+            will_wait
             and parts
             and all(part.error is KafkaError.UNKNOWN_TOPIC_OR_PARTITION and not part.pieces for part in parts)
         ):
@@ -151,7 +156,7 @@ class FetchHandler:
                     part.error = refusal.code
                 else:
                     known = tails.get(partition) or self._tails.get(partition)
-                    part.tail = tails[partition] = known or _Tail(partition, self._session, self._news)
+                    part.tail = tails[partition] = known or _Tail(partition, self._session, self._changed)
         for partition in self._tails.keys() - tails.keys():
             self._tails[partition].drop()
         self._tails = tails
@@ -169,11 +174,12 @@ class FetchHandler:
         return any(part.error for part in parts)
 
     def _is_unsure(self, part: _FetchedPartition, strict: bool) -> bool:
+        """Whether the position is outside the known range, so the leader must be asked. `strict` excludes its end."""
         if part.tail is None or part.error:
             return False
         return not part.tail.start <= part.position <= part.tail.end - strict
 
-    async def _measure(self, part: _FetchedPartition) -> None:
+    async def _ask_range(self, part: _FetchedPartition) -> None:
         assert part.tail
         try:
             part.tail.note(span := await self._session.ask(Positions(part.tail.partition), Span, 0))
@@ -228,7 +234,7 @@ class FetchHandler:
         native_bytes = 0
         for batch in batches:
             envelope = Envelope.of(batch)
-            if envelope.first_position > part.position:  # a client would pass over lost records without a word
+            if envelope.first_position > part.position:  # a client would silently skip the lost records
                 break
             native = envelope.payload_format != KAFKA_FORMAT
             size_bytes = _size_as_kafka(envelope) if native else len(body_of(batch))
@@ -245,7 +251,7 @@ class FetchHandler:
 
     def _fail(self, part: _FetchedPartition, code: KafkaError) -> None:
         part.error = code
-        self._session.doubt(part.topic)
+        self._session.forget_topic(part.topic)
 
 
 def _size_as_kafka(envelope: Envelope) -> int:

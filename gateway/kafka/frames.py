@@ -10,11 +10,11 @@ from quorumlog.runtime.clock import Clock
 SMALL_BYTES = 64 * KIB  # a frame up to this is read whatever the budget says, so that heartbeats get through
 _LENGTH_BYTES = 4
 _PIECE_BYTES = 256 * KIB
-_STALL_S = 10.0  # for each piece, since it may be sitting on memory that others wait for
+_STALL_S = 10.0  # the deadline for each piece, since a stalled client holds memory that others wait for
 
 
 class Frames:
-    """`held_bytes` are in the pool: of frames that have not been released."""
+    """Reads and writes one connection's frames. `held_bytes` is what its unreleased frames hold of the pool."""
 
     def __init__(self, stream: ByteStream, pool: Pool, clock: Clock) -> None:
         self.held_bytes = 0
@@ -48,7 +48,7 @@ class Frames:
         self.held_bytes += size_bytes
 
     def take(self, size_bytes: int) -> None:
-        """Without waiting, for a frame that is held already."""
+        """Take more room without waiting, for a frame that already holds some."""
         self._pool.take(size_bytes)
         self.held_bytes += size_bytes
 

@@ -23,9 +23,9 @@ _STATES = {
 
 
 async def list_groups(session: KafkaSession, request: Message, version: int) -> Response:
-    """A client asks every broker and joins their lists, so only the first that it has been told of has any.
+    """A client asks every broker and merges their lists, so only the first broker in Metadata lists the groups.
 
-    The others ask the coordinator all the same, so that none answers an outage with an empty list.
+    The other brokers still ask the coordinator, so that none of them answers with an empty list during an outage.
     """
     try:
         views = (await session.ask(ListGroups(), Groups)).groups
@@ -85,5 +85,5 @@ async def _find(session: KafkaSession, name: str) -> GroupView | None:
 
 
 def _kind(view: GroupView) -> str:
-    """Kafka's tools hide a group of any kind but their own, and the positions of a native one are the same thing."""
+    """Show a native group as a Kafka consumer group. Kafka's tools hide other kinds, and positions mean the same."""
     return KAFKA_CONSUMER if view.kind == NATIVE_KIND else view.kind

@@ -1,4 +1,4 @@
-"""Takes Kafka clients, on the event loop of its broker or gateway. Whatever befalls one connection ends only that."""
+"""Accepts Kafka clients, on the event loop of its broker or gateway. An error on one connection ends only that one."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class KafkaListener:
+    """Keep `run` going in a task. It serves each connection on a task of its own."""
+
     def __init__(
         self, service: KafkaService, accept: Callable[[], Awaitable[ByteStream]], credentials: Credentials
     ) -> None:
@@ -35,9 +37,9 @@ class KafkaListener:
     async def run(self) -> None:
         async with trio.open_nursery() as tasks:
             while True:
-                tasks.start_soon(self._attend, await self._accept())
+                tasks.start_soon(self._serve_connection, await self._accept())
 
-    async def _attend(self, stream: ByteStream) -> None:
+    async def _serve_connection(self, stream: ByteStream) -> None:
         session = KafkaSession(self._service)
         with closing(stream):
             try:
@@ -75,6 +77,7 @@ class KafkaListener:
             clock.call_at(clock.now() + _QUIET_S, partial(self._logged.remove, reason))
 
     async def _await_admission(self, session: KafkaSession, connection: trio.CancelScope) -> None:
+        """Close the connection if TLS and SASL do not finish in time."""
         service = self._service
         with service.limits.admission.handshake(), service.clock.move_on_after(HANDSHAKE_TIMEOUT_S):
             await session.admitted.wait()

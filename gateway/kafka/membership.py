@@ -26,6 +26,8 @@ def group_name(name: str) -> str:
 
 
 class Membership:
+    """Turns one connection's JoinGroup, SyncGroup, Heartbeat and LeaveGroup into native requests."""
+
     def __init__(self, session: KafkaSession) -> None:
         self._session = session
         # Ids that were given out here and have yet to join. Any other that the group does not know has been dropped.

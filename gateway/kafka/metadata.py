@@ -88,12 +88,12 @@ def listeners_of(service: KafkaService, layout: Layout) -> dict[int, Address]:
 
 
 def _is_cut_off(layout: Layout) -> bool:
-    """Then the others may be well, and a client that was told only of this broker would never find them."""
+    """Whether this broker has lost touch with the others. A client told only of this one would never find them."""
     return 2 * sum(broker.alive for broker in layout.brokers) <= len(layout.brokers)
 
 
 async def await_leaders(session: KafkaSession, name: str) -> None:
-    """A client that finds a new partition without a leader waits far longer than its first election takes."""
+    """Wait for a new topic's first elections. A client that finds no leader backs off for far longer than they take."""
     with session.clock.move_on_after(MAX_WAIT_S), suppress(KafkaRefusal):
         while None in (await session.locate(name)).leaders:
             await session.clock.sleep(_POLL_S)
@@ -110,10 +110,11 @@ async def make_for_producer(session: KafkaSession, name: str) -> bool:
 
 
 def _describe_missing(name: str, code: KafkaError, me: int) -> Response:
-    """Without an error, it is a deleted topic that first use would make again, and is described as it would be then.
+    """Describe a topic that does not exist. With no error `code`, it was deleted and a Produce would create it again.
 
-    A consumer's Metadata looks like a producer's, so it must not bring the topic back. But a producer sends nothing
-    until it is told of a partition. This way its Produce makes the topic, and a consumer's Fetch finds none.
+    A consumer's Metadata request looks like a producer's, so it must not create the topic. But a producer sends nothing
+    until it is told of a partition. So the topic is described as if it existed: a Produce then creates it, and a Fetch
+    finds none.
     """
     partition = {
         "partition_index": 0,
@@ -126,7 +127,7 @@ def _describe_missing(name: str, code: KafkaError, me: int) -> Response:
 
 
 async def _layout(session: KafkaSession, names: list[str] | None) -> Layout:
-    """Metadata has no field for an error, so a Refusal from here closes the connection."""
+    """Metadata has no field for an error, so a KafkaRefusal from here closes the connection."""
     return await session.ask(GetLayout(names), Layout)
 
 

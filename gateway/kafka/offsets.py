@@ -27,7 +27,7 @@ async def _of_topic(session: KafkaSession, wanted: Message) -> Response:
         try:
             found = await _find(session, topic, part.partition_index, part.timestamp)
         except KafkaRefusal as refusal:
-            session.doubt(wanted.name)
+            session.forget_topic(wanted.name)
             found = {"error_code": refusal.code}
         return {"partition_index": part.partition_index} | found
 

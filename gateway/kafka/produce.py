@@ -1,4 +1,4 @@
-"""Produce. Each batch is proposed as it arrives, once: a retry is the client's, which knows its own order."""
+"""Kafka's Produce. Each batch is proposed once, as it arrives. Only the client retries, since it knows its order."""
 
 from functools import partial
 
@@ -20,8 +20,8 @@ from .wire import Message, Response
 
 _FIRST_BATCHED_VERSION = 3  # the older ones are announced only because librdkafka would otherwise not compress
 _BATCHES_AT_ONCE = 64  # before other tasks get a turn
-_UNSETTLED_S = PRODUCER_MEMORY_MS / 1000 / 2
-_MAX_UNSETTLED = 20_000
+_UNACKED_S = PRODUCER_MEMORY_MS / 1000 / 2
+_MAX_UNACKED = 20_000
 _REJECTIONS = Code.REJECTED, Code.TOO_LARGE, Code.BAD_TIMESTAMP  # a producer does not send such a batch again
 _ERRORS: dict[type, KafkaError] = {
     Corrupt: KafkaError.CORRUPT_MESSAGE,
@@ -30,24 +30,24 @@ _ERRORS: dict[type, KafkaError] = {
 }
 
 
-_Place = tuple[str, int]  # by the topic's name, which is all that a producer knows of one that is made again
+_TopicPartition = tuple[str, int]  # by name, since a producer cannot tell when a topic is made again
 
 
-class _Unsettled(Struct, frozen=True, gc=False):
-    """A producer's batch that has failed, or has yet to be answered."""
+class _Unacked(Struct, frozen=True, gc=False):
+    """An idempotent producer's batch that is not known to be written: it has failed, or has no answer yet."""
 
     producer: tuple[int, int]
     sequence: int
     sent_s: float
 
-    def precedes(self, other: "_Unsettled") -> bool:
+    def precedes(self, other: "_Unacked") -> bool:
         ahead = (other.sequence - self.sequence) % SEQUENCE_MODULUS
-        recent = other.sent_s - self.sent_s < _UNSETTLED_S
+        recent = other.sent_s - self.sent_s < _UNACKED_S
         return self.producer == other.producer and 0 < ahead < SEQUENCE_MODULUS // 2 and recent
 
 
-class Production:
-    """One request, whose batches are under way."""
+class PendingProduce:
+    """One Produce request, whose batches are in progress."""
 
     def __init__(self, session: KafkaSession, acks: int) -> None:
         self.topics: list[Response] = []
@@ -72,9 +72,11 @@ class Production:
 
 
 class ProduceHandler:
+    """Turns one connection's Produce requests into native appends."""
+
     def __init__(self, session: KafkaSession) -> None:
         self._session = session
-        self._unsettled: dict[_Place, _Unsettled] = {}  # the earliest since a batch was written there
+        self._unacked: dict[_TopicPartition, _Unacked] = {}  # the earliest since a batch was written there
         self._batches = 0
 
     async def init_producer_id(self, request: Message, version: int) -> Response:
@@ -82,24 +84,24 @@ class ProduceHandler:
             return {"error_code": NO_TRANSACTIONS[0], "producer_epoch": -1}
         return {"producer_id": self._session.service.random.getrandbits(63)}
 
-    async def begin(self, request: Message, version: int) -> Production:
-        production = Production(self._session, request.acks)
+    async def begin(self, request: Message, version: int) -> PendingProduce:
+        pending = PendingProduce(self._session, request.acks)
         refusal = _refuse_request(request, version)
         for wanted in request.topic_data:
             topic = refusal or await self._topic(wanted.name, [it.index for it in wanted.partition_data])
             outcomes: list[Response] = []
-            production.topics.append({"name": wanted.name, "partition_responses": outcomes})
+            pending.topics.append({"name": wanted.name, "partition_responses": outcomes})
             for part in wanted.partition_data:
                 outcomes.append(outcome := {"index": part.index, "error_code": KafkaError.NONE, "base_offset": -1})
                 try:
-                    self._propose(production, topic, (wanted.name, part.index), part.records or b"", outcome)
+                    self._propose(pending, topic, (wanted.name, part.index), part.records or b"", outcome)
                 except KafkaRefusal as error:
                     outcome |= error.fields()
                 self._batches += 1
                 if self._batches % _BATCHES_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()
-        production.settle()
-        return production
+        pending.settle()
+        return pending
 
     async def _topic(self, name: str, numbers: list[int]) -> Topic | KafkaRefusal:
         """Metadata makes most topics on first use, but not one that has been deleted."""
@@ -110,38 +112,47 @@ class ProduceHandler:
         return topic
 
     def _propose(
-        self, production: Production, topic: Topic | KafkaRefusal, place: _Place, records: bytes, outcome: Response
+        self,
+        pending: PendingProduce,
+        topic: Topic | KafkaRefusal,
+        place: _TopicPartition,
+        records: bytes,
+        outcome: Response,
     ) -> None:
         header = KafkaHeader.of(records) if len(records) >= KAFKA_HEADER_BYTES else None
         own, follows = None, False
         if header and header.producer_id >= 0:  # before any refusal, since the producer may send this one again
-            own = _Unsettled((header.producer_id, header.epoch), header.sequence, self._session.clock.now())
-            follows = self._follows_unsettled(place, own)
+            own = _Unacked((header.producer_id, header.epoch), header.sequence, self._session.clock.now())
+            follows = self._follows_unacked(place, own)
         partition = partition_of(topic, place[1])
         try:
             envelope = envelope_for(records)
         except Rejected as error:
             raise KafkaRefusal(_ERRORS.get(type(error), KafkaError.INVALID_RECORD), str(error)) from None
         envelope.flags = FOLLOWS_FLAG if follows else 0
-        production.open_batches += 1
-        answered = partial(self._answered, production, place, own, Append(partition, b""), envelope.count, outcome)
+        pending.open_batches += 1
+        answered = partial(self._answered, pending, place, own, Append(partition, b""), envelope.count, outcome)
         self._session.caller.route(Append(partition, envelope.wrap(records)), answered)
 
-    def _follows_unsettled(self, place: _Place, batch: _Unsettled) -> bool:
-        """A partition lets a producer that it does not know begin anywhere on a retry, and both may be retries."""
-        if (first := self._unsettled.get(place)) and first.precedes(batch):
+    def _follows_unacked(self, place: _TopicPartition, batch: _Unacked) -> bool:
+        """Whether an earlier batch of this producer is still unacknowledged. If not, remember this one as the earliest.
+
+        A partition lets a producer that it does not know start at any sequence on a retry. Without FOLLOWS_FLAG, the
+        retry of a later batch could be taken as that start, and overtake the earlier batch.
+        """
+        if (first := self._unacked.get(place)) and first.precedes(batch):
             return True
-        if len(self._unsettled) >= _MAX_UNSETTLED:
-            self._unsettled.clear()
+        if len(self._unacked) >= _MAX_UNACKED:
+            self._unacked.clear()
         if len(place[0]) <= MAX_TOPIC_CHARACTERS:
-            self._unsettled[place] = batch
+            self._unacked[place] = batch
         return False
 
     def _answered(
         self,
-        production: Production,
-        place: _Place,
-        own: _Unsettled | None,
+        pending: PendingProduce,
+        place: _TopicPartition,
+        own: _Unacked | None,
         sent: Append,
         count: int,
         outcome: Response,
@@ -149,17 +160,17 @@ class ProduceHandler:
     ) -> None:
         assert isinstance(reply, Appended | Failure)
         if own and isinstance(reply, Failure) and reply.code not in _REJECTIONS:
-            self._follows_unsettled(place, own)
-        elif own and (first := self._unsettled.get(place)) and not own.precedes(first):
-            del self._unsettled[place]
+            self._follows_unacked(place, own)
+        elif own and (first := self._unacked.get(place)) and not own.precedes(first):
+            del self._unacked[place]
         if isinstance(reply, Failure):
-            self._session.doubt(place[0])
+            self._session.forget_topic(place[0])
             outcome |= refusal_for(sent, reply).fields()
         else:
             # Clients count up from the base, even from -1. If any record was skipped, no base gives the others their
             # offsets, and this one gives none a number that could pass for an offset.
             outcome["base_offset"] = reply.position if reply.kind == Kind.RECORDS else -count
-        production.settle()
+        pending.settle()
 
 
 def _refuse_request(request: Message, version: int) -> KafkaRefusal | None:

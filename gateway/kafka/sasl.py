@@ -11,6 +11,8 @@ _NOT_PLAIN = "SASL PLAIN takes a user's name, and a token as the password"
 
 
 class Sasl:
+    """One connection's SASL exchange. Any failure closes the connection after the response."""
+
     def __init__(self, session: KafkaSession) -> None:
         self._session = session
         self._begun = False

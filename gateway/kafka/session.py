@@ -1,4 +1,4 @@
-"""One Kafka connection's way to the cluster, for the handlers of its requests."""
+"""The state of one Kafka connection, and the helpers with which its handlers send native requests."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from random import Random
@@ -20,12 +20,12 @@ from quorumlog.protocol.requests import CALLS, AlterTopic, Call, CheckAdmin, Cre
 from quorumlog.runtime.budget import Holding
 from quorumlog.runtime.clock import Clock
 
-from .errors import PASSING, KafkaError, KafkaRefusal, refusal_for
+from .errors import RETRIABLE, KafkaError, KafkaRefusal, refusal_for
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_WAIT_S = 3.0  # for a passing failure, such as an election, before the client is told to try again
+MAX_WAIT_S = 3.0  # for a temporary failure, such as an election, before the client is told to try again
 _RETRY_S = 0.05
 _AT_ONCE = 32
 _MAX_KNOWN_TOPICS = 1000
@@ -43,7 +43,7 @@ class KafkaService(Struct, frozen=True):
 
 
 class KafkaSession:
-    """`caller` is there once the client is admitted. A handler sets `farewell` to have the connection closed."""
+    """`caller` is set once the client is admitted. A handler sets `close_reason` to have the connection closed."""
 
     caller: Caller
 
@@ -69,18 +69,18 @@ class KafkaSession:
             self.service.limits.admission.leave()
 
     async def ask(self, request: Request, expected: type[R], max_wait_s: float = MAX_WAIT_S) -> R:
-        """For a request that is safe to repeat. Raises Refusal."""
+        """Send a request that is safe to repeat, and retry temporary failures for `max_wait_s`. Raises KafkaRefusal."""
         _check_fields(request)
         deadline_s = self.clock.now() + max_wait_s
         while isinstance(reply := await self._call(request), Failure):
-            if reply.code not in PASSING or self.clock.now() >= deadline_s:
+            if reply.code not in RETRIABLE or self.clock.now() >= deadline_s:
                 raise refusal_for(request, reply)
             await self.clock.sleep(_RETRY_S)
         assert isinstance(reply, expected)
         return reply
 
     async def change(self, name: str, request: CreateTopic | AlterTopic, validate_only: bool) -> None:
-        """One that is only validated needs the same right. Raises Refusal."""
+        """Create or alter a topic. With `validate_only`, only check the right to do so. Raises KafkaRefusal."""
         if validate_only:
             await self.ask(CheckAdmin(name), Done)
         else:
@@ -96,7 +96,7 @@ class KafkaSession:
         return await self.ask(Locate(name, fresh, create, unless_deleted), Routes)
 
     async def topic(self, name: str, wanted: Iterable[int]) -> Topic | KafkaRefusal:
-        """It is remembered until `doubt`, or until a partition is wanted that it did not have."""
+        """Look a topic up. It is cached until `forget_topic`, or until a partition is wanted that it did not have."""
         known = self._topics.get(name)
         if known and max(wanted, default=0) < known.partitions:
             return known
@@ -113,7 +113,7 @@ class KafkaSession:
         self._topics[name] = topic
         return topic
 
-    def doubt(self, name: str) -> None:
+    def forget_topic(self, name: str) -> None:
         self._topics.pop(name, None)
 
     async def _call(self, request: Request) -> Reply:
@@ -134,7 +134,7 @@ class KafkaSession:
 
 
 def partition_of(topic: Topic | KafkaRefusal, number: int) -> PartitionId:
-    """Raises Refusal."""
+    """Raises KafkaRefusal if the lookup of the topic failed, or it has no such partition."""
     if isinstance(topic, KafkaRefusal):
         raise KafkaRefusal(topic.code, str(topic))
     if not 0 <= number < topic.partitions:
@@ -143,7 +143,7 @@ def partition_of(topic: Topic | KafkaRefusal, number: int) -> PartitionId:
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int = _AT_ONCE) -> list[R]:
-    """The results, in order."""
+    """Run `work` on the items, up to `at_once` at a time, and return the results in the items' order."""
     wanted = list(items)
     if len(wanted) == 1:
         return [await work(wanted[0])]
@@ -161,7 +161,10 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]], at_onc
 
 
 def _check_fields(request: Request) -> None:
-    """A broker that could not decode it would close the connection, on which others' requests are forwarded too."""
+    """Refuse a request that a broker could not decode.
+
+    If it were forwarded, that broker would close the connection, which carries other clients' requests too.
+    """
     encoded = msgspec.msgpack.encode(Call(1, request))
     if len(encoded) > MAX_BATCH_BYTES:
         raise KafkaRefusal(KafkaError.INVALID_REQUEST, "the request is over the limit of 8 MiB")

@@ -1,6 +1,7 @@
-"""Kafka's messages as bytes. Their layouts come from kafka-python, which no other module touches.
+"""Encodes and decodes Kafka's messages. Their layouts come from kafka-python, which no other module imports.
 
-It encodes most responses. Its decoder trusts lengths and counts, so requests are read here, by its layouts.
+That library encodes most responses. Its decoder trusts the lengths and counts in its input, so this module decodes
+requests itself, following the library's layouts.
 """
 
 import struct
@@ -49,7 +50,7 @@ class RequestReader:
         return Header(api_key, version, correlation_id, self.string(nullable=True) or "")
 
     def body(self, name: str, version: int) -> Message:
-        """Of a version without tagged fields."""
+        """Decode the body. The version must be one without tagged fields."""
         return _body_reader(name, version)(self)
 
     def number(self, kind: struct.Struct) -> int:
@@ -106,7 +107,7 @@ def encode_response(name: str, version: int, correlation_id: int, response: Resp
 
 
 def _encode_produced(topics: list[Response], version: int) -> bytes:
-    """There is one of these for each produce request, and the library takes several times as long."""
+    """Encode a Produce response by hand: it is on the append path, and the library takes several times as long."""
     pieces = [_INT32.pack(len(topics))]
     for topic in topics:
         outcomes = topic["partition_responses"]

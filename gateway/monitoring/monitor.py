@@ -1,4 +1,4 @@
-"""The HTTP thread's window on its broker or gateway, whose state only that one's own event loop may touch."""
+"""Lets the HTTP thread ask for readiness and metrics, which only the broker's or gateway's own event loop may read."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable

@@ -1,4 +1,4 @@
-"""The native listener: serves one client's connection, and holds back a client that is ahead of its answers."""
+"""Serves one native client's connection, and stops reading from a client that has too much unanswered."""
 
 import logging
 from functools import partial
@@ -27,18 +27,18 @@ from .intake import SMALL_FRAME_BYTES, Intake, StallWatch
 from .read_queue import ReadQueue
 
 WINDOW_BYTES = 32 * MIB  # requests under way and answers not yet sent, on one connection
-# These can wait for ever. If they filled the window, the Cancel that ends them would never be read.
-MAX_STANDING_CALLS = 100_000
+# Calls that take no part of the window are limited by count: long polls, and reads.
+MAX_WAITING_CALLS = 100_000
 _CALLS_AT_ONCE = 256  # before other tasks get a turn
 _STALLED_PULSES = 20  # five election timeouts
 
-_TOO_MANY_STAND = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_STANDING_CALLS:,} partitions at once")
+_TOO_MANY_WAITING = Failure(Code.UNAVAILABLE, f"a connection may follow up to {MAX_WAITING_CALLS:,} partitions at once")
 
 logger = logging.getLogger(__name__)
 
 
 class _OpenCall(Struct):
-    """It is owed an answer, and has `size_bytes` of the pool. `cost_bytes` is its part of the window, or 0."""
+    """A call that has no answer yet. It holds `size_bytes` of `pool`, and `cost_bytes` of the connection's window."""
 
     pool: Pool
     size_bytes: int
@@ -47,10 +47,12 @@ class _OpenCall(Struct):
 
 
 class NativeConnection:
-    """Appends wait for the memory budget in the socket. Reads are small until answered, so they wait in `_reads`.
+    """Applies the memory budget to one connection.
 
-    Two brokers could each fill their budget with what they forward to the other. So a connection that `forwards` is
-    entitled to one append and one read at any time.
+    An append that finds no room waits in the socket. A read is small until it is answered, so it waits in `_reads`.
+
+    Two brokers could deadlock by each filling its budget with what it forwards to the other. So a connection on which a
+    broker `forwards` may always have one append and one read in progress, whatever the budget says.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class NativeConnection:
             budget, clock, self._frame_sender, self._window_bytes, forwards, self._start_read, self._respond
         )
         self._request_bytes = 0
-        self._standing_calls = 0
+        self._waiting_calls = 0
         self._intake_watch, self._frame_sender_watch = StallWatch(), StallWatch()
         self._scope = trio.CancelScope()
         self._problem: str | None = None
@@ -91,9 +93,9 @@ class NativeConnection:
         except* ProtocolError as errors:
             self._problem = str(errors.exceptions[0])
         finally:
-            self._ended = True  # a pulse could land in the middle of the farewell
+            self._ended = True  # or a pulse could be written into the middle of the last frame
             for call_id in list(self._calls):
-                self._cancel(call_id)  # one that cannot be is still in memory, and is counted until its answer
+                self._cancel(call_id)  # a call that cannot be cancelled stays in the budget until it is answered
             self._intake.release()
             self._unsent.set(0)
             self._frame_sender.discard()
@@ -104,7 +106,7 @@ class NativeConnection:
                 await send_last_frame(self._stream, self._clock, Answer(0, Failure(Code.REJECTED, self._problem)))
 
     def pulse(self) -> None:
-        """Show a client that is waiting on this broker that it is alive. Drop one that keeps others waiting."""
+        """Send a keepalive if the client awaits an answer. Evict a stalled client that holds memory others need."""
         intake, frame_sender, budget = self._intake, self._frame_sender, self._budget
         if self._ended:
             return
@@ -132,8 +134,8 @@ class NativeConnection:
             entitled = self._forwards and not self._request_bytes
             if (call := frames.next(CALLS)) is None:
                 count = 0
-                if (passed_over := await intake.receive(entitled=entitled)) is not None:
-                    self._refuse(passed_over, pool)
+                if (skipped_id := await intake.receive(entitled=entitled)) is not None:
+                    self._refuse(skipped_id, pool)
                 continue
             size_bytes = frames.last_frame_bytes + CALL_OVERHEAD_BYTES
             if isinstance(call.request, Append):
@@ -150,18 +152,20 @@ class NativeConnection:
                 await trio.lowlevel.checkpoint()
 
     def _is_ahead(self) -> bool:
+        """Whether to stop reading calls until some answers have been sent."""
         unsent_bytes = self._frame_sender.unsent_bytes
         return self._request_bytes + unsent_bytes > self._window_bytes or (
             unsent_bytes > SMALL_FRAME_BYTES and self._budget.answers.full
         )
 
     def _take_call(self, call: Call, size_bytes: int) -> None:
+        """Start or refuse any call but an append. These count against the `calls` pool, and never wait for it."""
         request, pool = call.request, self._budget.calls
         if isinstance(request, Cancel):
             self._cancel(call.id)
             return
         self._check_id(call.id)
-        # Followers of partitions get half, since they may never give it back.
+        # Waiting fetches may fill only half of the pool, since they can hold it for ever.
         limit_bytes = pool.limit_bytes // 2 if isinstance(request, Fetch) and request.wait else pool.limit_bytes
         if pool.held_bytes < limit_bytes or is_urgent(request):
             pool.take(size_bytes)
@@ -176,9 +180,9 @@ class NativeConnection:
         is_read = size_bytes < LARGE_REPLY <= cost_bytes and not is_urgent(request)
         self._calls[call.id] = opened = _OpenCall(pool, size_bytes, 0 if is_read else cost_bytes)
         self._request_bytes += opened.cost_bytes
-        self._standing_calls += not opened.cost_bytes
-        if not opened.cost_bytes and self._standing_calls > MAX_STANDING_CALLS:
-            self._respond(call.id, _TOO_MANY_STAND)
+        self._waiting_calls += not opened.cost_bytes
+        if not opened.cost_bytes and self._waiting_calls > MAX_WAITING_CALLS:
+            self._respond(call.id, _TOO_MANY_WAITING)
         elif not is_read:
             self._route(call.id, request)
         else:
@@ -205,6 +209,7 @@ class NativeConnection:
             self._finish(call_id)
 
     def _start_read(self, call_id: int, request: Request, room_bytes: int) -> None:
+        """The read has room reserved in the `answers` pool, which replaces its share of the `calls` pool."""
         opened = self._calls[call_id]
         opened.pool.give(opened.size_bytes)
         opened.pool, opened.size_bytes = self._budget.answers, room_bytes
@@ -219,6 +224,7 @@ class NativeConnection:
             self._finish(call_id)
 
     def _fit(self, reply: Fetched, opened: _OpenCall) -> Reply:
+        """Refuse or empty a Fetched that is larger than the room reserved for it, if memory is short."""
         budget, pool = self._budget, self._budget.answers
         if opened.pool is pool:
             size_bytes = sum(map(len, reply.batches))
@@ -241,7 +247,7 @@ class NativeConnection:
     def _finish(self, call_id: int) -> None:
         opened = self._calls.pop(call_id)
         self._request_bytes -= opened.cost_bytes
-        self._standing_calls -= not opened.cost_bytes
+        self._waiting_calls -= not opened.cost_bytes
         if opened.pool is self._budget.answers:
             self._reads.started_bytes -= opened.size_bytes
         opened.pool.give(opened.size_bytes)

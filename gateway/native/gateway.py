@@ -21,7 +21,7 @@ _EXPOSED = "the cluster has no --token-file, and the gateway listens beyond loop
 
 
 class Gateway:
-    """Keep `run` going in a task of `tasks`."""
+    """Admits and serves native clients. Keep `run` going in a task of `tasks`: it sends their keepalives."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Gateway:
                     scope.cancel()
 
     def own_caller(self) -> Caller:
-        """For what the broker itself asks of other brokers' partitions."""
+        """A caller with every right, for the broker's own requests to other brokers' partitions."""
         return Caller(self._router)
 
     async def admit(self, token: str | None) -> Caller:
@@ -62,7 +62,10 @@ class Gateway:
         return Caller(self._router)
 
     async def serve(self, stream: ByteStream, frames: FrameReader, hello: ClientHello) -> Unwelcome | None:
-        """Until the client leaves, or else its refusal. One that is `forwarding` has proved to be a broker."""
+        """Serve the client until it leaves, or return its refusal.
+
+        A `forwarding` client must have proved to be a broker.
+        """
         if hello.cluster_id not in (None, self._me.cluster_id):
             return Unwelcome(
                 f"it belongs to cluster {self._me.cluster_id}, and this client has been talking to another"

@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 async def accept_tls(plain: ByteStream, context: ssl.SSLContext) -> TlsStream | None:
-    """For any listener. None if the client speaks in the clear. The caller sets the deadline, and closes `plain`."""
+    """Do the server's TLS handshake, or return None if the client sent plaintext.
+
+    The caller sets the deadline, and closes `plain`.
+    """
     if not opens_tls(received := await receive(plain)):
         return None
     stream = TlsStream(plain, context)
@@ -38,12 +41,12 @@ async def accept_tls(plain: ByteStream, context: ssl.SSLContext) -> TlsStream | 
 
 
 class IncomingConnection:
-    """A connection that has yet to be let in. `stream` is the encrypted one once there is that."""
+    """A connection that is not admitted yet. After `secure`, `stream` is the encrypted stream."""
 
     def __init__(self, stream: ByteStream) -> None:
         self.stream = stream
         self.frames = FrameReader()
-        self.whence = f" from {stream.remote_host()}" if isinstance(stream, SocketStream) else ""
+        self.from_host = f" from {stream.remote_host()}" if isinstance(stream, SocketStream) else ""
 
     async def secure(self, context: ssl.SSLContext) -> None:
         if (stream := await accept_tls(self.stream, context)) is None:
@@ -61,7 +64,7 @@ class IncomingConnection:
 
 
 class Greeter:
-    """Takes one listener's incoming connections as far as their hello, and turns them away with a reason."""
+    """Runs the handshake of one listener's connections up to the hello, and tells a refused client why."""
 
     def __init__(self, credentials: Credentials, clock: Clock, admission: ConnectionLimit) -> None:
         self._admission = admission
@@ -71,10 +74,10 @@ class Greeter:
         self._forget_at_s = 0.0
 
     async def greet(self, incoming: IncomingConnection, read: Callable[[TlsIdentity | None], Awaitable[H]]) -> H | None:
-        """What `read` gives, which is told the identity that was shown. None if the caller was refused."""
+        """Do TLS, then return the result of `read`, which gets the TLS identity that was used. None after a refusal."""
         identity = self._credentials.identity
         refusal = Unwelcome(f"no hello came within {HANDSHAKE_TIMEOUT_S:g} s")
-        with self._admission.handshake() as crowded, self._clock.move_on_after(HANDSHAKE_TIMEOUT_S):
+        with self._admission.handshake() as handshake, self._clock.move_on_after(HANDSHAKE_TIMEOUT_S):
             try:
                 if identity:
                     await incoming.secure(identity.native)
@@ -83,16 +86,16 @@ class Greeter:
                 refusal = Unwelcome(str(error))
             except Refused as refused:
                 refusal = refused.unwelcome
-        if not crowded.cancelled_caught:
+        if not handshake.cancelled_caught:
             await self.refuse(incoming, refusal)
         return None
 
     async def refuse(self, incoming: IncomingConnection, refusal: Unwelcome, *, quietly: bool = False) -> None:
-        """A broker that is refused dials again and again, so each reason is logged once in a while."""
+        """Send the refusal. A refused broker keeps reconnecting, so each reason is logged at most once per _QUIET_S."""
         if self._clock.now() >= self._forget_at_s:
             self._logged, self._forget_at_s = set(), self._clock.now() + _QUIET_S
-        unheard = refusal.reason not in self._logged
-        if unheard and not quietly and not refusal.passing and len(self._logged) < _MAX_LOGGED_REASONS:
+        is_new = refusal.reason not in self._logged
+        if is_new and not quietly and not refusal.passing and len(self._logged) < _MAX_LOGGED_REASONS:
             self._logged.add(refusal.reason)
-            logger.warning("refused a connection%s: %s", incoming.whence, refusal.reason)
+            logger.warning("refused a connection%s: %s", incoming.from_host, refusal.reason)
         await send_last_frame(incoming.stream, self._clock, refusal)

@@ -1,7 +1,7 @@
 """The receiving half of a client's connection. A large frame is read only once the memory budget has room for it.
 
-Waiting for room also holds up whatever the client has sent since, such as a cancel or its group's heartbeat. So a
-connection waits only briefly. Then what does not fit is passed over and refused, and the client sends it again.
+Waiting for room also blocks whatever the client sent after that frame, such as a Cancel or a group heartbeat. So a
+connection waits only briefly. Then it skips and refuses the frames that do not fit, and the client sends them again.
 """
 
 import math
@@ -17,7 +17,7 @@ from quorumlog.protocol.limits import KIB, MIB, Count
 from quorumlog.runtime.budget import Pool
 from quorumlog.runtime.clock import Clock
 
-SMALL_FRAME_BYTES = 32 * KIB  # read without asking
+SMALL_FRAME_BYTES = 32 * KIB  # a frame up to this size is read without reserving room
 MAX_WAIT_S = 1.0
 
 _STEP_BYTES = 256 * KIB
@@ -25,12 +25,16 @@ _CALL_ID = Decoder(Count)
 
 
 class Intake:
-    """`reserved_bytes` are taken from the pool for the frame that is being read. `steps` counts its progress."""
+    """Reads from the socket into a FrameReader.
+
+    `reserved_bytes` is what the frame being read holds of the pool. `steps` grows as that frame arrives, which lets
+    `StallWatch` tell a slow client from a stalled one.
+    """
 
     def __init__(self, stream: ByteStream, frames: FrameReader, pool: Pool, clock: Clock) -> None:
         self.reserved_bytes = 0
         self.steps = 0
-        self.busy = False  # with a call that the frames no longer show
+        self.busy = False  # waiting for room for a call, or skipping one
         self._stream = stream
         self._frames = frames
         self._pool = pool
@@ -40,16 +44,16 @@ class Intake:
         self._behind_since_s = -math.inf
 
     async def receive(self, *, entitled: bool) -> int | None:
-        """Feed the frames, which hold no whole one. Returns the id of a call if it had to be passed over."""
+        """Read more bytes, when no whole frame is buffered. Returns the id of a call skipped for lack of room."""
         frames, pool = self._frames, self._pool
         if self._drained and not frames.mid_frame:
             self._behind_since_s = -math.inf
         elif frames.awaited_bytes > SMALL_FRAME_BYTES and not self.reserved_bytes:
             if not await self.take(frames.awaited_bytes, entitled=entitled):
-                return await self._pass_over()
+                return await self._skip_frame()
             self.reserved_bytes = frames.awaited_bytes
             self.steps += 1
-        # Reading far ahead is faster, so a client in full flow may while there is room to spare.
+        # Large reads are faster, so a busy client may borrow room for one while the pool is under half full.
         loan_bytes = MIB if self._more_waits and 2 * pool.held_bytes < pool.limit_bytes else 0
         missing_bytes = frames.missing_bytes
         max_bytes = loan_bytes or min(MIB, SMALL_FRAME_BYTES + (missing_bytes if self.reserved_bytes else 0))
@@ -75,13 +79,13 @@ class Intake:
         return True
 
     async def take(self, size_bytes: int, *, entitled: bool) -> bool:
-        """False if no room came in time. One that is `entitled` does not wait."""
+        """Take room, or return False if none comes in time. If `entitled`, take it even from a full pool."""
         if entitled:
             self._pool.take(size_bytes)
         if entitled or self._pool.try_take(size_bytes):
             return True
         now_s = self._clock.now()
-        if now_s - self._behind_since_s > 2 * MAX_WAIT_S:  # the second half is for catching up
+        if now_s - self._behind_since_s > 2 * MAX_WAIT_S:  # wait for one period, then refuse for one, to catch up
             self._behind_since_s = now_s
         if (max_wait_s := self._behind_since_s + MAX_WAIT_S - now_s) <= 0:
             return False
@@ -95,7 +99,8 @@ class Intake:
         reserved_bytes, self.reserved_bytes = self.reserved_bytes, 0
         self._pool.give(reserved_bytes)
 
-    async def _pass_over(self) -> int:
+    async def _skip_frame(self) -> int:
+        """Discard the current frame as it arrives, and return its call id so that the call can be refused."""
         skipped, self.busy = self._frames.skip(), True
         while skipped.missing_bytes:
             skipped.feed(await self._read(min(skipped.missing_bytes, MIB)))
@@ -112,7 +117,10 @@ class Intake:
 
 
 class StallWatch:
-    """Counts the checks in a row at which a transfer had not moved, so that our own stall is not blamed on a client."""
+    """Counts consecutive checks at which a transfer had not moved.
+
+    It counts checks and not seconds, so that a pause of this process is not blamed on the client.
+    """
 
     def __init__(self) -> None:
         self._steps = 0

@@ -1,4 +1,4 @@
-"""One connection's reads. They are small until answered, so each waits here for room to be set aside for its answer."""
+"""One connection's reads. A read is small until it is answered, so it waits here until its answer has room reserved."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from .intake import MAX_WAIT_S
 
 
 class ReadQueue:
-    """Keep `run` going in a task, and ring `due` when the window may have room.
+    """Keep `run` going in a task, and notify `due` when the window may have room.
 
-    `start` gets a call's id, its request, and the room that it has of the answers' pool. The owner gives that back, to
-    the pool and to `started_bytes`. It takes a call out of `waiting` to cancel it. A connection that `forwards` is
-    entitled to one read at any time.
+    `start` is called with a call's id, its request, and the bytes reserved for it in the `answers` pool. When the call
+    ends, the owner returns those bytes to the pool and subtracts them from `started_bytes`. To cancel a call, the owner
+    removes it from `waiting`. A connection that `forwards` may always have one read in progress.
     """
 
     def __init__(

@@ -43,14 +43,14 @@ logger = logging.getLogger(__name__)
 
 
 class _Relay(Struct):
-    """What serves one token."""
+    """The connections to the brokers for one token, and the gateway that serves that token's clients."""
 
     upstream: Upstream
     gateway: Gateway | None = None
 
 
 class StandaloneGateway:
-    """It belongs to the first cluster that it reaches, and outlives any outage of it."""
+    """It stays bound to the first cluster that it reaches, and keeps running while that cluster is down."""
 
     def __init__(
         self,
@@ -74,13 +74,13 @@ class StandaloneGateway:
         self._until_stopped.cancel()
 
     def objection(self) -> str | None:
-        """Why it is not ready for clients. A broker that asks for a token is as good as one that lets it in."""
+        """Why it is not ready for clients, or None. A broker that asks for a token counts as reachable."""
         if self._anonymous is None:
             return "the gateway is starting"
         return None if self._anonymous.is_answered() else self._anonymous.problem()
 
     async def admit(self, token: str | None) -> Caller:
-        """As a broker's gateway does. It must ask a broker, so it may also raise Unavailable."""
+        """Like `Gateway.admit`, but a broker checks the token, so this may also raise Unavailable."""
         if self._anonymous is None:
             raise Unreachable("the gateway is starting", passing=True)
         return await (await self._gateway_for(token)).admit(None)
@@ -94,10 +94,10 @@ class StandaloneGateway:
                 self._token_clients = TokenClients(self._tasks, self._open_relay)
                 self._tasks.start_soon(self._clock.run, lambda error: logger.error("a timer failed", exc_info=error))
                 self._tasks.start_soon(self._listen)
-                self._anonymous = (await self._token_clients.anonymous()).way.upstream
-                await self._meet_cluster(self._anonymous)
+                self._anonymous = (await self._token_clients.anonymous()).client.upstream
+                await self._wait_for_cluster(self._anonymous)
 
-    async def _meet_cluster(self, upstream: Upstream) -> None:
+    async def _wait_for_cluster(self, upstream: Upstream) -> None:
         warning = self._clock.call_at(self._clock.now() + _MAX_WAIT_S, lambda: logger.warning("%s", upstream.problem()))
         while not upstream.is_answered():
             await self._clock.sleep(_POLL_S)
@@ -108,6 +108,7 @@ class StandaloneGateway:
             logger.info("the brokers ask for tokens, so the gateway passes its clients' on")
 
     def _pin(self, welcome: Welcome) -> None:
+        """Remember the cluster's id, so that connections opened from now on refuse any other cluster."""
         if (hello := self._dependencies.hello).cluster_id is None:
             self._dependencies = replace(self._dependencies, hello=replace(hello, cluster_id=welcome.cluster_id))
             logger.info("the gateway serves cluster %s", welcome.cluster_id)
@@ -136,9 +137,9 @@ class StandaloneGateway:
 
     async def _listen(self) -> None:
         while True:
-            self._tasks.start_soon(self._attend, await self._accept())
+            self._tasks.start_soon(self._serve_connection, await self._accept())
 
-    async def _attend(self, stream: ByteStream) -> None:
+    async def _serve_connection(self, stream: ByteStream) -> None:
         incoming = IncomingConnection(stream)
         with closing(stream), confined(), suppress(OSError):
             if greeted := await self._greeter.greet(incoming, partial(self._read_hello, incoming)):

@@ -25,10 +25,12 @@ NO_BROKER = 0  # what such a gateway calls itself in its Welcome
 _MAX_HINTED_TOPICS = 10_000
 _MAX_PROBLEM_CHARACTERS = 1000
 # After these another broker may do better. A gap in a sequence is no fault of the broker's.
-_DOUBTFUL = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED)
+_TRY_ANOTHER_BROKER = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.INTERRUPTED)
 
 
 class Upstream:
+    """One token's connections to the brokers, and hints about who leads each partition."""
+
     def __init__(self, pool: ConnectionPool, max_unsent_bytes: int) -> None:
         self.features: set[str] = set()  # on in the cluster, and known to this gateway
         self._max_unsent_bytes = max_unsent_bytes
@@ -42,7 +44,7 @@ class Upstream:
         return replace(connection.welcome, broker=NO_BROKER) if connection else None
 
     def is_answered(self) -> bool:
-        """Whether a broker is there, if only to ask for a token."""
+        """Whether any broker has answered, even if only to ask for a token."""
         return bool(self.welcome() or self._pool.token_refused)
 
     def problem(self) -> str:
@@ -89,8 +91,8 @@ class Upstream:
     def _answered(self, partition: PartitionId | None, connection: Connection, respond: Respond, reply: Reply) -> None:
         if isinstance(reply, Routes):
             self._learn(reply)
-            reply = replace(reply, addresses={})  # or the client would go round the gateway, or try to
-        elif isinstance(reply, Failure) and reply.code in _DOUBTFUL:
+            reply = replace(reply, addresses={})  # or the client would try to bypass the gateway
+        elif isinstance(reply, Failure) and reply.code in _TRY_ANOTHER_BROKER:
             self._pool.deprioritize(connection)
             if partition:
                 self._leaders.get(partition.topic_id, {}).pop(partition.number, None)

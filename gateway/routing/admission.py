@@ -1,6 +1,6 @@
-"""Who gets in: a count of clients, and a bound on connections that have yet to say who they are.
+"""Limits on connections: how many clients are connected, and how many connections are still in their handshake.
 
-Other brokers use the same port as clients, so neither limit can shut them out.
+Brokers connect to the same port as clients, so both limits are built never to lock a broker out.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _CURE = "share one client within each process, or raise max_connections"
 
 
 class ConnectionLimit:
-    """One for all the listeners of an event loop. `refusals` and `dropped_handshakes` count pushback."""
+    """Shared by all the listeners of one event loop. `refusals` and `dropped_handshakes` feed the metrics."""
 
     def __init__(self, max_connections: int) -> None:
         self.max_connections = max_connections
@@ -32,7 +32,10 @@ class ConnectionLimit:
 
     @contextmanager
     def handshake(self) -> Iterator[trio.CancelScope]:
-        """One too many cancels the oldest. Refusing the newest would let silent sockets keep out everybody else."""
+        """Count a handshake. At the limit, the oldest one is cancelled to make room.
+
+        If the newest were refused instead, sockets that send nothing could keep everybody else out.
+        """
         if len(self._handshakes) >= min(MAX_HANDSHAKES, self.max_connections + _SPARE_FOR_BROKERS):
             oldest = next(iter(self._handshakes))
             del self._handshakes[oldest]
@@ -62,7 +65,7 @@ class ConnectionLimit:
 
 
 class Limits:
-    """What one process's settings allow its clients."""
+    """The memory budget and the connection limit of one process, from its settings."""
 
     def __init__(self, settings: ListenerSettings) -> None:
         self.budget = Budget(settings.memory_budget_mib * MIB)

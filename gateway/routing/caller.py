@@ -1,4 +1,4 @@
-"""Every listener's way in, and the one place where rights are checked."""
+"""The entry point for requests from every listener, and the only place where rights are checked."""
 
 from collections.abc import Set
 from functools import partial
@@ -19,9 +19,10 @@ _WITHDRAWN = Failure(Code.UNAUTHENTICATED, "the token has been taken out of the 
 
 
 class Caller:
-    """Whoever is at the other end of one connection. It lives on the gateway's event loop.
+    """The client at the other end of one connection. Use it only on the gateway's event loop.
 
-    A request is checked where it enters the cluster, so a broker that forwards it has every right.
+    This base class has every right. It serves clusters without tokens, and brokers that forward: a request is checked
+    once, where it enters the cluster.
     """
 
     def __init__(self, router: Router, *, forwarded: bool = False) -> None:
@@ -31,12 +32,12 @@ class Caller:
 
     @property
     def features(self) -> Set[str]:
-        """Those that are on in the cluster."""
+        """The features that are on in the cluster."""
         return self._router.backend.features
 
     @property
     def outdated(self) -> bool:
-        """Its token has been withdrawn, or `monitors` is no longer true to it."""
+        """Whether to close the connection: its token was revoked, or gained or lost `monitor` since it connected."""
         return False
 
     def route(self, request: Request, respond: Respond) -> Routed:
@@ -52,7 +53,7 @@ class Caller:
 
 
 class TokenCaller(Caller):
-    """Its rights are looked up for each request, so a change to the token file reaches open connections."""
+    """A client with a token. Rights are looked up per request, so edits to the token file affect open connections."""
 
     def __init__(self, router: Router, credentials: Credentials, key: bytes) -> None:
         super().__init__(router)
@@ -76,7 +77,7 @@ class TokenCaller(Caller):
         return super().route(request, respond)
 
     def _push(self, request: Fetch, respond: Respond, reply: Reply) -> None:
-        """The fetch may have stood for longer than the right to it."""
+        """Check the rights again before answering a long poll, since they may have been revoked while it waited."""
         grant = self._grant_for(request)
         respond(grant if isinstance(grant, Failure) else reply)
 

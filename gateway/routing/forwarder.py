@@ -1,4 +1,4 @@
-"""Passes requests on to other brokers, once each. Retries are the client's, since only it knows what is safe."""
+"""Forwards requests to other brokers. It never retries, because only the client knows whether a retry is safe."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +18,8 @@ from quorumlog.runtime.metrics import METRICS
 
 
 class _Queued:
+    """A request that waits for the connection to its broker to open."""
+
     def __init__(self, request: Request, respond: Respond) -> None:
         self.request = request
         self.respond = respond
@@ -53,20 +55,20 @@ class Forwarder:
 
     def forward(self, broker: int, request: Request, respond: Respond) -> Abandon | None:
         if (connection := self._connections.get(broker)) and not connection.closed:
-            if connection.unsent_bytes > self._max_unsent_bytes:  # it outlives the clients that gave up on it
+            if connection.unsent_bytes > self._max_unsent_bytes:  # requests stay queued after their clients leave
                 METRICS.slow_broker_refusals += 1
                 respond(Failure(Code.UNAVAILABLE, f"leader {broker} is not keeping up with broker {self._me.broker}"))
                 return None
             return partial(connection.cancel, connection.call(request, respond))
         if broker not in self._dialling:
             self._dialling[broker] = []
-            self._tasks.start_soon(self._keep, broker)
+            self._tasks.start_soon(self._run_connection, broker)
         queued = _Queued(request, respond)
         self._dialling[broker].append(queued)
         return queued.abandon
 
-    async def _keep(self, broker: int) -> None:
-        """The whole life of one connection."""
+    async def _run_connection(self, broker: int) -> None:
+        """Connect to the broker, send the requests that queued up meanwhile, and run the connection until it closes."""
         connection = await self._dial(broker)
         for queued in self._dialling.pop(broker):
             if queued.abandoned:

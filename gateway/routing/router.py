@@ -16,17 +16,17 @@ from .request_table import REQUEST_TABLE, Leader
 
 
 class Backend(Protocol):
-    """What the gateway needs of what is behind it: its own broker, or a whole cluster."""
+    """What answers a gateway's requests: its own broker (`Dispatcher`), or a remote cluster (`Upstream`)."""
 
     @property
     def features(self) -> Set[str]:
-        """Those that are on in the cluster."""
+        """The features that are on in the cluster."""
 
     def handle(self, request: Request, respond: Respond) -> Abandon | None:
-        """Answer, with NOT_LEADER if another broker must. A long wait can be abandoned."""
+        """Answer, with NOT_LEADER if another broker must. For a long wait, returns a function that cancels it."""
 
     def topic_name(self, topic_id: str) -> str | Failure:
-        """For checking rights. Where the name is not known, the answer for a request that needs it."""
+        """The name to check rights against. If the id is unknown, the Failure to answer the request with."""
 
     def leader_of(self, partition: PartitionId) -> int | None: ...
 
@@ -35,12 +35,15 @@ class Backend(Protocol):
 
 
 class Router:
+    """Gives each request to the backend, and forwards it to the leader if the backend answers NOT_LEADER."""
+
     def __init__(self, backend: Backend, forwarder: Forwarder, broker: int) -> None:
         self.backend = backend
         self.forwarder = forwarder
         self.broker = broker
 
     def route(self, request: Request, respond: Respond, *, forwarded: bool) -> "Routed":
+        """A request that another broker has `forwarded` is not forwarded again, so it cannot go round in a loop."""
         routed = Routed(self, request, respond, may_forward=not forwarded)
         if isinstance(request, Append) and len(request.batch) > MAX_PACKED_BYTES:
             respond(too_large(request.batch))  # forwarded, it could pass the limit of a frame
@@ -54,7 +57,7 @@ class Router:
 
 
 class Routed:
-    """One request on its way. While `cancel` is set, calling it means that no answer will come."""
+    """A request in progress. If `cancel` is set, calling it withdraws the request, and no answer follows."""
 
     __slots__ = ("_answered", "_may_forward", "_request", "_respond", "_router", "cancel")
 
@@ -67,7 +70,7 @@ class Routed:
         self._answered = False
 
     def answer(self, reply: Reply) -> None:
-        """Only the first counts. It raises nothing, since it runs on a task or in a callback that serves others too."""
+        """Pass on the first reply and ignore later ones. Never raises, since its caller serves other requests too."""
         if self._answered:
             return
         self._answered = True
@@ -78,6 +81,7 @@ class Routed:
                 self._respond(failure_of(error))
 
     def answered_here(self, reply: Reply) -> None:
+        """Take the backend's reply, and forward the request if another broker is known to lead."""
         router = self._router
         if isinstance(reply, Failure) and reply.code is Code.NOT_LEADER and self._may_forward:
             partition = _deciding_partition(self._request)

@@ -1,4 +1,4 @@
-"""A way to the brokers for each token, for listeners that pass tokens on and leave the checking to the brokers."""
+"""One client of the brokers per token, for listeners that pass tokens on and let the brokers check them."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -14,35 +14,37 @@ W = TypeVar("W")
 
 
 class TokenClient(Generic[W]):
-    way: W
+    """One token's `client` and its connections. Both are set once `opened` is."""
+
+    client: W
     pool: ConnectionPool
 
     def __init__(self) -> None:
         self.opened = trio.Event()
-        self.life = trio.CancelScope()
-        self.askers = 0
+        self.scope = trio.CancelScope()
+        self.waiters = 0
 
 
 class TokenClients(Generic[W]):
-    """Only ways that the brokers have accepted are kept, so strangers cannot make this grow."""
+    """Keeps a client only if the brokers accepted its token, so that invalid tokens cannot fill memory."""
 
     def __init__(
         self,
         tasks: trio.Nursery,
-        open_way: Callable[[str | None], AbstractAsyncContextManager[tuple[W, ConnectionPool]]],
+        open_client: Callable[[str | None], AbstractAsyncContextManager[tuple[W, ConnectionPool]]],
     ) -> None:
         self._tasks = tasks
-        self._open_way = open_way
+        self._open_client = open_client
         self._token_clients: dict[str | None, TokenClient[W]] = {}
 
     async def anonymous(self) -> TokenClient[W]:
-        """The one that has no token, whether or not the brokers will have it."""
-        bearer = self._bearer(None)
-        await bearer.opened.wait()
-        return bearer
+        """The client that has no token. It is kept even if the brokers refuse it."""
+        entry = self._entry_for(None)
+        await entry.opened.wait()
+        return entry
 
     async def reach(self, token: str | None, max_wait_s: float, *, fail_fast: bool = False) -> tuple[W, Welcome]:
-        """Raises Unauthenticated or Unreachable. A cluster that has no tokens is reached by one way for all."""
+        """Raises Unauthenticated or Unreachable. If the cluster has no tokens, all callers share one client."""
         if token is not None and not (await self.anonymous()).pool.token_refused:
             with suppress(Unauthenticated):
                 return await self._reach(None, max_wait_s, fail_fast)
@@ -51,24 +53,24 @@ class TokenClients(Generic[W]):
         return await self._reach(token, max_wait_s, fail_fast)
 
     async def _reach(self, token: str | None, max_wait_s: float, fail_fast: bool) -> tuple[W, Welcome]:
-        bearer = self._bearer(token)
-        bearer.askers += 1
+        entry = self._entry_for(token)
+        entry.waiters += 1
         try:
-            await bearer.opened.wait()
-            return bearer.way, (await bearer.pool.reach(max_wait_s, fail_fast=fail_fast)).welcome
+            await entry.opened.wait()
+            return entry.client, (await entry.pool.reach(max_wait_s, fail_fast=fail_fast)).welcome
         finally:
-            bearer.askers -= 1
-            if token is not None and not bearer.askers and not (bearer.opened.is_set() and bearer.pool.was_welcomed):
-                self._token_clients.pop(token).life.cancel()
+            entry.waiters -= 1
+            if token is not None and not entry.waiters and not (entry.opened.is_set() and entry.pool.was_welcomed):
+                self._token_clients.pop(token).scope.cancel()
 
-    def _bearer(self, token: str | None) -> TokenClient[W]:
+    def _entry_for(self, token: str | None) -> TokenClient[W]:
         if token not in self._token_clients:
             self._token_clients[token] = TokenClient()
-            self._tasks.start_soon(self._host, token, self._token_clients[token])
+            self._tasks.start_soon(self._keep_open, token, self._token_clients[token])
         return self._token_clients[token]
 
-    async def _host(self, token: str | None, bearer: TokenClient[W]) -> None:
-        with bearer.life:
-            async with self._open_way(token) as (bearer.way, bearer.pool):
-                bearer.opened.set()
+    async def _keep_open(self, token: str | None, entry: TokenClient[W]) -> None:
+        with entry.scope:
+            async with self._open_client(token) as (entry.client, entry.pool):
+                entry.opened.set()
                 await trio.sleep_forever()

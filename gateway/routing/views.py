@@ -1,4 +1,4 @@
-"""Cuts a reply down to what its caller's token may see. `rights` decides whether it may ask at all."""
+"""Filters a reply down to what the caller's token may see. `rights` decides whether it may send the request at all."""
 
 from contextlib import suppress
 
@@ -34,7 +34,7 @@ def view_for(rights: Rights, request: Request, reply: Reply) -> Reply:
             return replace(reply, topics=[topic for topic in reply.topics if grant.sees(topic.name)])
         case Status(status):
             partitions = [it for it in status.partitions if grant.sees(it.topic)]
-            # Their words name topics and paths.
+            # A problem's message and cure can name topics and file paths.
             problems = [replace(it, message=it.kind.replace("_", " "), cure=_WITHHELD) for it in status.problems]
             return Status(replace(status, partitions=partitions, problems=problems))
         case Groups(groups):
@@ -50,9 +50,10 @@ def view_for(rights: Rights, request: Request, reply: Reply) -> Reply:
 
 
 def _without_version(request: Append, conflict: Appended) -> Appended:
-    """Any right on a topic shows where its partitions end. A key's version tells of the records.
+    """Hide the key's version from a token that may not read. Any right may learn the partition's end position.
 
-    The reason is never passed on, since it may be remembered from another batch under the same sequence.
+    The leader's reason is always replaced, because it may be the remembered outcome of another batch that had the same
+    sequence.
     """
     actual = WITHHELD_VERSION
     with suppress(Rejected):
@@ -69,7 +70,7 @@ def _group(rights: Rights, group: GroupView) -> GroupView:
 
 
 def _member(rights: Rights, kind: str, member: MemberView, *, keep_user_data: bool) -> MemberView:
-    """Data that only the members can read may name any topic, so it is left out."""
+    """Filter a member's offer and share. Data in a format that we cannot parse may name any topic, so it is dropped."""
     kafka, sees = kind == KAFKA_CONSUMER, rights.grant.sees
     if share := member.share:
         held = share.partitions and [it for it in share.partitions if _shows(rights, it)]
@@ -82,6 +83,6 @@ def _positions(rights: Rights, positions: list[SavedPosition]) -> list[SavedPosi
 
 
 def _shows(rights: Rights, partition: PartitionId) -> bool:
-    """A topic that this broker has yet to hear of is shown: without its position, a consumer would start over."""
+    """A topic that this broker does not know yet is shown, or a consumer would lose its position and start over."""
     name = rights.topic_name(partition.topic_id)
     return not isinstance(name, str) or rights.grant.sees(name)

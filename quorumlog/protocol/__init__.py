@@ -1,1 +1,1 @@
-"""What client and server share: records, batches, errors, ids, wire messages and framing."""
+"""What client and broker share: records, batches, errors, ids, limits and wire messages."""

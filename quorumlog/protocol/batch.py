@@ -30,7 +30,7 @@ NO_PRODUCER = -1  # of a Kafka batch that is not numbered
 SEQUENCE_MODULUS = 2**31
 MAX_EPOCH = 2**15 - 1
 
-# The batch joins calls that must not share a validator's verdict.
+# The client merged several append calls into this batch, so one verdict of a validator must not decide them all.
 MERGED_FLAG = 1
 # A Kafka batch was sent behind one that is not known to be written, so it cannot be its producer's first.
 FOLLOWS_FLAG = 2
@@ -46,7 +46,10 @@ _MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
 
 
 class MissingExtra(QuorumlogError, OSError):
-    """This installation cannot read Kafka's batches. To a replica that is like a file that it may not open."""
+    """This installation lacks the libraries for Kafka's batches.
+
+    It is an OSError so that a replica treats it like a file that it cannot open, and not like corruption.
+    """
 
 
 class Kind(IntEnum):
@@ -223,7 +226,7 @@ def envelope_for(data: bytes | memoryview) -> Envelope:
 
 
 def check_kafka_batch(envelope: Envelope, batch: bytes) -> int:
-    """As `check_batch`, and it completes the envelope. Gives the number of headers."""
+    """Like `check_batch`. Also fills in the envelope's size and newest time, and returns the number of headers."""
     if envelope.kind != Kind.RECORDS or envelope.codec or envelope.options_bytes or envelope.flags & ~FOLLOWS_FLAG:
         raise Rejected("a Kafka batch has no kind, codec, options or flags of Quorumlog's")
     found: tuple[int, int, int] = kafka_records().check_records(_checked_body(envelope, batch), envelope.count)
@@ -269,7 +272,7 @@ def read_columns(envelope: Envelope, batch: bytes) -> Columns:
 
 
 def read_keys(envelope: Envelope, batch: bytes) -> Sequence[bytes | None]:
-    """It may be empty if all are null."""
+    """The records' keys. The result may be empty if all keys are null."""
     if envelope.payload_format == KAFKA_FORMAT:
         return read_columns(envelope, batch).keys
     return unpack_keys(_payload(envelope, batch))

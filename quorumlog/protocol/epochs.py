@@ -10,7 +10,7 @@ from .limits import Count
 
 
 class Cut(Struct, frozen=True, array_like=True):
-    """`epoch` began when the log ended at `position`. It is the time of that in milliseconds, so none is used twice."""
+    """An epoch began when the log ended at `position`. `epoch` is that time in milliseconds, so it is unique."""
 
     epoch: Count
     position: Count
@@ -24,7 +24,7 @@ def current_epoch(cuts: Cuts) -> int:
 
 
 def epoch_at(cuts: Cuts, position: int) -> int:
-    """The one in which the record at this position was written, or will be."""
+    """The epoch in which the record at this position was written, or will be."""
     return next((cut.epoch for cut in reversed(cuts) if cut.position <= position), 0)
 
 
@@ -43,7 +43,7 @@ def resume_at(cuts: Cuts, position: int, epoch: int) -> int:
 
 
 def incarnation(topic_id: str, epoch: int) -> str:
-    """As `Record.incarnation` has it."""
+    """The value of `Record.incarnation` for this topic and epoch."""
     return f"{topic_id}-{epoch}" if epoch else topic_id
 
 

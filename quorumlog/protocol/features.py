@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from .replies import Code, Failure
 
-# Names travel as plain text, so that an end can pass over those that it does not know.
+# Names travel as plain text, so that an end can ignore those that it does not know.
 FeatureNames = tuple[str, ...]
 
 

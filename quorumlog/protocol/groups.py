@@ -25,14 +25,14 @@ class _Part(Struct, frozen=True, array_like=True):
 
 
 class Offer(_Part, frozen=True):
-    """A way of sharing partitions that a member can follow, and what the group's leader needs to know of it."""
+    """An assignment strategy that a member supports, with the member's data for it. Kafka calls this a protocol."""
 
     protocol: Name
     data: bytes
 
 
 class Share(_Part, frozen=True):
-    """A member may commit only for its `partitions`. With None, for any."""
+    """One member's assignment. The member may commit only for its `partitions`, or for any if that is None."""
 
     member: Name
     partitions: list[PartitionId] | None = None
@@ -48,7 +48,7 @@ class SavedPosition(_Part, frozen=True):
 
 
 class Lineage(_Part, frozen=True):
-    """What a group's position on a partition follows from. Either is 0 if there has been none."""
+    """The partition's epoch and the latest reset that a group's position belongs to. Each is 0 if there was none."""
 
     partition: PartitionId
     epoch: int = 0  # of the partition

@@ -44,6 +44,8 @@ class BadTimestamp(Rejected):
 
 
 class KafkaHeader(Struct, gc=False):
+    """The fields of a Kafka batch's header, in their order on the wire."""
+
     base_offset: int
     length: int
     leader_epoch: int
@@ -101,6 +103,6 @@ def placed(data: bytes | bytearray | memoryview, position: int) -> tuple[bytes, 
 
 
 def plain_header(header: KafkaHeader, records_bytes: int) -> bytes:
-    """What would stand before the records if they had not been compressed, but for the checksum."""
+    """The header that the batch would have without compression. Its checksum is not updated."""
     length = KAFKA_HEADER_BYTES - _UNCOUNTED_BYTES + records_bytes
     return _HEADER.pack(*astuple(replace(header, length=length, attributes=0)))

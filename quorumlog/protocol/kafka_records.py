@@ -45,8 +45,8 @@ _MAX_SHORT_LENGTHS = 3 * MAX_BATCH_HEADERS  # 8 MiB of noise has twice the limit
 _SCAN_BYTES = 64 * KIB
 _RECORD_HEAD = re.compile(rb"(?:[\x80-\xff]{0,9}[\0-\x7f]){4}")  # its length, attributes, time and offset
 
-# To decompress into, from any thread. Fresh memory would cost five times what the decompression does.
-_spaces: deque[memoryview] = deque(maxlen=2)
+# Buffers to decompress into, reused by all threads. Fresh memory would cost five times what decompression does.
+_buffers: deque[memoryview] = deque(maxlen=2)
 
 _OFFSET = attrgetter("offset")
 _FIELDS = tuple(map(attrgetter, ("key", "value", "timestamp", "headers")))
@@ -89,7 +89,7 @@ def check_records(data: memoryview, record_count: int) -> tuple[int, int, int]:
 
 
 def read_records(data: memoryview) -> Columns:
-    """Of a batch that `check_records` has passed."""
+    """Decode a batch that `check_records` has passed."""
     with _parsing(KafkaHeader.of(data), data) as (parser, _):
         columns = _columns(list(parser))
     columns.headers = list(map(tuple, columns.headers)) if any(columns.headers) else ()
@@ -116,16 +116,17 @@ def _new_builder() -> DefaultRecordBatchBuilder:
 
 
 def _may_be_headers(plain: memoryview) -> bool:
-    """Millions of headers must have short names, and text and noise have few bytes that could be their lengths.
+    """A quick test of whether the batch could hold millions of headers, and so needs `_count_headers`.
 
-    Any other header takes 11 bytes or more, so a batch for which this is false has under 1.4 million in all.
+    That many headers must have short names, so this counts the bytes that could be a short length. Text and random data
+    have few. Any other header takes 11 bytes or more, so a batch that fails the test has under 1.4 million.
     """
     pieces = (plain[at : at + _SCAN_BYTES].tobytes() for at in range(0, len(plain), _SCAN_BYTES))
     return sum(len(piece) - len(piece.translate(None, _SHORT_LENGTHS)) for piece in pieces) > _MAX_SHORT_LENGTHS
 
 
 def _count_headers(plain: memoryview, record_count: int) -> None:
-    """The parser builds all of a record's headers, however many, before it even looks at the record's length."""
+    """Enforce the limit on headers before parsing, since the parser builds all of a record's headers unchecked."""
     start, headers = 0, 0
     for _ in range(record_count):
         if (head := _RECORD_HEAD.match(plain, start)) is None:
@@ -165,13 +166,13 @@ def _check_record_sizes(part: Columns) -> None:
 @contextmanager
 def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[DefaultRecord], memoryview]]:
     """The records and their plain bytes. The parser would decompress without a limit, so it is given them plain."""
-    space = None
+    buffer = None
     try:
         if codec := header.attributes & CODEC_MASK:
-            space = _take_space()
-            size_bytes = _decompress(codec, data[KAFKA_HEADER_BYTES:], space[KAFKA_HEADER_BYTES:-_SLACK_BYTES])
-            space[:KAFKA_HEADER_BYTES] = plain_header(header, size_bytes)
-            data = space[: KAFKA_HEADER_BYTES + size_bytes]
+            buffer = _take_buffer()
+            size_bytes = _decompress(codec, data[KAFKA_HEADER_BYTES:], buffer[KAFKA_HEADER_BYTES:-_SLACK_BYTES])
+            buffer[:KAFKA_HEADER_BYTES] = plain_header(header, size_bytes)
+            data = buffer[: KAFKA_HEADER_BYTES + size_bytes]
         # The parser may be asked for an iterator only once, and `islice` would ask each time.
         yield chain(DefaultRecordBatch(data)), data[KAFKA_HEADER_BYTES:]
     except Rejected:
@@ -179,52 +180,52 @@ def _parsing(header: KafkaHeader, data: memoryview) -> Iterator[tuple[Iterator[D
     except Exception:  # wrong bytes make the parser raise many kinds, down to MemoryError for an absurd length
         raise Rejected(f"the batch does not decode to its stated count of {header.count}") from None
     finally:
-        if space is not None:
-            _spaces.append(space)
+        if buffer is not None:
+            _buffers.append(buffer)
 
 
-def _take_space() -> memoryview:
+def _take_buffer() -> memoryview:
     try:
-        return _spaces.pop()
+        return _buffers.pop()
     except IndexError:  # a page costs nothing until it is used
         return memoryview(mmap.mmap(-1, KAFKA_HEADER_BYTES + MAX_BATCH_BYTES + _SLACK_BYTES, mmap.MAP_PRIVATE))
 
 
-def _decompress(codec: int, stored: memoryview, space: memoryview) -> int:
-    """Gives how much of `space` it has filled."""
+def _decompress(codec: int, stored: memoryview, buffer: memoryview) -> int:
+    """Gives how much of `buffer` it has filled."""
     if codec > _ZSTD:
         raise Rejected(f"the batch has codec {codec}, which Kafka does not have")
     if codec == _LZ4 and not stored[_LZ4_FLAGS_AT] & _LZ4_INDEPENDENT_BLOCKS:
         raise Rejected("the batch has lz4 blocks that are linked, which Java's consumer cannot read")
     try:
         if codec == _GZIP:
-            return _gunzip(stored, space)
+            return _gunzip(stored, buffer)
         if codec == _SNAPPY:
-            return _unsnappy(stored, space)
-        return int((cramjam.lz4 if codec == _LZ4 else cramjam.zstd).decompress_into(stored, space))
+            return _unsnappy(stored, buffer)
+        return int((cramjam.lz4 if codec == _LZ4 else cramjam.zstd).decompress_into(stored, buffer))
     except (cramjam.DecompressionError, zlib.error, struct.error) as error:
         if "failed to write whole buffer" in str(error):
             raise TooLarge(_TOO_LARGE) from None
         raise Rejected(f"the batch does not decompress: {error}") from None
 
 
-def _gunzip(stored: memoryview, space: memoryview) -> int:
+def _gunzip(stored: memoryview, buffer: memoryview) -> int:
     """cramjam would take any number of streams, and half a million empty ones take it a second."""
     stream = zlib.decompressobj(_GZIP_WINDOW)
-    records = stream.decompress(stored, len(space) + 1)
-    if len(records) > len(space):
+    records = stream.decompress(stored, len(buffer) + 1)
+    if len(records) > len(buffer):
         raise TooLarge(_TOO_LARGE)
     if not stream.eof or stream.unused_data:
         raise Rejected("the batch does not decompress: it is not one whole gzip stream")
-    space[: len(records)] = records
+    buffer[: len(records)] = records
     return len(records)
 
 
-def _unsnappy(stored: memoryview, space: memoryview) -> int:
+def _unsnappy(stored: memoryview, buffer: memoryview) -> int:
     def expand(block: memoryview, filled: int) -> int:
-        if cramjam.snappy.decompress_raw_len(block) > len(space) - filled:
+        if cramjam.snappy.decompress_raw_len(block) > len(buffer) - filled:
             raise TooLarge(_TOO_LARGE)
-        return filled + int(cramjam.snappy.decompress_raw_into(block, space[filled:]))
+        return filled + int(cramjam.snappy.decompress_raw_into(block, buffer[filled:]))
 
     if stored[: len(_SNAPPY_MAGIC)] != _SNAPPY_MAGIC:
         return expand(stored, 0)

@@ -1,6 +1,6 @@
-"""What Kafka's consumers tell each other through their group: each one's offer (its subscription) and share.
+"""Parses what Kafka's consumers exchange through their group: subscriptions (our offers) and assignments (our shares).
 
-Which partitions a member holds is only in its share's data, so that it may commit for any.
+The coordinator sees an assignment only as opaque data, so it lets a Kafka member commit for any partition.
 """
 
 import struct
@@ -11,7 +11,7 @@ KAFKA_CONSUMER = "consumer"  # the kind of its group
 
 _UINT16, _UINT32 = struct.Struct(">H"), struct.Struct(">I")
 _NULL = b"\xff\xff\xff\xff"
-_NONSENSE = struct.error, UnicodeDecodeError  # a member can send anything
+_MALFORMED = struct.error, UnicodeDecodeError  # a member can send anything
 
 _Held = tuple[str, tuple[int, ...]]  # a topic's name, and numbers of its partitions
 
@@ -42,8 +42,8 @@ class _FieldReader:
 
 
 def assigned_partitions(data: bytes) -> Iterator[tuple[str, int]]:
-    """Topics' names and partitions' numbers. A group's leader can send anything, so it ends where the sense does."""
-    with suppress(*_NONSENSE):
+    """The topic names and partition numbers in an assignment. Stops silently at the first malformed field."""
+    with suppress(*_MALFORMED):
         (reader := _FieldReader(data)).number(_UINT16)
         yield from ((name, number) for name, numbers in reader.held() for number in numbers)
 
@@ -53,7 +53,7 @@ def share_within(data: bytes, shows: Callable[[str], bool]) -> bytes:
     try:
         version = (reader := _FieldReader(data)).take(_UINT16.size)
         return version + _pack_held(it for it in reader.held() if shows(it[0])) + _NULL
-    except _NONSENSE:
+    except _MALFORMED:
         return b""
 
 
@@ -65,7 +65,7 @@ def offer_within(data: bytes, shows: Callable[[str], bool], keep_user_data: bool
         if (size := reader.take(_UINT32.size)) != _NULL:
             reader.take(int.from_bytes(size))
         owned = list(reader.held()) if version else []
-    except _NONSENSE:
+    except _MALFORMED:
         return data if keep_user_data else b""
     if keep_user_data and all(map(shows, [*names, *(name for name, _ in owned)])):
         return data

@@ -4,7 +4,10 @@ from msgspec import Struct
 
 
 class Move(Struct, frozen=True, array_like=True):
-    """Brokers come with the preferred leader first. The same ones mean a new leader, or a copy that is made again."""
+    """A partition's change of brokers. Each list starts with the preferred leader.
+
+    If both lists hold the same brokers, the move changes the leader or rebuilds a replica.
+    """
 
     topic: str
     partition: int

@@ -35,7 +35,7 @@ class Code(IntEnum):
     TOO_LARGE = 15
     BAD_TIMESTAMP = 16
     OLD_EPOCH = 17
-    # Passing: ask again.
+    # Temporary: ask again.
     NOT_LEADER = 20
     UNAVAILABLE = 21
     SEQUENCE_GAP = 22  # the batch does not follow its producer's last one
@@ -47,7 +47,7 @@ class _Reply(Struct, array_like=True):
 
 
 class Failure(_Reply, tag=1):
-    """A final failure of an Append that has used up its sequence is an Appended, never this."""
+    """The request failed. An Append that fails after using up its sequence gets an Appended instead."""
 
     code: Code
     message: str
@@ -62,9 +62,11 @@ class Appended(_Reply, tag=2):
 
 
 class Span(_Reply, tag=3):
+    """A partition's range of positions."""
+
     start: int
     end: int
-    found: int | None = None  # if something was sought: its position, or `end` if there is none
+    found: int | None = None  # for a search by time or key: the position, or `end` if there is none
     cuts: Cuts = ()
 
 
@@ -99,7 +101,7 @@ class Done(_Reply, tag=8):
 
 
 class Pulse(_Reply, tag=9):
-    """Sent under id 0 to show that the broker is alive while it owes answers."""
+    """A keepalive, sent under id 0 while the broker owes the client an answer."""
 
 
 class Joined(_Reply, tag=10):
@@ -133,7 +135,10 @@ class IndexCheck(IntEnum):
 
 
 class Digests(_Reply, tag=23):
-    """A replica has committed from `first_index` to `last_index`. With a `problem`, nothing else counts."""
+    """Hashes of one replica, whose committed entries run from `first_index` to `last_index`.
+
+    If `problem` is set, ignore the other fields.
+    """
 
     first_index: int = 0
     last_index: int = 0

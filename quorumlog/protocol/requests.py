@@ -23,6 +23,8 @@ _Timeout = Annotated[int, Meta(ge=1, le=MAX_MEMBER_TIMEOUT_MS)]
 
 
 class Consistency(StrEnum):
+    """How fresh a read must be: confirmed by a quorum, by the leader's lease, or whatever the local replica has."""
+
     LINEARIZABLE = "linearizable"
     LEASE = "lease"
     LOCAL = "local"
@@ -75,7 +77,7 @@ class Fetch(PartitionRequest, tag=3):
     """Answered by Fetched, with whole batches from the one that holds `position`.
 
     Without `wait`, the reply has at least one batch if the replica has any, and may pass `max_bytes` by one entry.
-    With it, the request stands until the position commits. That reply is pushed whether or not the client is reading,
+    With it, the request waits until the position commits. That reply is pushed whether or not the client is reading,
     so it is small, and may have no batches at all; its `end` then says that there is something to fetch.
 
     With `key`, the batches hold only that key's records, and a reply to `wait` has none.
@@ -89,7 +91,7 @@ class Fetch(PartitionRequest, tag=3):
     consistency: Consistency = Consistency.LINEARIZABLE
     key: StreamKey | None = None
     as_stored: bool = False  # otherwise Kafka's batches are turned into native ones
-    epoch: Count | None = None  # in which `position` was reached. If that has ended, the reply has only the cuts.
+    epoch: Count | None = None  # in which `position` was reached; if it has ended, the reply has only the cuts
 
 
 class Locate(Request, tag=4):
@@ -104,7 +106,7 @@ class Locate(Request, tag=4):
 
 
 class CreateTopic(Request, tag=5):
-    """Answered by Topics, with one. The caller draws the id, which makes a retry recognisable."""
+    """Answered by Topics, with one. The caller picks the id, which makes a retry recognisable."""
 
     name: str
     topic_id: TopicId
@@ -167,11 +169,11 @@ class MoveReplicas(Request, tag=11):
 
 
 class Cancel(Request, tag=12):
-    """Sent under the id of a request that is standing, which then gets no reply."""
+    """Sent under the id of a request that is waiting, which then gets no reply."""
 
 
 class JoinGroup(GroupRequest, tag=13):
-    """Answered by Joined, once every member has joined. The member draws its own id, so a retry is recognised.
+    """Answered by Joined, once every member has joined. The member picks its own id, so a retry is recognised.
 
     `generation` is the last that it was told of. If that is the group's present one, the join asks for a new one.
     A new member says 0. One that the group has dropped is refused, and begins again under a new id.
@@ -269,7 +271,7 @@ class Restore(PartitionRequest, tag=34):
 
 
 class IndexStep(IntEnum):
-    """Of a check of a replica's index of keys against its log."""
+    """Starts or continues a check of a replica's key index against its log."""
 
     FIRST = 1
     NEXT = 2
@@ -311,7 +313,7 @@ class CancelMoves(Request, tag=24):
 
 
 class ForceRecover(Request, tag=25):
-    """Answered by Losses if more would be given up than it names, and by Done once nothing is left to recover."""
+    """Answered by Losses if recovery would lose more than the request names, or by Done once it is complete."""
 
     brokers: list[int] = []
     partitions: list[str] = []  # as `label_of` names them
@@ -339,6 +341,8 @@ else:  # msgspec picks the class by its tag only from a union
 
 
 class Call(Struct, array_like=True):
+    """A request, with the id that its `Answer` repeats."""
+
     id: Count
     request: _AnyRequest
 

@@ -23,13 +23,13 @@ class Begin(_Step, frozen=True, tag=1):
 
 
 class Batches(_Step, frozen=True, tag=2):
-    """As Fetch gave them. Each goes to the position in its header, and no condition or validator applies."""
+    """Batches as Fetch returned them. Each goes to the position in its header, past any condition or validator."""
 
     batches: Annotated[list[bytes], Meta(min_length=1, max_length=MAX_STEP_BATCHES)]
 
 
 class Sources(_Step, frozen=True, tag=3):
-    """Last sequences, which outlive the batches that carried them. None is lowered."""
+    """Each source's last sequence, which outlives the batch that carried it. This never lowers a sequence."""
 
     sequences: Annotated[dict[SourceName, Count], Meta(max_length=MAX_STEP_SOURCES)]
 

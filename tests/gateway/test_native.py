@@ -21,11 +21,11 @@ async def new_partition(cluster, log):
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(native, "WINDOW_BYTES", 64 * KIB)
-    monkeypatch.setattr(native, "MAX_STANDING_CALLS", 500)
+    monkeypatch.setattr(native, "MAX_WAITING_CALLS", 500)
 
 
 @simulated()
-async def test_standing_fetches_are_capped_and_never_block_other_calls(cluster):
+async def test_waiting_fetches_are_capped_and_never_block_other_calls(cluster):
     async with cluster.client() as log:
         partition = await new_partition(cluster, log)
     raw = await Raw.connect(cluster, cluster.leader(partition))
