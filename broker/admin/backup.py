@@ -2,10 +2,10 @@
 
 from quorumlog.broker.catalog.model import Placement
 from quorumlog.broker.hosting.replicas import HostedReplicas
-from quorumlog.partitions.records.machine import deleted
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.machine import RecordMachine, deleted
 from quorumlog.partitions.records.restoring import RESTORING_CURE, proposals_for, summary_of
 from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.replies import Respond
 from quorumlog.protocol.requests import ListSources, Restore, Summarize
@@ -13,7 +13,7 @@ from quorumlog.runtime.problems import CRITICAL
 
 
 def serve_backup(
-    partition: RecordReplica,
+    partition: Replica[RecordMachine],
     placement: Placement | None,
     request: Summarize | ListSources | Restore,
     respond: Respond,

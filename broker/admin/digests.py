@@ -13,14 +13,14 @@ from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import DigestQuery, DigestReply
 from quorumlog.partitions.raft.entries import ApplicationEntry
-from quorumlog.partitions.records.keyed_replica import KeyedReplica
+from quorumlog.partitions.records.service import RecordService
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.frames import Corruption
 from quorumlog.partitions.storage.journal import Journal
 from quorumlog.protocol.limits import MIB
-from quorumlog.protocol.replies import HASH_BYTES, Digests, IndexCheck, Respond
+from quorumlog.protocol.replies import HASH_BYTES, Digests, Respond
 from quorumlog.protocol.requests import GetDigests, IndexStep
 
 _STEP_BYTES = 2 * MIB  # of the log, for one answer
@@ -52,20 +52,11 @@ class Digester:
             done(Digests(problem="it holds no replica", absent=True))
         elif supervisor.running is None:
             done(Digests(problem=supervisor.problem))
-        elif request.index_step and isinstance(supervisor.running, KeyedReplica):
-            _check_index(supervisor.running, request.index_step, done)
+        elif request.index_step and isinstance(records := supervisor.service, RecordService) and records.key_auditor:
+            restart = request.index_step is IndexStep.FIRST
+            records.key_auditor.verify(lambda state: done(Digests(index_check=state)), restart=restart)
         else:
             _digest_running(supervisor.running, request, done)
-
-
-def _check_index(partition: KeyedReplica, step: IndexStep, done: Callable[[Digests], None]) -> None:
-    if step is IndexStep.FIRST or partition.verification is None:
-        partition.verification = partition.new_audit()
-    audit = partition.verification
-    if audit.state is IndexCheck.UNDER_WAY:
-        audit.step(lambda: done(Digests(index_check=audit.state)))
-    else:  # the answer was lost, or two commands are running
-        done(Digests(index_check=audit.state))
 
 
 def _digest_running(partition: Replica[Any], request: GetDigests, done: Callable[[Digests], None]) -> None:

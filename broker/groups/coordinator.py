@@ -3,7 +3,6 @@
 from functools import partial
 
 from quorumlog.broker.catalog.catalog import Catalog
-from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.proposals import no_leader
@@ -47,7 +46,7 @@ class Coordinator:
         self.store = SystemPartition(GROUPS, "the coordinator of groups", GroupsMachine, host, founding, settings)
         self._catalog = catalog
         self._host = host
-        self._leadership: LeaderRole | None = None
+        self._leadership: int | None = None  # the term in which this broker coordinates
         self._groups: dict[str, GroupMembership] = {}  # those that have members, or have only just lost the last
         self._deletions_seen = 0
         self.store.watchers.append(self._follow_leadership)
@@ -146,9 +145,8 @@ class Coordinator:
 
     def _follow_leadership(self) -> None:
         running = self.store.supervisor.running
-        leader = running.raft.leading if running else None
-        leadership = leader if leader and leader.established else None
-        if leadership is self._leadership:
+        leadership = running.status().term if running and running.established else None
+        if leadership == self._leadership:
             return
         self._leadership, self._deletions_seen = leadership, 0
         for group in self._groups.values():

@@ -15,12 +15,12 @@ def passed_by_retention(groups: GroupsState, replicas: HostedReplicas) -> Iterat
     trimmed = {
         partition: replica
         for partition, supervisor in replicas.hosted.items()
-        if (replica := supervisor.running) and replica.start_position and replica.leading
+        if (replica := supervisor.running) and replica.machine.start_position and replica.leading
     }
     for name, group in groups.groups.items() if trimmed else ():
         for partition in sorted(group.positions.keys() & trimmed.keys()):
             replica = trimmed[partition]
-            if (missed := replica.start_position - group.positions[partition].position) > 0:
+            if (missed := replica.machine.start_position - group.positions[partition].position) > 0:
                 records = f"{missed:,} record{'s' * (missed > 1)} of {replica.label}"
                 place = f"--topic {replica.machine.topic} --partition {partition.number}"
                 yield Problem(

@@ -16,9 +16,9 @@ from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import CopyChunk, CopyQuery, CopyReply, ShortOfSpace
 from quorumlog.config.settings import Settings
 from quorumlog.partitions.raft.settings import RaftSettings
-from quorumlog.partitions.repair.scrubber import Scrubber
+from quorumlog.partitions.repair.maintenance import DiskCounters, Maintenance
 from quorumlog.partitions.replica.host import Host
-from quorumlog.partitions.replica.maintenance import DiskCounters, Maintenance
+from quorumlog.partitions.replica.scrubber import Scrubber
 from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.disk import Disk
 from quorumlog.partitions.storage.errors import StorageError

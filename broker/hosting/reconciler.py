@@ -123,9 +123,9 @@ class Reconciler:
         while True:
             await self._clock.sleep(interval_s)
             for partition in list(self._cluster_view.claims[self._me.id]):
-                if (running := self._replicas.running(partition)) and running.has_retention:
-                    with self._step(f"the retention of {running.label}"):
-                        running.enforce_retention()
+                if (records := self._replicas.records(partition)) and records.trimmer.has_retention:
+                    with self._step(f"the retention of {records.replica.label}"):
+                        records.trimmer.enforce_retention()
 
     def _reconcile(self) -> None:
         state, all_due, changed = self._catalog.state, self._all_due, self._changed
@@ -166,8 +166,9 @@ class Reconciler:
         state = self._catalog.state
         sealed: dict[str, list[int]] = defaultdict(list)
         for partition in partitions:
-            if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
+            if not (records := self._replicas.records(partition)) or not (placement := state.placement(partition)):
                 continue
+            running = records.replica
             with self._step(f"moving or sealing {running.label}"):
                 if placement.moving and placement.forced and running.me in placement.forced.voters:
                     running.force_configuration(placement.forced.version, only_if_newer=True)
@@ -179,7 +180,7 @@ class Reconciler:
                 if to_seal and running.machine.state.sealed:
                     sealed[partition.topic_id].append(partition.number)
                 elif to_seal:
-                    running.seal()
+                    records.trimmer.seal()
         for topic_id, numbers in sealed.items():
             self._report(NoteSealed(topic_id, numbers))
 

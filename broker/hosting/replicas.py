@@ -14,11 +14,10 @@ from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.raft.throttle import CatchUpThrottle
-from quorumlog.partitions.records.keyed_replica import KeyedReplica
 from quorumlog.partitions.records.machine import RecordMachine
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.service import RecordService
 from quorumlog.partitions.replica.host import Host
-from quorumlog.partitions.replica.replica import OpenedReplica
+from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.replica.system_partition import NOTHING, founding_snapshot
 from quorumlog.partitions.storage.errors import LostState, StorageError
@@ -51,7 +50,7 @@ class HostedReplicas:
         registry: ReplicaRegistry,
         throttle: CatchUpThrottle,
     ) -> None:
-        self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordReplica]] = {}
+        self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordService]] = {}
         self.on_change: Callable[[PartitionId], None] = lambda _: None
         # For the partitions whose placement has changed, or whose replica here has been made or closed.
         self.on_review: Callable[[Iterable[PartitionId]], None] = lambda _: None
@@ -75,14 +74,17 @@ class HostedReplicas:
         self._to_reinstate: list[SetAsideReplica] = []
         catalog.watchers.append(self._wakeup.notify)
 
-    def running(self, partition: PartitionId) -> RecordReplica | None:
-        return supervisor.running if (supervisor := self.hosted.get(partition)) else None
+    def running(self, partition: PartitionId) -> Replica[RecordMachine] | None:
+        return records.replica if (records := self.records(partition)) else None
+
+    def records(self, partition: PartitionId) -> RecordService | None:
+        return supervisor.service if (supervisor := self.hosted.get(partition)) else None
 
     def refuse_appends(self, why: str | None) -> None:
         """On every replica here, until it is called with None."""
         self.append_refusal = why
-        for running in filter(None, map(self.running, self.hosted)):
-            running.refuse_appends(why)
+        for records in filter(None, map(self.records, self.hosted)):
+            records.write_guard.refuse_appends(why)
 
     def freeze(self) -> None:
         """The broker is stopping: start no more."""
@@ -136,8 +138,8 @@ class HostedReplicas:
         for partition, placement in self._placements(due):
             label = f"{state.name_of(partition)}/{partition.number}"
             with self._step(f"starting or configuring {label}"):
-                if running := self.running(partition):
-                    self._configure(running)
+                if records := self.records(partition):
+                    self._configure(records)
                 elif self._may_start(partition, placement) and not self._frozen:
                     self._start(partition, label, tasks)
         self._to_create.update(dict.fromkeys(due))
@@ -161,11 +163,11 @@ class HostedReplicas:
         return [(partition, placement) for partition in among if (placement := state.placement(partition))]
 
     def _start(self, partition: PartitionId, label: str, tasks: trio.Nursery) -> None:
-        topic, pause_s = self._catalog.state.topics[partition.topic_id], self._settings.election_timeout_s
+        topic = self._catalog.state.topics[partition.topic_id]
         shape = topic.settings.index_keys, len(topic.placements)
         machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
         on_forgotten = partial(self._review, partition)
-        supervisor = Supervisor(self._host, partition, label, machine, self._build, pause_s, on_forgotten)
+        supervisor = Supervisor(self._host, partition, label, machine, self._settings, self._attach, on_forgotten)
         self.hosted[partition] = self._registry[partition] = supervisor
         tasks.start_soon(supervisor.run)
 
@@ -180,14 +182,13 @@ class HostedReplicas:
     def _may_start(self, partition: PartitionId, placement: Placement) -> bool:
         return partition not in self.hosted and partition not in self._closing and self._holds(partition, placement)
 
-    def _build(self, opened: OpenedReplica[RecordMachine]) -> RecordReplica:
-        kind = KeyedReplica if opened.machine.index_keys else RecordReplica
-        on_change = partial(self.on_change, opened.row.partition)
-        partition = kind(self._host, opened, self._settings, on_change, self._confirm_settings)
-        partition.throttle_catch_up(self._throttle)
-        partition.refuse_appends(self.append_refusal)
-        self._configure(partition)
-        return partition
+    def _attach(self, replica: Replica[RecordMachine]) -> RecordService:
+        records = RecordService(replica, self._confirm_settings)
+        replica.hooks.changed.append(partial(self.on_change, replica.id))
+        replica.throttle_catch_up(self._throttle)
+        records.write_guard.refuse_appends(self.append_refusal)
+        self._configure(records)
+        return records
 
     def _confirm_settings(self, topic_id: str, done: Callable[[TopicSettings | None], None]) -> None:
         def confirmed(current: bool) -> None:
@@ -196,11 +197,11 @@ class HostedReplicas:
 
         self._catalog.confirm(confirmed)
 
-    def _configure(self, partition: RecordReplica) -> None:
-        state = self._catalog.state
-        if placement := state.placement(partition.id):
-            partition.configure(state.topics[partition.id.topic_id].settings)
-            partition.set_priorities(leader_order(placement, state.brokers))
+    def _configure(self, records: RecordService) -> None:
+        state, replica = self._catalog.state, records.replica
+        if placement := state.placement(replica.id):
+            records.trimmer.configure(state.topics[replica.id.topic_id].settings)
+            replica.set_priorities(leader_order(placement, state.brokers))
 
     def _close_unwanted(self, due: list[PartitionId], tasks: trio.Nursery) -> None:
         storage = self._host.storage

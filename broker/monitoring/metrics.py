@@ -14,7 +14,8 @@ from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.gateway.monitoring.metrics import Metric, Sample, process_samples
 from quorumlog.gateway.routing.admission import Limits
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.machine import RecordMachine
+from quorumlog.partitions.records.service import RecordService
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.system_partition import SystemPartition
@@ -56,11 +57,11 @@ def samples_of(sources: MetricSources) -> Iterator[Sample]:
     yield Metric.PUSHBACK_TOTAL, ("disk_space", "refused"), disk.appends_refused_for_space
 
     under_replicated = 0
-    led: dict[str, list[RecordReplica]] = {}  # by topic id
-    for replica in sources.registry.running():
+    led: dict[str, list[Replica[RecordMachine]]] = {}  # by topic id
+    for replica, service in [(it.running, it.service) for it in sources.registry.values() if it.running]:
         under_replicated += _has_voter_behind(replica)
-        if isinstance(replica, RecordReplica):
-            yield from _of_replica(replica)
+        if isinstance(service, RecordService):
+            yield from _of_replica(replica, service.reads.served_bytes)
             if replica.leading:
                 led.setdefault(replica.id.topic_id, []).append(replica)
     yield Metric.UNDER_REPLICATED_PARTITIONS, (), under_replicated
@@ -77,13 +78,13 @@ def _has_voter_behind(replica: Replica[Any]) -> bool:
     return replica.leading and not replica.status().in_sync.issuperset(replica.configuration.voters)
 
 
-def _of_replica(replica: RecordReplica) -> list[Sample]:
+def _of_replica(replica: Replica[RecordMachine], served_bytes: int) -> list[Sample]:
     place = _place(replica)
     samples: list[Sample] = [
         (Metric.PARTITION_LEADER, place, replica.leading),
         (Metric.PARTITION_RECORDS_TOTAL, place, replica.machine.state.end_position),
         (Metric.PARTITION_WRITTEN_BYTES_TOTAL, place, replica.commit_meter.committed_bytes),
-        (Metric.PARTITION_READ_BYTES_TOTAL, place, replica.served_bytes),
+        (Metric.PARTITION_READ_BYTES_TOTAL, place, served_bytes),
         (Metric.PARTITION_SIZE_BYTES, place, sum(segment.size_bytes for segment in replica.journal.segments)),
     ]
     if replica.leading:
@@ -96,16 +97,17 @@ def _of_replica(replica: RecordReplica) -> list[Sample]:
     return samples
 
 
-def _of_groups(sources: MetricSources, led: dict[str, list[RecordReplica]]) -> Iterator[Sample]:
+def _of_groups(sources: MetricSources, led: dict[str, list[Replica[RecordMachine]]]) -> Iterator[Sample]:
     """Each leader reports on its own partitions, from this broker's copy of the groups."""
     for name, group in list(sources.groups.state.groups.items()):
         held = [it for member in group.generation.members if member.share for it in member.share.partitions or ()]
         for topic_id in {partition.topic_id for partition in (*group.positions, *held)}:
             for replica in led.get(topic_id, ()):
-                labels, start, saved = (name, *_place(replica)), replica.start_position, group.positions.get(replica.id)
+                start = replica.machine.start_position
+                labels, saved = (name, *_place(replica)), group.positions.get(replica.id)
                 yield Metric.GROUP_LAG_RECORDS, labels, group.lag(replica.id, start, replica.machine.state.end_position)
                 yield Metric.GROUP_MISSED_RECORDS, labels, max(0, start - saved.position) if saved else 0
 
 
-def _place(replica: RecordReplica) -> tuple[str, str]:
+def _place(replica: Replica[RecordMachine]) -> tuple[str, str]:
     return replica.machine.topic, str(replica.id.number)

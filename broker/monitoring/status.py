@@ -13,7 +13,6 @@ from quorumlog.broker.peers.calls import PeerCalls
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.broker.peers.wire import ReplicaStatus, StatusQuery, StatusReply
-from quorumlog.partitions.records.replica import RecordReplica
 from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.request_errors import confined
@@ -175,7 +174,7 @@ def _combine(
 
 
 def _describe(partition: Replica[Any]) -> ReplicaStatus:
-    status, records = partition.status(), partition.machine.state if isinstance(partition, RecordReplica) else None
+    status = partition.status()
     configuration = partition.configuration
     voters = [member for member in configuration.members if configuration.is_voter(member)]
     # A broker that has lost its files is not in sync until the removal of its old member has committed.
@@ -190,6 +189,6 @@ def _describe(partition: Replica[Any]) -> ReplicaStatus:
         [voter.broker for voter in voters],
         [learner.broker for learner in configuration.learners],
         [voter.broker for voter in voters if voter in status.in_sync and voter.broker not in renewing],
-        records.start.position if records else 0,
-        records.end_position if records else 0,
+        partition.machine.start_position,
+        partition.machine.end_position,
     )

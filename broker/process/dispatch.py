@@ -17,11 +17,12 @@ from quorumlog.broker.membership.second_cluster import SecondCluster
 from quorumlog.broker.monitoring.status import StatusCollector
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.gateway.routing.request_table import REQUEST_TABLE
-from quorumlog.partitions.records.machine import deleted
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.machine import RecordMachine, deleted
 from quorumlog.partitions.records.restoring import being_restored
+from quorumlog.partitions.records.service import RecordService
 from quorumlog.partitions.records.sources import forget_sources
 from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol import requests
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.cluster import no_such_partition
@@ -68,7 +69,7 @@ class Dispatcher:
         return self._cluster_view.features
 
     def handle(self, request: requests.Request, respond: Respond) -> Abandon | None:
-        """Run the handler that the request's row names. That of a PartitionRequest also gets the running replica."""
+        """Run the handler that the request's row names. That of a PartitionRequest also gets its RecordService."""
         if (feature := request.feature) and feature not in self._cluster_view.features:
             respond(not_upgraded(feature))
             return None
@@ -79,14 +80,14 @@ class Dispatcher:
         if not isinstance(request, requests.PartitionRequest):
             return handler(request, respond)
         try:
-            if (replica := self._replicas.running(request.partition)) is None:
+            if (records := self._replicas.records(request.partition)) is None:
                 if self._may_not_exist(request.partition):
                     return self._refuse_unknown(request.partition, respond)
                 respond(self._why_not_here(request))
-            elif recovering := self._epochs.advance(replica):
+            elif recovering := self._epochs.advance(records.replica):
                 respond(recovering)
             else:
-                return handler(replica, request, respond)
+                return handler(records, request, respond)
         except Exception as error:
             if (replica := self._replicas.running(request.partition)) is None:
                 raise
@@ -106,31 +107,31 @@ class Dispatcher:
 
     # The handlers. Each calls `respond` once, now or later. One that may wait long returns a way to cancel the wait.
 
-    def append(self, replica: RecordReplica, request: requests.Append, respond: Respond) -> None:
-        replica.append(request, respond)
+    def append(self, records: RecordService, request: requests.Append, respond: Respond) -> None:
+        records.appends.append(request, respond)
 
-    def fetch(self, replica: RecordReplica, request: requests.Fetch, respond: Respond) -> Abandon | None:
-        if answer := _while_restoring(replica) or answer_other_epoch(replica, request):
+    def fetch(self, records: RecordService, request: requests.Fetch, respond: Respond) -> Abandon | None:
+        if answer := _while_restoring(records.replica) or answer_other_epoch(records.replica, request):
             respond(answer)
             return None
-        return replica.fetch(request, with_cuts(replica, respond))
+        return records.reads.fetch(request, with_cuts(records.replica, respond))
 
-    def positions(self, replica: RecordReplica, request: requests.Positions, respond: Respond) -> None:
-        if refusal := _while_restoring(replica):
+    def positions(self, records: RecordService, request: requests.Positions, respond: Respond) -> None:
+        if refusal := _while_restoring(records.replica):
             respond(refusal)
         else:
-            replica.positions(request, with_cuts(replica, respond))
+            records.reads.positions(request, with_cuts(records.replica, respond))
 
-    def forget_sources(self, replica: RecordReplica, request: requests.ForgetSources, respond: Respond) -> None:
-        forget_sources(replica, request.names, respond)
+    def forget_sources(self, records: RecordService, request: requests.ForgetSources, respond: Respond) -> None:
+        forget_sources(records.replica, request.names, respond)
 
     def backup(
         self,
-        replica: RecordReplica,
+        records: RecordService,
         request: requests.Summarize | requests.ListSources | requests.Restore,
         respond: Respond,
     ) -> None:
-        serve_backup(replica, self._catalog.state.placement(request.partition), request, respond)
+        serve_backup(records.replica, self._catalog.state.placement(request.partition), request, respond)
 
     def locate(self, request: requests.Locate, respond: Respond) -> None:
         self._controller.locate(request, respond)
@@ -235,6 +236,6 @@ class Dispatcher:
         return no_leader(label)
 
 
-def _while_restoring(replica: RecordReplica) -> Failure | None:
+def _while_restoring(replica: Replica[RecordMachine]) -> Failure | None:
     """Refuses a read during a restore. The code is NOT_LEADER because the leader may know that it has ended."""
     return being_restored(replica.machine.topic, Code.NOT_LEADER) if replica.machine.state.restoring else None

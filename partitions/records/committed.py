@@ -10,6 +10,8 @@ from quorumlog.protocol.batch import Envelope, Kind, kind_of, pack_batch, read_c
 
 
 class Committed:
+    """Reads from the journal, and from memory the committed entries that this replica has yet to write."""
+
     def __init__(self, journal: Journal, log: RaftLog) -> None:
         self._journal = journal
         self._stored_index = min(log.commit_index, log.durable_index)

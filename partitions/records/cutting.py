@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_cut(journal: Journal, segment: SegmentSummary, end_index: int, surplus: Surplus) -> Trim | None:
-    """The last entry before which all is surplus, if records lie before it. It blocks."""
+    """The latest entry at which the log could start and drop only surplus. None if that frees no record. It blocks."""
     cut, size_bytes, all_expired, has_records = None, 0, True, False
     for entry in _entries(journal, segment.first_index, end_index):
         if size_bytes > surplus.size_bytes and not all_expired:
@@ -44,82 +44,83 @@ def find_cut(journal: Journal, segment: SegmentSummary, end_index: int, surplus:
 
 
 class Cutter:
-    """One replica's part. A broker's replicas take turns, since copies that each fit could together fill its disk."""
+    """A broker's replicas cut one at a time, since copies that each fit could together fill its disk."""
 
-    def __init__(self, partition: Replica[RecordMachine]) -> None:
-        self._partition = partition
-        self._settings = partition.raft.context.settings
+    def __init__(self, replica: Replica[RecordMachine]) -> None:
+        self._replica = replica
+        self._settings = replica.settings
         self._busy = False
+        replica.hooks.may_compact.append(self._ready)
 
-    def ready(self, first_index: int) -> bool:
-        """Whether the journal can be told to start at this committed entry. If not, the partition is woken for it."""
-        journal, log = self._partition.journal, self._partition.raft.log
+    def _ready(self, first_index: int) -> bool:
+        """Whether the journal can be told to start at this committed entry. If not, begin the cut that allows it."""
+        journal, log = self._replica.journal, self._replica.log
         if first_index <= min(log.commit_index, log.durable_index) and journal.can_start_at(first_index):
             return True
         if not self._busy and self._segment_around(first_index):
             self._busy = True
-            self._partition.host.maintenance.tasks.start_soon(self._cut_in_turn)
+            self._replica.host.maintenance.tasks.start_soon(self._cut_in_turn)
         return False
 
     def _segment_around(self, index: int) -> tuple[int, int] | None:
         """The first index of the sealed segment that has the entry in its middle, and that of the next."""
-        log = self._partition.raft.log
+        log = self._replica.log
         stored_index = min(log.commit_index, log.durable_index)
-        firsts = [it.first_index for it in self._partition.journal.segments if it.first_index <= stored_index]
+        firsts = [it.first_index for it in self._replica.journal.segments if it.first_index <= stored_index]
         if not firsts or firsts[0] <= log.start_index:  # a compaction is on its way, and may cut the same segment
             return None
         return next(((first, end) for first, end in pairwise(firsts) if first < index < end), None)
 
     async def _cut_in_turn(self) -> None:
-        partition = self._partition
+        replica = self._replica
         try:
-            async with partition.host.cuts:
-                first_index = partition.machine.first_kept_index
-                if not partition.stopped and (segment := self._segment_around(first_index)):
+            async with replica.host.cuts:
+                first_index = replica.machine.first_kept_index
+                if not replica.stopped and (segment := self._segment_around(first_index)):
                     await self._cut(await self._prepare(first_index, *segment))
         except (OSError, StorageError) as error:
-            if not partition.stopped:
-                logger.warning("cannot yet free what retention has dropped of %s: %s", partition.label, error)
-                await partition.host.clock.sleep(_PAUSE_TIMEOUTS * self._settings.election_timeout_s)
+            if not replica.stopped:
+                logger.warning("cannot yet free what retention has dropped of %s: %s", replica.label, error)
+                await replica.host.clock.sleep(_PAUSE_TIMEOUTS * self._settings.election_timeout_s)
         except Exception as error:
-            partition.fail(error)
+            replica.fail(error)
         self._busy = False
-        self._wake()
+        replica.wake()
 
     async def _prepare(self, index: int, first_index: int, end_index: int) -> Snapshot:
-        partition, disk = self._partition, self._partition.host.disk
-        machine = partial(RecordMachine, partition.machine.topic, partition.id.number, None)
+        replica, disk = self._replica, self._replica.host.disk
+        machine = partial(RecordMachine, replica.machine.topic, replica.id.number, None)
         send, results = trio.open_memory_channel[Outcome[tuple[Snapshot, int]]](1)
-        job = partial(_snapshot_before, index, first_index, end_index, partition.journal, machine)
-        partition.reader.read(job, send.send_nowait)
+        job = partial(_snapshot_before, index, first_index, end_index, replica.journal, machine)
+        replica.reader.read(job, send.send_nowait)
         snapshot, kept_bytes = (await results.receive()).unwrap()
-        if (await run_job(disk, partial(disk.space, partition.journal.path)))[0] < 2 * kept_bytes:
+        if (await run_job(disk, partial(disk.space, replica.journal.path)))[0] < 2 * kept_bytes:
             raise StorageError(f"there is no room for a copy of the {kept_bytes:,} bytes that stay")
         return snapshot
 
     async def _cut(self, snapshot: Snapshot) -> None:
         """Returns once the copy is written. It gives up its turn if the write hangs, or a follower holds it up."""
-        partition, clock = self._partition, self._partition.host.clock
-        journal, raft = partition.journal, partition.raft
+        replica, clock = self._replica, self._replica.host.clock
+        journal = replica.journal
         journal.plan_cut(snapshot)
-        self._wake()
+        replica.wake()
         give_up_at_s = clock.now() + self._settings.stall_s
-        while not partition.stopped and journal.segments[0].first_index <= snapshot.index:
-            if raft.log.start_index < snapshot.index and clock.now() > give_up_at_s:
+        while not replica.stopped and journal.segments[0].first_index <= snapshot.index:
+            if replica.log.start_index < snapshot.index and clock.now() > give_up_at_s:
                 journal.plan_cut(None)
                 return
-            if clock.now() - raft.context.disk_busy_since_s > _PAUSE_TIMEOUTS * self._settings.election_timeout_s:
+            if replica.status().disk_busy_s > _PAUSE_TIMEOUTS * self._settings.election_timeout_s:
                 return
             await clock.sleep(self._settings.heartbeat_interval_s / 10)
-
-    def _wake(self) -> None:
-        self._partition.post(lambda: None)
 
 
 def _snapshot_before(
     index: int, first_index: int, end_index: int, journal: Journal, new_machine: Callable[[], RecordMachine]
 ) -> tuple[Snapshot, int]:
-    """With the size of what stays. It reads that too, so that damage is mended now and not met by the copy."""
+    """Replay the segment up to `index`. Returns the snapshot there, and the size of the entries that stay.
+
+    It reads those entries too, so that any damage in them is repaired before the journal copies them.
+    """
     if (start := journal.read_snapshot(first_index - 1)) is None:
         raise StorageError("the snapshot before its segment is not there")
     applier, kept_bytes = Applier(new_machine()), 0

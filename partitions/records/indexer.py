@@ -1,4 +1,4 @@
-"""Keeps a replica's index of keys level with its log, and answers questions from it. One disk job runs at a time."""
+"""Keeps a replica's index of keys level with its log, and answers queries from it. One disk job runs at a time."""
 
 import logging
 import sqlite3
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _STEP_BYTES = 4 * MIB  # of the log, in one job
 
-_Question = tuple[Callable[[KeyIndex], Any], Callable[[Any], None]]
+_Query = tuple[Callable[[KeyIndex], Any], Callable[[Any], None]]
 
 logger = logging.getLogger(__name__)
 
@@ -51,62 +51,65 @@ def keys_from(
 class Indexer:
     """`end_position` is how far the index reached after the latest job.
 
-    An index that hangs, keeps failing or takes long to make again is overdue. Its log may be writing well, or not at
-    all, so nothing else would notice: it keeps no question waiting, and its replica gives way to another.
+    An index that hangs, keeps failing or is slow to rebuild is overdue. Raft watches only the writes to the log, and
+    would not notice. So an overdue index fails each query at once, and marks its replica as impaired.
     """
 
-    def __init__(self, partition: Replica[RecordMachine]) -> None:
+    def __init__(self, replica: Replica[RecordMachine]) -> None:
         self.end_position = 0
-        self._partition = partition
-        self._index = partition.host.open_key_index(partition.journal.path)
-        self._questions: list[_Question] = []
-        self._asked: list[_Question] = []  # of the job that is under way
+        self._replica = replica
+        self._index = replica.host.open_key_index(replica.journal.path)
+        self._queries: list[_Query] = []
+        self._asked: list[_Query] = []  # of the job that is under way
         self._busy = False
         self._rebuilding = True  # it has not been level with the log since it was opened
         self._overdue = False
         self._deadline: Alarm | None = None
         self._idle = Wakeup()
         self._resume_at_s = -1.0
+        replica.hooks.changed.append(self.advance)
+        replica.hooks.close.append(self._close)
+        replica.post(self.advance)
 
-    def ask(self, question: Callable[[KeyIndex], T], answer: Callable[[T | None], None]) -> None:
+    def ask(self, query: Callable[[KeyIndex], T], answer: Callable[[T | None], None]) -> None:
         """The index takes a step toward the log's end first. The answer is None if it could not be used."""
         if self._overdue:
             answer(None)
         else:
-            self._questions.append((question, answer))
+            self._queries.append((query, answer))
             self.advance()
 
     def advance(self) -> None:
-        partition = self._partition
-        end_position = partition.machine.state.end_position
-        if self._busy or not (self._questions or self._overdue or self.end_position < end_position):
+        replica = self._replica
+        end_position = replica.machine.state.end_position
+        if self._busy or not (self._queries or self._overdue or self.end_position < end_position):
             return
-        questions, self._questions = self._questions, []
-        if partition.stopped or partition.host.clock.now() < self._resume_at_s:
-            for _, answer in questions:
+        queries, self._queries = self._queries, []
+        if replica.stopped or replica.host.clock.now() < self._resume_at_s:
+            for _, answer in queries:
                 answer(None)
             return
-        self._busy, self._asked = True, questions
+        self._busy, self._asked = True, queries
         if self._deadline is None:
-            clock, max_wait_s = partition.host.clock, partition.raft.context.settings.stall_s
+            clock, max_wait_s = replica.host.clock, replica.settings.stall_s
             self._deadline = clock.call_at(clock.now() + max_wait_s, self._give_up)
-        job = partial(self._work, Committed(partition.journal, partition.raft.log), end_position, questions)
-        partition.reader.read(job, partial(self._finished, end_position))
+        job = partial(self._work, Committed(replica.journal, replica.log), end_position, queries)
+        replica.reader.read(job, partial(self._finished, end_position))
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         while self._busy:
             await self._idle.wait()
         self._cancel_deadline()
         with suppress(sqlite3.Error):
-            await run_job(self._partition.host.disk, self._index.close)
+            await run_job(self._replica.host.disk, self._index.close)
 
-    def _work(self, committed: Committed, end_position: int, questions: list[_Question]) -> list[Any]:
+    def _work(self, committed: Committed, end_position: int, queries: list[_Query]) -> list[Any]:
         index = self._index
         try:
             index.open()
             if index.end_position < end_position:
                 index.add(*keys_from(committed, index.end_position, end_position, _STEP_BYTES))
-            return [question(index) for question, _ in questions]
+            return [query(index) for query, _ in queries]
         except sqlite3.Error:
             index.discard()
             raise
@@ -114,15 +117,15 @@ class Indexer:
             index.release()
 
     def _finished(self, wanted_position: int, result: Outcome[list[Any]]) -> None:
-        questions, self._asked = self._asked, []
+        queries, self._asked = self._asked, []
         self.end_position = self._index.end_position
         try:
             answers = result.unwrap()
         except (sqlite3.Error, OSError, StorageError) as error:
-            answers = [None] * len(questions)
-            partition, self._rebuilding = self._partition, True
-            logger.error("the index of keys of %s failed, and is made again: %s", partition.label, error)
-            clock, pause_s = partition.host.clock, partition.raft.context.settings.election_timeout_s
+            answers = [None] * len(queries)
+            replica, self._rebuilding = self._replica, True
+            logger.error("the index of keys of %s failed, and is made again: %s", replica.label, error)
+            clock, pause_s = replica.host.clock, replica.settings.election_timeout_s
             self._resume_at_s = clock.now() + pause_s
             clock.call_at(self._resume_at_s + pause_s / 10, self.advance)
         else:
@@ -130,24 +133,24 @@ class Indexer:
         if not self._rebuilding:
             self._cancel_deadline()
             self._set_overdue(False)
-        for (_, answer), found in zip(questions, answers, strict=False):  # none are left if they were given up
+        for (_, answer), found in zip(queries, answers, strict=False):  # none are left if they were given up
             answer(found)
         self._busy = False
         self._idle.notify()
         self.advance()
 
     def _give_up(self) -> None:
-        logger.warning("the index of keys of %s is not ready, so another replica should lead", self._partition.label)
+        logger.warning("the index of keys of %s is not ready, so another replica should lead", self._replica.label)
         self._set_overdue(True)
-        questions, self._asked, self._questions = self._asked + self._questions, [], []
-        for _, answer in questions:
+        queries, self._asked, self._queries = self._asked + self._queries, [], []
+        for _, answer in queries:
             answer(None)
         self.advance()
 
     def _set_overdue(self, overdue: bool) -> None:
         if overdue != self._overdue:
             self._overdue = overdue
-            self._partition.set_impaired("keys", overdue)
+            self._replica.set_impaired("keys", overdue)
 
     def _cancel_deadline(self) -> None:
         if self._deadline is not None:

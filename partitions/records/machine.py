@@ -36,13 +36,15 @@ from quorumlog.protocol.validation import EntryValidator
 from .producers import STOP_COUNT
 from .restoring import RestoreProposal, admit_restored, being_restored
 from .state import RecordState
-from .verdicts import Judge, Sifting, printable
+from .verdicts import BatchValidator, Sifting, printable
 from .versions import IndexedProposal, Versions
 
 _ITEM_WORK_BYTES = 64  # what a record or a header adds to the cost of a check
 
 
 class RecordMachine:
+    """Applies committed batches to a RecordState. It checks nothing: the leader has logged each verdict."""
+
     def __init__(
         self,
         topic: str,
@@ -76,7 +78,7 @@ class RecordMachine:
         try:
             for batch in entry.batches:
                 self.state.take(Envelope.of(batch), batch)
-        except Rejected as error:  # its leader understood it
+        except Rejected as error:  # the leader accepted it, so the leader runs a newer version
             where = f"entry {entry.index} of {self.topic}/{self.partition}"
             raise StorageError(f"{where} is from a newer broker ({error}): upgrade Quorumlog") from None
 
@@ -99,13 +101,16 @@ class _Undecided(Struct):
 
 
 class RecordSequencer:
-    """Only the leader validates, and it logs the verdict, so replicas cannot disagree and a retry cannot change it."""
+    """The leader's judge of batches. It works on a copy of the state that includes the uncommitted entries.
+
+    Only the leader validates, and it logs the verdict, so replicas cannot disagree and a retry cannot change it.
+    """
 
     def __init__(self, machine: RecordMachine) -> None:
         self._machine = machine
         self._state = RecordState(machine.snapshot())
         self._versions = Versions(self._state.end_position) if machine.index_keys else None
-        self._judge = Judge(machine.topic, machine.partition, machine.validator, machine.keyed_partitions)
+        self._validator = BatchValidator(machine.topic, machine.partition, machine.validator, machine.keyed_partitions)
         self._undecided: _Undecided | None = None
 
     @property
@@ -113,6 +118,7 @@ class RecordSequencer:
         return self._state.end_position
 
     def admit(self, proposal: Proposal, append_ms: int) -> Admission:
+        """A repeat is looked for before any check, so that a retry gets the same outcome as the first attempt."""
         state, undecided, self._undecided = self._state, self._undecided, None
         if undecided and undecided.proposal is proposal:
             return self._sift(undecided, append_ms)
@@ -169,12 +175,12 @@ class RecordSequencer:
 
     def _validate(self, proposal: Proposal, envelope: Envelope, batch: bytes, separable: bool) -> Admission:
         keys = read_keys(envelope, batch) if self._versions else ()
-        verdict = self._judge.verdict(batch, keys, merged=bool(envelope.flags & MERGED_FLAG))
+        verdict = self._validator.verdict(batch, keys, merged=bool(envelope.flags & MERGED_FLAG))
         if verdict[0] is Kind.RECORDS:
             return self._write(envelope, batch, keys)
         if not separable or verdict[0] is Kind.UNMERGED:
             return self._note(envelope, verdict[0], printable(verdict[1]))
-        sifting = Sifting(self._judge, read_columns(envelope, batch), envelope.first_position, verdict)
+        sifting = Sifting(self._validator, read_columns(envelope, batch), envelope.first_position, verdict)
         return self._sift(_Undecided(proposal, envelope, sifting), envelope.append_ms)
 
     def _sift(self, undecided: _Undecided, append_ms: int) -> Admission:
@@ -192,9 +198,9 @@ class RecordSequencer:
     def _log_sifted(self, envelope: Envelope, sent: bytes, sifting: Sifting) -> Admission:
         """The records that passed are logged without a producer, and then a note that has the batch's numbering."""
         written, judged = sum(sifting.kept), len(sifting.kept)
-        if written == envelope.count:  # the validator minded only their being together
+        if written == envelope.count:  # the validator refused the whole batch, but passed every part
             return self._write(envelope, envelope.wrap(body_of(sent)), sifting.columns.keys)
-        if sifting.reason is not None and envelope.payload_format == KAFKA_FORMAT:  # its answer is for all or none
+        if sifting.reason is not None and envelope.payload_format == KAFKA_FORMAT:  # Kafka has one answer for a batch
             which = f"the batch's record {judged} (counting from 0): " if envelope.count > 1 else ""
             return self._reject_kafka(envelope, Failure(Code.REJECTED, which + sifting.reason))
         if not written and sifting.reason is None:
@@ -211,7 +217,7 @@ class RecordSequencer:
         return self._note(replace(envelope, count=count), Kind.SKIPPED, sifted.encode())
 
     def _reject_kafka(self, envelope: Envelope, refusal: Failure) -> Admission:
-        """Some producers use the batch's sequence again and others go on behind it, so the note uses none up."""
+        """Log the rejection with a count of 0: some Kafka producers reuse the batch's sequences, others skip them."""
         if envelope.producer_id == NO_PRODUCER or self._state.producers.is_rejected(envelope):
             return Admission(None, refusal)
         return Admission(self._note(replace(envelope, count=0), Kind.REJECTED, str(envelope.count)).batch, refusal)
@@ -268,7 +274,7 @@ def deleted(topic: str) -> Failure:
 
 
 def _numbered_envelope(proposal: Proposal) -> Envelope:
-    """A batch whose place in its producer's sequence makes no sense cannot use that place up."""
+    """Raises Rejected if the numbering is invalid. That is not logged, and leaves the producer's sequence as it was."""
     envelope = Envelope.of(proposal.batch)
     if not proposal.internal:
         if not 1 <= envelope.count <= MAX_BATCH_RECORDS:

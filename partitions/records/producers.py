@@ -9,15 +9,15 @@ from quorumlog.protocol.limits import PRODUCER_MEMORY_MS, REMEMBERED_BATCHES
 from quorumlog.protocol.replies import Appended, Code, Failure
 
 MAX_PRODUCERS = 100_000
-_MAX_TURNED_BACK = 10_000
-# One entry moves the log's clock no further than this, so a leader whose date is wrong makes nobody be forgotten.
+_MAX_ASKED_TO_RESEND = 10_000
+# One entry moves the log's clock no further than this, so a leader with a wrong date cannot expire every producer.
 _MAX_CLOCK_STEP_MS = 30_000
 # The outcome of a batch that stops its producer is logged with this many more records than it had. The batches behind
 # it then meet a gap in the sequence, on a leader of any version, and nothing is written until the next epoch.
 STOP_COUNT = SEQUENCE_MODULUS * 3 // 4
 
 
-class Remembered(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
+class BatchOutcome(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     sequence: int
     count: int  # 0 for a Kafka batch that was rejected; `reason` is then its own count, in decimal
     kind: int
@@ -29,7 +29,7 @@ class ProducerState(Struct, frozen=True, array_like=True, forbid_unknown_fields=
     id: int
     epoch: int
     seen_ms: int  # on the log's clock
-    batches: tuple[Remembered, ...]  # oldest first, and never empty
+    batches: tuple[BatchOutcome, ...]  # oldest first, and never empty
 
 
 class SavedProducers(Struct, array_like=True, forbid_unknown_fields=True):
@@ -39,11 +39,16 @@ class SavedProducers(Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class Producers:
+    """The latest outcomes of each producer's batches. An idle producer expires by the log's clock.
+
+    That clock advances only with the append times of logged batches, so every replica expires the same producers.
+    """
+
     def __init__(self, saved: SavedProducers) -> None:
         self._clock_ms = saved.clock_ms
         self._last_append_ms = saved.last_append_ms
         self._by_id = OrderedDict((producer.id, producer) for producer in saved.producers)  # longest silent first
-        self._turned_back: dict[int, tuple[int, int]] = {}  # epoch and sequence; known to one leader, and never saved
+        self._asked_to_resend: dict[int, tuple[int, int]] = {}  # epoch and sequence, by producer; never saved
 
     def save(self) -> SavedProducers:
         return SavedProducers(self._clock_ms, self._last_append_ms, list(self._by_id.values()))
@@ -59,7 +64,7 @@ class Producers:
             if len(self._by_id) >= MAX_PRODUCERS and not self._clock_has_stood_still(append_ms):
                 return _FULL
             if kafka and envelope.sequence and not envelope.flags & FOLLOWS_FLAG:
-                return self._judge_late_start(envelope)
+                return self._judge_unexpected_sequence(envelope)
         if producer is None or envelope.epoch > producer.epoch:
             return None if envelope.sequence == 0 else _GAP
         if envelope.epoch < producer.epoch:
@@ -69,14 +74,14 @@ class Producers:
         behind = (next_sequence(newest.sequence, newest.count) - envelope.sequence) % SEQUENCE_MODULUS
         if behind == 0:
             if not newest.count:
-                self._turned_back.pop(producer.id, None)
+                self._asked_to_resend.pop(producer.id, None)
             return None
         for batch in producer.batches:
             if (batch.sequence, batch.count % STOP_COUNT) == (envelope.sequence, envelope.count):
                 return Appended(batch.kind, batch.position, batch.reason)
         passes_rejected = not newest.count and envelope.sequence == next_sequence(newest.sequence, int(newest.reason))
         if passes_rejected and not envelope.flags & FOLLOWS_FLAG:
-            return self._judge_late_start(envelope)
+            return self._judge_unexpected_sequence(envelope)
         return _FORGOTTEN if behind < SEQUENCE_MODULUS // 2 else _GAP
 
     def is_rejected(self, envelope: Envelope) -> bool:
@@ -91,24 +96,25 @@ class Producers:
             self._advance_clock(envelope.append_ms)
         if envelope.producer_id == NO_PRODUCER:
             return
-        batch = Remembered(envelope.sequence, envelope.count, envelope.kind, envelope.first_position, reason)
+        batch = BatchOutcome(envelope.sequence, envelope.count, envelope.kind, envelope.first_position, reason)
         known = self._by_id.pop(envelope.producer_id, None)
         earlier = known.batches[1 - REMEMBERED_BATCHES :] if known and known.epoch == envelope.epoch else ()
         producer = ProducerState(envelope.producer_id, envelope.epoch, self._clock_ms, (*earlier, batch))
         self._by_id[producer.id] = producer
 
-    def _judge_late_start(self, envelope: Envelope) -> Failure | None:
-        """A Kafka producer numbers on after any silence, so it may have been forgotten. Or its first batch is astray.
+    def _judge_unexpected_sequence(self, envelope: Envelope) -> Failure | None:
+        """Refuse a Kafka batch whose predecessor is unknown here, and accept it if it comes a second time.
 
-        Some also number on after a rejection, where others renumber the batches that were under way behind it.
-        A client retries its oldest open batch first, so one that comes a second time has none before it.
+        The producer may have expired while idle, or have skipped a rejected batch, and then the batch is in order.
+        Or an earlier batch is still on its way. A client retries its oldest unanswered batch first, so a batch that
+        comes again has none before it.
         """
         numbering = envelope.epoch, envelope.sequence
-        if self._turned_back.pop(envelope.producer_id, None) == numbering:
+        if self._asked_to_resend.pop(envelope.producer_id, None) == numbering:
             return None
-        if len(self._turned_back) >= _MAX_TURNED_BACK:
-            del self._turned_back[next(iter(self._turned_back))]
-        self._turned_back[envelope.producer_id] = numbering
+        if len(self._asked_to_resend) >= _MAX_ASKED_TO_RESEND:
+            del self._asked_to_resend[next(iter(self._asked_to_resend))]
+        self._asked_to_resend[envelope.producer_id] = numbering
         return _SEND_AGAIN
 
     def _advance_clock(self, append_ms: int) -> None:

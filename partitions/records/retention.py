@@ -14,14 +14,14 @@ from quorumlog.protocol.limits import MIN_SEGMENT_BYTES
 from .state import Trim
 
 
-class Now(Struct, frozen=True):
+class AgreedDate(Struct, frozen=True):
     """The date, as far as a majority of clocks agree on it."""
 
     earliest_ms: float
     latest_ms: float
 
     def has_passed(self, append_ms: int | None) -> bool:
-        """If not, the clock that gave that time was ahead."""
+        """False means that the leader which stamped this time had a clock that was ahead."""
         return (append_ms or 0) <= self.latest_ms + MAX_SKEW_MS
 
 
@@ -39,7 +39,7 @@ def max_segment_bytes(settings: TopicSettings) -> int:
     return min(settings.segment_bytes, _slack_bytes(settings.retention_bytes))
 
 
-def due_trim(segments: Sequence[SegmentSummary], settings: TopicSettings, now: Now) -> Trim | None:
+def due_trim(segments: Sequence[SegmentSummary], settings: TopicSettings, now: AgreedDate) -> Trim | None:
     """The newest segment always stays. Retention by size leaves at least that many bytes."""
     kept_bytes = sum(segment.size_bytes for segment in segments)
     trim = None
@@ -53,7 +53,7 @@ def due_trim(segments: Sequence[SegmentSummary], settings: TopicSettings, now: N
     return trim
 
 
-def due_cut(segments: Sequence[SegmentSummary], settings: TopicSettings, now: Now) -> Surplus | None:
+def due_cut(segments: Sequence[SegmentSummary], settings: TopicSettings, now: AgreedDate) -> Surplus | None:
     """For an oldest segment that was written under a laxer retention, and holds a quarter more than is asked for."""
     oldest, size_bytes, until_ms = segments[0], 0, -math.inf
     if retention_bytes := settings.retention_bytes:
@@ -67,7 +67,9 @@ def due_cut(segments: Sequence[SegmentSummary], settings: TopicSettings, now: No
     return Surplus(size_bytes, until_ms) if size_bytes or until_ms > -math.inf else None
 
 
-def must_roll(segments: Sequence[SegmentSummary], settings: TopicSettings, now: Now, start_position: int) -> bool:
+def must_roll(
+    segments: Sequence[SegmentSummary], settings: TopicSettings, now: AgreedDate, start_position: int
+) -> bool:
     """A quiet partition never fills its segment, whose records would then never expire."""
     newest = segments[-1]
     first_position = segments[-2].end_position if len(segments) > 1 else start_position
@@ -79,8 +81,8 @@ def must_roll(segments: Sequence[SegmentSummary], settings: TopicSettings, now: 
     return is_due and newest.end_position > first_position
 
 
-def _written_by_ms(segments: Sequence[SegmentSummary], now: Now) -> list[float]:
-    """When each segment's newest record was appended. For a time in the future, the next in the log stands in."""
+def _written_by_ms(segments: Sequence[SegmentSummary], now: AgreedDate) -> list[float]:
+    """When each segment's newest record was appended. A time in the future is replaced by the next in the log."""
     times: list[float] = []
     first_ms = math.inf
     for segment in reversed(segments):

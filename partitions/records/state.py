@@ -35,7 +35,7 @@ class _SavedRecordState(Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class _SavedRecordStateExtension(_SavedRecordState, array_like=True, forbid_unknown_fields=True):
-    """Written only once the log has a batch that sets one of these, which a broker of 0.1.0 never holds."""
+    """Version 0.1.0 cannot read these fields, so they are written only once a newer feature has set one."""
 
     cuts: Cuts = ()
     cut_version: int = -1
@@ -51,6 +51,8 @@ _OUTCOMES = {Kind.SKIPPED, Kind.REJECTED, Kind.UNMERGED, Kind.CONFLICT, Kind.DUP
 
 
 class RecordState:
+    """Every replica reaches the same state from the same batches. `encode` gives it as a snapshot."""
+
     def __init__(self, state: bytes = b"") -> None:
         saved = _SavedRecordStateExtension(0, Trim(), False, SavedProducers())
         if state:
@@ -62,8 +64,8 @@ class RecordState:
         self.sources = saved.sources  # the last sequence that each has written
         self.origin = saved.origin  # of the backup that it was restored from, if any
         self.restoring = saved.restoring
-        self.cuts = saved.cuts
-        self.cut_version = saved.cut_version  # the placement's, at the latest cut
+        self.cuts = saved.cuts  # where forced recoveries have ended the log
+        self.cut_version = saved.cut_version  # the placement's version at the latest cut
         self.forgettings = saved.forgettings  # how many times sources have been forgotten
 
     def encode(self) -> bytes:

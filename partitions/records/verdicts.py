@@ -18,7 +18,7 @@ _ACCEPTED = Kind.RECORDS, ""
 logger = logging.getLogger(__name__)
 
 
-class Judge:
+class BatchValidator:
     """`keyed_partitions` is the topic's number of partitions if it indexes its keys, and otherwise 1."""
 
     def __init__(self, topic: str, partition: int, validator: EntryValidator | None, keyed_partitions: int) -> None:
@@ -31,7 +31,10 @@ class Judge:
     def verdict(
         self, records: bytes | list[Record], keys: Sequence[bytes | None], *, merged: bool = False
     ) -> tuple[Kind, str]:
-        """On all of the records together. The calls in a `merged` batch must be sent apart to get one."""
+        """One verdict on all of the records together.
+
+        A `merged` batch holds several append calls, each owed its own verdict. UNMERGED has them sent one by one.
+        """
         if self._keyed_partitions > 1 and (problem := self._misplaced(keys)):
             return (Kind.UNMERGED, "") if merged else (Kind.REJECTED, problem)
         if self._validator is None:
@@ -64,24 +67,26 @@ class Judge:
 
 
 class Sifting:
-    """Finds the records that earn a batch's verdict. A record is skipped or rejected only when it is judged alone.
+    """Finds the records that made a batch fail. A record is skipped or rejected only when it is judged alone.
 
     It judges a run of records at a time, from the first. A run that passes is kept, and the next is twice as long;
-    one that fails is halved. So a few bad records cost a few calls each, and none cost more than about two a record.
+    one that fails is halved. So a few bad records cost a few calls each, and at worst two a record.
     """
 
-    def __init__(self, judge: Judge, columns: Columns, first_position: int, verdict: tuple[Kind, str]) -> None:
+    def __init__(
+        self, validator: BatchValidator, columns: Columns, first_position: int, verdict: tuple[Kind, str]
+    ) -> None:
         self.columns = columns
         self.kept: list[bool] = []  # for each record, up to the first that is rejected
         self.reason: str | None = None  # of that rejection
-        self._steps = self._sift(judge, first_position, verdict)
+        self._steps = self._sift(validator, first_position, verdict)
 
     def advance(self) -> tuple[bool, int]:
-        """Do a little more. Gives whether it has finished, and how many records that showed to the validator."""
+        """Do a little more. Returns whether it has finished, and how many records the validator was shown."""
         lengths = [length for _, length in zip(range(_CALLS_AT_ONCE), self._steps, strict=False)]
         return len(lengths) < _CALLS_AT_ONCE, sum(lengths)
 
-    def _sift(self, judge: Judge, position: int, verdict: tuple[Kind, str]) -> Iterator[int]:
+    def _sift(self, validator: BatchValidator, position: int, verdict: tuple[Kind, str]) -> Iterator[int]:
         count = length = len(self.columns.values)
         while True:
             kind, reason = verdict
@@ -99,7 +104,7 @@ class Sifting:
             if not (length := min(length, count - start)):
                 return
             run = self.columns.part(start, start + length)
-            verdict = judge.verdict(list(run.records(judge.topic, judge.partition, position)), run.keys)
+            verdict = validator.verdict(list(run.records(validator.topic, validator.partition, position)), run.keys)
             yield length
 
 

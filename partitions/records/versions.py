@@ -11,13 +11,15 @@ MAX_RECENT_KEYS = 500_000
 
 
 class IndexedProposal(Proposal, gc=False):
-    """Proposals reach the leader with an `indexed_position` that never falls, unless the index has been lost."""
+    """Carries what the index said. `indexed_position` never falls between proposals, unless the index is rebuilt."""
 
     indexed_position: int = 0
     indexed_version: int = 0  # of the key in its condition, counting the records before that position
 
 
 class Versions:
+    """Counts, by key, the records that the leader has admitted beyond the position that its index has reached."""
+
     def __init__(self, end_position: int) -> None:
         self._start_position = end_position
         self._batches: deque[tuple[int, Counter[bytes]]] = deque()  # from the start position: each one's end and keys

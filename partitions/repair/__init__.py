@@ -1,1 +1,1 @@
-"""Finds damage in a replica's files, and mends it in place from the other replicas."""
+"""Finds damage in a replica's files, and repairs it in place from the other replicas."""

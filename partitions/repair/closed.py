@@ -1,4 +1,4 @@
-"""Mends a replica that cannot start. It takes no part in its group meanwhile, and needs no leader."""
+"""Repairs a replica that cannot start. It takes no part in its group meanwhile, and needs no leader."""
 
 import logging
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from functools import partial
 
 import trio
 
-from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX, StoredSnapshot
 from quorumlog.partitions.storage.disk import run_job
@@ -16,7 +15,8 @@ from quorumlog.partitions.storage.recovery import NeedsCopy
 from quorumlog.partitions.storage.repair_io import FrameLocation, RepairCopy, RepairRequest
 from quorumlog.protocol.ids import PartitionId
 
-from .refetch import Lack, refetch
+from .interfaces import RepairHost
+from .refetch import RepairFailure, refetch
 
 _MAX_WAIT_TIMEOUTS = 10  # before the files are looked at again, or an acknowledged tail is given up
 _ROUNDS_PER_TIMEOUT = 4
@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 class ClosedRepair:
-    def __init__(self, host: Host, partition: PartitionId, label: str, need: NeedsCopy) -> None:
+    """Asks the other brokers for the bytes that recovery found damaged, and writes them in place."""
+
+    def __init__(self, host: RepairHost, partition: PartitionId, label: str, need: NeedsCopy) -> None:
         self._host = host
         self._partition = partition
         self._label = label
@@ -33,28 +35,34 @@ class ClosedRepair:
         self._directory = need.directory
         self._next: FrameLocation | None = None  # just after the latest patch
 
-    async def run(self, timeout_s: float, stopping: trio.Event, report: Callable[[Lack], None]) -> Lack | None:
-        """None if something was mended. Raises Forgotten if acknowledged entries cannot be had back."""
-        clock, rot = self._host.clock, self._need.corruption
+    async def run(
+        self, timeout_s: float, stopping: trio.Event, report: Callable[[RepairFailure], None]
+    ) -> RepairFailure | None:
+        """None if something was repaired.
+
+        Raises LostState if nobody has a copy of an entry beyond the commit index. This replica may have acknowledged
+        that entry, so it must not rejoin its group without it.
+        """
+        clock, corruption = self._host.clock, self._need.corruption
         give_up_at_s = clock.now() + _MAX_WAIT_TIMEOUTS * timeout_s
-        while (lack := await self._mend(rot)) is Lack.UNANSWERED and clock.now() < give_up_at_s:
-            report(lack)
+        while (failure := await self._repair(corruption)) is RepairFailure.UNANSWERED and clock.now() < give_up_at_s:
+            report(failure)
             with clock.move_on_after(timeout_s / _ROUNDS_PER_TIMEOUT):
                 await stopping.wait()
-                return lack
-        if lack is None:
+                return failure
+        if failure is None:
             self._host.maintenance.counters.damage_repaired += 1
-            logger.warning("repaired %s, where %s", self._label, *rot.args)
-            await self._mend_what_follows(stopping)
+            logger.warning("repaired %s, where %s", self._label, *corruption.args)
+            await self._repair_what_follows(stopping)
         elif (
-            not repair_io.is_snapshot(rot)
-            and rot.index > self._need.watermark.commit_index
-            and not isinstance(rot, BadSector)
+            not repair_io.is_snapshot(corruption)
+            and corruption.index > self._need.watermark.commit_index
+            and not isinstance(corruption, BadSector)
         ):
-            raise LostState(*rot.args)
-        return lack
+            raise LostState(*corruption.args)
+        return failure
 
-    async def _mend_what_follows(self, stopping: trio.Event) -> None:
+    async def _repair_what_follows(self, stopping: trio.Event) -> None:
         """Recovery would find it too, but would scan the segment from its start for each piece."""
         disk, directory = self._host.disk, self._directory
         while (place := self._next) and not stopping.is_set():
@@ -67,30 +75,36 @@ class ClosedRepair:
             found = await run_job(disk, partial(repair_io.check, directory, place, last_index))
             self._next = found if isinstance(found, FrameLocation) else None
             if isinstance(found, Corruption):
-                await self._mend(found)
+                await self._repair(found)
 
-    async def _mend(self, rot: Corruption) -> Lack | None:
-        if repair_io.is_snapshot(rot):
-            wanted = RepairRequest(None, rot.index)
-        elif rot.offset:
-            wanted = RepairRequest(FrameLocation.of(rot), max(rot.index, self._need.watermark.last_index))
+    async def _repair(self, corruption: Corruption) -> RepairFailure | None:
+        if repair_io.is_snapshot(corruption):
+            wanted = RepairRequest(None, corruption.index)
+        elif corruption.offset:
+            wanted = RepairRequest(FrameLocation.of(corruption), max(corruption.index, self._need.watermark.last_index))
         else:
-            await run_job(self._host.disk, partial(repair_io.repair_header, self._directory, rot.index))
+            await run_job(self._host.disk, partial(repair_io.repair_header, self._directory, corruption.index))
             return None
-        return await refetch(self._host.maintenance.donors, self._partition, wanted, partial(self._use, rot))
+        return await refetch(
+            self._host.maintenance.copy_sources, self._partition, wanted, partial(self._use, corruption)
+        )
 
-    async def _use(self, rot: Corruption, offer: RepairCopy) -> bool:
+    async def _use(self, corruption: Corruption, copy: RepairCopy) -> bool:
         disk, directory = self._host.disk, self._directory
-        if offer.snapshot and repair_io.is_snapshot(rot) and offer.snapshot.index == rot.index:
+        if copy.snapshot and repair_io.is_snapshot(corruption) and copy.snapshot.index == corruption.index:
             # Only the snapshot at the log's start is ever asked for.
-            await run_job(disk, partial(directory.save_snapshot, StoredSnapshot(offer.snapshot, replaces_log=True)))
-        elif offer.snapshot:
-            await run_job(disk, partial(repair_io.reset_to_snapshot, directory, self._need.slot, offer.snapshot))
-        elif offer.frames:
+            await run_job(disk, partial(directory.save_snapshot, StoredSnapshot(copy.snapshot, replaces_log=True)))
+        elif copy.snapshot:
+            await run_job(disk, partial(repair_io.reset_to_snapshot, directory, self._need.slot, copy.snapshot))
+        elif copy.frames:
             # Terms are unknown from the damage on, but two entries that have committed at one index are the same.
-            commit_index = min(offer.commit_index, self._need.watermark.commit_index)
+            commit_index = min(copy.commit_index, self._need.watermark.commit_index)
             job = partial(
-                repair_io.write_copy, directory, FrameLocation.of(rot), offer, lambda entry: entry.index <= commit_index
+                repair_io.write_copy,
+                directory,
+                FrameLocation.of(corruption),
+                copy,
+                lambda entry: entry.index <= commit_index,
             )
             self._next = await run_job(disk, job)
-        return bool(offer.snapshot or self._next)
+        return bool(copy.snapshot or self._next)

@@ -6,12 +6,13 @@ from enum import Enum
 
 import trio
 
-from quorumlog.partitions.replica.maintenance import Donors
 from quorumlog.partitions.storage.repair_io import RepairCopy, RepairRequest
 from quorumlog.protocol.ids import PartitionId
 
+from .maintenance import CopySources
 
-class Lack(Enum):
+
+class RepairFailure(Enum):
     """Why damage is still there, and what to do about it."""
 
     UNANSWERED = "no broker in touch has a good copy", "bring back the brokers that hold the other replicas"
@@ -24,16 +25,19 @@ class Lack(Enum):
 
 
 async def refetch(
-    donors: Donors, partition: PartitionId, wanted: RepairRequest, use: Callable[[RepairCopy], Awaitable[object]]
-) -> Lack | None:
-    """Each offer goes to `use` as it arrives, until that returns something true."""
+    copy_sources: CopySources,
+    partition: PartitionId,
+    wanted: RepairRequest,
+    use: Callable[[RepairCopy], Awaitable[object]],
+) -> RepairFailure | None:
+    """Each copy goes to `use` as it arrives, until that returns something true. None means that one was used."""
     send, answers = trio.open_memory_channel[RepairCopy | None](math.inf)
-    lack = Lack.NO_COPY
-    for _ in range(donors.ask(partition, wanted, send.send_nowait)):
-        if (offer := await answers.receive()) is None:
-            lack = Lack.UNANSWERED
-        elif await use(offer):
+    failure = RepairFailure.NO_COPY
+    for _ in range(copy_sources.ask(partition, wanted, send.send_nowait)):
+        if (copy := await answers.receive()) is None:
+            failure = RepairFailure.UNANSWERED
+        elif await use(copy):
             return None
-        elif offer.snapshot or offer.frames:  # it has compacted that, or has yet to learn what has committed
-            lack = Lack.UNANSWERED
-    return lack
+        elif copy.snapshot or copy.frames:  # it has compacted that, or has yet to learn what has committed
+            failure = RepairFailure.UNANSWERED
+    return failure

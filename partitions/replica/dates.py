@@ -1,7 +1,7 @@
 """What the brokers' clocks say the date is, and the bounds on it that a majority of them agree on.
 
-A leader stamps an entry with a date that a majority have not passed, and takes it for old only by one that a majority
-have reached. So a minority of wrong clocks, the leader's among them, can make a record expire late and never early.
+A leader stamps entries with an upper bound on the date (`latest_ms`), and measures their age against a lower bound
+(`earliest_ms`). So a minority of wrong clocks, even the leader's, can make a record expire late but never early.
 """
 
 import math
@@ -42,7 +42,8 @@ class Dates:
         new = _ClockReading(date_ms - self._steady_ms(), date_ms - self._clock.wall_ms())
         if old := self._readings.get(broker):
             new.offset_before_jump_ms, new.doubted_until_s = old.offset_before_jump_ms, old.doubted_until_s
-            # A jump ahead counts only once the other readings are newer: one may be of a clock that was just put right.
+            # Ignore a jump ahead until every other reading has been renewed. An old reading of a clock that has since
+            # been corrected could otherwise form a majority with this one.
             if new.steady_offset_ms - old.steady_offset_ms > _JUMP_MS:
                 new.offset_before_jump_ms = self._lowest_offset_ms(old)
                 new.doubted_until_s = self._clock.now() + 2 * self._silence_s
@@ -57,7 +58,7 @@ class Dates:
             reading.in_touch = False
 
     def earliest_ms(self, replicas: Configuration) -> float:
-        """A date that a majority of the voters have reached, and of all brokers in touch. Too few known gives -inf."""
+        """A date that a majority of voters, and of all brokers in touch, have reached. -inf if too few are known."""
         self.note_own()
         offsets = {n: self._lowest_offset_ms(it) for n, it in self._readings.items() if it.in_touch}
         return self._steady_ms() + _reached(replicas, offsets)
@@ -70,7 +71,7 @@ class Dates:
             n: max(steady_ms + it.steady_offset_ms, wall_ms + it.wall_offset_ms) for n, it in self._readings.items()
         }
         negated = {n: -dates[n] for n, it in self._readings.items() if it.in_touch}
-        agreed_ms = -_reached(replicas, negated) if len(negated) > 1 else math.inf  # no clock vouches for itself
+        agreed_ms = -_reached(replicas, negated) if len(negated) > 1 else math.inf  # one clock is no agreement
         agreed_ms = min(agreed_ms, max(dates.values()))
         # The others' dates are behind by the time that their heartbeats took, so a slightly later one here is likelier.
         return wall_ms if 0 < wall_ms - agreed_ms < 2000 * self._silence_s else int(agreed_ms)

@@ -1,4 +1,4 @@
-"""What a partition takes from the broker that hosts it."""
+"""What a replica takes from the broker that hosts it."""
 
 from collections.abc import Callable, Container, Iterable
 from pathlib import PurePath
@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.raft.messages import Message
+from quorumlog.partitions.repair.maintenance import Maintenance
 from quorumlog.partitions.storage.disk import Disk
 from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.storage import Storage
@@ -22,7 +23,6 @@ from quorumlog.runtime.fair_queue import FairQueue
 from quorumlog.runtime.problems import Problems
 
 from .dates import Dates
-from .maintenance import Maintenance
 from .peer_memory import PeerMemory
 
 _RECOVERIES_AT_ONCE = 4  # replay is Python, and more threads of it would starve the event loop
@@ -43,6 +43,8 @@ class Links(Protocol):
 
 
 class Host(Struct, frozen=True):
+    """One for each broker, shared by all of its replicas."""
+
     clock: Clock
     disk: Disk
     storage: Storage

@@ -1,4 +1,8 @@
-"""What other brokers remember of this broker's replicas. A replica is held to it before it may vote or acknowledge."""
+"""What other brokers remember of this broker's replicas.
+
+A replica whose files are an older copy cannot tell that by itself. So before it may vote or acknowledge, its log is
+compared with what its peers remember it acknowledging.
+"""
 
 import trio
 from msgspec import Struct
@@ -17,7 +21,7 @@ class Acknowledgement(Struct, frozen=True, array_like=True, gc=False):
     index: int
 
     def objection(self, incarnation: int, term: int, log: RaftLog) -> LostState | None:
-        """For a replica in that state. In a later term, a later leader may have told it to drop those entries."""
+        """An error if the replica has gone back. A shorter log is fine in a later term, whose leader may truncate."""
         if incarnation != self.incarnation or (term, log.last_index) >= (self.term, self.index):
             return None
         return LostState(
@@ -41,7 +45,7 @@ class PeerMemory:
         self.log_ends: dict[int, dict[PartitionId, LogEnd]] = {}  # by broker: of its own replicas
 
     def check(self, partition: PartitionId, incarnation: int, term: int, log: RaftLog) -> None:
-        """Raises Forgotten if the replica has lost what it acknowledged."""
+        """Raises LostState if the replica has lost what it acknowledged."""
         for received in self.acknowledgements.values():
             if partition in received and (error := received[partition].objection(incarnation, term, log)):
                 raise error

@@ -20,8 +20,10 @@ _PROPOSAL_WORK_BYTES = 2 * KIB  # what even the smallest costs
 
 
 class Proposals:
+    """A proposal is first waiting, then admitted into an entry, then acknowledged. Each leadership has a new one."""
+
     def __init__(
-        self, leader: LeaderRole, label: str, meter: CommitMetrics, fair_queue: FairQueue, claim: QueueSlot
+        self, leader: LeaderRole, label: str, meter: CommitMetrics, fair_queue: FairQueue, slot: QueueSlot
     ) -> None:
         self.leader = leader
         self.term = leader.context.term
@@ -30,7 +32,7 @@ class Proposals:
         self._meter = meter
         meter.elected()
         self._fair_queue = fair_queue
-        self._claim = claim
+        self._slot = slot
         self._log = leader.context.log
         self._waiting: deque[Proposal] = deque()
         self._waiting_bytes = 0
@@ -38,7 +40,7 @@ class Proposals:
         self._sequencer: Sequencer | None = None
         self._segment_bytes = 0
         self._date_offset_ms = 0  # from the monotonic clock, when the sequencer was made
-        self._progress = (self._log.commit_index, leader.context.now_s)  # the index, and since when it has held us up
+        self._progress = (self._log.commit_index, leader.context.now_s)  # the commit index, and since when
         self._had_work = False
 
     def add(self, proposal: Proposal) -> None:
@@ -52,7 +54,7 @@ class Proposals:
 
     @property
     def ready(self) -> bool:
-        # Once the InitialEntry is applied, so is all that was inherited, and the state is a true starting point.
+        # The sequencer copies the state machine, which has all earlier terms' entries only once established.
         return bool(self._waiting or self.roll_wanted) and self.leader.established and self.leader.accepts_proposals
 
     def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:
@@ -61,7 +63,7 @@ class Proposals:
         if self._sequencer is None:
             self._date_offset_ms = append_ms - now_ms
             self._sequencer, self._segment_bytes = applier.machine.sequencer(), applier.segment_bytes
-        # Batches get a time that never jumps under one leader, since producers are forgotten by it.
+        # Idle producers expire by the time on batches, so that time must not jump when the date is changed.
         steady_ms = now_ms + self._date_offset_ms
         sequencer, index = self._sequencer, self._log.last_index + 1
         lowest_position, newest_ms = sequencer.end_position, 0
@@ -70,7 +72,7 @@ class Proposals:
         while self._waiting and room_bytes > 0 and not self._fair_queue.used_up:
             proposal = self._waiting[0]
             admission = sequencer.admit(proposal, steady_ms)
-            self._fair_queue.spend(self._claim, _PROPOSAL_WORK_BYTES + (admission.work_bytes or len(proposal.batch)))
+            self._fair_queue.spend(self._slot, _PROPOSAL_WORK_BYTES + (admission.work_bytes or len(proposal.batch)))
             if admission.undecided:
                 break
             self._waiting.popleft()
@@ -98,8 +100,11 @@ class Proposals:
             self.roll_wanted = False
             self.leader.propose(entry)
 
-    def answer_committed(self) -> None:
-        """Call this only while still leading: afterwards, what commits at an index may be another leader's entry."""
+    def acknowledge_committed(self) -> None:
+        """Answer each client whose entry has committed, and so is on the disks of a majority.
+
+        Call this only while still leading: afterwards, what commits at an index may be another leader's entry.
+        """
         admitted, commit_index = self._admitted, self._log.commit_index
         self._meter.committed(commit_index, self.leader.context.now_s)
         while admitted and admitted[0][0] <= commit_index:
@@ -107,16 +112,18 @@ class Proposals:
             respond(reply)
 
     def give_up_if_stuck(self) -> None:
-        """Followers whose disks hang still answer heartbeats, so the leader stays, and retries would pile up here."""
+        """Fail every proposal if none has committed for `stall_s`.
+
+        Followers whose disks hang still answer heartbeats, so the leader stays, and clients' retries would pile up.
+        """
         state, commit_index = self.leader.context, self._log.commit_index
         if commit_index != self._progress[0] or not self._had_work:
             self._progress = commit_index, state.now_s
         elif state.now_s - self._progress[1] >= state.settings.stall_s:
             why = f"{self._label} has committed nothing for {state.settings.stall_s:g} s; check its replicas' disks"
             self._fail_all(Failure(Code.INTERRUPTED, why), Failure(Code.UNAVAILABLE, why))
-        self._had_work = bool(
-            self._admitted or (self._waiting and not self.ready)
-        )  # the ready await only the fair queue
+        # Proposals that are ready wait only for their turn in the fair queue, which is no sign of a stall.
+        self._had_work = bool(self._admitted or (self._waiting and not self.ready))
 
     def end(self) -> None:
         """The leadership is over."""
@@ -124,6 +131,7 @@ class Proposals:
         self._fail_all(Failure(Code.INTERRUPTED, why), no_leader(self._label))
 
     def _fail_all(self, for_admitted: Failure, for_waiting: Failure) -> None:
+        """A proposal whose own entry has committed is still acknowledged. The term shows that it is the same entry."""
         log, admitted, waiting = self._log, self._admitted, self._waiting
         self._admitted, self._waiting, self._waiting_bytes = deque(), deque(), 0
         for index, reply, respond in admitted:
@@ -142,7 +150,7 @@ def too_busy(label: str) -> Failure:
 
 
 def once_current(then: Callable[[], None], respond: Respond, label: str) -> Callable[[bool], None]:
-    """For `Partition.confirm`: goes on with a request, or answers that there is no leader."""
+    """For `Replica.confirm`: goes on with a request, or answers that there is no leader."""
 
     def confirmed(current: bool) -> None:
         with confined(respond):

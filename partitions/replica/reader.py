@@ -16,28 +16,30 @@ T = TypeVar("T")
 
 MAX_RUNNING_READS = 4
 
-Mend = Callable[[Corruption, Callable[[StorageError | None], None]], None]
+Repair = Callable[[Corruption, Callable[[StorageError | None], None]], None]
 
 
 class JournalReader:
-    """A read that meets rot waits for `mend`, and runs again. An exception from a `done` goes to `fail`."""
+    """A read that meets corruption waits for `repair`, and runs again. An exception from a `done` goes to `fail`."""
 
-    def __init__(self, host: Host, max_wait_s: float, mend: Mend, fail: Callable[[Exception], None]) -> None:
+    def __init__(self, host: Host, max_wait_s: float, repair: Repair, fail: Callable[[Exception], None]) -> None:
         self._host = host
         self._max_wait_s = max_wait_s
-        self._mend = mend
+        self._repair = repair
         self._fail = fail
         self._running = 0
         self._progress_at_s = 0.0
         self._queued: deque[tuple[Callable[[], Any], Callable[[Outcome[Any]], None], Corruption | None]] = deque()
 
-    def read(self, job: Callable[[], T], done: Callable[[Outcome[T]], None], mended: Corruption | None = None) -> None:
+    def read(
+        self, job: Callable[[], T], done: Callable[[Outcome[T]], None], repaired: Corruption | None = None
+    ) -> None:
         now_s = self._host.clock.now()
         if self._running < MAX_RUNNING_READS:
             self._running, self._progress_at_s = self._running + 1, now_s
-            self._host.disk.submit(job, partial(self._finished, job, done, mended))
+            self._host.disk.submit(job, partial(self._finished, job, done, repaired))
         else:
-            self._queued.append((job, done, mended))
+            self._queued.append((job, done, repaired))
             if now_s - self._progress_at_s > self._max_wait_s:
                 self.abandon("its disk hangs")
 
@@ -48,19 +50,22 @@ class JournalReader:
             self._deliver(done, Error(StorageError(why)))
 
     def _finished(
-        self, job: Callable[[], T], done: Callable[[Outcome[T]], None], mended: Corruption | None, result: Outcome[T]
+        self, job: Callable[[], T], done: Callable[[Outcome[T]], None], repaired: Corruption | None, result: Outcome[T]
     ) -> None:
         self._running -= 1
         if self._queued:
             self.read(*self._queued.popleft())
         if (
             not isinstance(result, Error)
-            or not isinstance(rot := result.error, Corruption)
-            or (mended is not None and mended.args == rot.args)
+            or not isinstance(corruption := result.error, Corruption)
+            or (repaired is not None and repaired.args == corruption.args)
         ):
             self._deliver(done, result)
         else:
-            self._mend(rot, lambda error: self._deliver(done, Error(error)) if error else self.read(job, done, rot))
+            self._repair(
+                corruption,
+                lambda error: self._deliver(done, Error(error)) if error else self.read(job, done, corruption),
+            )
 
     def _deliver(self, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
         try:

@@ -1,6 +1,14 @@
-"""One running replica of a partition: a task that drains its inbox, steps the Raft core, and carries out the effects.
+"""One broker's copy of a partition: a task that drains its inbox, steps the Raft core, and carries out the effects.
 
 The task never waits for the disk or a peer. Whatever they report comes back through the inbox.
+
+An append takes this path:
+
+1. `propose` queues it, if this replica leads.
+2. `_propose` puts all that is queued into one entry. Raft asks for that to be written and sent to the followers.
+3. `_written` and `receive` tell Raft which disks hold the entry. Once a majority do, Raft commits it.
+4. `_carry_out_effects` applies the entry, and ends by calling `Proposals.acknowledge_committed`, which answers the
+   client. That is where an append is acknowledged.
 """
 
 import logging
@@ -44,6 +52,7 @@ from quorumlog.runtime.metrics import CommitMetrics
 from quorumlog.runtime.wakeup import Wakeup
 
 from .applier import Applier, M
+from .hooks import Hooks
 from .host import Host
 from .loader import Loader
 from .log_share import LogShare
@@ -67,57 +76,53 @@ class OpenedReplica(Struct, Generic[M]):
     log: RaftLog
     applier: Applier[M]
 
-    @property
-    def machine(self) -> M:
-        return self.applier.machine
-
 
 class Replica(Generic[M]):
-    """`on_change` is called after each step that has committed entries or changed the leadership."""
+    """Joins a Raft core to a journal, a state machine and the links to other brokers.
 
-    max_segment_bytes = DEFAULT_SEGMENT_BYTES
+    The broker uses the methods here, and learns about Raft from `status`. Whatever else a kind of partition does is
+    a part that holds the replica and adds to its `hooks`. A part may read `log` and `journal`. Only this package uses
+    `raft` and `applier`.
+    """
 
-    def __init__(
-        self, host: Host, opened: OpenedReplica[M], settings: RaftSettings, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, host: Host, opened: OpenedReplica[M], settings: RaftSettings) -> None:
         row = opened.row
         self.id = row.partition
         self.label = opened.label
         self.me = Member(host.storage.identity.broker, row.incarnation)
         self.host = host
         self.journal = opened.journal
+        self.log = opened.log
+        self.settings = settings
+        self.hooks = Hooks()
+        self.max_segment_bytes = DEFAULT_SEGMENT_BYTES
         self.applier = opened.applier
         self.machine = opened.applier.machine
         self.raft = Raft(self.me, settings, host.random, opened.log, row.term, row.vote, host.clock.now())
         self.stopped = False
         self.commit_meter = CommitMetrics()
-        self._on_change = on_change
         self._inbox: list[Callable[[], object]] = []
-        self._effects: Iterator[Effect] = iter(())  # after an error, what is left may hold the end of a vouch
+        self._effects: Iterator[Effect] = iter(())  # a field, so that `_leave` can send what an error cut off
         self._wakeup = Wakeup()
         self._writer = JournalWriter(
             host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.notify
         )
-        self.repairer = Repairer(self)
-        self.reader = JournalReader(host, settings.stall_s, self.repairer.mend, self.fail)
+        self.repairer = Repairer(host, self, lambda: self.machine.start_position)
+        self.reader = JournalReader(host, settings.stall_s, self.repairer.repair, self.fail)
         self._loader = Loader(host, opened.journal, self.reader, self.raft, self.post)
         self._impairments: set[str] = set()
         self._share = LogShare(host.budget, opened.log)
         self._proposals: Proposals | None = None
-        self._claim = QueueSlot(self._step_in_turn)
+        self._queue_slot = QueueSlot(self._step_in_turn)
         self._priorities: tuple[int, ...] = ()
         self._reads: dict[int, Callable[[bool], None]] = {}
         self._last_read_id = 0
         self._unsaved_votes = 0
-        self._timer = Timer(host.clock, self._timer_rang)
-        self._tidy_at_s = math.inf
+        self._timer = Timer(host.clock, self._timer_fired)
+        self._idle_flush_at_s = math.inf
         for broker in host.links.unreachable():
             self.raft.peer_lost(broker, -math.inf)
         self.set_impaired("space", host.maintenance.space.short)
-
-    @property
-    def start_position(self) -> int:
-        return 0
 
     @property
     def leading(self) -> bool:
@@ -131,26 +136,39 @@ class Replica(Generic[M]):
     @property
     def configuration(self) -> Configuration:
         """The newest in the log, which Raft goes by whether or not it has committed."""
-        return self.raft.log.configuration
+        return self.log.configuration
 
     def status(self) -> RaftStatus:
         return status_of(self.raft, self.applier.configuration, self.host.clock.now())
 
-    # These may be called at any time, from any task. They leave the work to this partition's own.
+    # These may be called at any time, from any task. They leave the work to the replica's own task.
 
     def post(self, event: Callable[[], object]) -> None:
+        """Run `event` in the replica's next step. For this package and for parts."""
         self._inbox.append(event)
         self._wakeup.notify()
 
+    def wake(self) -> None:
+        self._wakeup.notify()
+
     def receive(self, sender: Member, message: Message) -> None:
+        for admit in self.hooks.admit_message:
+            if not admit(message):
+                return
         self.post(partial(self.raft.receive, sender, message))
 
     def propose(self, proposal: Proposal) -> None:
+        """`proposal.respond` is called once: with the outcome after it has committed, or with a failure."""
         if self._proposals is None:
             proposal.respond(no_leader(self.label))
-        else:
-            self._proposals.add(proposal)
-            self._wakeup.notify()
+            return
+        if not proposal.internal:
+            for refuse in self.hooks.refuse_proposal:
+                if failure := refuse(proposal):
+                    proposal.respond(failure)
+                    return
+        self._proposals.add(proposal)
+        self._wakeup.notify()
 
     def roll(self) -> None:
         """If this replica leads, begin a new segment."""
@@ -173,7 +191,7 @@ class Replica(Generic[M]):
             self.post(partial(self.raft.set_priorities, brokers))
 
     def set_impaired(self, cause: str, impaired: bool) -> None:
-        """While it has any cause to be, this replica leads only for want of another."""
+        """While any cause is set, this replica leads only if no unimpaired voter can."""
         if impaired != (cause in self._impairments):
             self._impairments ^= {cause}
             self.post(partial(self.raft.set_impaired, bool(self._impairments)))
@@ -227,6 +245,7 @@ class Replica(Generic[M]):
             raft.note_peer_log(broker, end.last_term, end.last_index)
 
     async def between_writes(self, job: Callable[[], T]) -> T:
+        """Run a disk job while no write to the journal is under way."""
         return await run_job(self._writer, job)
 
     def fail(self, error: Exception) -> None:
@@ -265,8 +284,11 @@ class Replica(Generic[M]):
         while self._writer.busy or self._unsaved_votes:
             await self._wakeup.wait()
         failure.unwrap()
+        for close in self.hooks.close:
+            await close()
 
     def _leave(self) -> None:
+        """Send Raft's last messages. A quiescent peer has no timer running, and would otherwise wait for ever."""
         self.raft.stop()
         for effect in (*self._effects, *self.raft.take_effects()):
             if isinstance(effect, Send):
@@ -274,13 +296,12 @@ class Replica(Generic[M]):
         self._follow_leadership()
         while self._reads:
             self._reads.pop(next(iter(self._reads)))(False)
-        self.changed()
-
-    def changed(self) -> None:
-        self._on_change()
+        for changed in self.hooks.changed:
+            changed()
 
     def _step(self) -> None:
-        raft, log = self.raft, self.raft.log
+        """Events go first, so that no entry is proposed by a leader that a waiting message would have deposed."""
+        raft, log = self.raft, self.log
         commit_index, proposals = log.commit_index, self._proposals
         now_s = max(self.host.clock.now(), raft.context.now_s)
         raft.advance_to(now_s)
@@ -293,13 +314,14 @@ class Replica(Generic[M]):
         if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
             self._carry_out_effects()
         self._flush(now_s)
-        self._timer.fire_by(min(raft.deadline_s, self._tidy_at_s))
+        self._timer.fire_by(min(raft.deadline_s, self._idle_flush_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
-            self.changed()
+            for changed in self.hooks.changed:
+                changed()
         self._share.update(leading=self._proposals is not None)
 
     def _step_in_turn(self) -> None:
-        """The one step that runs on another task, the fair queue's, while this partition's own is waiting."""
+        """The one step that runs on another task, the fair queue's, while this replica's own is waiting."""
         try:
             if not self.stopped:
                 self._step()
@@ -309,15 +331,16 @@ class Replica(Generic[M]):
     def _propose(self, proposals: Proposals) -> None:
         proposals.give_up_if_stuck()
         if proposals.ready and self.host.fair_queue.used_up:
-            self.host.fair_queue.enqueue(self._claim)
+            self.host.fair_queue.enqueue(self._queue_slot)
         elif proposals.ready:
-            append_ms = self.host.dates.latest_ms(self.raft.log.configuration)
+            append_ms = self.host.dates.latest_ms(self.log.configuration)
             proposals.propose(self.applier, append_ms, self.max_segment_bytes)
             self._carry_out_effects()
             if proposals.ready:
                 self._wakeup.notify()
 
     def _carry_out_effects(self) -> None:
+        """In Raft's order. Clients are answered last, so that a read after an acknowledgement finds it applied."""
         self._queue_snapshots()
         self._effects = iter(self.raft.take_effects())
         for effect in self._effects:
@@ -345,6 +368,7 @@ class Replica(Generic[M]):
         self._follow_leadership()
 
     def _follow_leadership(self) -> None:
+        """Acknowledge what has committed, but only after checking that the leadership which proposed it still holds."""
         leader = self.raft.leading
         if (ended := self._proposals) is not None and ended.leader is not leader:
             logger.info("%s: no longer leading", self.label)
@@ -352,10 +376,10 @@ class Replica(Generic[M]):
             self.host.links.announce(self.id, None)
             ended.end()
         if self._proposals is not None:
-            self._proposals.answer_committed()
+            self._proposals.acknowledge_committed()
         elif leader is not None:
             logger.info("%s: leading in term %d", self.label, leader.context.term)
-            self._proposals = Proposals(leader, self.label, self.commit_meter, self.host.fair_queue, self._claim)
+            self._proposals = Proposals(leader, self.label, self.commit_meter, self.host.fair_queue, self._queue_slot)
             self.host.links.announce(self.id, leader.context.term)
 
     def _queue_snapshots(self) -> None:
@@ -363,23 +387,24 @@ class Replica(Generic[M]):
             self._writer.add(SaveSnapshot(self.applier.unsaved.pop(0)))
 
     def _must_compact(self) -> bool:
-        return self.machine.first_kept_index - 1 > self.raft.log.start_index
+        index = self.machine.first_kept_index
+        return index - 1 > self.log.start_index and all(ready(index) for ready in self.hooks.may_compact)
 
     def _flush(self, now_s: float) -> None:
         """The commit index goes to disk with the next write, or by itself once the partition has gone quiet."""
-        writer, commit_index = self._writer, self.raft.log.commit_index
-        due = now_s >= self._tidy_at_s
+        writer, commit_index = self._writer, self.log.commit_index
+        due = now_s >= self._idle_flush_at_s
         writer.flush(commit_index, even_if_empty=due and writer.recorded_commit_index < commit_index)
         if writer.recorded_commit_index == commit_index and not self._must_compact():
-            self._tidy_at_s = math.inf
-        elif due or self._tidy_at_s == math.inf:
-            self._tidy_at_s = now_s + self.raft.context.settings.election_timeout_s / 4
+            self._idle_flush_at_s = math.inf
+        elif due or self._idle_flush_at_s == math.inf:
+            self._idle_flush_at_s = now_s + self.settings.election_timeout_s / 4
 
-    def _timer_rang(self, deadline_s: float) -> None:
+    def _timer_fired(self, deadline_s: float) -> None:
         self.raft.advance_to(max(deadline_s, self.raft.context.now_s))  # the clock may be a rounding error short of it
         self._wakeup.notify()
 
-    # What the disk reports. A failure is raised in this partition's task, and ends `run`.
+    # What the disk reports. A failure is raised in this replica's task, and ends `run`.
 
     def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
         self.post(partial(self._written, write_id, result))

@@ -15,6 +15,8 @@ STATE_VERSION = 1
 
 
 class Proposal(Struct, gc=False):
+    """A batch or command that waits to be logged, and where its answer goes."""
+
     batch: bytes
     respond: Respond
     age_ms: int = 0  # since its first attempt

@@ -18,6 +18,7 @@ class RaftStatus(Struct, frozen=True, kw_only=True):
     last_index: int
     last_term: int
     logged_end_position: int  # after the last record in the log, committed or not; 0 if none is in memory
+    disk_busy_s: float  # how long the write under way has taken; negative if there is none
     disk_stalled: bool  # a write has been under way for `stall_s` or longer
     may_campaign: bool
     lost: frozenset[Member]  # members whose own brokers have reported that their state is gone
@@ -40,6 +41,7 @@ def status_of(raft: Raft, committed_configuration: Configuration, now_s: float) 
         last_index=log.last_index,
         last_term=log.last_term,
         logged_end_position=next(ends, 0),
+        disk_busy_s=now_s - context.disk_busy_since_s,
         disk_stalled=now_s - context.disk_busy_since_s >= context.settings.stall_s,
         may_campaign=may_campaign(context),
         lost=frozenset(context.lost),

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import trio
 
 from quorumlog.partitions.raft.entries import TermStart
 from quorumlog.partitions.raft.log import RaftLog
+from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.partitions.repair.closed import ClosedRepair
-from quorumlog.partitions.repair.refetch import Lack
+from quorumlog.partitions.repair.refetch import RepairFailure
 from quorumlog.partitions.storage.disk import Job, run_job
 from quorumlog.partitions.storage.errors import LostState, StorageError
 from quorumlog.partitions.storage.frames import Corruption
@@ -24,7 +25,7 @@ from .applier import Applier, M
 from .host import Host
 from .replica import OpenedReplica, Replica
 
-P = TypeVar("P", bound=Replica[Any])
+S = TypeVar("S")
 
 _MAX_PAUSES = 16  # the longest wait between recoveries, in multiples of the first
 _TURN_PAUSES = 5  # how long one recovery may keep others from their turn
@@ -32,8 +33,10 @@ _TURN_PAUSES = 5  # how long one recovery may keep others from their turn
 logger = logging.getLogger(__name__)
 
 
-class Supervisor(Generic[M, P]):
+class Supervisor(Generic[M, S]):
     """Keep `run` going in a task. While `running` is None, `problem` says why.
+
+    `attach` is given each new Replica before it starts, and adds its parts. What it returns is `service`.
 
     A replica that has lost what it promised is never opened again: `forgotten` is set, `on_forgotten` is called once,
     with its journal closed, and `run` then only waits for `stop`. Its owner must replace it with a new incarnation.
@@ -45,12 +48,13 @@ class Supervisor(Generic[M, P]):
         partition: PartitionId,
         label: str,
         new_machine: Callable[[], M],
-        build: Callable[[OpenedReplica[M]], P],
-        pause_s: float,
+        settings: RaftSettings,
+        attach: Callable[[Replica[M]], S],
         on_forgotten: Callable[[], None] = lambda: None,
     ) -> None:
         self.id = partition
-        self.running: P | None = None
+        self.running: Replica[M] | None = None
+        self.service: S | None = None  # set and cleared together with `running`
         self.problem = f"{label} is being opened"
         self.forgotten: LostState | None = None
         self.damaged = False  # it cannot start without a copy of something
@@ -59,20 +63,21 @@ class Supervisor(Generic[M, P]):
         self._host = host
         self._label = label
         self._new_machine = new_machine
-        self._build = build
-        self._first_pause_s = pause_s
+        self._settings = settings
+        self._attach = attach
+        self._first_pause_s = settings.election_timeout_s
         self._lost: dict[int, Corruption] = {}  # by index: entries of which no replica has a good copy
         self._last_damage = ""
         self._stopping = trio.Event()
         self._stopped = trio.Event()
-        self._hearing = trio.CancelScope()
+        self._peer_wait = trio.CancelScope()
 
     async def run(self) -> None:
         clock, pauses = self._host.clock, 1
         while not self._stopping.is_set():
             began_s = clock.now()
             try:
-                if await self._live_or_mend():
+                if await self._run_or_repair():
                     continue
             except LostState as error:
                 self._report_failure(error)
@@ -94,7 +99,7 @@ class Supervisor(Generic[M, P]):
     def stop(self) -> None:
         self.problem = f"{self._label} is being closed"
         self._stopping.set()
-        self._hearing.cancel()
+        self._peer_wait.cancel()
         if self.running is not None:
             self.running.stop()
 
@@ -102,26 +107,30 @@ class Supervisor(Generic[M, P]):
         """Returns once the journal is closed."""
         await self._stopped.wait()
 
-    async def _live_or_mend(self) -> bool:
-        """Whether to go on without a pause."""
+    async def _run_or_repair(self) -> bool:
+        """Run the replica, or repair the damage that keeps it from starting. True means try again with no pause."""
         try:
-            await self._live()
+            await self._run_once()
         except NeedsCopy as need:
-            rot, repair = need.corruption, ClosedRepair(self._host, self.id, self._label, need)
-            is_new, self._last_damage = str(rot) != self._last_damage, str(rot)
+            corruption, repair = need.corruption, ClosedRepair(self._host, self.id, self._label, need)
+            is_new, self._last_damage = str(corruption) != self._last_damage, str(corruption)
             self._host.maintenance.counters.damage_found += is_new
-            report, self.damaged = partial(self._report_damage, rot), True
-            if lack := await repair.run(self._first_pause_s, self._stopping, report):
-                report(lack)
-                self.beyond_repair = lack is Lack.NO_COPY and rot.index in self._lost
-                if lack is not Lack.NO_COPY or self.beyond_repair:
+            report, self.damaged = partial(self._report_damage, corruption), True
+            if failure := await repair.run(self._first_pause_s, self._stopping, report):
+                report(failure)
+                self.beyond_repair = failure is RepairFailure.NO_COPY and corruption.index in self._lost
+                if failure is not RepairFailure.NO_COPY or self.beyond_repair:
                     return False
-                self._lost[rot.index] = rot
+                self._lost[corruption.index] = corruption
             elif not is_new:  # a disk that drops what is written would keep this loop busy
                 return False
         return True
 
-    async def _live(self) -> None:
+    async def _run_once(self) -> None:
+        """Recover the replica, run it until it stops or fails, and close its journal.
+
+        It starts only after the peers have said what it acknowledged to them, since its files may be an older copy.
+        """
         host = self._host
         async with host.recoveries:
             if self._stopping.is_set():
@@ -133,31 +142,32 @@ class Supervisor(Generic[M, P]):
         failures: list[Exception] = []
         try:
             if not host.peer_memory.heard.is_set() and not self._stopping.is_set():
-                with self._hearing:
+                with self._peer_wait:
                     await host.peer_memory.heard.wait()
             if not self._stopping.is_set():
                 term = max(opened.row.term, opened.log.last_term)
                 host.peer_memory.check(self.id, opened.row.incarnation, term, opened.log)
-                await self._serve(self._build(opened), damage, failures)
+                await self._serve(Replica(host, opened, self._settings), damage, failures)
         except Exception as error:
             failures.append(error)
         await run_job(host.disk, opened.journal.close)
         if failures:
             raise failures[0]
 
-    async def _serve(self, partition: P, damage: list[Corruption], failures: list[Exception]) -> None:
-        self.running, self.damaged, self.beyond_repair = partition, False, False
+    async def _serve(self, replica: Replica[M], damage: list[Corruption], failures: list[Exception]) -> None:
+        self.service = self._attach(replica)
+        self.running, self.damaged, self.beyond_repair = replica, False, False
         self._host.problems.note(self, None)
-        for rot in (*damage, *self._lost.values()):
-            partition.repairer.mend(rot)
+        for corruption in (*damage, *self._lost.values()):
+            replica.repairer.repair(corruption)
         self._lost, self._last_damage = {}, ""
         try:
-            await partition.run()
+            await replica.run()
         except Exception as error:
             failures.append(error)
             self.problem = f"{self._label} has had an error"
-        self.running = None
-        await partition.wind_down()
+        self.running = self.service = None
+        await replica.wind_down()
 
     def _recover(self, row: ReplicaRow) -> tuple[OpenedReplica[M], list[Corruption]]:
         applier = Applier(self._new_machine())
@@ -176,9 +186,9 @@ class Supervisor(Generic[M, P]):
         cure = "report it as a bug, with the broker's log; the replica starts again by itself"
         logger.error("%s", self._report("replica_stopped", f"unexpected {error!r}", cure), exc_info=error)
 
-    def _report_damage(self, rot: Corruption, lack: Lack) -> None:
+    def _report_damage(self, corruption: Corruption, failure: RepairFailure) -> None:
         before = self.problem
-        if self._report("damage", f"{rot.args[0]}, and {lack.reason}", lack.cure) != before:
+        if self._report("damage", f"{corruption.args[0]}, and {failure.reason}", failure.cure) != before:
             logger.error("%s", self.problem)
 
     def _report(self, kind: str, why: str, cure: str) -> str:

@@ -23,7 +23,7 @@ from quorumlog.runtime.wakeup import Wakeup
 
 from .host import Host
 from .proposals import no_leader, once_current
-from .replica import OpenedReplica, Replica
+from .replica import Replica
 from .state_machine import Admission, Proposal, encode_versioned
 from .supervisor import Supervisor
 
@@ -43,7 +43,7 @@ S = TypeVar("S", bound=SystemState)
 
 
 class SystemMachine(ABC, Generic[S]):
-    """It is its own sequencer: the leader runs each command on a copy, to learn the answer before the commit."""
+    """It also serves as its sequencer: the leader runs each command on a copy, to learn the answer in advance."""
 
     start_position = end_position = 0  # it holds no records
 
@@ -95,16 +95,15 @@ class SystemPartition(Generic[S]):
         self.id = partition
         self.label = label
         self.watchers: list[Callable[[], None]] = []
-        pause_s = settings.election_timeout_s
+        self._settings = replace(settings, announce_commits=True)
         self._new_supervisor = partial(
-            Supervisor, host, partition, label, new_machine, self._build, pause_s, self.forget
+            Supervisor, host, partition, label, new_machine, self._settings, self._attach, self.forget
         )
-        self.supervisor: Supervisor[SystemMachine[S], Replica[SystemMachine[S]]] = self._new_supervisor()
-        self._overhaul: Callable[[], Awaitable[None]] | None = None  # to be done with the replica closed
+        self.supervisor: Supervisor[SystemMachine[S], None] = self._new_supervisor()
+        self._file_change: Callable[[], Awaitable[None]] | None = None  # to be done with the replica closed
         self._wakeup = Wakeup()
         self._machine = new_machine()
         self._host = host
-        self._settings = replace(settings, announce_commits=True)
         self._members = tuple(Member(it.broker, incarnation_of(it.disk_id)) for it in founding.founders)
         self._priorities = tuple(member.broker for member in self._members)
 
@@ -126,7 +125,10 @@ class SystemPartition(Generic[S]):
         return self._host.storage.replicas[self.id].version
 
     def missing_replicas(self) -> list[NewReplica]:
-        """A founder's first is a voter from the start. Any other starts empty, and waits for a leader to add it."""
+        """The replica to create, if this broker has none.
+
+        A founder's first replica is a voter from the start. Any other starts empty, and waits for a leader to add it.
+        """
         identity, row = self._host.storage.identity, self._host.storage.replicas.get(self.id)
         if row and not row.retired:
             return []
@@ -141,17 +143,17 @@ class SystemPartition(Generic[S]):
                 tasks.start_soon(self.supervisor.run)
                 await self._wakeup.wait()
                 self.supervisor.stop()
-            while not await self._overhauled():
+            while not await self._recreate_replica():
                 await self._host.clock.sleep(self._settings.election_timeout_s)
             self.supervisor = addressable[self.id] = self._new_supervisor()
 
     def forget(self) -> None:
         """Set this replica's files aside, and begin again as a new member."""
-        self._overhaul = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
+        self._file_change = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
         self._wakeup.notify()
 
     def salvage(self, copy: SetAsideReplica) -> None:
-        self._overhaul = partial(self._host.storage.reinstate, copy)
+        self._file_change = partial(self._host.storage.reinstate, copy)
         self._wakeup.notify()
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
@@ -163,7 +165,7 @@ class SystemPartition(Generic[S]):
         self._propose(Proposal(encode_versioned(command), respond))
 
     def take_report(self, command: object) -> None:
-        """For a command that is sent again until the state shows it."""
+        """Propose a command that needs no answer, because its sender repeats it until the state shows it."""
         self._propose(Proposal(encode_versioned(command), lambda _: None, internal=True))
 
     def confirm(self, done: Callable[[bool], None]) -> None:
@@ -176,11 +178,11 @@ class SystemPartition(Generic[S]):
     def when_current(self, then: Callable[[], None], respond: Respond) -> None:
         self.confirm(once_current(then, respond, self.label))
 
-    async def _overhauled(self) -> bool:
-        overhaul, self._overhaul = self._overhaul, None
+    async def _recreate_replica(self) -> bool:
+        file_change, self._file_change = self._file_change, None
         try:
-            if overhaul:
-                await overhaul()
+            if file_change:
+                await file_change()
             await self._host.storage.create_replicas(self.missing_replicas())
         except StorageError as error:
             logger.error("%s", error)
@@ -196,13 +198,12 @@ class SystemPartition(Generic[S]):
         else:
             proposal.respond(no_leader(self.label))
 
-    def _build(self, opened: OpenedReplica[SystemMachine[S]]) -> Replica[SystemMachine[S]]:
-        partition = Replica(self._host, opened, self._settings, self._changed)
-        partition.max_segment_bytes = SEGMENT_BYTES
-        self._machine = partition.machine
+    def _attach(self, replica: Replica[SystemMachine[S]]) -> None:
+        replica.hooks.changed.append(self._changed)
+        replica.max_segment_bytes = SEGMENT_BYTES
+        self._machine = replica.machine
         self._changed()
-        partition.set_priorities(self._priorities)
-        return partition
+        replica.set_priorities(self._priorities)
 
     def _changed(self) -> None:
         for watcher in self.watchers:

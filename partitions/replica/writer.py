@@ -17,7 +17,7 @@ Finished = Callable[[int, Outcome[None]], None]
 
 
 class JournalWriter:
-    """`finished` gets the id of the newest write that a job covered.
+    """Writes and syncs a replica's changes in order. Only then does `finished` get the id of the newest one.
 
     `submit` takes any other job that must have the files to itself. `wake` says that `flush` may have work.
     """
@@ -32,7 +32,7 @@ class JournalWriter:
         self._finished = finished
         self._wake = wake
         self._changes: list[LogChange] = []
-        self._chores: list[tuple[Callable[[], Any], Callable[[Outcome[Any]], None]]] = []
+        self._exclusive_jobs: list[tuple[Callable[[], Any], Callable[[Outcome[Any]], None]]] = []
         self._stopped = False
         self._write_id = 0
 
@@ -41,22 +41,26 @@ class JournalWriter:
         self._write_id = write_id or self._write_id
 
     def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        self._chores.append((job, done))
+        self._exclusive_jobs.append((job, done))
         if self._stopped:
             self.stop()
         self._wake()
 
     def stop(self) -> None:
         self._stopped = True
-        while self._chores:
-            self._chores.pop()[1](Error(StorageError("the replica is being closed")))
+        while self._exclusive_jobs:
+            self._exclusive_jobs.pop()[1](Error(StorageError("the replica is being closed")))
 
     def flush(self, commit_index: int, *, even_if_empty: bool = False) -> None:
-        """Every change up to `commit_index` must have been added, or the journal would take a stale tail for it."""
-        if self._chores and not self.busy:
+        """Start the next job, unless one is running.
+
+        Add every change up to `commit_index` first. Otherwise the journal could record as committed an old tail that
+        is about to be replaced.
+        """
+        if self._exclusive_jobs and not self.busy:
             self.busy = True
-            chore, done = self._chores.pop(0)
-            self._disk.submit(chore, partial(self._chore_finished, done))
+            exclusive, done = self._exclusive_jobs.pop(0)
+            self._disk.submit(exclusive, partial(self._exclusive_finished, done))
         elif not self.busy and (self._changes or even_if_empty):
             changes, self._changes = self._changes, []
             self.busy = True
@@ -68,7 +72,7 @@ class JournalWriter:
         self.busy = False
         self._finished(write_id, result)
 
-    def _chore_finished(self, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
+    def _exclusive_finished(self, done: Callable[[Outcome[T]], None], result: Outcome[T]) -> None:
         self.busy = False
         self._wake()
         done(result)

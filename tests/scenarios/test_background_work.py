@@ -8,7 +8,7 @@ import trio
 from quorumlog.broker.catalog.model import TopicEntry
 from quorumlog.broker.hosting.replicas import HostedReplicas
 from quorumlog.client.internal import send_request
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.trimmer import Trimmer
 from quorumlog.protocol.requests import MoveReplicas
 from tests.simulation.cluster import simulated
 
@@ -24,7 +24,7 @@ STEPS = [
     "broker.peers.session.PeerSession.tick",
     "runtime.budget.Budget.watch",
     "partitions.storage.storage.Storage.create_replicas",
-    "partitions.records.replica.RecordReplica.enforce_retention",
+    "partitions.records.trimmer.Trimmer.enforce_retention",
 ]
 
 
@@ -50,16 +50,16 @@ async def test_exception_in_a_step_is_reported_and_the_step_is_tried_again(clust
 
 @simulated(refereed=False)
 async def test_exception_for_one_replica_holds_up_no_other(cluster):
-    seal = RecordReplica.seal
+    seal = Trimmer.seal
 
-    def seal_or_fail(replica):
-        assert replica.machine.topic != "bad"
-        seal(replica)
+    def seal_or_fail(trimmer):
+        assert trimmer._machine.topic != "bad"
+        seal(trimmer)
 
     async with cluster.client() as log, trio.open_nursery() as tasks:
         await log.create_topic("bad", partitions=3)
         await log.create_topic("good", partitions=3)
-        with patch.object(RecordReplica, "seal", seal_or_fail):
+        with patch.object(Trimmer, "seal", seal_or_fail):
             tasks.start_soon(log.delete_topic, "bad")
             await cluster.until(lambda: errors_of(cluster))
             await log.delete_topic("good")
@@ -97,7 +97,7 @@ async def test_stuck_move_costs_no_look_at_other_partitions(cluster):
         assert cluster[leader].node.catalog.state.placement(partition).moving
         with (
             patch.object(TopicEntry, "partitions", autospec=True, side_effect=TopicEntry.partitions) as scans,
-            patch.object(HostedReplicas, "running", autospec=True, side_effect=HostedReplicas.running) as looks,
+            patch.object(HostedReplicas, "records", autospec=True, side_effect=HostedReplicas.records) as looks,
         ):
             for _ in range(20):
                 await log.append("t", b"more")
@@ -112,6 +112,6 @@ async def test_move_of_one_partition_costs_no_look_at_the_others(cluster):
         await log.create_topic("t", partitions=40, replicas=1)
         await trio.sleep(2)
         partition = cluster.partition_id("t", 7)
-        with patch.object(HostedReplicas, "running", autospec=True, side_effect=HostedReplicas.running) as looks:
+        with patch.object(HostedReplicas, "records", autospec=True, side_effect=HostedReplicas.records) as looks:
             await send_request(log, MoveReplicas(partition, [cluster.leader(partition) % 3 + 1]))
         assert {call.args[1] for call in looks.call_args_list} == {partition}

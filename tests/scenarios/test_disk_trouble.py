@@ -1,6 +1,6 @@
 """Syncs that fail or hang, a disk that fills, and a bug in one replica, on the simulated cluster."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import trio
@@ -134,8 +134,18 @@ async def test_bug_in_one_replica_restarts_that_replica_alone(cluster, method):
     async with cluster.client() as log:
         values = await fill(cluster, log, 2)
         partition, before = cluster.partition_id("t"), cluster[1].node.registry.running()
-        broken = cluster.replicas(partition)[1]
-        with patch.object(Supervisor, "_report_bug", REPORT_BUG), patch.object(broken, method, side_effect=KeyError):
+        broken, records = cluster.replicas(partition)[1], cluster.records(partition, 1)
+        bug = Mock(side_effect=KeyError)
+        owner = {
+            "_propose": broken,
+            "append": records.appends,
+            "_read_finished": records.reads,
+            "changed": broken.hooks,
+        }
+        with (
+            patch.object(Supervisor, "_report_bug", REPORT_BUG),
+            patch.object(owner[method], method, [bug] if method == "changed" else bug),
+        ):
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(read, log)
                 tasks.start_soon(log.append, "t", value(2))

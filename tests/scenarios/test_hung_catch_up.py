@@ -23,7 +23,7 @@ async def test_leader_that_cannot_read_what_its_majority_lacks_resigns(cluster, 
         for number in range(8):
             await log.append("t", Random(number).randbytes(600))
         await trio.sleep(3)
-        assert bool(cluster.replicas(partition)[leader].start_position) == bool(retention_bytes)
+        assert bool(cluster.replicas(partition)[leader].machine.start_position) == bool(retention_bytes)
 
         cluster[leader].disk_latency_s = 1e9
         for broker in behind:

@@ -105,7 +105,7 @@ async def test_scrub_and_verify_read_past_the_page_cache(cluster):
 async def test_verify_says_that_an_index_which_cannot_be_opened_was_not_checked(cluster):
     async with cluster.client() as log:
         await fill(cluster, log)
-        index = cluster.replicas(cluster.partition_id("t"))[1]._indexer._index
+        index = cluster.records(cluster.partition_id("t"), 1).indexer._index
         with (
             patch.object(index, "open", side_effect=sqlite3.OperationalError("disk I/O error")),
             patch.object(cluster.referee, "check_job_error"),

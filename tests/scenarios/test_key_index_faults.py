@@ -22,9 +22,9 @@ async def make_stream(cluster, log):
 
 
 @contextmanager
-def failing(cluster, replica):
+def failing(cluster, records):
     with (
-        patch.object(replica._indexer._index, "open", side_effect=sqlite3.OperationalError("disk I/O error")),
+        patch.object(records.indexer._index, "open", side_effect=sqlite3.OperationalError("disk I/O error")),
         patch.object(cluster.referee, "check_job_error"),
     ):
         yield
@@ -45,7 +45,7 @@ async def test_plain_append_does_not_wait_for_ever_behind_a_lookup_that_hangs(cl
         partition = await make_stream(cluster, log)
         cluster[1].hangs_s = [1e9]
         tasks.start_soon(lambda: log.append("t", b"1", key="k", expected_version=1))
-        await cluster.until(lambda: cluster.replicas(partition)[1]._groups)
+        await cluster.until(lambda: cluster.records(partition, 1).appends._groups)
         await other.append("t", b"plain", key="other")
         tasks.cancel_scope.cancel()
 
@@ -54,7 +54,7 @@ async def test_plain_append_does_not_wait_for_ever_behind_a_lookup_that_hangs(cl
 async def test_leader_whose_index_keeps_failing_hands_over_until_it_works_again(cluster):
     async with cluster.client() as log:
         partition = await make_stream(cluster, log)
-        with failing(cluster, cluster.replicas(partition)[1]):
+        with failing(cluster, cluster.records(partition, 1)):
             await log.append("t", b"1", key="k", expected_version=1)
             term = cluster.replicas(partition)[2].raft.context.term
             await trio.sleep(20)
@@ -72,10 +72,10 @@ async def test_leader_whose_index_takes_long_to_make_again_hands_over(cluster):
         for version in range(1, 200):
             await log.append("t", b"%d" % version, key="k")
         await trio.sleep(2)
-        leader = cluster.replicas(partition)[1]
+        leader = cluster.records(partition, 1)
         with failing(cluster, leader):
             await log.append("t", b"200", key="k")
-            await cluster.until(lambda: leader._indexer.end_position == 0)
+            await cluster.until(lambda: leader.indexer.end_position == 0)
         cluster[1].disk_latency_s = 0.2
         with patch("quorumlog.partitions.records.indexer._STEP_BYTES", 1):
             await log.append("t", b"201", key="k", expected_version=201)
@@ -85,7 +85,7 @@ async def test_leader_whose_index_takes_long_to_make_again_hands_over(cluster):
 async def test_partition_whose_every_index_fails_still_elects_a_leader_and_takes_plain_appends(cluster):
     async with cluster.client() as log:
         partition = await make_stream(cluster, log)
-        one, two, three = cluster.replicas(partition).values()
+        one, two, three = (cluster.records(partition, broker) for broker in (1, 2, 3))
         with failing(cluster, one), failing(cluster, two), failing(cluster, three):
             await log.append("t", b"1", key="k")
             await trio.sleep(20)

@@ -22,8 +22,8 @@ from .damage import (
     verify,
 )
 
-NO_SCRUB = (("partitions.repair.scrubber.FIRST_PAUSE_TIMEOUTS", 1e9),)
-BUSY_SCRUB = (("partitions.repair.scrubber.PAUSE_TIMEOUTS", 2),)
+NO_SCRUB = (("partitions.replica.scrubber.FIRST_PAUSE_TIMEOUTS", 1e9),)
+BUSY_SCRUB = (("partitions.replica.scrubber.PAUSE_TIMEOUTS", 2),)
 
 
 def logs(machine, partition):
@@ -219,7 +219,7 @@ async def test_index_of_keys_is_made_again_through_damage(cluster):
     partition = cluster.partition_id("t")
     await trio.sleep(cluster.timeout_s)
     flip_record(cluster[2], partition, 1)
-    indexer = cluster.replicas(partition)[2]._indexer
+    indexer = cluster.records(partition, 2).indexer
     indexer._index.discard()
     indexer.end_position = 0
     indexer.advance()

@@ -59,7 +59,7 @@ async def test_error_in_transcoding_fails_only_the_reads_that_reach_that_batch(c
         ("broker.catalog.model.TopicEntry.describe", lambda _: ListTopics()),
         ("broker.groups.coordinator.Coordinator.handle", lambda _: ListGroups()),
         ("broker.monitoring.status.diagnose", lambda _: GetStatus()),
-        ("partitions.records.replica.Span", Positions),
+        ("partitions.records.reads.Span", Positions),
         ("partitions.records.committed.Committed.find_time", lambda partition: Positions(partition, time_ms=0)),
         ("gateway.native.connection.NativeConnection._fit", lambda partition: Fetch(partition, 0, 100)),
     ],

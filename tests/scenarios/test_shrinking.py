@@ -96,7 +96,7 @@ async def test_crash_at_any_step_of_shrinking_loses_nothing(cluster, nth, crash)
         await fill(log, range(40))
         await log.alter_topic("t", retention_bytes=12 * KIB)
         replica = cluster.replicas(cluster.partition_id("t"))[1]
-        while not replica.start_position:
+        while not replica.machine.start_position:
             await trio.sleep(0.0005)
         machine.crash_in_job(nth, getattr(machine, crash))
         await trio.sleep(3)

@@ -89,7 +89,7 @@ async def test_clocks_that_are_ahead_in_turn_make_no_majority(cluster):
         other.wall_offset_ms = 30 * DAY_MS
         await trio.sleep(4)
         other.wall_offset_ms, leader.wall_offset_ms = 0, 30 * DAY_MS
-        replica.enforce_retention()  # before the other's next heartbeat
+        cluster.records(replica.id, leader.id).trimmer.enforce_retention()  # before the other's next heartbeat
         assert await start_after(cluster, log) == 0
 
 
@@ -108,7 +108,7 @@ async def test_only_replica_whose_date_is_ahead_expires_nothing_while_its_peer_r
         peer = cluster[3 - wrong.id]
         peer.kill()
         await trio.sleep(0.01)
-        replica.enforce_retention()
+        cluster.records(replica.id, wrong.id).trimmer.enforce_retention()
         peer.start()
         assert await start_after(cluster, log) == 0
 
@@ -144,12 +144,12 @@ async def test_date_that_keeps_jumping_makes_no_resend_be_written_twice(cluster)
         await log.create_topic("t")
         await log.append("t", b"first")
         request = Append(cluster.partition_id("t"), batch_of(Columns((), [b"once"], [0]), producer_id=7))
-        replica, answers = cluster.replicas(request.partition)[1], []
-        replica.append(request, answers.append)
+        records, answers = cluster.records(request.partition, 1), []
+        records.appends.append(request, answers.append)
         for n in range(40):
             cluster[1].wall_offset_ms += DAY_MS
             await log.append("t", f"other {n}")
-        replica.append(request, answers.append)
+        records.appends.append(request, answers.append)
         await cluster.until(lambda: len(answers) == 2)
         assert answers == [Appended(Kind.RECORDS, 1)] * 2
 

@@ -150,6 +150,10 @@ class SimulatedCluster:
         supervisors = {m.id: m.node.registry.get(partition) for m in self.machines if m.node}
         return {broker: each.running for broker, each in supervisors.items() if each and each.running}
 
+    def records(self, partition, broker):
+        """The parts of that broker's running replica."""
+        return self[broker].node.registry[partition].service
+
     def leader(self, partition):
         """The broker that leads it in the highest term, or None."""
         claims = [(each.raft.context.term, n) for n, each in self.replicas(partition).items() if each.raft.leading]

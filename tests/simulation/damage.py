@@ -15,16 +15,16 @@ from tests.simulation.checks.violation import Violation
 def watching_damage(cluster):
     confirm, run = Repairer._confirm, ClosedRepair.run
 
-    def found(host, rot, name):
+    def found(host, corruption, name):
         machine = host.clock.machine
         # A sidecar is never synced, so any failure or power cut may spoil it.
-        if rot.path.suffix != ".index" and host.clock.process.alive:
+        if corruption.path.suffix != ".index" and host.clock.process.alive:
             if not machine.disk.rotted and not machine.disk_has_failed:
-                raise Violation("a crash damages nothing", f"broker {machine.id}: {rot}")
+                raise Violation("a crash damages nothing", f"broker {machine.id}: {corruption}")
             cluster.trace.count(name, machine.id)
 
     def confirmed(repairer, case):
-        found(repairer._host, case.rot, "damage found while running")
+        found(repairer._host, case.corruption, "damage found while running")
         confirm(repairer, case)
 
     def began(repair, *arguments):

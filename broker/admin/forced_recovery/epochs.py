@@ -15,9 +15,10 @@ from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.mesh import Mesh
 from quorumlog.broker.peers.recovery_wire import GroupsRewound, LogWasCut
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.partitions.records.state import cut_batch
 from quorumlog.partitions.replica.proposals import no_leader
+from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.state_machine import Proposal
 from quorumlog.protocol.epochs import current_epoch, has_epoch
 from quorumlog.protocol.features import Feature
@@ -36,7 +37,7 @@ class Epochs:
         self._mesh = mesh
         self._rewound: dict[PartitionId, int] = {}  # the epoch of the groups, as the coordinator last gave it
 
-    def advance(self, replica: RecordReplica) -> Failure | None:
+    def advance(self, replica: Replica[RecordMachine]) -> Failure | None:
         """Take the next step if this replica leads. Gives the answer for clients, or None once no step is left."""
         placement, state = self._catalog.state.placement(replica.id), replica.machine.state
         if placement is None or state.sealed or Feature.EPOCHS not in self._cluster_view.features:
@@ -50,7 +51,7 @@ class Epochs:
             return None
         return Failure(Code.NOT_LEADER, f"{replica.label} is finishing a forced recovery")
 
-    def _groups_are_rewound(self, replica: RecordReplica) -> bool:
+    def _groups_are_rewound(self, replica: Replica[RecordMachine]) -> bool:
         """Until the replica of the groups here shows it, the coordinator is told again: it may have lost the step."""
         cuts = replica.machine.state.cuts
         if self._coordinator.store.state.epochs.get(replica.id) == current_epoch(cuts):
@@ -76,7 +77,7 @@ class Epochs:
             self._mesh.tell(coordinator, frame)
 
 
-def answer_other_epoch(replica: RecordReplica, request: Fetch) -> Reply | None:
+def answer_other_epoch(replica: Replica[RecordMachine], request: Fetch) -> Reply | None:
     """A reader from another epoch is told the cuts at once. Its position may be one that it would wait for in vain."""
     state = replica.machine.state
     if request.epoch is None or request.epoch == current_epoch(state.cuts):
@@ -86,11 +87,11 @@ def answer_other_epoch(replica: RecordReplica, request: Fetch) -> Reply | None:
     return Fetched([], state.start.position, state.end_position, cuts=state.cuts)
 
 
-def with_cuts(replica: RecordReplica, respond: Respond) -> Respond:
+def with_cuts(replica: Replica[RecordMachine], respond: Respond) -> Respond:
     """For the answer to a read, which may come after a cut that was not yet there when it was asked."""
     return partial(_add_cuts, replica, respond)
 
 
-def _add_cuts(replica: RecordReplica, respond: Respond, reply: Reply) -> None:
+def _add_cuts(replica: Replica[RecordMachine], respond: Respond, reply: Reply) -> None:
     cuts = replica.machine.state.cuts
     respond(replace(reply, cuts=cuts) if cuts and isinstance(reply, Span | Fetched) else reply)

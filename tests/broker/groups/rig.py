@@ -58,16 +58,16 @@ class Store:
 
     def depose(self):
         self.interrupt(committed=False)
-        self._lead(None)
+        self._lead(False)
 
     def elect(self):
         """A new leader, which knows only what a snapshot holds."""
         self.depose()
         self._machine = GroupsMachine(self._machine.snapshot())
-        self._lead(SimpleNamespace(established=True))
+        self._lead(True)
 
-    def _lead(self, leader):
-        self.supervisor.running = SimpleNamespace(raft=SimpleNamespace(leading=leader))
+    def _lead(self, established):
+        self.supervisor.running = SimpleNamespace(established=established, status=lambda: SimpleNamespace(term=1))
         for watcher in self.watchers:
             watcher()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from quorumlog.partitions.records.retention import Now, due_trim, max_segment_bytes, must_roll
+from quorumlog.partitions.records.retention import AgreedDate, due_trim, max_segment_bytes, must_roll
 from quorumlog.partitions.records.state import Trim
 from quorumlog.partitions.storage.journal import SegmentSummary
 from quorumlog.protocol.cluster import TopicSettings
@@ -13,7 +13,7 @@ SEGMENTS = [
 
 
 def at(now_ms):
-    return Now(now_ms, now_ms)
+    return AgreedDate(now_ms, now_ms)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
-from quorumlog.partitions.records.replica import RecordReplica
+from quorumlog.partitions.records.trimmer import Trimmer
 from tests.simulation.process import ProcessClock
 
 from .durability import has_majorities
@@ -20,7 +20,7 @@ def watching_expiry(cluster):
     wrong = set()  # the brokers that have ever read a wrong date
     configurations = defaultdict(set)  # by partition: all that it has had
     appended_s = defaultdict(dict)  # by partition and index: the true time, for entries that hold records
-    wall_ms, note_logged, trim = ProcessClock.wall_ms, Ledger.note_logged, RecordReplica._trim
+    wall_ms, note_logged, trim = ProcessClock.wall_ms, Ledger.note_logged, Trimmer._trim
 
     def read_date(clock):
         if clock.machine.wall_offset_ms:
@@ -35,7 +35,8 @@ def watching_expiry(cluster):
         elif isinstance(entry, ApplicationEntry) and entry.highest_position >= entry.lowest_position:
             appended_s[ledger.partition].setdefault(entry.index, cluster.now_s)
 
-    def trimmed(replica, until, settings, now):
+    def trimmed(trimmer, until, settings, now):
+        replica = trimmer._replica
         had = filter(None, configurations[replica.id])
         if not settings.retention_bytes and all(has_majorities(it, lambda m: m.broker not in wrong) for it in had):
             for index, time_s in appended_s[replica.id].items():
@@ -46,11 +47,11 @@ def watching_expiry(cluster):
                 ):
                     details = f"entry {index} of {replica.label} is dropped after {age_s:.1f} s, under {settings}"
                     raise Violation("a record lasts its retention", details)
-        trim(replica, until, settings, now)
+        trim(trimmer, until, settings, now)
 
     with (
         patch.object(ProcessClock, "wall_ms", read_date),
         patch.object(Ledger, "note_logged", logged),
-        patch.object(RecordReplica, "_trim", trimmed),
+        patch.object(Trimmer, "_trim", trimmed),
     ):
         yield

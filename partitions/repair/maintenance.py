@@ -11,9 +11,9 @@ from quorumlog.partitions.storage.space import Space
 from quorumlog.protocol.ids import PartitionId
 
 
-class Donors(Protocol):
+class CopySources(Protocol):
     def ask(self, partition: PartitionId, wanted: RepairRequest, answered: Callable[[RepairCopy | None], None]) -> int:
-        """Asks every other broker, and returns how many that is. None is the answer of one that could not say."""
+        """Asks every other broker, and returns how many that is. One that cannot be reached answers None."""
 
 
 class DiskCounters(Struct):
@@ -28,7 +28,7 @@ class DiskCounters(Struct):
 
 
 class Maintenance(Struct, frozen=True):
-    donors: Donors
+    copy_sources: CopySources
     space: Space
     counters: DiskCounters
     tasks: trio.Nursery

@@ -1,15 +1,13 @@
-"""A replica of a topic that indexes its keys: each key is a stream with a version. Other topics pay nothing for it."""
+"""Appends and reads on a topic that indexes its keys, where each key is a stream with a version."""
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 
-from quorumlog.partitions.raft.settings import RaftSettings
-from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.proposals import MAX_WAITING_BYTES, no_leader, too_busy
-from quorumlog.partitions.replica.replica import OpenedReplica
+from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.protocol.batch import Envelope, options_of
+from quorumlog.protocol.cluster import not_indexed
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.limits import MAX_FETCH_BYTES, MIB
 from quorumlog.protocol.replies import Code, Failure, Fetched, Respond, Span
@@ -17,9 +15,8 @@ from quorumlog.protocol.requests import Append, Fetch
 
 from .committed import Committed
 from .indexer import Indexer
-from .key_audit import KeyAudit
 from .machine import RecordMachine
-from .replica import ConfirmSettings, RecordReplica
+from .read_jobs import read_in_job
 from .versions import IndexedProposal
 
 MAX_FETCH_RECORDS = 4096
@@ -28,32 +25,25 @@ _MAX_READ_BYTES = 16 * MIB  # of other keys' records that one fetch goes through
 _Held = list[tuple[IndexedProposal, bytes | None]]  # each with the key in its condition
 
 
-class KeyedReplica(RecordReplica):
-    def __init__(
-        self,
-        host: Host,
-        opened: OpenedReplica[RecordMachine],
-        settings: RaftSettings,
-        on_change: Callable[[], None],
-        confirm_settings: ConfirmSettings,
-    ) -> None:
-        super().__init__(host, opened, settings, on_change, confirm_settings)
-        self._indexer = Indexer(self)
+class KeyedAppends:
+    """Looks up the version of the key in an append's condition, and then proposes the append."""
+
+    def __init__(self, replica: Replica[RecordMachine], indexer: Indexer) -> None:
+        self._replica = replica
+        self._indexer = indexer
         self._groups: deque[_Held] = deque()  # the first is being looked up, and the second waits for that
         self._held_bytes = 0
-        self.verification: KeyAudit | None = None  # the latest for `cluster verify`
-        self.post(self._indexer.advance)
 
     def append(self, request: Append, respond: Respond) -> None:
         """A version must be looked up first. Appends that come meanwhile wait behind it, to keep producers' order."""
         proposal = IndexedProposal(request.batch, respond, request.age_ms, False, self._indexer.end_position)
         key = _conditional_key(request.batch)
-        if not self.raft.leading:
-            respond(no_leader(self.label))
+        if not self._replica.leading:
+            respond(no_leader(self._replica.label))
         elif key is None and not self._groups:
-            self.propose(proposal)
+            self._replica.propose(proposal)
         elif self._held_bytes >= MAX_WAITING_BYTES:
-            respond(too_busy(self.label))
+            respond(too_busy(self._replica.label))
         else:
             self._held_bytes += len(proposal.batch)
             if len(self._groups) == 2:
@@ -63,50 +53,45 @@ class KeyedReplica(RecordReplica):
                 if len(self._groups) == 1:
                     self._look_up()
 
-    def new_audit(self) -> KeyAudit:
-        return KeyAudit(self, self._indexer)
-
-    def changed(self) -> None:
-        self._indexer.advance()
-        super().changed()
-
-    async def wind_down(self) -> None:
-        await super().wind_down()
-        await self._indexer.close()
-
     def _look_up(self) -> None:
         keys = [key for _, key in self._groups[0]]
 
-        def question(index: KeyIndex) -> tuple[int, list[int]]:
+        def query(index: KeyIndex) -> tuple[int, list[int]]:
             return index.end_position, [0 if key is None else index.version(key) for key in keys]
 
-        self._indexer.ask(question, self._looked_up)
+        self._indexer.ask(query, self._looked_up)
 
     def _looked_up(self, answer: tuple[int, list[int]] | None) -> None:
         group = self._groups.popleft()
-        # The leader gives a condition a passing refusal if the index is not where it expects.
+        # Without an answer, position -1 makes the sequencer refuse each condition with an error that clients retry.
         indexed_position, versions = answer or (-1, [0] * len(group))
         for (proposal, _), version in zip(group, versions, strict=True):
             proposal.indexed_position, proposal.indexed_version = indexed_position, version
             self._held_bytes -= len(proposal.batch)
-            self.propose(proposal)
+            self._replica.propose(proposal)
         if self._groups:
             self._look_up()
 
-    def _seek_key(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
-        def question(index: KeyIndex) -> Span | None:
+
+class KeyedReads:
+    """Finds one key's records through the index."""
+
+    def __init__(self, replica: Replica[RecordMachine], indexer: Indexer) -> None:
+        self._replica = replica
+        self._indexer = indexer
+
+    def seek(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
+        def query(index: KeyIndex) -> Span | None:
             return (
                 Span(span.start, span.end, index.first_of_last(key, span.end, last))
                 if index.end_position >= span.end
                 else None
             )
 
-        self._indexer.ask(question, lambda found: respond(found or self._catching_up()))
+        self._indexer.ask(query, lambda found: respond(found or self._catching_up()))
 
-    def _read_key(self, key: bytes, request: Fetch, respond: Respond) -> None:
-        span = self._fetched([])
-
-        def question(index: KeyIndex) -> tuple[list[int], int]:
+    def fetch(self, key: bytes, request: Fetch, span: Fetched, respond: Respond) -> None:
+        def query(index: KeyIndex) -> tuple[list[int], int]:
             end = min(span.end, index.end_position)
             return index.positions(key, request.position, end, MAX_FETCH_RECORDS + 1), end
 
@@ -124,12 +109,33 @@ class KeyedReplica(RecordReplica):
             if found is None:
                 respond(self._catching_up())
             else:
-                self._in_job(partial(pick, Committed(self.journal, self.raft.log), *found), respond, respond)
+                read_in_job(
+                    self._replica,
+                    partial(pick, Committed(self._replica.journal, self._replica.log), *found),
+                    respond,
+                    respond,
+                )
 
-        self._indexer.ask(question, answer)
+        self._indexer.ask(query, answer)
 
     def _catching_up(self) -> Failure:
-        return Failure(Code.NOT_LEADER, f"broker {self.me.broker} is bringing its index of {self.label} up to date")
+        replica = self._replica
+        return Failure(
+            Code.NOT_LEADER, f"broker {replica.me.broker} is bringing its index of {replica.label} up to date"
+        )
+
+
+class UnindexedReads:
+    """Refuses reads by key, on a topic that has no index."""
+
+    def __init__(self, topic: str) -> None:
+        self._refusal = Failure(Code.REJECTED, not_indexed(topic))
+
+    def seek(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
+        respond(self._refusal)
+
+    def fetch(self, key: bytes, request: Fetch, span: Fetched, respond: Respond) -> None:
+        respond(self._refusal)
 
 
 def _conditional_key(batch: bytes) -> bytes | None:
