@@ -84,14 +84,11 @@ class PlacementRules:
                 self.replaced[known.disk_id] = known.id
             self.replaced.pop(broker.disk_id, None)
             self.revision += 1
-            self._place(
-                {
-                    partition: renewed(
-                        old, old.member_in(broker.id, broker.disk_id) or member_for(broker, old.version + 1)
-                    )
-                    for partition, old in self._of_topics()
-                }
-            )
+            changes = {}
+            for partition, old in self._of_topics():
+                member = old.member_in(broker.id, broker.disk_id) or member_for(broker, old.version + 1)
+                changes[partition] = renewed(old, member)
+            self._place(changes)
 
     def _note_lost(self, partition: PartitionId, member: Member) -> None:
         old, broker = self.placement(partition), self.brokers.get(member.broker)

@@ -17,7 +17,7 @@ from quorumlog.protocol.requests import CancelMoves, ListMoves, Rebalance, Remov
 
 
 class Operations:
-    """Each is answered by the controller, whose view of who is alive and who leads is the one that plans rest on."""
+    """Only the controller answers, because plans rest on its view of which brokers are alive and which lead."""
 
     def __init__(self, catalog: Catalog, cluster_view: ClusterView) -> None:
         self._catalog = catalog
@@ -66,8 +66,8 @@ class Operations:
         for partition, placement in state.placements():
             before = now.placement(partition)
             assert before is not None
-            handed_over = placement.target[0] != before.target[0] or placement.preferred != before.preferred
-            if placement.moving or placement.queued or handed_over:
+            leader_changes = placement.target[0] != before.target[0] or placement.preferred != before.preferred
+            if placement.moving or placement.queued or leader_changes:
                 source = list(before.origin) or list(dict.fromkeys(it.broker for it in before.voters + before.leaving))
                 source.sort(key=lambda broker: broker != before.preferred)
                 obstacle = self._obstacle(partition, placement)

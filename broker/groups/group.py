@@ -129,12 +129,11 @@ class GroupMembership:
         return may_hold(self.kind, [member.entry for member in self.members.values()], topic_id, topic)
 
     def views(self) -> list[MemberView]:
-        return [
-            MemberView(
-                it.id, it.client, next((o.data for o in it.offers if o.protocol == self.protocol), b""), it.share
-            )
-            for it in (member.entry for member in self.members.values())
-        ]
+        def offered(entry: MemberEntry) -> bytes:
+            return next((offer.data for offer in entry.offers if offer.protocol == self.protocol), b"")
+
+        entries = (member.entry for member in self.members.values())
+        return [MemberView(it.id, it.client, offered(it), it.share) for it in entries]
 
     def close(self, failure: Failure) -> None:
         """This broker is no longer the coordinator."""

@@ -1,4 +1,4 @@
-"""Keeps this broker's own list of its peers, of those that are shut out and of the features that are on, on its disk.
+"""Keeps this broker's own list of its peers, of fenced disks and of the features that are on, on its disk.
 
 The catalog is reached through links, so links cannot wait for the catalog: they start from this copy, which then
 follows the catalog.

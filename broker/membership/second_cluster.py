@@ -22,7 +22,7 @@ from quorumlog.protocol.replies import Code, Failure
 from quorumlog.runtime.problems import CRITICAL
 
 _FILE = "second-cluster"  # it holds the caller's address, so that the refusal outlasts a restart
-# With these, what it has taken can be saved.
+# Still served, so that an operator can save the records that this broker has taken.
 _READS = (
     requests.GetStatus,
     requests.GetLayout,

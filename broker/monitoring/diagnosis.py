@@ -27,7 +27,7 @@ def diagnose(
     noted: list[Problem],
     dial_failures: Mapping[int, DialFailure],
 ) -> list[Problem]:
-    """All problems, the gravest first. `noted` are those that the brokers have found in themselves.
+    """All problems, the most severe first. `noted` are those that the brokers have found in themselves.
 
     `due` is how many replicas each partition should have by now, by its topic and number.
     """
@@ -35,7 +35,7 @@ def diagnose(
     # Forced recovery can lose records, so it is not suggested while a broker may be running and only out of reach.
     elect = _ELECT + _OR_RECOVER * all(failure is not None and failure.absent for _, failure in down)
     problems = [*_of_brokers(down), *_of_system(catalog, groups, elect), *_of_topics(partitions, due, elect)]
-    problems += _abridged(noted)
+    problems += _capped(noted)
     return sorted(problems, key=lambda it: {CRITICAL: 0, NOTICE: 2}.get(it.severity, 1))
 
 
@@ -66,7 +66,7 @@ def _of_topics(partitions: list[PartitionStatus], due: Mapping[tuple[str, int], 
         yield Problem("short_of_replicas", WARNING, _partitions(short, "short of replicas"), _REGAIN)
 
 
-def _abridged(noted: list[Problem]) -> Iterator[Problem]:
+def _capped(noted: list[Problem]) -> Iterator[Problem]:
     seen: Counter[tuple[str, str, int | None]] = Counter()
     for it in noted:
         seen[it.kind, it.severity, it.broker] += 1

@@ -58,7 +58,7 @@ class Readiness:
         for partition, voters in wanted.items():
             if partition in self._required:
                 reasons[self._why_unready(partition, voters)] += 1
-            elif (running := self._registry.find_running(partition)) and _votes_in_full(running):
+            elif (running := self._registry.find_running(partition)) and _is_full_voter(running):
                 # A new topic must not make every broker unready at once. It is only watched from now on.
                 self._required.add(partition)
                 self._read_indexes[running] = 0
@@ -99,11 +99,11 @@ class Readiness:
             return "hung on the disk"
         if replica not in self._read_indexes:
             self._ask(replica)
-            if voters and self._has_nobody_to_follow(partition, voters):
+            if voters and self._is_long_leaderless(partition, voters):
                 return None
         if status.durable_index < self._read_indexes.get(replica, math.inf):
             return "not caught up"
-        if self._cluster_view.me in voters and not _votes_in_full(replica):
+        if self._cluster_view.me in voters and not _is_full_voter(replica):
             return "not yet voting"
         return None
 
@@ -118,7 +118,7 @@ class Readiness:
         if current:
             self._read_indexes[replica] = replica.status().commit_index
 
-    def _has_nobody_to_follow(self, partition: PartitionId, voters: list[int]) -> bool:
+    def _is_long_leaderless(self, partition: PartitionId, voters: list[int]) -> bool:
         """A partition that is down through no fault of this broker's must not keep the rest out of service."""
         in_touch = sum(broker in self._cluster_view.claims for broker in voters)
         may_be_led_out_of_sight = len(voters) / 2 < in_touch < len(voters)
@@ -129,7 +129,7 @@ class Readiness:
         return now_s - self._leaderless_since_s.setdefault(partition, now_s) >= self._max_wait_s
 
 
-def _votes_in_full(replica: Replica[Any]) -> bool:
+def _is_full_voter(replica: Replica[Any]) -> bool:
     """Until a joint configuration ends, its old half needs a majority too, and a newcomer is no help to that."""
     configuration = replica.configuration
     return replica.me in (configuration.outgoing or configuration.voters)

@@ -75,15 +75,15 @@ class Link:
         self._error_boundary = error_boundary
         self._half: tuple[int, PeerConnection] | None = None  # a control connection that awaits its data connection
         self._next: PeerSession | None = None
-        self._seeking = trio.CancelScope()
+        self._connecting = trio.CancelScope()
         self._dial_requested = Wakeup()
         self._logged_failures: dict[Address, str] = {}  # what has been logged since the last session
 
     async def run(self) -> None:
         try:
             while not self._closed:
-                with trio.CancelScope() as self._seeking:
-                    await self._seek()
+                with trio.CancelScope() as self._connecting:
+                    await self._connect_with_backoff()
                 if not self._closed:
                     await self._serve()
         finally:
@@ -94,7 +94,7 @@ class Link:
     def close(self) -> None:
         """`run` then returns, once the observer has been told of a session's end."""
         self._closed = True
-        self._seeking.cancel()
+        self._connecting.cancel()
         if self.session:
             self.session.end("it is no longer in the cluster")
 
@@ -110,7 +110,7 @@ class Link:
             if self._next:
                 self._next.close()
             self._next, self._half = PeerSession(self._half[1], connection, self._settings, self._budget), None
-            self._seeking.cancel()
+            self._connecting.cancel()
             if self.session:
                 self.session.end("it has connected again")
         else:
@@ -131,8 +131,9 @@ class Link:
         self._observer.lost(self.peer, session.control.heard_at_s)
         await self._clock.sleep_until(began_s + self._settings.heartbeat_interval_s)  # in case each one ends at once
 
-    async def _seek(self) -> None:
-        pause_s, known_dead = self._settings.heartbeat_interval_s / 50, False
+    async def _connect_with_backoff(self) -> None:
+        settings = self._settings
+        pause_s, known_dead = settings.heartbeat_interval_s / 50, False
         while self._next is None:
             addresses = self._cluster_view.addresses_of(self.peer)
             refusals = [await self._is_refused_at(address) for address in addresses if self._next is None]
@@ -144,9 +145,7 @@ class Link:
                 with self._clock.move_on_after(pause_s):
                     await self._dial_requested.wait()
                 # A refusal costs little, and a broker that starts on an empty disk listens for us only briefly.
-                longest_s = (
-                    self._settings.heartbeat_interval_s if all(refusals) else self._settings.election_timeout_s / 2
-                )
+                longest_s = settings.heartbeat_interval_s if all(refusals) else settings.election_timeout_s / 2
                 pause_s = min(2 * pause_s, longest_s)
 
     async def _is_refused_at(self, address: Address) -> bool:

@@ -44,7 +44,7 @@ def raft_settings(settings: Settings) -> RaftSettings:
 
 
 class Broker:
-    """`node` is None until the cluster has been founded.
+    """Runs one broker. `node` is None until the broker is in a cluster and has started.
 
     `start_again` is set if `run` has returned because the data directory is an older copy. The caller then runs a new
     Broker, which sets the replicas aside and rejoins as a new member.
@@ -129,15 +129,15 @@ class Broker:
 
     async def _listen(self, bootstrap: Bootstrap, tasks: trio.Nursery) -> None:
         while True:
-            tasks.start_soon(self._attend, await self._seams.network.accept(), bootstrap)
+            tasks.start_soon(self._serve_connection, await self._seams.network.accept(), bootstrap)
 
-    async def _attend(self, stream: ByteStream, bootstrap: Bootstrap) -> None:
-        handed_over = False
+    async def _serve_connection(self, stream: ByteStream, bootstrap: Bootstrap) -> None:
+        owned_by_link = False
         try:
             with confined(), suppress(OSError):
-                handed_over = await self._greet(stream, bootstrap)
+                owned_by_link = await self._greet(stream, bootstrap)
         finally:
-            if not handed_over:
+            if not owned_by_link:
                 stream.close()
 
     async def _greet(self, plain: ByteStream, bootstrap: Bootstrap) -> bool:

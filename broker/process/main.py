@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from random import Random
 from typing import TYPE_CHECKING, cast
@@ -45,9 +46,7 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
-    validator = (
-        load_validator(settings.validator) if settings.validator and settings.validator != NO_VALIDATOR else None
-    )
+    validator = load_validator(name) if (name := settings.validator) and name != NO_VALIDATOR else None
     _tune_interpreter()
     files = allow_open_files()
     settings = with_room_for_clients(settings, files)
@@ -69,12 +68,8 @@ def _run_broker(settings: Settings, validator: EntryValidator | None, files: int
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(broker.objection, broker.samples, settings.data)
         with kafka_listener(settings, broker, seams.clock, credentials) as kafka:
-            _run(
-                broker,
-                monitor,
-                kafka,
-                _http_listener(http_socket, settings, [settings.local_address], monitor, credentials),
-            )
+            http = _http_listener(http_socket, settings, [settings.local_address], monitor, credentials)
+            _run(broker, monitor, kafka, http)
     return broker
 
 
@@ -134,8 +129,26 @@ def _http_listener(
 def _run(
     server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
 ) -> None:
+    """Run the server and its listeners until a signal. A QuorumlogError is taken out of its exception group."""
+
+    async def stop_on_signal(signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            if http:  # first, since the requests that are under way need the broker
+                await trio.to_thread.run_sync(http.stop)
+            server.stop()
+
+    async def run() -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
+            async with trio.open_nursery() as tasks:
+                tasks.start_soon(stop_on_signal, signals)
+                tasks.start_soon(monitor.run)
+                if kafka:
+                    tasks.start_soon(kafka)
+                await server.run()
+                tasks.cancel_scope.cancel()
+
     try:
-        trio.run(_run_until_signalled, server, monitor, kafka, http)
+        trio.run(run)
     except ExceptionGroup as group:
         cause: BaseException = group
         while isinstance(cause, ExceptionGroup):
@@ -143,25 +156,6 @@ def _run(
         if isinstance(cause, QuorumlogError):
             raise cause from None
         raise
-
-
-async def _run_until_signalled(
-    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
-) -> None:
-    async def watch() -> None:
-        async for _ in signals:
-            if http:  # first, since the requests that are under way need the broker
-                await trio.to_thread.run_sync(http.stop)
-            server.stop()
-
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(watch)
-            tasks.start_soon(monitor.run)
-            if kafka:
-                tasks.start_soon(kafka)
-            await server.run()
-            tasks.cancel_scope.cancel()
 
 
 def load_validator(name: str) -> EntryValidator:

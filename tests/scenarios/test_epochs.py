@@ -149,7 +149,7 @@ async def test_partition_that_begins_again_empty_is_read_from_its_start(cluster)
 
 
 @simulated(brokers=1, raft=CALM, refereed=False)
-async def test_salvaged_copy_that_was_cut_short_is_read_from_the_cut(cluster):
+async def test_reinstated_copy_that_was_cut_short_is_read_from_the_cut(cluster):
     async with cluster.client() as log:
         await log.create_topic("t")
         for _ in range(10):

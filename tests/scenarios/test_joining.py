@@ -6,7 +6,7 @@ from tests.simulation.cluster import simulated
 
 
 @simulated(raft=CALM)
-async def test_broker_that_the_controller_has_not_met_is_enrolled(cluster):
+async def test_broker_that_the_controller_has_not_met_is_registered(cluster):
     controller, joiner = cluster[cluster.leader(CATALOG)], cluster.add()
     with cluster.network.cutting([controller.id], [joiner.id]):
         joiner.start()

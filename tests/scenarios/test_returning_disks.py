@@ -33,7 +33,7 @@ def unmount(cluster, machine):
 
 @pytest.mark.parametrize("brokers", [3, pytest.param(5, marks=pytest.mark.thorough)])
 def test_forced_recovery_shuts_out_the_former_disks_of_brokers_that_are_running(brokers):
-    """Of five, the catalog keeps its majority, and has long since enrolled the new disks."""
+    """Of five, the catalog keeps its majority, and has long since registered the new disks."""
 
     @simulated(brokers=brokers, raft=CALM, refereed=False)
     async def scenario(cluster):

@@ -150,7 +150,7 @@ async def test_copy_that_ran_unnoticed_is_found_out_when_the_peer_that_knows_ret
 
 
 @simulated(raft=CALM, refereed=False)
-async def test_records_that_nobody_could_vouch_for_are_set_aside_when_their_holder_returns(cluster):
+async def test_records_that_nobody_could_confirm_are_set_aside_when_their_holder_returns(cluster):
     async with cluster.client() as log:
         copy = await copy_unknown_to_broker_3(cluster, log)
         await log.append("t", b"lost")

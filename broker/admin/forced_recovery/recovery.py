@@ -58,11 +58,8 @@ class ForcedRecovery:
 
     def handle(self, request: ForceRecover, respond: Respond) -> None:
         def answered(replies: _Replies, complete: bool) -> None:
-            respond(
-                self._step(replies, request)
-                if complete
-                else _wait("a broker that is in touch has not said what it holds")
-            )
+            silent = _wait("a broker that is in touch has not said what it holds")
+            respond(self._step(replies, request) if complete else silent)
 
         self._calls.call_all(RecoveryQuery, self._answer_query, self._max_wait_s, answered)
 
@@ -185,7 +182,7 @@ def _incomplete(replies: _Replies) -> Failure | None:
         if reply.opening:
             return _wait(reply.opening)
         if unasked := [n for n in reply.in_touch if n not in replies]:
-            return _wait(f"broker {unasked[0]} is in touch with broker {broker}, but not with all: mend the network")
+            return _wait(f"broker {unasked[0]} is in touch with broker {broker}, but not with all: repair the network")
     return None
 
 
