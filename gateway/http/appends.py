@@ -77,6 +77,8 @@ class Acks(Struct):
 
 
 class _Row(Struct, gc=False):
+    """One record of the request, decoded. `index` is its place in the request."""
+
     index: int
     event: Event
     key: bytes | None
@@ -95,11 +97,14 @@ async def append(service: HttpService, at: InTopic, body: NewRecords) -> Acks | 
         return Acks(_acks_of(await _write(service, at.topic, rows, body), len(rows)))
     if (body.expected_position, body.expected_version, body.source) != (None, None, None):
         raise Rejected("a condition or a source belongs to one partition, and these records span several: split them")
-    return await _write_apart(service, at.topic, batches, body)
+    return await _write_batches(service, at.topic, batches, body)
 
 
 def _rows_of(body: NewRecords) -> list[_Row]:
-    """The whole request is held to a batch's limits, so that none can fail one partition after another is written."""
+    """Decode the records, and hold the whole request to the limits of one batch.
+
+    Otherwise a limit could fail one partition's batch after another partition's had been written.
+    """
     rows, total_bytes = [], BATCH_OVERHEAD_BYTES
     for index, record in enumerate(body.records):
         try:
@@ -159,9 +164,10 @@ def _acks_of(ack: Ack, count: int) -> list[RecordAck]:
     return [RecordAck(ack.partition, position) for position in range(ack.position, ack.position + count)]
 
 
-async def _write_apart(
+async def _write_batches(
     service: HttpService, topic: str, batches: dict[int, list[_Row]], body: NewRecords
 ) -> Acks | Response:
+    """Write each partition's batch concurrently, and report which of them failed."""
     by_index: dict[int, RecordAck] = {}
     failed: list[FailedBatch] = []
 

@@ -29,7 +29,10 @@ def is_public(path: str) -> bool:
 
 
 class Clients:
-    """`known_open` says that the cluster has no tokens, which a gateway must ask the brokers to know."""
+    """One `AsyncClient` for each token. `known_open` means that the cluster is known to have no tokens.
+
+    A broker knows that from its own settings. A standalone gateway must ask the brokers.
+    """
 
     def __init__(
         self, tasks: trio.Nursery, servers: str, timeout_s: float, dependencies: ClientDependencies, *, known_open: bool
@@ -41,7 +44,7 @@ class Clients:
         self._token_clients = TokenClients(tasks, self._open)
 
     async def admit(self, path: str, authorization: str | None) -> AsyncClient | None:
-        """Raises Unauthenticated, Forbidden or Unavailable."""
+        """The client for a request, or None on a public path. Raises Unauthenticated, Forbidden or Unavailable."""
         if is_public(path):
             return None
         scheme, _, rest = (authorization or "").partition(" ")
@@ -64,10 +67,10 @@ class Clients:
 
 @contextmanager
 def acting_as(client: AsyncClient | None) -> Iterator[None]:
-    """Within it, `HttpService.client` is this one."""
-    mark = CLIENT.set(client) if client else None
+    """Make this the client that `HttpService.client` returns, within the block."""
+    previous = CLIENT.set(client) if client else None
     try:
         yield
     finally:
-        if mark:
-            CLIENT.reset(mark)
+        if previous:
+            CLIENT.reset(previous)

@@ -1,6 +1,6 @@
-"""Hypercorn's trio worker, one connection at a time.
+"""Runs hypercorn's trio worker separately for each connection.
 
-Its own `serve` ends every connection when one raises, and cannot be cancelled while a client does not read.
+Hypercorn's own `serve` ends every connection when one raises, and cannot be cancelled while a client does not read.
 """
 
 import logging
@@ -58,8 +58,8 @@ class Connections:
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(_close_when_cancelled, stream)
                 identity = self._credentials.identity
-                if talk := await _secure(stream, identity.public) if identity else stream:
-                    watched = _WatchedStream(stream, talk, tasks.cancel_scope, self._memory)
+                if transport := await _secure(stream, identity.public) if identity else stream:
+                    watched = _WatchedStream(stream, transport, tasks.cancel_scope, self._memory)
                     await TCPServer(self._app, self._config, self._context, {}, cast(Any, watched)).run()
                 tasks.cancel_scope.cancel()
         except Exception as error:
@@ -70,7 +70,7 @@ class Connections:
 
 
 async def _secure(plain: trio.SocketStream, context: ssl.SSLContext) -> trio.abc.Stream | None:
-    """None if the client has left, or has been told why it is refused."""
+    """Do the TLS handshake. Returns None if the client has left, or sent plaintext and has been told to use TLS."""
     with trio.move_on_after(HANDSHAKE_TIMEOUT_S), suppress(trio.BrokenResourceError, OSError):
         if opens_tls(await plain.socket.recv(2, socket.MSG_PEEK)):
             stream = trio.SSLStream(plain, context, server_side=True, https_compatible=True)
@@ -85,7 +85,7 @@ async def _secure(plain: trio.SocketStream, context: ssl.SSLContext) -> trio.abc
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its sends, and only this ends one."""
+    """Hypercorn shields its sends from cancellation, so only closing the socket can end one."""
     try:
         await trio.sleep_forever()
     finally:

@@ -42,7 +42,10 @@ def failure_response(request: Request, cause: Exception) -> Response:
 
 
 class EventStream(Response):
-    """It closes the reader. Starlette's StreamingResponse wants an async generator, which could not when cancelled."""
+    """Streams a reader's records, and closes the reader at the end.
+
+    Starlette's StreamingResponse needs an async generator, which cannot close the reader when it is cancelled.
+    """
 
     def __init__(self, service: HttpService, reader: AsyncReader, first_id: Checkpoint | None) -> None:
         self.status_code = 200
@@ -52,21 +55,21 @@ class EventStream(Response):
         self._opening = _KEEP_ALIVE if first_id is None else f"id: {first_id}\n\n".encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chunk, close_reason = self._opening, b""
+        chunk, last_chunk = self._opening, b""
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             while chunk and not self._service.stopping:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                del chunk  # or each stream that waits would keep its last
+                del chunk  # or every idle stream would keep its last chunk in memory
                 chunk = await self._next_chunk()
         except QuorumlogError as error:
-            close_reason = _error_event(error)
+            last_chunk = _error_event(error)
         finally:
             await self._reader.aclose()
-        await send({"type": "http.response.body", "body": close_reason})
+        await send({"type": "http.response.body", "body": last_chunk})
 
     async def _next_chunk(self) -> bytes:
-        """Empty once the limit is reached."""
+        """The next events, or a keepalive if none come in time. Empty once the reader's limit is reached."""
         with self._service.wait(KEEP_ALIVE_S):
             return b"".join(map(_event, await anext(self._reader.batches(), [])))
         return _KEEP_ALIVE

@@ -28,7 +28,7 @@ _TOO_LARGE = "a request's body is limited to 16 MiB: split the request"
 
 
 class Gate:
-    """The routes find the body in `request.state.body`."""
+    """Wraps the app. It reads the whole body first, and the routes find it in `request.state.body`."""
 
     def __init__(self, app: ASGIApp, clients: Clients, memory: HttpMemory, *, any_host: bool) -> None:
         self._app = app
@@ -40,25 +40,25 @@ class Gate:
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
             return
-        exchange = _RequestChannels(receive, send)
+        channels = _RequestChannels(receive, send)
         chunks: list[bytes] = []
         state: dict[str, bytes] = {}
         room = Holding(self._memory.bodies)
         try:
             async with trio.open_nursery() as tasks:
-                with exchange.attended:
+                with channels.while_connected:
                     # Routes match the path as it was sent, because a group's name may hold a slash.
                     path, headers = scope["raw_path"].decode(), Headers(scope=scope)
                     client, refusal = await self._admit(path, headers)
-                    refusal = refusal or await self._read_body(headers, exchange, chunks, room)
-                    tasks.start_soon(exchange.watch)
+                    refusal = refusal or await self._read_body(headers, channels, chunks, room)
+                    tasks.start_soon(channels.watch)
                     if refusal:
-                        await exchange.refuse(failure_response(Request(scope), refusal))
+                        await channels.refuse(failure_response(Request(scope), refusal))
                     else:
                         state["body"] = b"".join(chunks)
                         chunks.clear()
                         with acting_as(client):
-                            await self._app({**scope, "path": path, "state": state}, receive, exchange.send)
+                            await self._app({**scope, "path": path, "state": state}, receive, channels.send)
                 tasks.cancel_scope.cancel()
         finally:
             chunks.clear()  # or a traceback would keep the body in memory until the next garbage collection
@@ -75,7 +75,7 @@ class Gate:
             return None, refusal
 
     async def _read_body(
-        self, headers: Headers, exchange: "_RequestChannels", chunks: list[bytes], room: Holding
+        self, headers: Headers, channels: "_RequestChannels", chunks: list[bytes], room: Holding
     ) -> HttpRefusal | None:
         """Reserve room for the whole body first. Otherwise many bodies could each hold a part, and none finish."""
         pool, size_bytes = self._memory.bodies, 0
@@ -89,8 +89,8 @@ class Gate:
                 return HttpRefusal(ErrorCode.UNAVAILABLE, f"{pool.refuse()}: send it again soon")
         try:
             with trio.fail_after(BODY_TIMEOUT_S), self._memory.watching(pool) as transfer:
-                while not exchange.body_ended.is_set():
-                    chunks.append(await exchange.receive())
+                while not channels.body_ended.is_set():
+                    chunks.append(await channels.receive())
                     size_bytes += len(chunks[-1])
                     if size_bytes > MAX_BODY_BYTES:
                         return HttpRefusal(ErrorCode.TOO_LARGE, _TOO_LARGE)
@@ -106,10 +106,10 @@ class Gate:
 
 
 class _RequestChannels:
-    """One request's ASGI `receive` and `send`. `attended` is cancelled if the client leaves before its answer."""
+    """One request's ASGI `receive` and `send`. `while_connected` is cancelled if the client leaves early."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
-        self.attended = trio.CancelScope()
+        self.while_connected = trio.CancelScope()
         self.body_ended = trio.Event()
         self._receive = receive
         self._send = send
@@ -123,11 +123,11 @@ class _RequestChannels:
             return bytes(message["body"])
         # Hypercorn also reports a disconnect from within the last send, as it readies the connection for another.
         if not self._answered:
-            self.attended.cancel()
+            self.while_connected.cancel()
         return await trio.sleep_forever()
 
     async def watch(self) -> None:
-        """What is left of a body is dropped. Unread, it would block hypercorn for good."""
+        """Keep receiving, to notice a disconnect. The rest of a body is dropped, or it would block hypercorn."""
         while True:
             await self.receive()
 
@@ -136,7 +136,7 @@ class _RequestChannels:
         await self._send(message)
 
     async def refuse(self, response: Response) -> None:
-        """Closing on a client that is still sending resets the connection, and it would never see the reason."""
+        """Send the refusal, and let the body finish before closing. An early close would reset the connection."""
         response.headers["connection"] = "close"
         await self.send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}

@@ -1,4 +1,4 @@
-"""The HTTP listener's parts of the memory budget. It has its own, since it runs on an event loop of its own."""
+"""The HTTP listener's share of the memory budget. It has its own pools, since it runs on its own event loop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ import trio
 from quorumlog.client.reading.prefetch import FETCH_BYTES
 from quorumlog.runtime.budget import Budget, Pool
 
-COPIES = 4  # of records on their way through: as JSON, in hypercorn, decoded, and in batches
+COPIES = 4  # how many times a record is in memory at once: as JSON, in hypercorn, decoded, and in batches
 
 _CHECK_S = 1.0
 _STALLED_CHECKS = 5
-_TURN_BYTES = COPIES * FETCH_BYTES
+_PERMIT_BYTES = COPIES * FETCH_BYTES
 
 
 class Transfer:
@@ -57,6 +57,8 @@ class HttpMemory:
 
 
 class _Stage(Enum):
+    """Where a `PoolPermit` is in taking room for one fetch."""
+
     IDLE = auto()
     WAITING = auto()
     GRANTED = auto()
@@ -72,12 +74,12 @@ class PoolPermit:
         self._resume: Callable[[], object] = lambda: None
 
     def begin(self, resume: Callable[[], object]) -> bool:
-        if self._stage is _Stage.GRANTED or (self._stage is _Stage.IDLE and self._pool.try_take(_TURN_BYTES)):
+        if self._stage is _Stage.GRANTED or (self._stage is _Stage.IDLE and self._pool.try_take(_PERMIT_BYTES)):
             self._stage = _Stage.USED
             return True
         if self._stage is _Stage.IDLE:
             self._stage, self._resume = _Stage.WAITING, resume
-            self._pool.take_then(_TURN_BYTES, self._grant)
+            self._pool.take_then(_PERMIT_BYTES, self._grant)
         return False
 
     def end(self) -> None:
@@ -87,9 +89,9 @@ class PoolPermit:
     def close(self) -> None:
         stage, self._stage = self._stage, _Stage.IDLE
         if stage is _Stage.WAITING:
-            self._pool.withdraw(_TURN_BYTES, self._grant)
+            self._pool.withdraw(_PERMIT_BYTES, self._grant)
         elif stage is not _Stage.IDLE:
-            self._pool.give(_TURN_BYTES)
+            self._pool.give(_PERMIT_BYTES)
 
     def _grant(self) -> None:
         self._stage = _Stage.GRANTED

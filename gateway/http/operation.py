@@ -1,5 +1,6 @@
 """One method of one route. The same types decode its requests and describe it in /openapi.json."""
 
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -34,8 +35,6 @@ TopicName = Annotated[
     ),
 ]
 
-_BOM = b"\xef\xbb\xbf"
-
 
 class Input(Struct, forbid_unknown_fields=True, kw_only=True):
     """A misspelt name is refused, since a condition that was ignored would be a wrong write."""
@@ -59,7 +58,7 @@ class HttpService:
 
     @property
     def client(self) -> AsyncClient:
-        """The one that bears this request's token."""
+        """The client that carries this request's token."""
         return CLIENT.get()
 
     async def locate(self, request: Locate) -> Routes:
@@ -130,8 +129,8 @@ class Operation(Struct, frozen=True):
             raise bad_request(f"a parameter is wrong ({error!s:.300}): {self._see()}") from None
 
     def _body(self, kind: type[Input], request: Request) -> Input:
-        """Whatever its Content-Type, because `curl -d` calls everything a form."""
-        body = request.state.body.removeprefix(_BOM)
+        """Decode the body as JSON whatever its Content-Type, because `curl -d` labels everything as a form."""
+        body = request.state.body.removeprefix(BOM_UTF8)
         try:
             decoded = msgspec.json.decode(body, type=kind)
         except msgspec.ValidationError as error:

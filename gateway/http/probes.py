@@ -32,11 +32,11 @@ def routes(monitor: Monitor) -> list[Route]:
             text = await trio.to_thread.run_sync(render, samples, monitor.data, abandon_on_cancel=True)
         return Response(text, media_type=CONTENT_TYPE)
 
-    return [Route(f"/{answer.__name__}", partial(_plainly, answer)) for answer in (health, ready, metrics)]
+    return [Route(f"/{answer.__name__}", partial(_answer_probe, answer)) for answer in (health, ready, metrics)]
 
 
-async def _plainly(answer: Callable[[], Awaitable[Response]], _: Request) -> Response:
-    """Without the advice that the API adds to Unavailable."""
+async def _answer_probe(answer: Callable[[], Awaitable[Response]], _: Request) -> Response:
+    """Report Unavailable with its bare reason. The API's usual advice to retry does not suit a probe."""
     try:
         return await answer()
     except Unavailable as error:

@@ -89,14 +89,14 @@ async def _read(service: HttpService, query: Reading, named_partition: int | Non
         check_topic(place, route.topic)
     partition = _partition_of(route, named_partition, key)
     checkpoint = await _checkpoint_at(service, route, partition, place)
-    start: Place = "earliest" if place == "earliest" else checkpoint  # which follows a trim that comes in between
+    start: Place = "earliest" if place == "earliest" else checkpoint  # "earliest" survives a trim in between
 
     def reader(limit: int | None, follow: bool) -> AsyncReader:
         selection = select(query.topic, partition, start, key, limit=limit, follow=follow)
         return open_reader(service.client, replace(selection, create=False), PoolPermit(service.memory.answers))
 
     if streams:
-        # These places move, so a client that reconnects before its first record would miss some.
+        # These places move, so send an id at once. Otherwise a client that reconnects early would miss records.
         first_id = checkpoint if place == "latest" or isinstance(place, datetime) else None
         return EventStream(service, await reader(query.limit or None, True).__aenter__(), first_id)
     page = await _page(service, reader, checkpoint, query.limit or DEFAULT_PAGE_RECORDS, query.wait_s)
@@ -125,7 +125,7 @@ def _partition_of(route: Route, named: int | None, key: bytes | None) -> int:
         route.checked(named)
     except Rejected as error:
         raise HttpRefusal(ErrorCode.PARTITION_NOT_FOUND, str(error)) from None
-    # Anywhere else its history would look empty.
+    # On any other partition, the key would wrongly seem to have no records.
     if key is not None and topic.index_keys and (own := partition_for_key(key, topic.partitions)) != named:
         raise bad_request(f"that key is on partition {own}: read it there, or from /v1/topics/{topic.name}/records")
     return named

@@ -14,7 +14,7 @@ from .wire import Message, Response
 _MIN_SESSION_MS = 100
 _ID_FIRST_VERSION = 4  # from here on a member is given its id before it joins, so that a retry is recognised
 _MAX_CLIENT_CHARACTERS = 200
-_MAX_NEWCOMERS = 100
+_MAX_PENDING_MEMBERS = 100
 
 
 def group_name(name: str) -> str:
@@ -31,7 +31,7 @@ class Membership:
     def __init__(self, session: KafkaSession) -> None:
         self._session = session
         # Ids that were given out here and have yet to join. Any other that the group does not know has been dropped.
-        self._newcomers: dict[str, None] = {}
+        self._pending_members: dict[str, None] = {}
 
     async def join(self, request: Message, version: int) -> Response:
         member = request.member_id
@@ -51,7 +51,7 @@ class Membership:
         except KafkaRefusal as refusal:
             given = member if refusal.code is KafkaError.MEMBER_ID_REQUIRED else request.member_id
             return {"error_code": refusal.code, "member_id": given, "members": []}
-        self._newcomers.pop(member, None)
+        self._pending_members.pop(member, None)
         return {
             "generation_id": joined.generation,
             "protocol_name": joined.protocol,
@@ -87,16 +87,16 @@ class Membership:
 
     def _new_member(self) -> str:
         member = f"{self._client}-{new_id(self._session.service.random)}"
-        self._newcomers[member] = None
-        if len(self._newcomers) > _MAX_NEWCOMERS:
-            del self._newcomers[next(iter(self._newcomers))]
+        self._pending_members[member] = None
+        if len(self._pending_members) > _MAX_PENDING_MEMBERS:
+            del self._pending_members[next(iter(self._pending_members))]
         return member
 
     def _join_request(self, request: Message, member: str) -> JoinGroup:
         offers = [Offer(it.name, bytes(it.metadata)) for it in request.protocols]
         session_ms, rebalance_ms = request.session_timeout_ms, min(request.rebalance_timeout_ms, MAX_MEMBER_TIMEOUT_MS)
         timeouts = session_ms, rebalance_ms if rebalance_ms > 0 else session_ms
-        generation = 0 if member in self._newcomers else None
+        generation = 0 if member in self._pending_members else None
         return JoinGroup(request.group_id, member, generation, request.protocol_type, offers, *timeouts, self._client)
 
     @property

@@ -1,4 +1,4 @@
-"""Where a client is told to go. Every listener serves everything, so naming the leader only saves it a hop."""
+"""Metadata and FindCoordinator. Every listener serves every partition, so naming the leader only saves a hop."""
 
 from contextlib import suppress
 
@@ -77,7 +77,10 @@ async def find_coordinator(session: KafkaSession, request: Message, version: int
 
 
 def listeners_of(service: KafkaService, layout: Layout) -> dict[int, Address]:
-    """Of the live brokers. Those behind this one's address are left out, and a gateway names only itself."""
+    """The Kafka addresses to tell a client, by broker id: those of the live brokers.
+
+    A broker that advertises the same address as this one is left out. A standalone gateway names only itself.
+    """
     listeners = {service.broker: service.advertised}
     cut_off = _is_cut_off(layout)
     for broker in layout.brokers if service.broker else ():
@@ -100,7 +103,7 @@ async def await_leaders(session: KafkaSession, name: str) -> None:
 
 
 async def make_for_producer(session: KafkaSession, name: str) -> bool:
-    """Whether the topic is there now."""
+    """Create the topic, if topics are made on first use. Returns whether it exists now."""
     try:
         await session.locate(name, create=True)
     except KafkaRefusal:

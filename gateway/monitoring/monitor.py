@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Keep `run` going on the watched loop, where `objection` (why it is not ready) and `samples` are called."""
+    """Keep `run` going on the broker's or gateway's event loop, whose stalls it also measures.
+
+    `objection` returns why the process is not ready, or None. It and `samples` are called only on that loop.
+    """
 
     def __init__(
         self, objection: Callable[[], str | None], samples: Callable[[], Iterable[Sample]], data: Path | None = None
@@ -69,6 +72,7 @@ class Monitor:
         raise Unavailable(f"the event loop has not answered for {LOOP_MAX_WAIT_S:g} s: restart the process")
 
     async def _lasting_objection(self) -> str | None:
+        """Why the process is not ready, ignoring a reason that goes away within _READY_MAX_WAIT_S."""
         deadline_s = trio.current_time() + _READY_MAX_WAIT_S
         while (objection := self._objection()) and trio.current_time() < deadline_s:
             await trio.sleep(_POLL_S)
