@@ -1,4 +1,4 @@
-"""The broker's part in backup and restore: a partition's replica answers the two requests."""
+"""The broker's part in backup and restore: a partition's replica answers their requests."""
 
 from quorumlog.broker.catalog.model import Placement
 from quorumlog.broker.hosting.replicas import HostedReplicas
@@ -23,22 +23,21 @@ def serve_backup(
             partition.propose(proposal)
         return
 
-    # A replica that runs after a forced recovery was named or made by a catalog that shows it.
+    # The local catalog is recent enough for this: after a forced recovery, it chose or made the running replica.
     history = placement.forced.version if placement and placement.forced else 0
 
     def confirmed(current: bool) -> None:
         machine = partition.machine
         if not current:
             respond(no_leader(partition.label))
+        elif machine.state.sealed:
+            respond(deleted(machine.topic))
         else:
-            respond(
-                deleted(machine.topic) if machine.state.sealed else summary_of(machine.state, request.skip, history)
-            )
+            respond(summary_of(machine.state, request.skip, history))
 
     partition.confirm(confirmed)
 
 
 def unfinished_restores(replicas: HostedReplicas) -> list[Problem]:
-    led = (it for supervisor in replicas.hosted.values() if (it := supervisor.running) and it.leading)
-    topics = sorted({it.machine.topic for it in led if it.machine.state.restoring})
+    topics = sorted({it.machine.topic for it in replicas.all_running() if it.leading and it.machine.state.restoring})
     return [Problem("restoring", CRITICAL, f"topic {topic} is being restored", RESTORING_CURE) for topic in topics]

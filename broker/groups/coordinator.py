@@ -42,6 +42,8 @@ from .state import (
 
 
 class Coordinator:
+    """Runs the groups' membership while this broker leads `store`, and refuses their requests while it does not."""
+
     def __init__(self, host: Host, founding: Founding, settings: RaftSettings, catalog: Catalog) -> None:
         self.store = SystemPartition(GROUPS, "the coordinator of groups", GroupsMachine, host, founding, settings)
         self._catalog = catalog

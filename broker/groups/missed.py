@@ -12,11 +12,7 @@ from .state import GroupsState
 
 def passed_by_retention(groups: GroupsState, replicas: HostedReplicas) -> Iterator[Problem]:
     """Each leader reports on its own partitions."""
-    trimmed = {
-        partition: replica
-        for partition, supervisor in replicas.hosted.items()
-        if (replica := supervisor.running) and replica.machine.start_position and replica.leading
-    }
+    trimmed = {it.id: it for it in replicas.all_running() if it.machine.start_position and it.leading}
     for name, group in groups.groups.items() if trimmed else ():
         for partition in sorted(group.positions.keys() & trimmed.keys()):
             replica = trimmed[partition]

@@ -68,7 +68,7 @@ class Reconciler:
         self._to_classify: dict[PartitionId, None] = {}  # may have entered or left `_unfinished` or `_lost`
         self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
         self._lost: dict[PartitionId, NoteLost] = {}
-        self._changed: dict[PartitionId, None] = {}  # of the unfinished, since they were last attended to
+        self._changed: dict[PartitionId, None] = {}  # of the unfinished, since the last pass
         self._all_due = True
         catalog.watchers.append(self.wake_for_all)
         for each in system:
@@ -146,7 +146,7 @@ class Reconciler:
                 self._report(loss)
             for newcomer in newcomers:
                 self._report(RegisterBroker(newcomer))
-        self._attend(self._unfinished if all_due else changed)
+        self._move_or_seal(self._unfinished if all_due else changed)
         if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()
 
@@ -162,7 +162,7 @@ class Reconciler:
         self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_classify))
         self._to_classify = {}
 
-    def _attend(self, partitions: Iterable[PartitionId]) -> None:
+    def _move_or_seal(self, partitions: Iterable[PartitionId]) -> None:
         state = self._catalog.state
         sealed: dict[str, list[int]] = defaultdict(list)
         for partition in partitions:
@@ -185,6 +185,7 @@ class Reconciler:
             self._report(NoteSealed(topic_id, numbers))
 
     def _control(self) -> bool:
+        """The controller's part: register brokers, then queue the moves that are due. True if it must run again."""
         state = self._catalog.state
         if self._catalog.register_brokers(self._cluster_view.present.values()):
             return True
@@ -195,11 +196,11 @@ class Reconciler:
             self._planned_revision = state.revision
         return False
 
-    def _move(self, partition: Replica[Any], placement: Placement) -> None:
-        if not placement.goal.is_met_by(partition.status().committed_configuration):
-            partition.reconfigure(placement.goal)
+    def _move(self, replica: Replica[Any], placement: Placement) -> None:
+        if not placement.goal.is_met_by(replica.status().committed_configuration):
+            replica.reconfigure(placement.goal)
         elif placement.moving:
-            self._report(NoteMoved(partition.id, placement.version))
+            self._report(NoteMoved(replica.id, placement.version))
 
     def _report(self, report: Report) -> None:
         controller = self._cluster_view.leader_of(CATALOG)

@@ -77,6 +77,9 @@ class HostedReplicas:
     def running(self, partition: PartitionId) -> Replica[RecordMachine] | None:
         return records.replica if (records := self.records(partition)) else None
 
+    def all_running(self) -> list[Replica[RecordMachine]]:
+        return list(filter(None, map(self.running, self.hosted)))
+
     def records(self, partition: PartitionId) -> RecordService | None:
         return supervisor.service if (supervisor := self.hosted.get(partition)) else None
 
@@ -107,11 +110,11 @@ class HostedReplicas:
         ]
 
     def forget(self, partition: PartitionId) -> None:
-        """Set a replica that cannot start aside, as if it had lost what it promised."""
+        """Set a replica that cannot start aside, as if it had lost acknowledged state."""
         self.hosted[partition].forgotten = LostState("it has been given up")
         self._review(partition)
 
-    def salvage(self, copy: SetAsideReplica) -> None:
+    def reinstate(self, copy: SetAsideReplica) -> None:
         self._to_reinstate.append(copy)
         self._wakeup.notify()
 

@@ -52,7 +52,7 @@ class StatusCollector:
         self._max_wait_s = max_wait_s
         self._awaited_until_s: dict[PartitionId, float] = {}  # empty partitions that were last seen out of sync
 
-    def survey(self, respond: Respond) -> None:
+    def collect(self, respond: Respond) -> None:
         """It shows the newest topics if the catalog has a quorum, and otherwise those that this broker knows."""
 
         def ask(_: bool = False) -> None:

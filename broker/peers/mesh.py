@@ -19,7 +19,7 @@ from quorumlog.partitions.replica.dates import Dates
 from quorumlog.partitions.storage.metastore import Peer
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.addresses import Address
-from quorumlog.protocol.features import FEATURES, Feature
+from quorumlog.protocol.features import FEATURES
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.budget import Budget
 from quorumlog.runtime.clock import Clock
@@ -230,9 +230,6 @@ class Mesh:
 
     def unreachable(self) -> Iterable[int]:
         return [peer for peer, link in self._links.items() if link.session is None]
-
-    def supports(self, broker: int, feature: Feature) -> bool:
-        return bool((link := self._links.get(broker)) and link.session and feature in link.session.control.features)
 
     # The `LinkObserver` protocol.
 

@@ -161,7 +161,7 @@ class Dispatcher:
         return self._coordinator.handle(request, respond)
 
     def get_status(self, request: requests.GetStatus, respond: Respond) -> None:
-        self._status_collector.survey(respond)
+        self._status_collector.collect(respond)
 
     def get_layout(self, request: requests.GetLayout, respond: Respond) -> None:
         self._status_collector.layout(request.topics, respond)

@@ -127,9 +127,8 @@ class Node:
         calls = PeerCalls(mesh, view, clock, random.getrandbits(62), raft.stall_s)
 
         # Replicas: what they all share, then the two system partitions, then those of topics.
-        self.disk_maintenance = DiskMaintenance(
-            settings, raft, clock, seams.disk, storage, registry, mesh, calls, tasks
-        )
+        disk = DiskMaintenance(settings, raft, clock, seams.disk, storage, registry, mesh, calls, tasks)
+        self.disk_maintenance = disk
         host = self._host = Host(
             clock,
             seams.disk,
@@ -137,7 +136,7 @@ class Node:
             mesh,
             random,
             seams.open_key_index,
-            self.disk_maintenance.maintenance,
+            disk.maintenance,
             dates,
             error_boundary,
             self.rollback_guard.peer_memory,
@@ -154,7 +153,7 @@ class Node:
         replicas = self.replicas = HostedReplicas(host, catalog, raft, validator, registry, throttle)
 
         # The parts that watch the catalog, and bring this broker into line with it.
-        self.peer_list = PeerList(catalog, view, mesh, storage)
+        peer_list = self.peer_list = PeerList(catalog, view, mesh, storage)
         validator_guard = ValidatorGuard(validator_name, catalog, view, replicas)
         disk_id = storage.identity.disk_id
         me = BrokerEntry(settings.id, disk_id, str(settings.address), settings.priority, settings.listeners)
@@ -171,35 +170,35 @@ class Node:
             dates.problems,
             error_boundary.problems,
             seams.credentials.problems,
-            self.peer_list.problems,
+            peer_list.problems,
             lambda: set_aside(storage, catalog.state),
             lambda: unfinished_restores(replicas),
             validator_guard.problems,
             lambda: passed_by_retention(groups.state, replicas),
-            self.disk_maintenance.problems,
+            disk.problems,
         ]
 
         # Clients' requests: the gateway passes each to the dispatcher, which passes it to one of these.
         epochs = Epochs(catalog, self.coordinator, view, mesh)
-        participant = RecoveryParticipant(catalog, self._system, replicas, self.peer_list, view, storage, epochs)
+        participant = RecoveryParticipant(catalog, registry, self._system, replicas, peer_list, view, storage, epochs)
         forced_recovery = ForcedRecovery(catalog, view, calls, participant.answer_query, timeout_s)
         controller = Controller(catalog, view, random, auto_create=settings.auto_create_topics)
         digester = Digester(settings.id, registry, mesh, calls)
         growth = Growth(
-            self.catalog,
-            self.coordinator.store,
+            catalog,
+            groups,
             lambda request, respond: self.gateway.own_caller().route(request, respond),
             lambda: bool(seams.credentials.keyring),
             clock,
             tasks,
         )
         dispatcher = Dispatcher(
-            self.catalog,
+            catalog,
             controller,
             self.coordinator,
-            self.replicas,
+            replicas,
             status_collector,
-            self.cluster_view,
+            view,
             digester,
             forced_recovery,
             epochs,
@@ -215,7 +214,7 @@ class Node:
 
         self._frame_handlers: FrameHandlers = {
             wire.Presence: on_presence,
-            wire.RemovalNotice: lambda *_: self.peer_list.fence([disk_id]),
+            wire.RemovalNotice: lambda *_: peer_list.fence([disk_id]),
             wire.ProgressReport: self.rollback_guard.on_progress_report,
             wire.PeerMemoryReport: self.rollback_guard.on_peer_memory_report,
             wire.ToController: lambda _, frame: catalog.take_report(frame.report),
@@ -223,9 +222,9 @@ class Node:
             wire.StatusReply: calls.on_round_reply,
             wire.DigestQuery: digester.on_query,
             wire.DigestReply: calls.on_reply,
-            wire.CopyQuery: self.disk_maintenance.on_copy_query,
+            wire.CopyQuery: disk.on_copy_query,
             wire.CopyReply: calls.on_reply,
-            wire.ShortOfSpace: self.disk_maintenance.on_short_of_space,
+            wire.ShortOfSpace: disk.on_short_of_space,
             recovery_wire.RecoveryQuery: lambda peer, query: mesh.tell(peer, participant.answer_query(query)),
             recovery_wire.RecoveryReply: calls.on_round_reply,
             recovery_wire.LogWasCut: epochs.on_log_was_cut,
@@ -266,13 +265,13 @@ class Node:
         led: dict[Replica[Any], None] = {}
         give_up_at_s = clock.now() + _SUCCESSOR_HEARTBEATS * heartbeat_s
         while clock.now() < give_up_at_s:
-            for partition in self.registry.running():
-                partition.begin_shutdown()
-                if partition.leading and len(partition.configuration.voters) > 1:
-                    led[partition] = None
-                    if partition.status().transferring:
+            for replica in self.registry.running():
+                replica.begin_shutdown()
+                if replica.leading and len(replica.configuration.voters) > 1:
+                    led[replica] = None
+                    if replica.status().transferring:
                         give_up_at_s = clock.now() + _SUCCESSOR_HEARTBEATS * heartbeat_s
             # A successor may need this broker's vote, so stepping down is not the end.
-            if all(self.cluster_view.leader_of(partition.id) not in (None, self.cluster_view.me) for partition in led):
+            if all(self.cluster_view.leader_of(replica.id) not in (None, self.cluster_view.me) for replica in led):
                 return
             await clock.sleep(heartbeat_s / 20)

@@ -14,7 +14,6 @@ from quorumlog.partitions.repair.maintenance import Maintenance
 from quorumlog.partitions.storage.disk import Disk
 from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.storage import Storage
-from quorumlog.protocol.features import Feature
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.budget import Budget
 from quorumlog.runtime.clock import Clock
@@ -37,9 +36,6 @@ class Links(Protocol):
         """This broker leads the partition in that term, or with None no longer leads it."""
 
     def unreachable(self) -> Iterable[int]: ...
-
-    def supports(self, broker: int, feature: Feature) -> bool:
-        """Whether that broker is in touch, and can decode the feature's messages."""
 
 
 class Host(Struct, frozen=True):

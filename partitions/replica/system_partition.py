@@ -137,7 +137,7 @@ class SystemPartition(Generic[S]):
         start = founding_snapshot(Configuration(self._members)) if me in self._members else NOTHING
         return [NewReplica(self.id, me.incarnation, version, start)]
 
-    async def run(self, addressable: dict[PartitionId, Supervisor[Any, Any]]) -> None:
+    async def run(self, registry: dict[PartitionId, Supervisor[Any, Any]]) -> None:
         while True:
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(self.supervisor.run)
@@ -145,14 +145,14 @@ class SystemPartition(Generic[S]):
                 self.supervisor.stop()
             while not await self._recreate_replica():
                 await self._host.clock.sleep(self._settings.election_timeout_s)
-            self.supervisor = addressable[self.id] = self._new_supervisor()
+            self.supervisor = registry[self.id] = self._new_supervisor()
 
     def forget(self) -> None:
         """Set this replica's files aside, and begin again as a new member."""
         self._file_change = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
         self._wakeup.notify()
 
-    def salvage(self, copy: SetAsideReplica) -> None:
+    def reinstate(self, copy: SetAsideReplica) -> None:
         self._file_change = partial(self._host.storage.reinstate, copy)
         self._wakeup.notify()
 

@@ -15,6 +15,7 @@ from quorumlog.broker.peers.recovery_wire import (
     RecoveryReply,
     ReplicaCopy,
 )
+from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.replica.supervisor import Supervisor
 from quorumlog.partitions.replica.system_partition import SystemPartition
@@ -34,6 +35,7 @@ class RecoveryParticipant:
     def __init__(
         self,
         catalog: Catalog,
+        registry: ReplicaRegistry,
         system: list[SystemPartition[Any]],
         replicas: HostedReplicas,
         peer_list: PeerList,
@@ -43,6 +45,7 @@ class RecoveryParticipant:
     ) -> None:
         self._epochs = epochs
         self._catalog = catalog
+        self._registry = registry
         self._system = {each.id: each for each in system}
         self._replicas = replicas
         self._peer_list = peer_list
@@ -53,10 +56,7 @@ class RecoveryParticipant:
     def answer_query(self, query: RecoveryQuery) -> RecoveryReply:
         if query.fence:
             self._peer_list.fence(query.fence)
-        supervisors: list[Supervisor[Any, Any]] = [
-            *(each.supervisor for each in self._system.values()),
-            *self._replicas.hosted.values(),
-        ]
+        supervisors = list(self._registry.values())
         copies = {it.id: copy for it in supervisors if (copy := self._describe(it))}
         for order in query.orders:
             if copies.get(order.copy.partition) == order.copy:
@@ -67,15 +67,12 @@ class RecoveryParticipant:
         state, fenced = self._catalog.state, list(self._storage.identity.fenced)
         disk_ids = [*(entry.disk_id for entry in state.brokers.values()), *state.replaced]
         in_touch, renewing = self._cluster_view.alive(), bool(self._replicas.lost())
-        held = [*copies.values()]
-        return RecoveryReply(
-            query.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, self._finish()
-        )
+        held, finishing = [*copies.values()], self._finish()
+        return RecoveryReply(query.id, in_touch, fenced, state.revision, opening, renewing, held, disk_ids, finishing)
 
     def _finish(self) -> str:
         """Take each recovered partition to its next step. Returns why one is not done yet, or nothing if all are."""
-        running = (it for supervisor in self._replicas.hosted.values() if (it := supervisor.running))
-        led = (it for it in running if it.leading or it.configuration.voters == (it.me,))
+        led = (it for it in self._replicas.all_running() if it.leading or it.configuration.voters == (it.me,))
         reasons = [refusal.message for it in led if (refusal := self._epochs.advance(it))]
         return reasons[0] if reasons else ""
 
@@ -91,7 +88,7 @@ class RecoveryParticipant:
             self._replicas.forget(partition)
         elif order.act is RecoveryAction.REINSTATE and (aside := self._longest_aside(partition)):
             self._reinstated.add(partition)
-            (system or self._replicas).salvage(aside)
+            (system or self._replicas).reinstate(aside)
 
     def _longest_aside(self, partition: PartitionId) -> SetAsideReplica | None:
         copies = [copy for copy in self._storage.aside if copy.partition == partition]
