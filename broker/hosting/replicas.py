@@ -109,9 +109,9 @@ class HostedReplicas:
             if member and storage.has_lost(partition, member.incarnation)
         ]
 
-    def forget(self, partition: PartitionId) -> None:
+    def set_aside(self, partition: PartitionId) -> None:
         """Set a replica that cannot start aside, as if it had lost acknowledged state."""
-        self.hosted[partition].forgotten = LostState("it has been given up")
+        self.hosted[partition].lost_state = LostState("it has been given up")
         self._review(partition)
 
     def reinstate(self, copy: SetAsideReplica) -> None:
@@ -169,8 +169,8 @@ class HostedReplicas:
         topic = self._catalog.state.topics[partition.topic_id]
         shape = topic.settings.index_keys, len(topic.placements)
         machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
-        on_forgotten = partial(self._review, partition)
-        supervisor = Supervisor(self._host, partition, label, machine, self._settings, self._attach, on_forgotten)
+        on_state_lost = partial(self._review, partition)
+        supervisor = Supervisor(self._host, partition, label, machine, self._settings, self._attach, on_state_lost)
         self.hosted[partition] = self._registry[partition] = supervisor
         tasks.start_soon(supervisor.run)
 
@@ -245,7 +245,7 @@ class HostedReplicas:
 
     def _must_be_set_aside(self, row: ReplicaRow) -> bool:
         """Whether to keep its files, which may be the last copy: it lost state, or forced recovery chose another."""
-        if (supervisor := self.hosted.get(row.partition)) and supervisor.forgotten:
+        if (supervisor := self.hosted.get(row.partition)) and supervisor.lost_state:
             return True
         placement = self._catalog.state.placement(row.partition)
         if placement is None or not self._is_surplus(row):

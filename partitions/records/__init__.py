@@ -1,1 +1,1 @@
-"""The state machine of a topic's partition: positions, exact retries, validation and retention."""
+"""A topic's partition: its state machine (`machine.py`), and the parts that serve it (`service.py`)."""

@@ -82,11 +82,9 @@ class KeyedReads:
 
     def seek(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
         def query(index: KeyIndex) -> Span | None:
-            return (
-                Span(span.start, span.end, index.first_of_last(key, span.end, last))
-                if index.end_position >= span.end
-                else None
-            )
+            if index.end_position < span.end:
+                return None
+            return Span(span.start, span.end, index.first_of_last(key, span.end, last))
 
         self._indexer.ask(query, lambda found: respond(found or self._catching_up()))
 
@@ -99,30 +97,22 @@ class KeyedReads:
             max_bytes = min(request.max_bytes, MAX_FETCH_BYTES)
             batches, count = committed.pick(positions[:MAX_FETCH_RECORDS], max_bytes, _MAX_READ_BYTES)
             searched_to = positions[count] if count < len(positions) else end
-            return (
-                Fetched(batches, span.start, span.end, searched_to)
-                if searched_to > request.position
-                else self._catching_up()
-            )
+            if searched_to <= request.position:
+                return self._catching_up()
+            return Fetched(batches, span.start, span.end, searched_to)
 
         def answer(found: tuple[list[int], int] | None) -> None:
             if found is None:
                 respond(self._catching_up())
             else:
-                read_in_job(
-                    self._replica,
-                    partial(pick, Committed(self._replica.journal, self._replica.log), *found),
-                    respond,
-                    respond,
-                )
+                committed = Committed(self._replica.journal, self._replica.log)
+                read_in_job(self._replica, partial(pick, committed, *found), respond, respond)
 
         self._indexer.ask(query, answer)
 
     def _catching_up(self) -> Failure:
-        replica = self._replica
-        return Failure(
-            Code.NOT_LEADER, f"broker {replica.me.broker} is bringing its index of {replica.label} up to date"
-        )
+        why = f"broker {self._replica.me.broker} is bringing its index of {self._replica.label} up to date"
+        return Failure(Code.NOT_LEADER, why)
 
 
 class UnindexedReads:

@@ -71,10 +71,8 @@ class RecordReads:
         if state.sealed:
             respond(deleted(self._machine.topic))
         elif request.time_ms is not None:
-            committed, respond = (
-                Committed(self._replica.journal, self._replica.log),
-                with_deadline(self._replica, respond),
-            )
+            committed = Committed(self._replica.journal, self._replica.log)
+            respond = with_deadline(self._replica, respond)
             read_in_job(self._replica, partial(committed.find_time, request.time_ms, state.start.index), found, respond)
         elif request.key is not None:
             self._by_key.seek(request.key, request.last, span, with_deadline(self._replica, respond))
@@ -108,19 +106,16 @@ class RecordReads:
         elif entries := self._recent_entries(position, max_bytes):
             respond(self._fetched(batches_of(entries, position)))
         else:
-            job, respond = (
-                partial(Committed(self._replica.journal, log).entries, position, max_bytes),
-                with_deadline(self._replica, respond),
-            )
+            job = partial(Committed(self._replica.journal, log).entries, position, max_bytes)
+            respond = with_deadline(self._replica, respond)
             read_in_job(self._replica, job, partial(self._read_finished, position, respond), respond)
 
     def _read_finished(self, position: int, respond: Respond, entries: list[ApplicationEntry]) -> None:
         if entries or position < self._machine.state.start.position:
             respond(self._fetched(batches_of(entries, position)))
-        else:  # it began at a snapshot, and has yet to apply the trim that says so
-            respond(
-                Failure(Code.NOT_LEADER, f"broker {self._replica.me.broker} is catching up on {self._replica.label}")
-            )
+        else:  # this replica began at a snapshot, and has yet to apply the trim that says so
+            why = f"broker {self._replica.me.broker} is catching up on {self._replica.label}"
+            respond(Failure(Code.NOT_LEADER, why))
 
     def _recent_entries(self, position: int, max_bytes: int) -> list[ApplicationEntry]:
         """Committed entries from the one that holds `position`, if that one is in memory and has not been trimmed."""

@@ -30,7 +30,7 @@ class RecordService:
         by_key = KeyedReads(replica, indexer) if indexer else UnindexedReads(replica.machine.topic)
         self.reads = RecordReads(replica, by_key)
         self.trimmer = Trimmer(replica, confirm_settings)
-        self.cutter = Cutter(replica)
+        Cutter(replica)  # it acts only through its hook
         self.write_guard = WriteGuard(replica)
 
 

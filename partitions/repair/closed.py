@@ -29,18 +29,18 @@ class ClosedRepair:
 
     def __init__(self, host: RepairHost, partition: PartitionId, label: str, need: NeedsCopy) -> None:
         self._host = host
-        self._partition = partition
+        self._fetch = partial(refetch, host.maintenance.copy_sources, partition)
         self._label = label
         self._need = need
         self._directory = need.directory
-        self._next: FrameLocation | None = None  # just after the latest patch
+        self._next: FrameLocation | None = None  # just after the bytes that were last repaired
 
     async def run(
         self, timeout_s: float, stopping: trio.Event, report: Callable[[RepairFailure], None]
     ) -> RepairFailure | None:
         """None if something was repaired.
 
-        Raises LostState if nobody has a copy of an entry beyond the commit index. This replica may have acknowledged
+        Raises LostState if no copy arrives of an entry beyond the commit index. This replica may have acknowledged
         that entry, so it must not rejoin its group without it.
         """
         clock, corruption = self._host.clock, self._need.corruption
@@ -63,13 +63,12 @@ class ClosedRepair:
         return failure
 
     async def _repair_what_follows(self, stopping: trio.Event) -> None:
-        """Recovery would find it too, but would scan the segment from its start for each piece."""
+        """Repair the rest of the segment now. Recovery would scan it from its start again for each damaged place."""
         disk, directory = self._host.disk, self._directory
         while (place := self._next) and not stopping.is_set():
             firsts = await run_job(disk, partial(directory.indexes, SEGMENT_SUFFIX))
-            last_index = min(
-                [self._need.watermark.commit_index, *(first - 1 for first in firsts if first > place.segment)]
-            )
+            segment_ends = (first - 1 for first in firsts if first > place.segment)
+            last_index = min([self._need.watermark.commit_index, *segment_ends])
             if place.index > last_index:
                 return
             found = await run_job(disk, partial(repair_io.check, directory, place, last_index))
@@ -85,9 +84,7 @@ class ClosedRepair:
         else:
             await run_job(self._host.disk, partial(repair_io.repair_header, self._directory, corruption.index))
             return None
-        return await refetch(
-            self._host.maintenance.copy_sources, self._partition, wanted, partial(self._use, corruption)
-        )
+        return await self._fetch(wanted, partial(self._use, corruption))
 
     async def _use(self, corruption: Corruption, copy: RepairCopy) -> bool:
         disk, directory = self._host.disk, self._directory
@@ -99,12 +96,7 @@ class ClosedRepair:
         elif copy.frames:
             # Terms are unknown from the damage on, but two entries that have committed at one index are the same.
             commit_index = min(copy.commit_index, self._need.watermark.commit_index)
-            job = partial(
-                repair_io.write_copy,
-                directory,
-                FrameLocation.of(corruption),
-                copy,
-                lambda entry: entry.index <= commit_index,
-            )
+            place = FrameLocation.of(corruption)
+            job = partial(repair_io.write_copy, directory, place, copy, lambda entry: entry.index <= commit_index)
             self._next = await run_job(disk, job)
         return bool(copy.snapshot or self._next)

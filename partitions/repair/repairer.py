@@ -123,10 +123,8 @@ class Repairer:
                 failure = await self._attempt(case)
                 error = failure and await self._unreadable(case.corruption, failure)
             except (OSError, StorageError) as cause:
-                failure, error = (
-                    RepairFailure.UNWRITABLE,
-                    Unreadable(f"{case.corruption.args[0]}, and mending it failed ({cause})"),
-                )
+                failure = RepairFailure.UNWRITABLE
+                error = Unreadable(f"{case.corruption.args[0]}, and mending it failed ({cause})")
             if self._replica.stopped:
                 return
             case.error = error
@@ -147,24 +145,19 @@ class Repairer:
     async def _attempt(self, case: _Case) -> RepairFailure | None:
         """It looks again first: the place may have been repaired or dropped since it was read."""
         corruption, disk, directory = case.corruption, self._host.disk, self._journal.directory
-        copy_sources, replica = self._host.maintenance.copy_sources, self._replica
+        fetch = partial(refetch, self._host.maintenance.copy_sources, self._replica.id)
         if repair_io.is_snapshot(corruption):
             damaged = await run_job(disk, partial(repair_io.check_snapshot, directory, corruption.index))
             if not damaged or corruption.index not in self._journal.snapshot_indexes:
                 return None
             self._confirm(case)
-            return await refetch(
-                copy_sources,
-                replica.id,
-                RepairRequest(None, corruption.index),
-                partial(self._use_snapshot, corruption.index),
-            )
+            return await fetch(RepairRequest(None, corruption.index), partial(self._use_snapshot, corruption.index))
         place = FrameLocation.of(corruption)
         if (segment := self._segment(place.segment)) is None:
             return None
         if corruption.path.suffix == sidecars.SUFFIX:
             self._confirm(case)
-            await replica.between_writes(partial(self._journal.rebuild_sidecar, segment))
+            await self._replica.between_writes(partial(self._journal.rebuild_sidecar, segment))
         elif not place.offset:
             if await self._change(segment, partial(repair_io.repair_header, directory, place.segment)):
                 self._confirm(case)
@@ -172,13 +165,11 @@ class Repairer:
             segment.file.reopen()
         elif place.index <= (last_index := self._last_index(place.segment)):
             self._confirm(case)
-            return await refetch(
-                copy_sources, replica.id, RepairRequest(place, last_index), partial(self._use, segment, corruption)
-            )
+            return await fetch(RepairRequest(place, last_index), partial(self._use, segment, corruption))
         return None
 
     async def _use(self, segment: Segment, corruption: Corruption, copy: RepairCopy) -> object:
-        """An entry with our index and our term is our entry, whether or not its holder knows that it has committed."""
+        """Entries with the same index and term are the same (Log Matching), so the copy need not have committed."""
         place = FrameLocation.of(corruption)
         if copy.snapshot and self._was_cut_at(segment, copy.snapshot):
             # Without the damaged entry it cannot cut the segment itself, so it starts again from the other's snapshot.
@@ -224,9 +215,8 @@ class Repairer:
             gap = await run_job(self._host.disk, partial(self._journal.gap, segment, corruption.index))
             if (first := max(gap.first_position, self._start_position())) < gap.end_position:
                 what = f"positions {first}-{gap.end_position - 1} of {self._replica.label}"
-        return Unreadable(
-            f"{what} cannot be read: {corruption.args[0]}, and {failure.reason}", final=failure is RepairFailure.NO_COPY
-        )
+        message = f"{what} cannot be read: {corruption.args[0]}, and {failure.reason}"
+        return Unreadable(message, final=failure is RepairFailure.NO_COPY)
 
     def _confirm(self, case: _Case) -> None:
         self._host.maintenance.counters.damage_found += not case.confirmed
@@ -236,14 +226,13 @@ class Repairer:
         problem, replica = None, self._replica
         if failure is not None:
             served = failure is RepairFailure.UNWRITABLE or repair_io.is_snapshot(case.corruption)
-            problem = Problem(
-                "damage", WARNING if served else CRITICAL, str(case.error), failure.cure, replica.me.broker
-            )
+            severity = WARNING if served else CRITICAL
+            problem = Problem("damage", severity, str(case.error), failure.cure, replica.me.broker)
             if failure is not case.failure:
                 logger.error("%s: %s", case.error, failure.cure)
         case.failure = failure
         self._host.problems.note(case, problem)
-        # Readers then get the good copy from its holder.
+        # If the good copy cannot be written here, a replica that has it should lead and serve the readers.
         replica.set_impaired("damage", any(it.failure is RepairFailure.UNWRITABLE for it in self._cases.values()))
 
     def _segment(self, first_index: int) -> Segment | None:

@@ -38,8 +38,9 @@ class Supervisor(Generic[M, S]):
 
     `attach` is given each new Replica before it starts, and adds its parts. What it returns is `service`.
 
-    A replica that has lost what it promised is never opened again: `forgotten` is set, `on_forgotten` is called once,
-    with its journal closed, and `run` then only waits for `stop`. Its owner must replace it with a new incarnation.
+    A replica that has lost a vote or an acknowledged entry is never opened again, since it could break Raft's safety.
+    Its journal is closed, `lost_state` is set, `on_state_lost` is called once, and `run` only waits for `stop`. Its
+    owner must replace it with a new incarnation.
     """
 
     def __init__(
@@ -50,23 +51,23 @@ class Supervisor(Generic[M, S]):
         new_machine: Callable[[], M],
         settings: RaftSettings,
         attach: Callable[[Replica[M]], S],
-        on_forgotten: Callable[[], None] = lambda: None,
+        on_state_lost: Callable[[], None] = lambda: None,
     ) -> None:
         self.id = partition
         self.running: Replica[M] | None = None
         self.service: S | None = None  # set and cleared together with `running`
         self.problem = f"{label} is being opened"
-        self.forgotten: LostState | None = None
+        self.lost_state: LostState | None = None
         self.damaged = False  # it cannot start without a copy of something
         self.beyond_repair = False  # and every other broker has said that it has none
-        self._on_forgotten = on_forgotten
+        self._on_state_lost = on_state_lost
         self._host = host
         self._label = label
         self._new_machine = new_machine
         self._settings = settings
         self._attach = attach
         self._first_pause_s = settings.election_timeout_s
-        self._lost: dict[int, Corruption] = {}  # by index: entries of which no replica has a good copy
+        self._lost_entries: dict[int, Corruption] = {}  # by index: entries of which no replica has a good copy
         self._last_damage = ""
         self._stopping = trio.Event()
         self._stopped = trio.Event()
@@ -81,8 +82,8 @@ class Supervisor(Generic[M, S]):
                     continue
             except LostState as error:
                 self._report_failure(error)
-                self.forgotten = error
-                self._on_forgotten()
+                self.lost_state = error
+                self._on_state_lost()
                 await self._stopping.wait()
             except (OSError, StorageError) as error:
                 self._report_failure(error)
@@ -118,10 +119,10 @@ class Supervisor(Generic[M, S]):
             report, self.damaged = partial(self._report_damage, corruption), True
             if failure := await repair.run(self._first_pause_s, self._stopping, report):
                 report(failure)
-                self.beyond_repair = failure is RepairFailure.NO_COPY and corruption.index in self._lost
+                self.beyond_repair = failure is RepairFailure.NO_COPY and corruption.index in self._lost_entries
                 if failure is not RepairFailure.NO_COPY or self.beyond_repair:
                     return False
-                self._lost[corruption.index] = corruption
+                self._lost_entries[corruption.index] = corruption
             elif not is_new:  # a disk that drops what is written would keep this loop busy
                 return False
         return True
@@ -158,9 +159,9 @@ class Supervisor(Generic[M, S]):
         self.service = self._attach(replica)
         self.running, self.damaged, self.beyond_repair = replica, False, False
         self._host.problems.note(self, None)
-        for corruption in (*damage, *self._lost.values()):
+        for corruption in (*damage, *self._lost_entries.values()):
             replica.repairer.repair(corruption)
-        self._lost, self._last_damage = {}, ""
+        self._lost_entries, self._last_damage = {}, ""
         try:
             await replica.run()
         except Exception as error:
@@ -171,7 +172,7 @@ class Supervisor(Generic[M, S]):
 
     def _recover(self, row: ReplicaRow) -> tuple[OpenedReplica[M], list[Corruption]]:
         applier = Applier(self._new_machine())
-        journal, found = self._host.storage.open_journal(row, applier.restore, applier.apply, self._lost)
+        journal, found = self._host.storage.open_journal(row, applier.restore, applier.apply, self._lost_entries)
         terms = [TermStart(found.start_index, found.start_term), *found.terms]
         log = RaftLog(terms, found.commit_index, applier.configuration, found.tail)
         return OpenedReplica(self._label, row, journal, log, applier), found.damage

@@ -97,7 +97,7 @@ class SystemPartition(Generic[S]):
         self.watchers: list[Callable[[], None]] = []
         self._settings = replace(settings, announce_commits=True)
         self._new_supervisor = partial(
-            Supervisor, host, partition, label, new_machine, self._settings, self._attach, self.forget
+            Supervisor, host, partition, label, new_machine, self._settings, self._attach, self.set_aside
         )
         self.supervisor: Supervisor[SystemMachine[S], None] = self._new_supervisor()
         self._file_change: Callable[[], Awaitable[None]] | None = None  # to be done with the replica closed
@@ -147,7 +147,7 @@ class SystemPartition(Generic[S]):
                 await self._host.clock.sleep(self._settings.election_timeout_s)
             self.supervisor = registry[self.id] = self._new_supervisor()
 
-    def forget(self) -> None:
+    def set_aside(self) -> None:
         """Set this replica's files aside, and begin again as a new member."""
         self._file_change = partial(self._host.storage.retire_replicas, [self.id], keep_files=True)
         self._wakeup.notify()

@@ -83,9 +83,9 @@ class RecoveryParticipant:
             # No version is lower than 0, so the catalog's next placement overrides this one.
             replica.force_configuration(0)
         elif order.act is RecoveryAction.SET_ASIDE and system:
-            system.forget()
+            system.set_aside()
         elif order.act is RecoveryAction.SET_ASIDE:
-            self._replicas.forget(partition)
+            self._replicas.set_aside(partition)
         elif order.act is RecoveryAction.REINSTATE and (aside := self._longest_aside(partition)):
             self._reinstated.add(partition)
             (system or self._replicas).reinstate(aside)
