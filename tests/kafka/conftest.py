@@ -1,6 +1,7 @@
 import pytest
 
 from quorumlog.tools.local_cluster import ProcessCluster
+from tests.processes.conftest import client, cluster, topic  # noqa: F401
 from tests.processes.support import check_logs
 
 
