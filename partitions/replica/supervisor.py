@@ -14,7 +14,7 @@ from quorumlog.partitions.repair.closed import ClosedRepair
 from quorumlog.partitions.repair.refetch import RepairFailure
 from quorumlog.partitions.storage.disk import Job, run_job
 from quorumlog.partitions.storage.errors import LostState, StorageError
-from quorumlog.partitions.storage.frames import Corruption
+from quorumlog.partitions.storage.frames import BadSector, Corruption
 from quorumlog.partitions.storage.metastore import ReplicaRow
 from quorumlog.partitions.storage.recovery import NeedsCopy
 from quorumlog.protocol.cluster import Problem
@@ -119,7 +119,9 @@ class Supervisor(Generic[M, S]):
             report, self.damaged = partial(self._report_damage, corruption), True
             if failure := await repair.run(self._first_pause_s, self._stopping, report):
                 report(failure)
-                self.beyond_repair = failure is RepairFailure.NO_COPY and corruption.index in self._lost_entries
+                # Starting without an entry forgets who wrote it, which is too much to give up for a read error.
+                must_wait = corruption.index in self._lost_entries or isinstance(corruption, BadSector)
+                self.beyond_repair = failure is RepairFailure.NO_COPY and must_wait
                 if failure is not RepairFailure.NO_COPY or self.beyond_repair:
                     return False
                 self._lost_entries[corruption.index] = corruption

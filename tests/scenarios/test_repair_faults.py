@@ -164,3 +164,21 @@ async def test_snapshot_larger_than_a_frame_is_repaired_and_cuts_no_link(cluster
     assert session.ended_because is None
     assert (findings.differences, findings.uncompared) == ([], [])
     assert contents(cluster[3], partition) == contents(cluster[1], partition)
+
+
+@simulated(brokers=1, raft=QUICK, constants=NO_SCRUB)
+async def test_only_replica_forgets_no_source_over_a_read_error_that_passes(cluster, sectors):
+    machine, relay = cluster[1], {"source": "relay", "sequence": 1}
+    async with cluster.client() as log:
+        await log.create_topic("t")
+        for number in range(4):
+            await log.append("t", value(number), **(relay if number == 1 else {}))
+        await trio.sleep(cluster.timeout_s)
+        [(path, data)] = files(machine, cluster.partition_id("t"), ".log").items()
+        machine.kill()
+        sectors.add(machine, path, data.index(value(1)[:5]))
+        machine.start()
+        await cluster.until(lambda: machine.node and problems(machine, "damage"))
+        await trio.sleep(3 * cluster.timeout_s)
+        sectors.left.clear()
+        assert (await log.append("t", value(1), **relay)).duplicate
