@@ -371,7 +371,7 @@ def test_paging_and_seeking_do_what_one_expects_and_survive_a_reload(page, expec
         expect(page.locator("#records-remark")).to_contain_text(f"nothing from {text} on")
         expect_rows(1250, 1299)
     seek(page, "yesterday")
-    expect(page.locator("#records-note")).to_contain_text("from must be a position")
+    expect(page.locator("#records-note")).to_contain_text("from must be a checkpoint, a position")
 
     seek(page, "700")
     expect_rows(700, 749)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import trio
+
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.state_machine import Proposal
 from quorumlog.partitions.storage.journal import SegmentSummary
@@ -31,6 +33,9 @@ class Trimmer:
         self._busy = False
         self._checked_segments = 0
         self._searched: object = None  # the segment that had no place to cut, and the settings at the time
+        # From this position on, this leader has itself closed each segment at the size that the retention asks for.
+        self._sized_from_position = 0
+        self._sized_under: object = None  # the term and the settings
         replica.hooks.changed.append(self._check_new_segments)
 
     @property
@@ -51,6 +56,8 @@ class Trimmer:
         self._checked_segments = len(self._replica.journal.segments)
         if not self.has_retention or not self._replica.established:
             return
+        if self._sized_under != (log.last_term, settings):
+            self._sized_under, self._sized_from_position = (log.last_term, settings), self._machine.state.end_position
         # Any other segment may be a stale tail that is about to be cut, or one that is about to be dropped.
         first_index, last_index = max(start.index, log.start_index + 1), min(log.commit_index, log.durable_index)
         segments = [
@@ -63,11 +70,12 @@ class Trimmer:
             self._replica.host.dates.latest_ms(log.configuration),
         )
         may_cut = Feature.CUT_SEGMENTS in self._replica.host.features and self._searched != (segments[0], settings)
-        surplus = due_cut(segments, settings, now) if may_cut else None
+        surplus = due_cut(segments, settings, now) if may_cut and start.position < self._sized_from_position else None
         if trim := due_trim(segments, settings, now):
             self._trim(trim, settings, now)
         elif surplus and len(segments) > 1:
-            self._cut(segments, surplus, settings, now)
+            self._busy = True
+            self._replica.host.maintenance.tasks.start_soon(self._cut, segments, surplus, settings, now)
         elif segments[-1] == self._replica.journal.segments[-1] and (
             surplus or must_roll(segments, settings, now, start.position)
         ):
@@ -77,17 +85,28 @@ class Trimmer:
         if len(self._replica.journal.segments) != self._checked_segments:
             self.enforce_retention()
 
-    def _cut(self, segments: list[SegmentSummary], surplus: Surplus, settings: TopicSettings, now: AgreedDate) -> None:
+    async def _cut(
+        self, segments: list[SegmentSummary], surplus: Surplus, settings: TopicSettings, now: AgreedDate
+    ) -> None:
+        """A broker's replicas search in turn, since each holds entries in memory that the budget does not count."""
+
         def found(trim: Trim | None) -> None:
+            finished.set()
             self._busy = False
             if trim:
                 self._trim(trim, settings, now)
             else:
                 self._searched = segments[0], settings
 
-        self._busy = True
-        job = partial(find_cut, self._replica.journal, segments[0], segments[1].first_index, surplus)
-        read_in_job(self._replica, job, found, lambda _: found(None))
+        replica, finished = self._replica, trio.Event()
+        async with replica.host.cuts:
+            if replica.stopped or segments[0] not in replica.journal.segments:
+                self._busy = False
+                return
+            job = partial(find_cut, replica.journal, segments[0], segments[1].first_index, surplus)
+            read_in_job(replica, job, found, lambda _: found(None))
+            with replica.host.clock.move_on_after(replica.settings.stall_s):  # a read that hangs gives up its turn
+                await finished.wait()
 
     def _trim(self, trim: Trim, settings: TopicSettings, now: AgreedDate) -> None:
         """A trim cannot be taken back, so the settings and the date are checked again with the catalog's majority.

@@ -66,7 +66,8 @@ def test_second_batch_of_a_new_producer_does_not_pass_a_first_that_failed(cluste
     first, second = batch(b"a", producer=(7, 0, 0)), batch(b"b", producer=(7, 0, 1))
     with Raw(cluster.kafka_address_of(cluster.leader(topic))) as kafka:
         assert kafka.produce(topic, raw_batch(b"junk", 1, producer=(7, 0, 0))).error_code == 87
-        assert [kafka.produce(topic, it).error_code for it in (second, first, second)] == [45, 0, 0]
+        # The second is refused with a retriable error: some producers number on after a rejection, and resend it.
+        assert [kafka.produce(topic, it).error_code for it in (second, first, second)] == [6, 0, 0]
     assert values(client, topic) == [b"a", b"b"]
 
 

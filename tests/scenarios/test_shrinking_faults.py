@@ -1,8 +1,11 @@
 """Cutting a segment for retention meets damage, or a disk that is nearly full."""
 
+from unittest.mock import patch
+
 import pytest
 import trio
 
+from quorumlog.partitions.records import trimmer
 from quorumlog.protocol.limits import KIB
 from tests.simulation.cluster import simulated
 
@@ -80,3 +83,32 @@ def noting(operation, events, event, matches):
         return operation(path)
 
     return noted
+
+
+@simulated(brokers=1, raft=QUICK, refereed=False)
+async def test_segments_are_searched_one_at_a_time_and_only_if_a_laxer_retention_wrote_them(cluster):
+    """A search holds entries in memory that the budget does not count."""
+    searching, counts, read_in_job = set(), [], trimmer.read_in_job
+
+    def counted(replica, job, then, respond):
+        searching.add(replica)
+        counts.append(len(searching))
+        read_in_job(replica, job, lambda found: (searching.remove(replica), then(found)), respond)
+
+    async def fill_with_large_batches(topic):
+        for partition in range(4):
+            for first in range(0, 40, 20):
+                await log.append_batch(topic, map(value_at, range(first, first + 20)), partition=partition)
+
+    async with cluster.client() as log:
+        with patch.object(trimmer, "read_in_job", counted):
+            await log.create_topic("strict", partitions=4, retention_bytes=8 * KIB)
+            await log.create_topic("lax", partitions=4)
+            await trio.sleep(2 * cluster.timeout_s)
+            await fill_with_large_batches("strict")
+            await fill_with_large_batches("lax")
+            await trio.sleep(2 * cluster.timeout_s)
+            assert counts == []
+            await log.alter_topic("lax", retention_bytes=8 * KIB)
+            await cluster.until(lambda: len(counts) >= 4, within_s=10)
+    assert set(counts) == {1}
