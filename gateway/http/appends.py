@@ -76,7 +76,7 @@ class Acks(Struct):
     acks: list[RecordAck]
 
 
-class _Row(Struct, gc=False):
+class _DecodedRecord(Struct, gc=False):
     """One record of the request, decoded. `index` is its place in the request."""
 
     index: int
@@ -100,7 +100,7 @@ async def append(service: HttpService, at: InTopic, body: NewRecords) -> Acks | 
     return await _write_batches(service, at.topic, batches, body)
 
 
-def _rows_of(body: NewRecords) -> list[_Row]:
+def _rows_of(body: NewRecords) -> list[_DecodedRecord]:
     """Decode the records, and hold the whole request to the limits of one batch.
 
     Otherwise a limit could fail one partition's batch after another partition's had been written.
@@ -118,19 +118,19 @@ def _rows_of(body: NewRecords) -> list[_Row]:
             raise HttpRefusal(ErrorCode.TOO_LARGE, f"{problem}: split it, or store it elsewhere and append a reference")
         total_bytes += size_bytes + RECORD_OVERHEAD_BYTES + HEADER_OVERHEAD_BYTES * len(headers)
         partition = body.partition if record.partition is None else record.partition
-        rows.append(_Row(index, Event(value, key, headers, record.timestamp), key, partition))
+        rows.append(_DecodedRecord(index, Event(value, key, headers, record.timestamp), key, partition))
     if total_bytes > MAX_BATCH_BYTES:
         problem = f"the records take {total_bytes:,} bytes, and the limit for a request is 8 MiB"
         raise HttpRefusal(ErrorCode.TOO_LARGE, f"{problem}: split it")
     return rows
 
 
-def _split(rows: list[_Row], topic: Topic) -> dict[int, list[_Row]]:
+def _split(rows: list[_DecodedRecord], topic: Topic) -> dict[int, list[_DecodedRecord]]:
     """Records with neither key nor partition go with the first that has one."""
     route = Route(topic, 0)
     by_key: dict[bytes, int] = {}
 
-    def partition_of(row: _Row) -> int | None:
+    def partition_of(row: _DecodedRecord) -> int | None:
         if row.partition is not None:
             return route.checked(row.partition, [] if row.key is None else [row.key])
         if row.key is not None and row.key not in by_key:
@@ -139,13 +139,13 @@ def _split(rows: list[_Row], topic: Topic) -> dict[int, list[_Row]]:
 
     numbers = list(map(partition_of, rows))
     first = next(number for number in numbers if number is not None)
-    batches: dict[int, list[_Row]] = {}
+    batches: dict[int, list[_DecodedRecord]] = {}
     for row, number in zip(rows, numbers, strict=True):
         batches.setdefault(first if number is None else number, []).append(row)
     return batches
 
 
-async def _write(service: HttpService, topic: str, rows: Sequence[_Row], body: NewRecords) -> Ack:
+async def _write(service: HttpService, topic: str, rows: Sequence[_DecodedRecord], body: NewRecords) -> Ack:
     # Keys are left to the client to place, since the topic may have been made anew with other partitions.
     return await service.client.append_batch(
         topic,
@@ -165,13 +165,13 @@ def _acks_of(ack: Ack, count: int) -> list[RecordAck]:
 
 
 async def _write_batches(
-    service: HttpService, topic: str, batches: dict[int, list[_Row]], body: NewRecords
+    service: HttpService, topic: str, batches: dict[int, list[_DecodedRecord]], body: NewRecords
 ) -> Acks | Response:
     """Write each partition's batch concurrently, and report which of them failed."""
     by_index: dict[int, RecordAck] = {}
     failed: list[FailedBatch] = []
 
-    async def write(partition: int, rows: list[_Row]) -> None:
+    async def write(partition: int, rows: list[_DecodedRecord]) -> None:
         indexes = [row.index for row in rows]
         try:
             ack = await _write(service, topic, rows, body)
