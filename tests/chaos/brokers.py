@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from quorumlog.tools.local_cluster import _KEEPER
+from quorumlog.tools.local_cluster import _WATCHDOG
 
 COMMAND = [sys.executable, "-m", "quorumlog"]
 
@@ -53,7 +53,7 @@ class Brokers:
         self.members = []
 
     def __enter__(self):
-        self._keeper = subprocess.Popen(_KEEPER, stdin=subprocess.PIPE, process_group=0)
+        self._keeper = subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0)
         return self
 
     def __exit__(self, *_):
