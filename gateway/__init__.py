@@ -1,1 +1,1 @@
-"""The front door: listeners, routing to leaders, and the client. Importing this package loads none of them."""
+"""Serves clients: the listeners, and the routing to leaders. Importing this package loads none of them."""

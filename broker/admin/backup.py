@@ -1,4 +1,4 @@
-"""The broker's part in backup and restore: a partition's replica answers their requests."""
+"""Answers the requests of backup and restore for one partition, and `ListSources`, which shares their reply."""
 
 from quorumlog.broker.catalog.model import Placement
 from quorumlog.broker.hosting.replicas import HostedReplicas

@@ -1,4 +1,4 @@
-"""How many partitions a broker is given. Moves may pass the limit, or a full cluster could not replace a broker."""
+"""The limit on a broker's partitions. Moves may exceed it, or else a full cluster could not replace a broker."""
 
 from collections import Counter
 from collections.abc import Iterable

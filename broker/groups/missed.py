@@ -1,4 +1,4 @@
-"""The groups that retention has passed, for `status`."""
+"""Finds the groups whose unhandled records retention has deleted, for `status`."""
 
 import shlex
 from collections.abc import Iterator

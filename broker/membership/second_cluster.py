@@ -1,7 +1,8 @@
 """Stops the writes of a lone broker once it learns that it belongs to another cluster.
 
 A broker that began alone has no peers in its flags. If its cluster grows, and it then loses its disk while the others
-cannot call it, it takes itself for new and founds a second cluster. The first call from the real one shows the mistake.
+cannot reach it, it takes itself for new and founds a second cluster. The first connection from a broker of the real
+cluster shows the mistake.
 """
 
 import logging

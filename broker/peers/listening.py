@@ -5,7 +5,8 @@ from collections.abc import Sized
 from quorumlog.config.settings import Settings
 from quorumlog.runtime.clock import Clock
 
-# On one machine its peers are refused at once, and call every heartbeat. Across a network a call may first time out.
+# While this broker was down, a peer on the same machine had each dial refused at once, so it dials every heartbeat.
+# A peer across a network may first have to wait for a dial to time out.
 _LISTENING_HEARTBEATS = 2.5
 _LISTENING_TIMEOUTS = 3
 

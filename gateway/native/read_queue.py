@@ -1,4 +1,4 @@
-"""One connection's reads. A read is small until it is answered, so it waits here until its answer has room reserved."""
+"""One connection's reads. An answer may be large, so each read waits here until memory is reserved for it."""
 
 from collections import OrderedDict
 from collections.abc import Callable

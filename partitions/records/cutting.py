@@ -1,4 +1,4 @@
-"""Lets retention free the front of a segment that is far larger than it now asks for.
+"""Drops the front of a segment that holds far more than the topic's retention now asks to keep.
 
 The leader picks an entry, and logs a trim to it like any other. Each replica then replays the segment up to that entry
 for a snapshot, and its journal copies the rest into a segment of its own. All arrive at the same files.

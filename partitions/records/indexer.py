@@ -1,4 +1,4 @@
-"""Keeps a replica's index of keys level with its log, and answers queries from it. One disk job runs at a time."""
+"""Keeps a replica's index of keys up to date with its log, and answers queries from it. One disk job runs at a time."""
 
 import logging
 import sqlite3
@@ -62,7 +62,7 @@ class Indexer:
         self._queries: list[_Query] = []
         self._asked: list[_Query] = []  # of the job that is under way
         self._busy = False
-        self._rebuilding = True  # it has not been level with the log since it was opened
+        self._rebuilding = True  # it has not caught up with the log since it was opened
         self._overdue = False
         self._deadline: Alarm | None = None
         self._idle = Wakeup()

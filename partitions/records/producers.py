@@ -124,7 +124,7 @@ class Producers:
             self._by_id.popitem(last=False)
 
     def _clock_has_stood_still(self, append_ms: int) -> bool:
-        """Only a logged batch moves the clock. Were all refused while the table is full, it would stay full."""
+        """Only a logged batch moves the clock. If a full table refused every batch, no producer would ever expire."""
         return append_ms - self._last_append_ms >= _MAX_CLOCK_STEP_MS
 
 

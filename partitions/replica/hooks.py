@@ -1,4 +1,4 @@
-"""The points at which a part, such as retention or the key index, takes a share in a replica's work."""
+"""The points at which a part, such as retention or the key index, is called during a replica's work."""
 
 from collections.abc import Awaitable, Callable
 

@@ -16,7 +16,7 @@ from .state_machine import Proposal, Sequencer
 
 MAX_WAITING_BYTES = 32 * MIB
 _PROPOSAL_OVERHEAD_BYTES = 256
-_PROPOSAL_WORK_BYTES = 2 * KIB  # what even the smallest costs
+_PROPOSAL_WORK_BYTES = 2 * KIB  # charged to the fair queue for each proposal, on top of its size
 
 
 class Proposals:
@@ -54,7 +54,7 @@ class Proposals:
 
     @property
     def ready(self) -> bool:
-        # The sequencer copies the state machine, which has all earlier terms' entries only once established.
+        # The sequencer copies the state machine, which may lack earlier terms' entries until one of this term commits.
         return bool(self._waiting or self.roll_wanted) and self.leader.established and self.leader.accepts_proposals
 
     def propose(self, applier: Applier[M], append_ms: int, max_segment_bytes: int) -> None:

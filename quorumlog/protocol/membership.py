@@ -22,7 +22,7 @@ class Loss(Struct, frozen=True, array_like=True):
 
     topic: str
     partition: int
-    heir: int | None
+    heir: int | None  # the broker that has the best surviving copy
     end: int | None  # the position that follows the copy's last record, unless it is damaged or set aside
 
 

@@ -1,9 +1,9 @@
 """The last steps of a partition's forced recovery, before which it serves nobody.
 
 1. Its leader logs where the log was cut, which begins a new epoch.
-2. The coordinator moves every group that had come further back to the cut.
+2. The coordinator moves each group's position back to the cut, if it was beyond it.
 
-Neither step is remembered as under way. Each request that finds one undone sets it going, on whichever broker leads.
+Nothing records that a step has begun. Any request that finds one not yet done starts it, on whichever broker leads.
 """
 
 from functools import partial

@@ -4,7 +4,8 @@ A partition is stranded if none of its surviving replicas could win an election.
 Each asks the surviving brokers what they hold, does the first of these steps that is not yet done, and tells the client
 to ask again.
 
-1. Every surviving broker fences the lost brokers, on its disk. Only then is it safe to decide anything without them.
+1. Every surviving broker fences the lost brokers: it saves their disk ids, and refuses them from then on. Only then is
+   it safe to decide anything without them.
 2. The most up-to-date copy of a stranded system partition forces a configuration in which it is the only voter. Other
    copies are set aside, since their logs may disagree with it.
 3. The catalog, which now has a leader, drops the lost brokers, and chooses the copy that does the same for each other

@@ -1,4 +1,4 @@
-"""A whole data directory: whose it is, which replicas it holds, and what is wrong with them."""
+"""Surveys a data directory for `inspect`: whose it is, which replicas it holds, and what is wrong with them."""
 
 import fcntl
 import shutil
