@@ -11,32 +11,9 @@ from quorumlog.protocol.features import Feature
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.limits import DEFAULT_REPLICAS, MAX_SEGMENT_BYTES, MAX_TOPIC_PARTITIONS, MIN_SEGMENT_BYTES
 
+from . import model
 from .capacity import check_room
 from .layout import PlacementRules, SavedCatalog
-from .model import (
-    AddTopic,
-    BeginDelete,
-    BeginDeleteKeepingName,
-    BeginMove,
-    BeginRebalance,
-    BeginRemoval,
-    BrokerEntry,
-    ChangeSettings,
-    Command,
-    EnableFeatures,
-    NoteFounders,
-    NoteLost,
-    NoteMoved,
-    NoteSealed,
-    NoteValidators,
-    Placement,
-    PreferLeader,
-    QueueMoves,
-    RegisterBroker,
-    TopicEntry,
-    UndoMoves,
-    WriteOff,
-)
 from .moves import member_for, with_replicas
 from .placement import eligible, spread
 from .planner import plan_repairs
@@ -69,43 +46,43 @@ class CatalogState(PlacementRules):
             later.pop()
         return encode_versioned((brokers, topics, list(self.deleted), self._turn, self.revision, *layout, *later))
 
-    def execute(self, command: Command) -> TopicEntry | None:
+    def execute(self, command: model.Command) -> model.TopicEntry | None:
         """Gives the topic, if it was made or altered. A command that raises QuorumlogError has changed nothing."""
         match command:
-            case AddTopic():
+            case model.AddTopic():
                 return self._add_topic(command)
-            case ChangeSettings():
+            case model.ChangeSettings():
                 return self._change_settings(command)
-            case BeginDelete(topic_id) if topic_id in self.topics:
-                self._begin_delete(self.topics[topic_id], isinstance(command, BeginDeleteKeepingName))
-            case NoteSealed(topic_id, numbers) if topic_id in self.topics:
+            case model.BeginDelete(topic_id) if topic_id in self.topics:
+                self._begin_delete(self.topics[topic_id], isinstance(command, model.BeginDeleteKeepingName))
+            case model.NoteSealed(topic_id, numbers) if topic_id in self.topics:
                 self._note_sealed(self.topics[topic_id], set(numbers))
-            case PreferLeader(partition, broker):
+            case model.PreferLeader(partition, broker):
                 self._prefer(partition, broker)
-            case NoteFounders(founders):
-                self._note_founders(list(map(BrokerEntry.of, founders)))
-            case RegisterBroker(broker):
+            case model.NoteFounders(founders):
+                self._note_founders(list(map(model.BrokerEntry.of, founders)))
+            case model.RegisterBroker(broker):
                 self._register(broker)
-            case NoteLost(partition, member):
+            case model.NoteLost(partition, member):
                 self._note_lost(partition, member)
-            case BeginRemoval(broker, alive):
+            case model.BeginRemoval(broker, alive):
                 self._begin_removal(broker, alive)
-            case WriteOff(brokers, resets, self.revision):
+            case model.WriteOff(brokers, resets, self.revision):
                 self._write_off(brokers, resets)
-            case BeginMove(partition, brokers):
+            case model.BeginMove(partition, brokers):
                 self._begin_move(partition, brokers)
-            case QueueMoves(targets, self.revision):
+            case model.QueueMoves(targets, self.revision):
                 self._queue(targets)
-            case BeginRebalance(targets):
+            case model.BeginRebalance(targets):
                 self._forget_preferences()
                 self._queue(targets)
-            case UndoMoves():
+            case model.UndoMoves():
                 self._undo_moves()
-            case NoteMoved(partition, version):
+            case model.NoteMoved(partition, version):
                 self._note_moved(partition, version)
-            case EnableFeatures(features) if not self.features.issuperset(features):
+            case model.EnableFeatures(features) if not self.features.issuperset(features):
                 self._enable(features)
-            case NoteValidators(validators) if validators != self.validators:
+            case model.NoteValidators(validators) if validators != self.validators:
                 self.validators = validators
                 self.revision += 1
         self._grow_default_replicas()
@@ -132,7 +109,7 @@ class CatalogState(PlacementRules):
             if self.replicas_named.get(topic.id) is False and topic.placements[0].replicas < DEFAULT_REPLICAS:
                 self._place({it: replace(old, replicas=DEFAULT_REPLICAS) for it, old in topic.partitions()})
 
-    def _add_topic(self, command: AddTopic) -> TopicEntry:
+    def _add_topic(self, command: model.AddTopic) -> model.TopicEntry:
         if command.id in self.deleted:
             raise TopicNotFound(f"topic {command.name} was made, and has since been deleted")
         if known := self.named.get(command.name):
@@ -150,7 +127,7 @@ class CatalogState(PlacementRules):
         self._turn += command.partitions
         self.deleted_names.pop(command.name, None)
         self._note_replicas(command.id, named=command.replicas is not None)
-        return self._put(TopicEntry(command.name, command.id, command.settings, placements))
+        return self._put(model.TopicEntry(command.name, command.id, command.settings, placements))
 
     def _check_shape(self, partitions: int | None, replicas: int | None) -> None:
         if partitions is not None and not 1 <= partitions <= MAX_TOPIC_PARTITIONS:
@@ -158,15 +135,15 @@ class CatalogState(PlacementRules):
         if replicas is not None and not 1 <= replicas <= len(self.staying):
             raise Rejected(f"each replica needs a broker: ask for 1 to {len(self.staying)} of them, not {replicas}")
 
-    def _new_placements(self, count: int, replicas: int, alive: list[int]) -> tuple[Placement, ...]:
+    def _new_placements(self, count: int, replicas: int, alive: list[int]) -> tuple[model.Placement, ...]:
         brokers, placements = eligible(self.staying, alive, replicas), []
         for turn in range(self._turn, self._turn + count):
             voters = tuple(member_for(self.brokers[broker], 0) for broker in spread(brokers, turn, replicas))
-            placements.append(Placement(voters, voters, replicas))
+            placements.append(model.Placement(voters, voters, replicas))
         check_room(self.topics.values(), (broker for placement in placements for broker in placement.brokers))
         return tuple(placements)
 
-    def _change_settings(self, command: ChangeSettings) -> TopicEntry:
+    def _change_settings(self, command: model.ChangeSettings) -> model.TopicEntry:
         topic = self._live(command.topic_id)
         old = topic.settings
         settings = TopicSettings(
@@ -199,7 +176,7 @@ class CatalogState(PlacementRules):
             self._note_replicas(topic.id, named=True)
         return self._put(altered)
 
-    def _check_room_for_copies(self, topic: TopicEntry, alive: list[int]) -> None:
+    def _check_room_for_copies(self, topic: model.TopicEntry, alive: list[int]) -> None:
         """By the moves that the controller would plan, which include those that it has yet to plan for other topics."""
         trial = PlacementRules(
             SavedCatalog(list(self.brokers.values()), [*self.topics.values(), topic], departing=self.departing)
@@ -212,14 +189,14 @@ class CatalogState(PlacementRules):
         ]
         check_room(trial.topics.values(), gained)
 
-    def _begin_delete(self, topic: TopicEntry, remember_name: bool) -> None:
+    def _begin_delete(self, topic: model.TopicEntry, remember_name: bool) -> None:
         self._put(replace(topic, deleting=True))
         if remember_name:
             self.deleted_names[topic.name] = None
             if len(self.deleted_names) > MAX_DELETED_NAMES:
                 del self.deleted_names[next(iter(self.deleted_names))]
 
-    def _note_sealed(self, topic: TopicEntry, numbers: set[int]) -> None:
+    def _note_sealed(self, topic: model.TopicEntry, numbers: set[int]) -> None:
         placements = tuple(replace(p, sealed=True) if n in numbers else p for n, p in enumerate(topic.placements))
         self._put(replace(topic, placements=placements))
         if topic.deleting and all(placement.sealed for placement in placements):
@@ -242,13 +219,13 @@ class CatalogState(PlacementRules):
         if brokers != old.target or old.queued:
             self._place({partition: replace(self._moved(with_replicas(old, len(brokers)), brokers), preferred=None)})
 
-    def _live(self, topic_id: str) -> TopicEntry:
+    def _live(self, topic_id: str) -> model.TopicEntry:
         topic = self.topics.get(topic_id)
         if topic is None or topic.deleting:
             raise TopicNotFound("the topic has been deleted")
         return topic
 
-    def _live_placement(self, partition: PartitionId) -> Placement:
+    def _live_placement(self, partition: PartitionId) -> model.Placement:
         topic = self._live(partition.topic_id)
         if (placement := self.placement(partition)) is None:
             raise Rejected(no_such_partition(topic.describe(), partition.number))

@@ -4,18 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
+from quorumlog.broker.catalog import model
 from quorumlog.broker.catalog.catalog import Catalog
-from quorumlog.broker.catalog.model import (
-    AddTopic,
-    BeginDelete,
-    BeginDeleteKeepingName,
-    BeginMove,
-    ChangeSettings,
-    Command,
-    EnableFeatures,
-    PreferLeader,
-    TopicEntry,
-)
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.features import Feature
@@ -61,25 +51,27 @@ class Controller:
         self._catalog.register_brokers(self._cluster_view.present.values())
         # A new cluster has its features before its catalog says so, and what is recorded of a topic depends on them.
         if not self._cluster_view.features <= self._catalog.state.features:
-            self._catalog.take_report(EnableFeatures(sorted(self._cluster_view.features)))
+            self._catalog.take_report(model.EnableFeatures(sorted(self._cluster_view.features)))
         shape = request.partitions, request.replicas, request.settings
-        self._catalog.submit(AddTopic(request.name, request.topic_id, *shape, self._cluster_view.alive()), respond)
+        self._catalog.submit(
+            model.AddTopic(request.name, request.topic_id, *shape, self._cluster_view.alive()), respond
+        )
 
     def alter_topic(self, request: AlterTopic, respond: Respond) -> None:
         changes = request.retention_ms, request.retention_bytes, request.segment_bytes
         shape = request.partitions, request.replicas, self._cluster_view.alive()
-        self._catalog.submit(ChangeSettings(request.topic_id, *changes, *shape), respond)
+        self._catalog.submit(model.ChangeSettings(request.topic_id, *changes, *shape), respond)
 
     def delete_topic(self, request: DeleteTopic, respond: Respond) -> Abandon:
         def completion() -> Reply | None:
             return None if request.topic_id in self._catalog.state.topics else Done()
 
         remember_name = self._auto_create and Feature.DELETED_NAMES in self._cluster_view.features
-        command = BeginDeleteKeepingName if remember_name else BeginDelete
+        command = model.BeginDeleteKeepingName if remember_name else model.BeginDelete
         return self._submit_and_await(command(request.topic_id), completion, respond)
 
     def transfer_leader(self, request: TransferLeader, respond: Respond) -> None:
-        self._catalog.submit(PreferLeader(request.partition, request.broker), respond)
+        self._catalog.submit(model.PreferLeader(request.partition, request.broker), respond)
 
     def move_replicas(self, request: MoveReplicas, respond: Respond) -> Abandon | None:
         def completion() -> Reply | None:
@@ -92,13 +84,13 @@ class Controller:
         if len(request.brokers) > len(self._catalog.brokers):
             respond(Failure(Code.REJECTED, "that is more replicas than there are brokers"))
             return None
-        return self._submit_and_await(BeginMove(request.partition, request.brokers), completion, respond)
+        return self._submit_and_await(model.BeginMove(request.partition, request.brokers), completion, respond)
 
-    def _find(self, name: str) -> TopicEntry | None:
+    def _find(self, name: str) -> model.TopicEntry | None:
         topic = self._catalog.state.named.get(name)
         return None if topic is None or topic.deleting else topic
 
-    def _routes(self, topic: TopicEntry) -> Routes:
+    def _routes(self, topic: model.TopicEntry) -> Routes:
         leaders = [self._cluster_view.leader_of(partition) for partition, _ in topic.partitions()]
         return Routes(topic.describe(), leaders, self._cluster_view.advertised())
 
@@ -120,7 +112,7 @@ class Controller:
         else:
             self.create_topic(CreateTopic(request.topic, new_id(self._random)), created)
 
-    def _submit_and_await(self, command: Command, completion: Completion, respond: Respond) -> Abandon:
+    def _submit_and_await(self, command: model.Command, completion: Completion, respond: Respond) -> Abandon:
         """For a command that only begins something. The answer waits until `completion` has one."""
 
         def committed(reply: Reply) -> None:

@@ -8,6 +8,7 @@ from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.proposals import no_leader
 from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.partitions.storage.metastore import Founding
+from quorumlog.protocol import requests
 from quorumlog.protocol.epochs import Cuts, current_epoch
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.features import Feature
@@ -15,17 +16,6 @@ from quorumlog.protocol.groups import GroupView, Phase
 from quorumlog.protocol.ids import GROUPS, PartitionId
 from quorumlog.protocol.limits import MAX_GROUPS, check_group_name
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
-from quorumlog.protocol.requests import (
-    CommitPositions,
-    DeleteGroup,
-    DescribeGroup,
-    GroupHeartbeat,
-    GroupRequest,
-    JoinGroup,
-    LeaveGroup,
-    ListGroups,
-    SyncGroup,
-)
 
 from .group import GroupMembership
 from .state import (
@@ -54,11 +44,11 @@ class Coordinator:
         self.store.watchers.append(self._follow_leadership)
         catalog.watchers.append(self._follow_catalog)
 
-    def handle(self, request: GroupRequest | ListGroups, respond: Respond) -> Abandon | None:
+    def handle(self, request: requests.GroupRequest | requests.ListGroups, respond: Respond) -> Abandon | None:
         if self._leadership is None:
             respond(no_leader(self.store.label))
             return None
-        if isinstance(request, ListGroups):
+        if isinstance(request, requests.ListGroups):
             self.store.when_current(partial(self._list, respond), respond)
             return None
         try:
@@ -68,23 +58,23 @@ class Coordinator:
             return None
         name, group = request.group, self._groups.get(request.group)
         match request:
-            case JoinGroup():
+            case requests.JoinGroup():
                 return self._join(request, respond)
-            case SyncGroup() if group:
+            case requests.SyncGroup() if group:
                 return group.sync(request, respond)
-            case GroupHeartbeat() if group:
+            case requests.GroupHeartbeat() if group:
                 return group.heartbeat(request, respond)
-            case LeaveGroup():
+            case requests.LeaveGroup():
                 if group:
                     group.remove(request.member)
                 respond(Done())
-            case DescribeGroup():
+            case requests.DescribeGroup():
                 self.store.when_current(partial(self._describe, name, respond), respond)
-            case DeleteGroup() | CommitPositions(member="") if group and group.members:
+            case requests.DeleteGroup() | requests.CommitPositions(member="") if group and group.members:
                 respond(has_members(name))
-            case DeleteGroup():
+            case requests.DeleteGroup():
                 self.store.submit(RemoveGroup(name), respond)
-            case CommitPositions(_, member) if not member or (group and member in group.members):
+            case requests.CommitPositions(_, member) if not member or (group and member in group.members):
                 if member and group and (refusal := group.refuse_commit(request.generation)):
                     respond(refusal)
                     return None
@@ -113,7 +103,7 @@ class Coordinator:
                 group.remove(*group.members)
         self.store.take_report(Rewind(partition, cuts))
 
-    def _join(self, request: JoinGroup, respond: Respond) -> Abandon | None:
+    def _join(self, request: requests.JoinGroup, respond: Respond) -> Abandon | None:
         stored = self.store.state.groups
         is_new = request.group not in self._groups and request.group not in stored
         if is_new and len(stored) + sum(name not in stored for name in self._groups) >= MAX_GROUPS:

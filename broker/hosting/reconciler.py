@@ -12,17 +12,8 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
+from quorumlog.broker.catalog import model
 from quorumlog.broker.catalog.catalog import Catalog
-from quorumlog.broker.catalog.model import (
-    BrokerEntry,
-    NoteLost,
-    NoteMoved,
-    NoteSealed,
-    Placement,
-    QueueMoves,
-    RegisterBroker,
-    Report,
-)
 from quorumlog.broker.catalog.planner import plan_repairs
 from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.mesh import Mesh
@@ -43,7 +34,7 @@ class Reconciler:
 
     def __init__(
         self,
-        me: BrokerEntry,
+        me: model.BrokerEntry,
         system: list[SystemPartition[Any]],
         catalog: Catalog,
         replicas: HostedReplicas,
@@ -67,7 +58,7 @@ class Reconciler:
         self._planned_revision = -1
         self._to_classify: dict[PartitionId, None] = {}  # may have entered or left `_unfinished` or `_lost`
         self._unfinished: dict[PartitionId, None] = {}  # being moved or sealed
-        self._lost: dict[PartitionId, NoteLost] = {}
+        self._lost: dict[PartitionId, model.NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since the last pass
         self._all_due = True
         catalog.watchers.append(self.wake_for_all)
@@ -145,7 +136,7 @@ class Reconciler:
             for loss in self._lost.values():
                 self._report(loss)
             for newcomer in newcomers:
-                self._report(RegisterBroker(newcomer))
+                self._report(model.RegisterBroker(newcomer))
         self._move_or_seal(self._unfinished if all_due else changed)
         if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()
@@ -182,7 +173,7 @@ class Reconciler:
                 elif to_seal:
                     records.trimmer.seal()
         for topic_id, numbers in sealed.items():
-            self._report(NoteSealed(topic_id, numbers))
+            self._report(model.NoteSealed(topic_id, numbers))
 
     def _control(self) -> bool:
         """The controller's part: register brokers, then queue the moves that are due. True if it must run again."""
@@ -191,18 +182,18 @@ class Reconciler:
             return True
         if state.revision != self._planned_revision:
             if targets := plan_repairs(state, self._cluster_view.alive()):
-                self._catalog.take_report(QueueMoves(targets, state.revision))
+                self._catalog.take_report(model.QueueMoves(targets, state.revision))
                 return True
             self._planned_revision = state.revision
         return False
 
-    def _move(self, replica: Replica[Any], placement: Placement) -> None:
+    def _move(self, replica: Replica[Any], placement: model.Placement) -> None:
         if not placement.goal.is_met_by(replica.status().committed_configuration):
             replica.reconfigure(placement.goal)
         elif placement.moving:
-            self._report(NoteMoved(replica.id, placement.version))
+            self._report(model.NoteMoved(replica.id, placement.version))
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: model.Report) -> None:
         controller = self._cluster_view.leader_of(CATALOG)
         if controller == self._me.id:
             self._catalog.take_report(report)

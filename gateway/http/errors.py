@@ -7,20 +7,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
-from quorumlog.protocol.errors import (
-    Forbidden,
-    GroupNotFound,
-    OutcomeUnknown,
-    PositionConflict,
-    PositionOutOfRange,
-    QuorumlogError,
-    Rejected,
-    StaleCheckpoint,
-    TopicExists,
-    TopicNotFound,
-    Unauthenticated,
-    Unavailable,
-)
+from quorumlog.protocol import errors
 
 
 class ErrorCode(StrEnum):
@@ -113,7 +100,7 @@ class ErrorBody(Struct):
     failed: list[FailedBatch] | UnsetType = UNSET
 
 
-class HttpRefusal(QuorumlogError):
+class HttpRefusal(errors.QuorumlogError):
     """A failure that only HTTP has."""
 
     def __init__(self, code: ErrorCode, message: str) -> None:
@@ -129,27 +116,27 @@ def error_of(cause: Exception) -> Error:
     match cause:
         case HttpRefusal():
             return error(cause.code)
-        case StaleCheckpoint():
+        case errors.StaleCheckpoint():
             return error(ErrorCode.STALE_CHECKPOINT)
-        case TopicNotFound():
+        case errors.TopicNotFound():
             return error(ErrorCode.TOPIC_NOT_FOUND, "over HTTP, GET and POST /v1/topics list and make topics")
-        case GroupNotFound():
+        case errors.GroupNotFound():
             return error(ErrorCode.GROUP_NOT_FOUND, "over HTTP, GET /v1/groups lists them")
-        case TopicExists():
+        case errors.TopicExists():
             return error(ErrorCode.TOPIC_EXISTS, "use it as it is, or choose another name")
-        case Unauthenticated():
+        case errors.Unauthenticated():
             return error(ErrorCode.UNAUTHENTICATED, "over HTTP, send the header Authorization: Bearer TOKEN")
-        case Forbidden():
+        case errors.Forbidden():
             return error(ErrorCode.FORBIDDEN)
-        case Rejected():
+        case errors.Rejected():
             return error(ErrorCode.REJECTED)
-        case PositionConflict():
+        case errors.PositionConflict():
             return error(ErrorCode.POSITION_CONFLICT, actual=cause.actual)
-        case PositionOutOfRange():
+        case errors.PositionOutOfRange():
             return error(ErrorCode.POSITION_OUT_OF_RANGE, start=cause.start, end=cause.end)
-        case Unavailable():
+        case errors.Unavailable():
             return error(ErrorCode.UNAVAILABLE, "send it again, and see GET /v1/status if this goes on")
-        case OutcomeUnknown():
+        case errors.OutcomeUnknown():
             return error(ErrorCode.OUTCOME_UNKNOWN, "look before sending it again, unless it has a source or condition")
     return Error(ErrorCode.INTERNAL, "the server met a fault of its own: its log has the details", "unknown")
 

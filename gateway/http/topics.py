@@ -5,20 +5,14 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
 
+from quorumlog.protocol import limits
 from quorumlog.protocol.cluster import ClusterStatus, PartitionStatus, Topic
 from quorumlog.protocol.errors import TopicNotFound
-from quorumlog.protocol.limits import (
-    DEFAULT_SEGMENT_BYTES,
-    MAX_SEGMENT_BYTES,
-    MAX_TOPIC_PARTITIONS,
-    MIN_SEGMENT_BYTES,
-    check_topic_name,
-)
 
 from .operation import HttpService, Input, InTopic, NoParameters, Operation, Positive, TopicName
 
-PartitionCount = Annotated[int, Meta(ge=1, le=MAX_TOPIC_PARTITIONS)]
-SegmentBytes = Annotated[int, Meta(ge=MIN_SEGMENT_BYTES, le=MAX_SEGMENT_BYTES)]
+PartitionCount = Annotated[int, Meta(ge=1, le=limits.MAX_TOPIC_PARTITIONS)]
+SegmentBytes = Annotated[int, Meta(ge=limits.MIN_SEGMENT_BYTES, le=limits.MAX_SEGMENT_BYTES)]
 
 
 class NewTopic(Input):
@@ -29,7 +23,7 @@ class NewTopic(Input):
     replicas: Positive | None = None
     retention_ms: Positive | None = None
     retention_bytes: Positive | None = None
-    segment_bytes: SegmentBytes = DEFAULT_SEGMENT_BYTES
+    segment_bytes: SegmentBytes = limits.DEFAULT_SEGMENT_BYTES
     index_keys: bool = False
 
 
@@ -67,7 +61,7 @@ async def create_topic(service: HttpService, _: NoParameters, body: NewTopic) ->
 
 async def describe_topic(service: HttpService, at: InTopic) -> TopicDescription:
     """Show a topic's settings and partitions."""
-    check_topic_name(at.topic)
+    limits.check_topic_name(at.topic)
     for topic in await service.client.topics():
         if topic.name == at.topic:
             partitions = [it for it in (await service.client.status()).partitions if it.topic == topic.name]

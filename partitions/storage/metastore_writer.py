@@ -94,8 +94,7 @@ class MetastoreWriter:
         callbacks = self._callbacks
         self._changes, self._callbacks = [], []
         self._disk.submit(
-            partial(self._save, identity, list(rows.values())),
-            partial(self._finish, identity, rows, callbacks),
+            partial(self._save, identity, list(rows.values())), partial(self._finish, identity, rows, callbacks)
         )
 
     def _save(self, identity: Identity, rows: list[ReplicaRow]) -> None:

@@ -19,19 +19,11 @@ from quorumlog.client.routing.scheduler import Backoff, Callback, Scheduler
 from quorumlog.client.writing.appends import Appender
 from quorumlog.client.writing.deliveries import Deliveries, Delivery
 from quorumlog.client.writing.outbox import Outbox
+from quorumlog.protocol import errors
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, GroupReset, PositionRange, Topic, TopicSettings
 from quorumlog.protocol.epochs import current_epoch
-from quorumlog.protocol.errors import (
-    OutcomeUnknown,
-    QuorumlogError,
-    Rejected,
-    StaleCheckpoint,
-    TopicExists,
-    TopicNotFound,
-    Unavailable,
-)
 from quorumlog.protocol.groups import SavedPosition
 from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
@@ -113,12 +105,12 @@ class Core:
         while anyio.current_time() < deadline:
             try:
                 return self.router.adopt((await ask(self.router, request, Topics, deadline)).topics[0]).topic
-            except TopicExists:
+            except errors.TopicExists:
                 if not exist_ok:
                     raise
             try:
                 topic = (await self._locate_fresh(name, deadline)).topic
-            except TopicNotFound:  # it is being deleted, so the name will be free
+            except errors.TopicNotFound:  # it is being deleted, so the name will be free
                 await backoff.sleep(deadline)
             else:
                 check_same(
@@ -131,7 +123,7 @@ class Core:
                     index_keys=index_keys,
                 )
                 return topic
-        raise Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
+        raise errors.Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 
     async def alter_topic(
         self,
@@ -177,15 +169,15 @@ class Core:
         while anyio.current_time() < deadline:
             try:
                 routes = await ask(self.router, Locate(topic), Routes, deadline)
-            except Unavailable:
+            except errors.Unavailable:
                 break
             if routes.topic.id != route.topic.id:
-                raise TopicNotFound(f"topic {topic} was deleted during the transfer")
+                raise errors.TopicNotFound(f"topic {topic} was deleted during the transfer")
             if routes.leaders[partition] == to:
                 self.router.learn(routes)
                 return
             await backoff.sleep(deadline)
-        raise OutcomeUnknown(
+        raise errors.OutcomeUnknown(
             f"broker {to} is now the preferred leader of {topic}/{partition}, but has not been seen to take over; "
             "it does once it is up and has caught up"
         )
@@ -238,8 +230,8 @@ class Core:
         Those records may be the outputs of any record that a consumer has handed out. Committing that input would mean
         that nobody ever produces them again.
         """
-        kinds = (OutcomeUnknown, Rejected, TopicNotFound, Unavailable)
-        kind = next((it for it in kinds if isinstance(failed.error, it)), QuorumlogError)
+        kinds = (errors.OutcomeUnknown, errors.Rejected, errors.TopicNotFound, errors.Unavailable)
+        kind = next((it for it in kinds if isinstance(failed.error, it)), errors.QuorumlogError)
         for member in list(self.members):
             why = f"this consumer of group {member.config.group} commits no more, since a producer failed"
             member.owned.fail(kind(f"{why}: {failed.loss()}"))
@@ -262,7 +254,10 @@ class Core:
         route = await self._locate_to_read(request, selection.follow, deadline)
         try:
             return route, await self._spans(route, selection, deadline)
-        except (TopicNotFound, StaleCheckpoint):  # the broker was behind, and the name may belong to a new topic
+        except (
+            errors.TopicNotFound,
+            errors.StaleCheckpoint,
+        ):  # the broker was behind, and the name may belong to a new topic
             route = await self._locate_to_read(Locate(selection.topic, fresh=True), selection.follow, deadline)
             return route, await self._spans(route, selection, deadline)
 

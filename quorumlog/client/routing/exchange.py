@@ -5,25 +5,10 @@ from functools import partial
 from typing import TypeVar
 
 from quorumlog.net.connection import Connection
+from quorumlog.protocol import errors
 from quorumlog.protocol.epochs import current_epoch
-from quorumlog.protocol.errors import (
-    Forbidden,
-    OutcomeUnknown,
-    QuorumlogError,
-    Rejected,
-    TopicExists,
-    TopicNotFound,
-    Unauthenticated,
-    Unavailable,
-)
 from quorumlog.protocol.replies import Code, Failure, Fetched, Reply, Routes
-from quorumlog.protocol.requests import (
-    Consistency,
-    Fetch,
-    Locate,
-    Positions,
-    Request,
-)
+from quorumlog.protocol.requests import Consistency, Fetch, Locate, Positions, Request
 
 from .routes import ClientRouter, Route
 from .scheduler import Backoff, Callback, OnDone
@@ -33,17 +18,17 @@ R = TypeVar("R")
 RETRIABLE = (Code.NOT_LEADER, Code.UNAVAILABLE, Code.SEQUENCE_GAP, Code.INTERRUPTED)
 
 _ERRORS = {
-    Code.TOPIC_NOT_FOUND: TopicNotFound,
-    Code.TOPIC_DELETED: TopicNotFound,
-    Code.TOPIC_EXISTS: TopicExists,
-    Code.FORGOTTEN: OutcomeUnknown,
-    Code.UNAUTHENTICATED: Unauthenticated,
-    Code.FORBIDDEN: Forbidden,
-    Code.DAMAGED: Unavailable,
+    Code.TOPIC_NOT_FOUND: errors.TopicNotFound,
+    Code.TOPIC_DELETED: errors.TopicNotFound,
+    Code.TOPIC_EXISTS: errors.TopicExists,
+    Code.FORGOTTEN: errors.OutcomeUnknown,
+    Code.UNAUTHENTICATED: errors.Unauthenticated,
+    Code.FORBIDDEN: errors.Forbidden,
+    Code.DAMAGED: errors.Unavailable,
 }
 
 
-class RejoinRequired(Rejected):
+class RejoinRequired(errors.Rejected):
     """A member must join its group again. Consumers handle this themselves."""
 
     def __init__(self, message: str, code: Code) -> None:
@@ -51,10 +36,10 @@ class RejoinRequired(Rejected):
         self.code = code
 
 
-def error_of(failure: Failure) -> QuorumlogError:
+def error_of(failure: Failure) -> errors.QuorumlogError:
     if failure.code in (Code.REBALANCING, Code.UNKNOWN_MEMBER, Code.STALE_GENERATION):
         return RejoinRequired(failure.message, failure.code)
-    return _ERRORS.get(failure.code, Rejected)(failure.message)
+    return _ERRORS.get(failure.code, errors.Rejected)(failure.message)
 
 
 def gave_up(router: ClientRouter, reason: str | None, last_problem: str) -> str:
@@ -166,7 +151,7 @@ class Exchange:
             self._avoid(self._attempt[0])
         message = gave_up(self._router, reason, self.problem())
         if (self._maybe_applied or self._attempt) and not self._request.read_only:
-            self._finish(OutcomeUnknown(f"the change may or may not have been made: {message}"))
+            self._finish(errors.OutcomeUnknown(f"the change may or may not have been made: {message}"))
         else:
             self._finish(self._router.pool.error(message))
 
