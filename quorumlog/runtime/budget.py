@@ -120,7 +120,6 @@ class Budget:
 
     def __init__(self, total_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         part = total_bytes // _PARTS
-        self.total_bytes = total_bytes
         self.requests = Pool("requests", "appends under way", 2 * part)
         self.answers = Pool("answers", "answers to reads", 2 * part)
         self.calls = Pool("calls", "open calls and followed partitions", 4 * part)
