@@ -53,9 +53,8 @@ class Controller:
         if not self._cluster_view.features <= self._catalog.state.features:
             self._catalog.take_report(model.EnableFeatures(sorted(self._cluster_view.features)))
         shape = request.partitions, request.replicas, request.settings
-        self._catalog.submit(
-            model.AddTopic(request.name, request.topic_id, *shape, self._cluster_view.alive()), respond
-        )
+        command = model.AddTopic(request.name, request.topic_id, *shape, self._cluster_view.alive())
+        self._catalog.submit(command, respond)
 
     def alter_topic(self, request: AlterTopic, respond: Respond) -> None:
         changes = request.retention_ms, request.retention_bytes, request.segment_bytes

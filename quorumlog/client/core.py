@@ -19,7 +19,7 @@ from quorumlog.client.routing.scheduler import Backoff, Callback, Scheduler
 from quorumlog.client.writing.appends import Appender
 from quorumlog.client.writing.deliveries import Deliveries, Delivery
 from quorumlog.client.writing.outbox import Outbox
-from quorumlog.protocol import errors
+from quorumlog.protocol import errors, requests
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, GroupReset, PositionRange, Topic, TopicSettings
@@ -28,15 +28,6 @@ from quorumlog.protocol.groups import SavedPosition
 from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
 from quorumlog.protocol.replies import Done, Routes, Span, Status, Topics
-from quorumlog.protocol.requests import (
-    AlterTopic,
-    CreateTopic,
-    DeleteTopic,
-    GetStatus,
-    ListTopics,
-    Locate,
-    TransferLeader,
-)
 
 from .arguments import group_name, number, optional_number, topic_name
 from .dependencies import ClientDependencies
@@ -94,7 +85,7 @@ class Core:
             optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
             bool(index_keys),
         )
-        request = CreateTopic(
+        request = requests.CreateTopic(
             topic_name(name),
             new_id(self.router.random),
             optional_number("partitions", partitions, 1) or 1,
@@ -144,31 +135,32 @@ class Core:
         )
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(name, deadline)
-        [altered] = (await ask(self.router, AlterTopic(route.topic.id, *changes, bool(force)), Topics, deadline)).topics
+        request = requests.AlterTopic(route.topic.id, *changes, bool(force))
+        [altered] = (await ask(self.router, request, Topics, deadline)).topics
         route.update(altered)
         return altered
 
     async def delete_topic(self, name: str) -> None:
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(name, deadline)
-        await ask(self.router, DeleteTopic(route.topic.id), Done, deadline)
+        await ask(self.router, requests.DeleteTopic(route.topic.id), Done, deadline)
         route.gone = True
 
     async def topics(self) -> list[Topic]:
-        return (await ask(self.router, ListTopics(), Topics, self.scheduler.new_deadline())).topics
+        return (await ask(self.router, requests.ListTopics(), Topics, self.scheduler.new_deadline())).topics
 
     async def status(self) -> ClusterStatus:
-        return (await ask(self.router, GetStatus(), Status, self.scheduler.new_deadline())).status
+        return (await ask(self.router, requests.GetStatus(), Status, self.scheduler.new_deadline())).status
 
     async def transfer_leader(self, topic: str, partition: int, to: int) -> None:
         partition, to = number("partition", partition), number("to", to)
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(topic, deadline)
-        await ask(self.router, TransferLeader(route.partition_id(partition), to), Done, deadline)
+        await ask(self.router, requests.TransferLeader(route.partition_id(partition), to), Done, deadline)
         backoff = Backoff()
         while anyio.current_time() < deadline:
             try:
-                routes = await ask(self.router, Locate(topic), Routes, deadline)
+                routes = await ask(self.router, requests.Locate(topic), Routes, deadline)
             except errors.Unavailable:
                 break
             if routes.topic.id != route.topic.id:
@@ -191,7 +183,8 @@ class Core:
         return selection.checkpoint(*await self._find_ranges(selection))
 
     async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
-        route = await locate(self.router, Locate(topic_name(topic), create=True), self.scheduler.new_deadline())
+        request = requests.Locate(topic_name(topic), create=True)
+        route = await locate(self.router, request, self.scheduler.new_deadline())
         self.scheduler.check_open()
         return self.deliveries.add(Outbox(self.appender, route, self.wall_ms, post), topic)
 
@@ -200,7 +193,7 @@ class Core:
         return Prefetch(self.router, selection, partial(self._find_ranges, selection))
 
     async def locate_for(self, config: ConsumerConfig) -> Route:
-        request = Locate(config.topic, fresh=True, create=config.follow)
+        request = requests.Locate(config.topic, fresh=True, create=config.follow)
         return await self._locate_to_read(request, config.follow, self.scheduler.new_deadline())
 
     def new_member(self, route: Route, config: ConsumerConfig) -> GroupMember:
@@ -237,9 +230,9 @@ class Core:
             member.owned.fail(kind(f"{why}: {failed.loss()}"))
 
     async def _locate_fresh(self, name: str, deadline: float) -> Route:
-        return await locate(self.router, Locate(topic_name(name), fresh=True), deadline)
+        return await locate(self.router, requests.Locate(topic_name(name), fresh=True), deadline)
 
-    async def _locate_to_read(self, request: Locate, follow: bool, deadline: float) -> Route:
+    async def _locate_to_read(self, request: requests.Locate, follow: bool, deadline: float) -> Route:
         """Only this client's first follow may create the topic. Otherwise a reader's retry would undo a deletion."""
         if (known := self.router.routes.get(request.topic)) and known.followed:
             request = replace(request, create=False)
@@ -250,22 +243,20 @@ class Core:
     async def _find_ranges(self, selection: Selection) -> Opened:
         """The topic's route, and the range of positions that each selected partition holds."""
         deadline = self.scheduler.new_deadline()
-        request = Locate(selection.topic, create=selection.create)
+        request = requests.Locate(selection.topic, create=selection.create)
         route = await self._locate_to_read(request, selection.follow, deadline)
         try:
             return route, await self._spans(route, selection, deadline)
-        except (
-            errors.TopicNotFound,
-            errors.StaleCheckpoint,
-        ):  # the broker was behind, and the name may belong to a new topic
-            route = await self._locate_to_read(Locate(selection.topic, fresh=True), selection.follow, deadline)
+        except (errors.TopicNotFound, errors.StaleCheckpoint):
+            # The broker was behind, and the name may belong to a new topic.
+            route = await self._locate_to_read(requests.Locate(selection.topic, fresh=True), selection.follow, deadline)
             return route, await self._spans(route, selection, deadline)
 
     async def _spans(self, route: Route, selection: Selection, deadline: float) -> dict[int, Span]:
         numbers = selection.partitions(route)
-        requests = [selection.positions_request(route.partition_id(each)) for each in numbers]
+        queries = [selection.positions_request(route.partition_id(each)) for each in numbers]
         spans = {}
-        for each, span in zip(numbers, await ask_all(self.router, requests, deadline, route), strict=True):
+        for each, span in zip(numbers, await ask_all(self.router, queries, deadline, route), strict=True):
             assert isinstance(span, Span)
             spans[each] = span
         return spans
