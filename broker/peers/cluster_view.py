@@ -80,7 +80,8 @@ class ClusterView:
         return {n: str(self._announced.get(n, entry.address)) for n, entry in sorted(self._brokers().items())}
 
     def describe(self, alive: Container[int]) -> list[BrokerStatus]:
-        entries = self._brokers()
+        # Just after a start the catalog here may be behind, so what a broker says of itself comes first.
+        entries = {**self._brokers(), **self.present}
         return [BrokerStatus(n, address, n in alive, entries[n].listeners) for n, address in self.advertised().items()]
 
     def addresses_of(self, broker: int) -> list[Address]:

@@ -2,6 +2,7 @@
 
 from quorumlog.cli.status import faults_of
 from quorumlog.client.internal import send_request
+from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.requests import RemoveBroker
 from tests.simulation.cluster import simulated
@@ -81,3 +82,14 @@ async def test_lag_counts_the_records_that_a_replica_lacks(cluster):
         cluster[3].disk_latency_s = 1e9
         await log.append_batch("t", [b"a", b"b", b"c"])
         await status_when(log, lambda it: it.partitions[0].lag == {1: 0, 2: 0, 3: 3})
+
+
+@simulated(brokers=5)
+async def test_listeners_of_a_broker_in_touch_are_shown_though_the_catalog_is_behind(cluster):
+    for broker in 2, 3, 4, 5:
+        cluster[broker].kill()
+    cluster[2].settings = cluster[2].settings.model_copy(update={"kafka": Address("broker2", 9092)})
+    cluster[2].start()
+    await cluster.until(lambda: cluster[2].node and 1 in cluster[2].node.cluster_view.present)
+    async with cluster.client(only=1) as log:
+        assert (await log.status()).brokers[1].listeners == {"kafka": "broker2:9092"}
