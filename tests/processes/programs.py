@@ -9,7 +9,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 
-import anyio
+import trio
 
 from quorumlog import AsyncClient, Client
 
@@ -92,7 +92,6 @@ try:
         asyncio.run(globals()[f"{name}_async"]())
     else:
         # As under asyncio. Otherwise Ctrl-C can strike inside anyio, between making a coroutine and starting it.
-        options = {"restrict_keyboard_interrupt_to_checkpoints": True}
-        anyio.run(globals()[f"{name}_async"], backend="trio", backend_options=options)
+        trio.run(globals()[f"{name}_async"], restrict_keyboard_interrupt_to_checkpoints=True)
 except KeyboardInterrupt:
     print("interrupted, with threads", [thread.name for thread in threading.enumerate()])
