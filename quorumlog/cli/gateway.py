@@ -2,15 +2,16 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from quorumlog.broker.process.logs import start_logging
 from quorumlog.protocol.addresses import DEFAULT_ADDRESS
 
-from .serve import ConfigFile, Http, Insecure, Kafka, KafkaAdvertise, LogFormat, TlsCa, TlsCert, TlsKey
+from .serve import ConfigFile, Http, Insecure, Kafka, KafkaAdvertise, LogFormat, TlsCa, TlsCert, TlsKey, given_flags
 
 
 def gateway(
+    context: Context,
     config: ConfigFile = None,
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Where to take clients.  [required]")] = None,
     http: Http = None,
@@ -32,19 +33,7 @@ def gateway(
     """
     from quorumlog.config.loader import load_gateway_settings
 
-    flags = {
-        "listen": listen,
-        "http": http,
-        "kafka": kafka,
-        "kafka_advertise": kafka_advertise,
-        "server": server,
-        "log_format": log_format,
-        "tls_cert": tls_cert,
-        "tls_key": tls_key,
-        "tls_ca": tls_ca,
-        "insecure": insecure or None,
-    }
-    settings = load_gateway_settings(config, flags)
+    settings = load_gateway_settings(config, given_flags(context))
     start_logging(settings.log_level, settings.log_format)
 
     from quorumlog.broker.process.main import serve_gateway

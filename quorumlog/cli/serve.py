@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from quorumlog.broker.process.logs import start_logging
 from quorumlog.protocol.addresses import DEFAULT_ADDRESS
@@ -36,8 +36,9 @@ Insecure = Annotated[bool, Option("--insecure", help="Allow listening beyond loo
 
 
 def serve(
+    context: Context,
     config: ConfigFile = None,
-    broker_id: Annotated[int | None, Option("--id", metavar="N", help="This broker's id.  [default: 1]")] = None,
+    id: Annotated[int | None, Option("--id", metavar="N", help="This broker's id.  [default: 1]")] = None,
     listen: Annotated[
         str | None,
         Option(
@@ -78,34 +79,20 @@ def serve(
 
     With no settings it is a cluster of one. Flags override QUORUMLOG_* variables, which override the file.
     """
-    flags = {
-        "id": broker_id,
-        "listen": listen,
-        "advertise": advertise,
-        "data": data,
-        "peers": peers,
-        "join": join,
-        "priority": priority,
-        "http": http,
-        "kafka": kafka,
-        "kafka_advertise": kafka_advertise,
-        "validator": validator,
-        "log_format": log_format,
-        "tls_cert": tls_cert,
-        "tls_key": tls_key,
-        "tls_ca": tls_ca,
-        "token_file": token_file,
-        "insecure": insecure or None,
-    }
     with _uncollected():
         from quorumlog.config.loader import load_settings
 
-        settings = load_settings(config, flags)
+        settings = load_settings(config, given_flags(context))
         start_logging(settings.log_level, settings.log_format)
 
         from quorumlog.broker.process.main import serve as run_broker
 
     run_broker(settings)
+
+
+def given_flags(context: Context) -> dict[str, object]:
+    """Each parameter of `serve` and `gateway` but `config` has the name of the setting that it overrides."""
+    return {name: value for name, value in context.params.items() if name != "config" and value is not False}
 
 
 @contextmanager
