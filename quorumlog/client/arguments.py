@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from quorumlog.protocol.addresses import DEFAULT_ADDRESS, Address
 from quorumlog.protocol.batch import NO_OPTIONS, Options
 from quorumlog.protocol.columns import HEADER_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, check_record_size, record_size
@@ -83,6 +86,20 @@ def number(what: str, value: Any, least: int = 0) -> int:
 
 def optional_number(what: str, value: int | None, least: int = 0) -> int | None:
     return None if value is None else number(what, value, least)
+
+
+class AskedSettings(Struct):
+    """What was passed to `create_topic` or `alter_topic`. None is a setting that was left out."""
+
+    partitions: int | None
+    replicas: int | None
+    retention_ms: int | None
+    retention_bytes: int | None
+    segment_bytes: int | None
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            setattr(self, name, optional_number(name, value, 0 if name.startswith("retention") else 1))
 
 
 def options_of(

@@ -18,7 +18,7 @@ from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupSt
 from quorumlog.protocol.records import Ack, Data, Event
 
 from . import exiting
-from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
+from .arguments import AskedSettings, HeadersLike, options_of, seconds, seeds_of, topic_name
 from .consumers import AsyncConsumer, raise_last_commit_error
 from .core import Core
 from .groups import admin
@@ -87,9 +87,8 @@ class AsyncClient:
         exist_ok: bool = False,
     ) -> Topic:
         """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
-        return await self._core.create_topic(
-            name, partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys, exist_ok
-        )
+        asked = AskedSettings(partitions, replicas, retention_ms, retention_bytes, segment_bytes)
+        return await self._core.create_topic(name, asked, index_keys, exist_ok)
 
     async def alter_topic(
         self,
@@ -107,9 +106,8 @@ class AsyncClient:
         With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
         a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
         """
-        return await self._core.alter_topic(
-            name, retention_ms, retention_bytes, segment_bytes, partitions, replicas, force
-        )
+        asked = AskedSettings(partitions, replicas, retention_ms, retention_bytes, segment_bytes)
+        return await self._core.alter_topic(name, asked, force)
 
     async def delete_topic(self, name: str) -> None:
         await self._core.delete_topic(name)

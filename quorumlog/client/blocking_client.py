@@ -14,7 +14,7 @@ from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
 from quorumlog.protocol.records import Ack, Data, Event
 
-from .arguments import HeadersLike, options_of, seconds, seeds_of, topic_name
+from .arguments import AskedSettings, HeadersLike, options_of, seconds, seeds_of, topic_name
 from .consumers import Consumer, raise_last_commit_error
 from .core import Core
 from .groups import admin
@@ -81,8 +81,8 @@ class Client:
         exist_ok: bool = False,
     ) -> Topic:
         """With `exist_ok`, a topic that is already there is returned, unless a setting that is passed differs."""
-        settings = partitions, replicas, retention_ms, retention_bytes, segment_bytes, index_keys
-        return self._thread.run(self._thread.core.create_topic, name, *settings, exist_ok)
+        asked = AskedSettings(partitions, replicas, retention_ms, retention_bytes, segment_bytes)
+        return self._thread.run(self._thread.core.create_topic, name, asked, index_keys, exist_ok)
 
     def alter_topic(
         self,
@@ -100,8 +100,8 @@ class Client:
         With more `partitions`, most keys go to another than before. So that is Rejected while the topic has sources or
         a group lags on it, unless `force` is set. Replicas are added or dropped in the background.
         """
-        changes = retention_ms, retention_bytes, segment_bytes, partitions, replicas
-        return self._thread.run(self._thread.core.alter_topic, name, *changes, force)
+        asked = AskedSettings(partitions, replicas, retention_ms, retention_bytes, segment_bytes)
+        return self._thread.run(self._thread.core.alter_topic, name, asked, force)
 
     def delete_topic(self, name: str) -> None:
         self._thread.run(self._thread.core.delete_topic, name)

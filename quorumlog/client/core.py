@@ -5,7 +5,7 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from quorumlog.client.groups.admin import save_positions
 from quorumlog.client.groups.config import ConsumerConfig
@@ -29,7 +29,7 @@ from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.limits import DEFAULT_SEGMENT_BYTES
 from quorumlog.protocol.replies import Done, Routes, Span, Status, Topics
 
-from .arguments import group_name, number, optional_number, topic_name
+from .arguments import AskedSettings, group_name, number, topic_name
 from .dependencies import ClientDependencies
 from .existing import check_same
 
@@ -68,30 +68,11 @@ class Core:
             for part in closing:
                 await self.scheduler.wait_for(partial(part.closed, max_wait_s))
 
-    async def create_topic(
-        self,
-        name: str,
-        partitions: int | None,
-        replicas: int | None,
-        retention_ms: int | None,
-        retention_bytes: int | None,
-        segment_bytes: int | None,
-        index_keys: bool | None,
-        exist_ok: bool,
-    ) -> Topic:
-        settings = TopicSettings(
-            optional_number("retention_ms", retention_ms) or None,
-            optional_number("retention_bytes", retention_bytes) or None,
-            optional_number("segment_bytes", segment_bytes, 1) or DEFAULT_SEGMENT_BYTES,
-            bool(index_keys),
-        )
-        request = requests.CreateTopic(
-            topic_name(name),
-            new_id(self.router.random),
-            optional_number("partitions", partitions, 1) or 1,
-            optional_number("replicas", replicas, 1),
-            settings,
-        )
+    async def create_topic(self, name: str, asked: AskedSettings, index_keys: bool | None, exist_ok: bool) -> Topic:
+        retention = asked.retention_ms or None, asked.retention_bytes or None
+        settings = TopicSettings(*retention, asked.segment_bytes or DEFAULT_SEGMENT_BYTES, bool(index_keys))
+        topic_id = new_id(self.router.random)
+        request = requests.CreateTopic(topic_name(name), topic_id, asked.partitions or 1, asked.replicas, settings)
         deadline, backoff = self.scheduler.new_deadline(), Backoff()
         while anyio.current_time() < deadline:
             try:
@@ -104,38 +85,14 @@ class Core:
             except errors.TopicNotFound:  # it is being deleted, so the name will be free
                 await backoff.sleep(deadline)
             else:
-                check_same(
-                    topic,
-                    partitions=partitions,
-                    replicas=replicas,
-                    retention_ms=retention_ms,
-                    retention_bytes=retention_bytes,
-                    segment_bytes=segment_bytes,
-                    index_keys=index_keys,
-                )
+                check_same(topic, **asdict(asked), index_keys=index_keys)
                 return topic
         raise errors.Unavailable(gave_up(self.router, None, f"an earlier topic {name} is still being deleted"))
 
-    async def alter_topic(
-        self,
-        name: str,
-        retention_ms: int | None,
-        retention_bytes: int | None,
-        segment_bytes: int | None,
-        partitions: int | None,
-        replicas: int | None,
-        force: bool,
-    ) -> Topic:
-        changes = (
-            optional_number("retention_ms", retention_ms),
-            optional_number("retention_bytes", retention_bytes),
-            optional_number("segment_bytes", segment_bytes, 1),
-            optional_number("partitions", partitions, 1),
-            optional_number("replicas", replicas, 1),
-        )
+    async def alter_topic(self, name: str, asked: AskedSettings, force: bool) -> Topic:
         deadline = self.scheduler.new_deadline()
         route = await self._locate_fresh(name, deadline)
-        request = requests.AlterTopic(route.topic.id, *changes, bool(force))
+        request = requests.AlterTopic(route.topic.id, **asdict(asked), force=bool(force))
         [altered] = (await ask(self.router, request, Topics, deadline)).topics
         route.update(altered)
         return altered
