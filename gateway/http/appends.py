@@ -23,7 +23,7 @@ from quorumlog.protocol.partitioner import partition_for_key
 from quorumlog.protocol.records import Ack, Event
 from quorumlog.protocol.requests import Locate
 
-from .errors import STATUSES, ErrorBody, ErrorCode, FailedBatch, HttpRefusal, RecordAck, error_of, json_response
+from .errors import ErrorBody, ErrorCode, FailedBatch, HttpRefusal, RecordAck, error_of, json_response
 from .operation import HttpService, Input, InTopic, Operation, Whole, bad_request
 
 
@@ -192,7 +192,7 @@ async def _write_batches(
         error = error_of(HttpRefusal(ErrorCode.PARTLY_WRITTEN, f"{problem}: send again only what `failed` lists"))
     else:
         error = next((batch for batch in failed if batch.error.outcome == "unknown"), failed[0]).error
-    return json_response(ErrorBody(error, acks, failed), STATUSES[error.code])
+    return json_response(ErrorBody(error, acks, failed), error.code.status)
 
 
 OPERATIONS = [Operation("POST", "/v1/topics/{topic}/records", append, InTopic, NewRecords, Acks)]

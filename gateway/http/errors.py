@@ -1,7 +1,7 @@
 """Every failure as a status, a stable code and a message, and whether anything was written."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -13,51 +13,36 @@ from quorumlog.protocol import errors
 class ErrorCode(StrEnum):
     """What went wrong. Unlike the message, it does not change between versions."""
 
-    BAD_REQUEST = "bad_request"
-    REJECTED = "rejected"
-    UNAUTHENTICATED = "unauthenticated"
-    FORBIDDEN = "forbidden"
-    NOT_FOUND = "not_found"
-    TOPIC_NOT_FOUND = "topic_not_found"
-    PARTITION_NOT_FOUND = "partition_not_found"
-    GROUP_NOT_FOUND = "group_not_found"
-    METHOD_NOT_ALLOWED = "method_not_allowed"
-    TOO_SLOW = "too_slow"
-    TOPIC_EXISTS = "topic_exists"
-    POSITION_CONFLICT = "position_conflict"
-    STALE_CHECKPOINT = "stale_checkpoint"
-    TOO_LARGE = "too_large"
-    POSITION_OUT_OF_RANGE = "position_out_of_range"
-    PARTLY_WRITTEN = "partly_written"
-    INTERNAL = "internal"
-    UNAVAILABLE = "unavailable"
-    OUTCOME_UNKNOWN = "outcome_unknown"
+    BAD_REQUEST = "bad_request", 400
+    REJECTED = "rejected", 400
+    UNAUTHENTICATED = "unauthenticated", 401
+    FORBIDDEN = "forbidden", 403
+    NOT_FOUND = "not_found", 404
+    TOPIC_NOT_FOUND = "topic_not_found", 404
+    PARTITION_NOT_FOUND = "partition_not_found", 404
+    GROUP_NOT_FOUND = "group_not_found", 404
+    METHOD_NOT_ALLOWED = "method_not_allowed", 405
+    TOO_SLOW = "too_slow", 408
+    TOPIC_EXISTS = "topic_exists", 409
+    POSITION_CONFLICT = "position_conflict", 409
+    STALE_CHECKPOINT = "stale_checkpoint", 409
+    TOO_LARGE = "too_large", 413
+    POSITION_OUT_OF_RANGE = "position_out_of_range", 416
+    PARTLY_WRITTEN = "partly_written", 424  # 207 would pass for success, and a 5xx invites a blind retry
+    INTERNAL = "internal", 500
+    UNAVAILABLE = "unavailable", 503
+    OUTCOME_UNKNOWN = "outcome_unknown", 504
+
+    status: int
+
+    def __new__(cls, code: str, status: int) -> Self:
+        member = str.__new__(cls, code)
+        member._value_, member.status = code, status
+        return member
 
 
 Outcome = Literal["not_written", "partial", "unknown"]
 
-STATUSES = {
-    ErrorCode.BAD_REQUEST: 400,
-    ErrorCode.REJECTED: 400,
-    ErrorCode.UNAUTHENTICATED: 401,
-    ErrorCode.FORBIDDEN: 403,
-    ErrorCode.NOT_FOUND: 404,
-    ErrorCode.TOPIC_NOT_FOUND: 404,
-    ErrorCode.PARTITION_NOT_FOUND: 404,
-    ErrorCode.GROUP_NOT_FOUND: 404,
-    ErrorCode.METHOD_NOT_ALLOWED: 405,
-    ErrorCode.TOO_SLOW: 408,
-    ErrorCode.TOPIC_EXISTS: 409,
-    ErrorCode.POSITION_CONFLICT: 409,
-    ErrorCode.STALE_CHECKPOINT: 409,
-    ErrorCode.TOO_LARGE: 413,
-    ErrorCode.POSITION_OUT_OF_RANGE: 416,
-    # 207 would pass for success, and a 5xx invites a blind retry of what was written.
-    ErrorCode.PARTLY_WRITTEN: 424,
-    ErrorCode.INTERNAL: 500,
-    ErrorCode.UNAVAILABLE: 503,
-    ErrorCode.OUTCOME_UNKNOWN: 504,
-}
 _OUTCOMES: dict[ErrorCode, Outcome] = {
     ErrorCode.PARTLY_WRITTEN: "partial",
     ErrorCode.INTERNAL: "unknown",
@@ -142,10 +127,10 @@ def error_of(cause: Exception) -> Error:
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    challenge = {"www-authenticate": "Bearer"} if status == STATUSES[ErrorCode.UNAUTHENTICATED] else None
+    challenge = {"www-authenticate": "Bearer"} if status == ErrorCode.UNAUTHENTICATED.status else None
     return Response(msgspec.json.encode(body), status, challenge, media_type="application/json")
 
 
 def error_response(cause: Exception) -> Response:
     error = error_of(cause)
-    return json_response(ErrorBody(error), STATUSES[error.code])
+    return json_response(ErrorBody(error), error.code.status)

@@ -4,6 +4,7 @@ import logging
 import resource
 import socket
 import threading
+from dataclasses import dataclass, field
 from typing import Self
 
 import trio
@@ -28,36 +29,26 @@ _RESTART_S = 1.0
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class HttpListener:
     """A context manager that serves on a listening socket, which it then owns, as a client of `servers`."""
 
-    def __init__(
-        self,
-        listening: socket.socket,
-        servers: str,
-        monitor: Monitor,
-        *,
-        timeout_s: float,
-        any_host: bool,
-        credentials: Credentials | None = None,
-        dependencies: ClientDependencies = REAL_DEPENDENCIES,
-        known_open: bool = False,
-        budget_bytes: int = DEFAULT_BUDGET_BYTES,
-    ) -> None:
-        self._listening = listening
-        self._servers = servers
-        self._monitor = monitor
-        self._timeout_s = timeout_s
-        self._any_host = any_host
-        self._credentials = credentials or Credentials()
-        self._dependencies = dependencies
-        self._known_open = known_open
-        self._budget_bytes = budget_bytes
+    listening: socket.socket
+    servers: str
+    monitor: Monitor
+    timeout_s: float
+    any_host: bool
+    credentials: Credentials = field(default_factory=Credentials)
+    dependencies: ClientDependencies = REAL_DEPENDENCIES
+    known_open: bool = False
+    budget_bytes: int = DEFAULT_BUDGET_BYTES
+
+    def __post_init__(self) -> None:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="http")
 
     def __enter__(self) -> Self:
-        self._listening.setblocking(False)
+        self.listening.setblocking(False)
         self._thread.start()
         return self
 
@@ -70,7 +61,7 @@ class HttpListener:
         self._thread.join()
 
     def _supervise(self) -> None:
-        with self._listening:
+        with self.listening:
             while not self._stopping.is_set():
                 try:
                     trio.run(self._run)
@@ -80,17 +71,17 @@ class HttpListener:
 
     async def _run(self) -> None:
         async with trio.open_nursery() as dialling:
-            clients = Clients(dialling, self._servers, self._timeout_s, self._dependencies, known_open=self._known_open)
-            service = HttpService(memory := HttpMemory(self._budget_bytes))
-            gate = Gate(make_app(service, self._monitor), clients, memory, any_host=self._any_host)
-            connections = Connections(gate, self._credentials, memory)
+            clients = Clients(dialling, self.servers, self.timeout_s, self.dependencies, known_open=self.known_open)
+            service = HttpService(memory := HttpMemory(self.budget_bytes))
+            gate = Gate(make_app(service, self.monitor), clients, memory, any_host=self.any_host)
+            connections = Connections(gate, self.credentials, memory)
             async with trio.open_nursery() as serving:
                 async with trio.open_nursery() as accepting:
                     accepting.start_soon(memory.run)
                     accepting.start_soon(self._accept, connections, serving)
                     await trio.to_thread.run_sync(self._stopping.wait, abandon_on_cancel=True)
                     accepting.cancel_scope.cancel()
-                self._listening.close()
+                self.listening.close()
                 service.stop()
                 await connections.close_when_idle()
                 serving.cancel_scope.relative_deadline = _GRACE_S
@@ -107,5 +98,5 @@ class HttpListener:
 
         while True:
             await room.acquire()
-            connected = trio.socket.from_stdlib_socket(await next_connection(self._listening))
+            connected = trio.socket.from_stdlib_socket(await next_connection(self.listening))
             serving.start_soon(serve, trio.SocketStream(connected))

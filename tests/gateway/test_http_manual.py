@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from quorumlog.gateway.http.app import OPERATIONS
-from quorumlog.gateway.http.errors import STATUSES, ErrorCode
+from quorumlog.gateway.http.errors import ErrorCode
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "http.md").read_text()
 
@@ -16,4 +16,4 @@ def test_routes_are_those_of_the_manual():
 def test_error_codes_and_their_statuses_are_those_of_the_manual():
     rows = re.findall(r"^\| (\d{3}) \|([^|]+)\|", MANUAL, re.M)
     listed = {code: int(status) for status, codes in rows for code in re.findall(r"`(\w+)`", codes)}
-    assert {code.value: STATUSES[code] for code in ErrorCode} == listed
+    assert {code.value: code.status for code in ErrorCode} == listed
