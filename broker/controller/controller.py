@@ -12,7 +12,15 @@ from quorumlog.protocol.features import Feature
 from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.limits import check_topic_name
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Reply, Respond, Routes, Topics
-from quorumlog.protocol.requests import AlterTopic, CreateTopic, DeleteTopic, Locate, MoveReplicas, TransferLeader
+from quorumlog.protocol.requests import (
+    AlterTopic,
+    CreateTopic,
+    DeleteTopic,
+    ListTopics,
+    Locate,
+    MoveReplicas,
+    TransferLeader,
+)
 
 Completion = Callable[[], Reply | None]  # gives the reply once a change has finished, and until then None
 
@@ -36,7 +44,7 @@ class Controller:
         else:
             self._catalog.when_current(partial(self._locate_now, request, respond), respond)
 
-    def list_topics(self, respond: Respond) -> None:
+    def list_topics(self, request: ListTopics, respond: Respond) -> None:
         def answer() -> None:
             topics = sorted(self._catalog.state.named.items())
             respond(Topics([topic.describe() for _, topic in topics if not topic.deleting]))

@@ -4,8 +4,8 @@ A source's resend would then be written a second time, and a group that lags cou
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
 
 import trio
 
@@ -18,8 +18,7 @@ from quorumlog.protocol.limits import MAX_TOPIC_PARTITIONS
 from quorumlog.protocol.replies import Code, Failure, Reply, Respond, Summary
 from quorumlog.protocol.requests import AlterTopic, Request, Summarize
 from quorumlog.runtime.clock import Clock
-
-T = TypeVar("T")
+from quorumlog.runtime.future import Future
 
 _CATCH_UP_TRIES = 8  # for a group that is running, and may only have yet to commit
 _CATCH_UP_PAUSE_S = 0.25
@@ -27,27 +26,19 @@ _AT_ONCE = 32
 _FORCE = "If that does no harm, as when records have no keys, add --force (force=True)"
 
 
+@dataclass(eq=False, repr=False)
 class Growth:
     """Refuses to add partitions to a topic that has sources or a lagging group.
 
     `ask` takes a request to its partition's leader. `has_tokens` says whether groups' names may be secret.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        groups: SystemPartition[GroupsState],
-        ask: Callable[[Request, Respond], object],
-        has_tokens: Callable[[], bool],
-        clock: Clock,
-        tasks: trio.Nursery,
-    ) -> None:
-        self._catalog = catalog
-        self._groups = groups
-        self._ask = ask
-        self._has_tokens = has_tokens
-        self._clock = clock
-        self._tasks = tasks
+    _catalog: Catalog
+    _groups: SystemPartition[GroupsState]
+    _ask: Callable[[Request, Respond], object]
+    _has_tokens: Callable[[], bool]
+    _clock: Clock
+    _tasks: trio.Nursery
 
     def guard(self, request: AlterTopic, alter: Callable[[], None], respond: Respond) -> None:
         """Calls `alter`, or gives `respond` the refusal."""
@@ -92,7 +83,7 @@ class Growth:
         """The positions that each partition holds, unless one has a source or cannot say."""
         partitions, ranges = [partition for partition, _ in topic.partitions()], {}
         for first in range(0, len(partitions), _AT_ONCE):
-            asked = {partition: _Awaited[Reply]() for partition in partitions[first : first + _AT_ONCE]}
+            asked = {partition: Future[Reply]() for partition in partitions[first : first + _AT_ONCE]}
             for partition, answer in asked.items():
                 self._ask(Summarize(partition), answer.set)
             for partition, answer in asked.items():
@@ -112,7 +103,7 @@ class Growth:
 
     async def _lags(self, topic: TopicEntry, ranges: dict[PartitionId, range]) -> dict[str, int] | Failure:
         """Of the groups that have one."""
-        current = _Awaited[bool]()
+        current = Future[bool]()
         self._groups.confirm(current.set)
         if not await current.get():
             return Failure(Code.UNAVAILABLE, f"{self._groups.label} has no leader, so the groups' lag is not known")
@@ -126,18 +117,3 @@ class Growth:
 
 def _refusal(topic: TopicEntry, reason: str, cure: str) -> Failure:
     return Failure(Code.REJECTED, f"topic {topic.name} cannot gain partitions now: {reason}. {cure}. {_FORCE}")
-
-
-class _Awaited(Generic[T]):
-    """What a callback is given, for a task to wait for."""
-
-    def __init__(self) -> None:
-        self._given = trio.Event()
-
-    def set(self, value: T) -> None:
-        self._value = value
-        self._given.set()
-
-    async def get(self) -> T:
-        await self._given.wait()
-        return self._value

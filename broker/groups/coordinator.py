@@ -17,25 +17,15 @@ from quorumlog.protocol.ids import GROUPS, PartitionId
 from quorumlog.protocol.limits import MAX_GROUPS, check_group_name
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Groups, Respond
 
+from . import state
 from .group import GroupMembership
-from .state import (
-    Commit,
-    ForgetTopics,
-    GroupsMachine,
-    RemoveGroup,
-    ResetPositions,
-    Rewind,
-    has_members,
-    too_many_groups,
-    unknown_member,
-)
 
 
 class Coordinator:
     """Runs the groups' membership while this broker leads `store`, and refuses their requests while it does not."""
 
     def __init__(self, host: Host, founding: Founding, settings: RaftSettings, catalog: Catalog) -> None:
-        self.store = SystemPartition(GROUPS, "the coordinator of groups", GroupsMachine, host, founding, settings)
+        self.store = SystemPartition(GROUPS, "the coordinator of groups", state.GroupsMachine, host, founding, settings)
         self._catalog = catalog
         self._host = host
         self._leadership: int | None = None  # the term in which this broker coordinates
@@ -71,9 +61,9 @@ class Coordinator:
             case requests.DescribeGroup():
                 self.store.when_current(partial(self._describe, name, respond), respond)
             case requests.DeleteGroup() | requests.CommitPositions(member="") if group and group.members:
-                respond(has_members(name))
+                respond(state.has_members(name))
             case requests.DeleteGroup():
-                self.store.submit(RemoveGroup(name), respond)
+                self.store.submit(state.RemoveGroup(name), respond)
             case requests.CommitPositions(_, member) if not member or (group and member in group.members):
                 if member and group and (refusal := group.refuse_commit(request.generation)):
                     respond(refusal)
@@ -82,11 +72,11 @@ class Coordinator:
                 positions = [it for it in request.positions if it.partition.topic_id not in deleted]
                 fields = name, member, request.generation, positions, request.rewind
                 if member or Feature.SOURCES not in self._host.features:
-                    self.store.submit(Commit(*fields), respond)
+                    self.store.submit(state.Commit(*fields), respond)
                 else:
-                    self.store.submit(ResetPositions(*fields, self._host.random.randrange(1, 2**48)), respond)
+                    self.store.submit(state.ResetPositions(*fields, self._host.random.randrange(1, 2**48)), respond)
             case _:
-                respond(unknown_member(name))
+                respond(state.unknown_member(name))
         return None
 
     def rewind(self, partition: PartitionId, cuts: Cuts) -> None:
@@ -101,13 +91,13 @@ class Coordinator:
             has_position = partition in self.store.state.group(group.name).positions
             if has_position or group.may_hold(partition.topic_id, topic.name if topic else None):
                 group.remove(*group.members)
-        self.store.take_report(Rewind(partition, cuts))
+        self.store.take_report(state.Rewind(partition, cuts))
 
     def _join(self, request: requests.JoinGroup, respond: Respond) -> Abandon | None:
         stored = self.store.state.groups
         is_new = request.group not in self._groups and request.group not in stored
         if is_new and len(stored) + sum(name not in stored for name in self._groups) >= MAX_GROUPS:
-            respond(too_many_groups())
+            respond(state.too_many_groups())
             return None
         group = self._groups.get(request.group) or self._load(request.group)
         abandon = group.join(request, respond)
@@ -157,4 +147,4 @@ class Coordinator:
             in_use = {partition.topic_id for group in self.store.state.groups.values() for partition in group.positions}
             in_use.update(partition.topic_id for partition in self.store.state.epochs)
             if gone := sorted(in_use & deleted.keys()):
-                self.store.take_report(ForgetTopics(gone))
+                self.store.take_report(state.ForgetTopics(gone))

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
@@ -37,34 +38,26 @@ _CHUNK_BYTES = 12 * MIB  # any copy of entries fits in one chunk, as it must: it
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class DiskMaintenance:
     """Watches free space and hung writes, runs the scrubber, and exchanges copies with peers to repair corruption."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        raft: RaftSettings,
-        clock: Clock,
-        disk: Disk,
-        storage: Storage,
-        registry: ReplicaRegistry,
-        mesh: Mesh,
-        calls: PeerCalls,
-        tasks: trio.Nursery,
-    ) -> None:
-        reserve_mib = settings.disk_reserve_mib
-        self.space = Space(disk, settings.data, None if reserve_mib is None else reserve_mib * MIB)
+    _settings: Settings
+    _raft: RaftSettings
+    _clock: Clock
+    _disk: Disk
+    _storage: Storage
+    _registry: ReplicaRegistry
+    _mesh: Mesh
+    _calls: PeerCalls
+    _tasks: trio.Nursery
+
+    def __post_init__(self) -> None:
+        reserve_mib = self._settings.disk_reserve_mib
+        self.space = Space(self._disk, self._settings.data, None if reserve_mib is None else reserve_mib * MIB)
         self.counters = DiskCounters()
-        self.maintenance = Maintenance(self, self.space, self.counters, tasks)
-        self._settings = settings
-        self._raft = raft
-        self._clock = clock
-        self._disk = disk
-        self._storage = storage
-        self._mesh = mesh
-        self._calls = calls
+        self.maintenance = Maintenance(self, self.space, self.counters, self._tasks)
         self._short_until_s: dict[int, float] = {}  # by peer
-        self._registry = registry
 
     async def run(self, host: Host) -> None:
         scrubber = Scrubber(host, self._registry.running, self._settings.scrub_mib_per_s * MIB)

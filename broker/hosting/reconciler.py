@@ -6,6 +6,7 @@ On the controller it also registers brokers, and plans the moves that removals a
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,30 +30,23 @@ from quorumlog.runtime.wakeup import Wakeup
 from .replicas import HostedReplicas
 
 
+@dataclass(eq=False, repr=False)
 class Reconciler:
     """Moves and seals the partitions that this broker leads, and enforces their retention."""
 
-    def __init__(
-        self,
-        me: model.BrokerEntry,
-        system: list[SystemPartition[Any]],
-        catalog: Catalog,
-        replicas: HostedReplicas,
-        cluster_view: ClusterView,
-        mesh: Mesh,
-        clock: Clock,
-        error_boundary: ErrorBoundary,
-    ) -> None:
-        self._me = me
-        self._system = system
-        self._catalog = catalog
-        self._replicas = replicas
-        self._cluster_view = cluster_view
-        self._mesh = mesh
-        self._clock = clock
-        self._step = partial(error_boundary.step, on_failure=self._retry_soon)
+    _me: model.BrokerEntry
+    _system: list[SystemPartition[Any]]
+    _catalog: Catalog
+    _replicas: HostedReplicas
+    _cluster_view: ClusterView
+    _mesh: Mesh
+    _clock: Clock
+    _error_boundary: ErrorBoundary
+
+    def __post_init__(self) -> None:
+        self._step = partial(self._error_boundary.step, on_failure=self._retry_soon)
         self._wakeup = Wakeup()
-        self._retry = Timer(clock, lambda _: self.wake_for_all())
+        self._retry = Timer(self._clock, lambda _: self.wake_for_all())
         self._retry_s = 0.0
         self._roles: object = None
         self._planned_revision = -1
@@ -61,10 +55,10 @@ class Reconciler:
         self._lost: dict[PartitionId, model.NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since the last pass
         self._all_due = True
-        catalog.watchers.append(self.wake_for_all)
-        for each in system:
+        self._catalog.watchers.append(self.wake_for_all)
+        for each in self._system:
             each.watchers.append(self._system_changed)
-        replicas.on_change, replicas.on_review = self._partition_changed, self._reviewed
+        self._replicas.on_change, self._replicas.on_review = self._partition_changed, self._reviewed
 
     async def run(self, settings: RaftSettings) -> None:
         self._retry_s = settings.election_timeout_s / 4

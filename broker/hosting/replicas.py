@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -34,6 +35,7 @@ from quorumlog.runtime.wakeup import Wakeup
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class HostedReplicas:
     """This broker's replicas of topics.
 
@@ -41,38 +43,31 @@ class HostedReplicas:
     only if its placement's version is at least the replica's own.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        catalog: Catalog,
-        settings: RaftSettings,
-        validator: EntryValidator | None,
-        registry: ReplicaRegistry,
-        throttle: CatchUpThrottle,
-    ) -> None:
+    _host: Host
+    _catalog: Catalog
+    _settings: RaftSettings
+    _validator: EntryValidator | None
+    _registry: ReplicaRegistry
+    _throttle: CatchUpThrottle
+
+    def __post_init__(self) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordService]] = {}
         self.on_change: Callable[[PartitionId], None] = lambda _: None
         # For the partitions whose placement has changed, or whose replica here has been made or closed.
         self.on_review: Callable[[Iterable[PartitionId]], None] = lambda _: None
         self.append_refusal: str | None = None
-        self._host = host
-        self._catalog = catalog
-        self._settings = settings
-        self._validator = validator
-        self._registry = registry
         self._wakeup = Wakeup()
         self._creation_due = Wakeup()
         self._changes = Changes()
         self._global_inputs: object = None  # as of the last review; a change means reviewing every partition
         self._to_review: dict[PartitionId, None] = {}
         self._to_create: dict[PartitionId, None] = {}  # those that may be missing
-        self._retry = Timer(host.clock, lambda _: self._review_all())
-        self._step = partial(host.error_boundary.step, on_failure=self._retry_later)
+        self._retry = Timer(self._host.clock, lambda _: self._review_all())
+        self._step = partial(self._host.error_boundary.step, on_failure=self._retry_later)
         self._frozen = False
-        self._throttle = throttle
         self._closing: set[PartitionId] = set()  # being deleted, set aside or reinstated
         self._to_reinstate: list[SetAsideReplica] = []
-        catalog.watchers.append(self._wakeup.notify)
+        self._catalog.watchers.append(self._wakeup.notify)
 
     def running(self, partition: PartitionId) -> Replica[RecordMachine] | None:
         return records.replica if (records := self.records(partition)) else None

@@ -7,6 +7,7 @@ broker sends no message.
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,22 +22,18 @@ _READS_AT_ONCE = 256
 _LEADERLESS_TIMEOUTS = 3  # after this many election timeouts, a partition's leader is no longer waited for
 
 
+@dataclass(eq=False, repr=False)
 class Readiness:
     """Answers the readiness probe."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        registry: ReplicaRegistry,
-        cluster_view: ClusterView,
-        clock: Clock,
-        election_timeout_s: float,
-    ) -> None:
-        self._catalog = catalog
-        self._registry = registry
-        self._cluster_view = cluster_view
-        self._clock = clock
-        self._max_wait_s = _LEADERLESS_TIMEOUTS * election_timeout_s
+    _catalog: Catalog
+    _registry: ReplicaRegistry
+    _cluster_view: ClusterView
+    _clock: Clock
+    _election_timeout_s: float
+
+    def __post_init__(self) -> None:
+        self._max_wait_s = _LEADERLESS_TIMEOUTS * self._election_timeout_s
         self._required: set[PartitionId] | None = None  # known once the catalog has caught up
         self._read_indexes: dict[Replica[Any], int] = {}  # the index that each must have on its disk
         self._asking: set[Replica[Any]] = set()

@@ -1,6 +1,7 @@
 """Answers `status` by asking every broker that is in touch. It needs no quorum."""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from quorumlog.partitions.replica.request_errors import confined
 from quorumlog.protocol.cluster import ClusterStatus, PartitionStatus
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 from quorumlog.protocol.replies import Layout, Respond, Status, TopicLayout
+from quorumlog.protocol.requests import GetLayout, GetStatus
 
 from .diagnosis import diagnose
 
@@ -29,30 +31,24 @@ _Answers = dict[int, StatusReply]
 _Reports = dict[PartitionId, dict[int, ReplicaStatus]]  # and by broker
 
 
+@dataclass(eq=False, repr=False)
 class StatusCollector:
     """Answers GetStatus and GetLayout by merging what each broker reports of its own replicas."""
 
-    def __init__(
-        self,
-        cluster_id: str,
-        catalog: Catalog,
-        cluster_view: ClusterView,
-        registry: ReplicaRegistry,
-        calls: PeerCalls,
-        host: Host,
-        max_wait_s: float,
-    ) -> None:
-        self._cluster_id = cluster_id
-        self._catalog = catalog
-        self._cluster_view = cluster_view
-        self._registry = registry
-        self._calls = calls
-        self._clock = host.clock
-        self._problems = host.problems
-        self._max_wait_s = max_wait_s
+    _cluster_id: str
+    _catalog: Catalog
+    _cluster_view: ClusterView
+    _registry: ReplicaRegistry
+    _calls: PeerCalls
+    _host: Host
+    _max_wait_s: float
+
+    def __post_init__(self) -> None:
+        self._clock = self._host.clock
+        self._problems = self._host.problems
         self._awaited_until_s: dict[PartitionId, float] = {}  # empty partitions that were last seen out of sync
 
-    def collect(self, respond: Respond) -> None:
+    def collect(self, request: GetStatus, respond: Respond) -> None:
         """It shows the newest topics if the catalog has a quorum, and otherwise those that this broker knows."""
 
         def ask(_: bool = False) -> None:
@@ -68,10 +64,10 @@ class StatusCollector:
         alarm = self._clock.call_at(self._clock.now() + self._max_wait_s / 2, ask)
         self._catalog.confirm(ask)
 
-    def layout(self, names: list[str] | None, respond: Respond) -> None:
+    def layout(self, request: GetLayout, respond: Respond) -> None:
         """Only a leader knows which replicas are in sync, so the brokers are asked, about these topics alone."""
         named = self._catalog.state.named
-        wanted = sorted(named) if names is None else dict.fromkeys(names)
+        wanted = sorted(named) if request.topics is None else dict.fromkeys(request.topics)
         topics = [topic for name in wanted if (topic := named.get(name)) and not topic.deleting]
 
         def answered(answers: _Answers, _: bool) -> None:
@@ -79,7 +75,7 @@ class StatusCollector:
                 reports, brokers = _by_partition(answers), self._cluster_view.describe(self._cluster_view.alive())
                 layouts = [self._lay_out(topic, reports) for topic in topics]
                 if sum(self._is_starting(*each, reports) for each in zip(topics, layouts, strict=True)):
-                    self._clock.call_at(self._clock.now() + _POLL_S, partial(self.layout, names, respond))
+                    self._clock.call_at(self._clock.now() + _POLL_S, partial(self.layout, request, respond))
                 else:
                     respond(Layout(self._cluster_id, brokers, layouts))
 

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Protocol
@@ -41,6 +42,7 @@ class LinkObserver(Protocol):
         """The peer says that this broker has been removed."""
 
 
+@dataclass(eq=False, repr=False)
 class Link:
     """Connects to one peer, runs the session, and connects again when it ends.
 
@@ -48,31 +50,21 @@ class Link:
     short the first one's backoff.
     """
 
-    def __init__(
-        self,
-        hello: PeerHello,
-        observer: LinkObserver,
-        cluster_view: ClusterView,
-        connect: Connect,
-        clock: Clock,
-        random: Random,
-        settings: RaftSettings,
-        budget: Budget,
-        error_boundary: ErrorBoundary,
-    ) -> None:
-        self.peer = hello.receiver
+    _hello: PeerHello
+    _observer: LinkObserver
+    _cluster_view: ClusterView
+    _connect: Connect
+    _clock: Clock
+    _random: Random
+    _settings: RaftSettings
+    _budget: Budget
+    _error_boundary: ErrorBoundary
+
+    def __post_init__(self) -> None:
+        self.peer = self._hello.receiver
         self.session: PeerSession | None = None
         self.tried = False  # the peer has been asked at least once, and has answered or failed to
         self._closed = False
-        self._hello = hello
-        self._observer = observer
-        self._cluster_view = cluster_view
-        self._connect = connect
-        self._clock = clock
-        self._random = random
-        self._settings = settings
-        self._budget = budget
-        self._error_boundary = error_boundary
         self._half: tuple[int, PeerConnection] | None = None  # a control connection that awaits its data connection
         self._next: PeerSession | None = None
         self._connecting = trio.CancelScope()

@@ -1,7 +1,9 @@
 """The broker as the gateway sees it: each request goes to the replica or the service that answers it."""
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from quorumlog.broker.admin.backup import serve_backup
 from quorumlog.broker.admin.digests import Digester
@@ -30,82 +32,68 @@ from quorumlog.protocol.features import not_upgraded
 from quorumlog.protocol.ids import CATALOG, PartitionId
 from quorumlog.protocol.replies import Abandon, Code, Done, Failure, Respond
 
+_HANDLERS = {request_type: attrgetter(row.handler) for request_type, row in REQUEST_TABLE.items()}
 
+
+@dataclass(eq=False, repr=False)
 class Dispatcher:
-    """The `Backend` of a broker's gateway. It has the handlers that `REQUEST_TABLE` names."""
+    """The `Backend` of a broker's gateway. `REQUEST_TABLE` names its methods, and those of its services."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        controller: Controller,
-        coordinator: Coordinator,
-        replicas: HostedReplicas,
-        status_collector: StatusCollector,
-        cluster_view: ClusterView,
-        digester: Digester,
-        forced_recovery: ForcedRecovery,
-        epochs: Epochs,
-        growth: Growth,
-        second_cluster: SecondCluster,
-    ) -> None:
-        self._catalog = catalog
-        self._controller = controller
-        self._coordinator = coordinator
-        self._replicas = replicas
-        self._status_collector = status_collector
-        self._cluster_view = cluster_view
-        self._digester = digester
-        self._operations = Operations(catalog, cluster_view)
-        self._forced_recovery = forced_recovery
-        self._epochs = epochs
-        self._growth = growth
-        self._second_cluster = second_cluster
-        self._handlers: dict[type, Callable[..., Abandon | None]] = {
-            request_type: getattr(self, row.handler) for request_type, row in REQUEST_TABLE.items()
-        }
+    catalog: Catalog
+    controller: Controller
+    coordinator: Coordinator
+    replicas: HostedReplicas
+    status: StatusCollector
+    cluster_view: ClusterView
+    digester: Digester
+    forced_recovery: ForcedRecovery
+    epochs: Epochs
+    growth: Growth
+    second_cluster: SecondCluster
+    operations: Operations
 
     @property
     def features(self) -> Set[str]:
-        return self._cluster_view.features
+        return self.cluster_view.features
 
     def handle(self, request: requests.Request, respond: Respond) -> Abandon | None:
         """Run the handler that the request's row names. That of a PartitionRequest also gets its RecordService."""
-        if (feature := request.feature) and feature not in self._cluster_view.features:
+        if (feature := request.feature) and feature not in self.cluster_view.features:
             respond(not_upgraded(feature))
             return None
-        if refusal := self._second_cluster.refusal(request, self._catalog.state.named):
+        if refusal := self.second_cluster.refusal(request, self.catalog.state.named):
             respond(refusal)
             return None
-        handler = self._handlers[type(request)]
+        handler: Callable[..., Abandon | None] = _HANDLERS[type(request)](self)
         if not isinstance(request, requests.PartitionRequest):
             return handler(request, respond)
         try:
-            if (records := self._replicas.records(request.partition)) is None:
+            if (records := self.replicas.records(request.partition)) is None:
                 if self._may_not_exist(request.partition):
                     return self._refuse_unknown(request.partition, respond)
                 respond(self._why_not_here(request))
-            elif recovering := self._epochs.advance(records.replica):
+            elif recovering := self.epochs.advance(records.replica):
                 respond(recovering)
             else:
                 return handler(records, request, respond)
         except Exception as error:
-            if (replica := self._replicas.running(request.partition)) is None:
+            if (replica := self.replicas.running(request.partition)) is None:
                 raise
             replica.fail(error)  # that replica restarts, and the others go on
             respond(Failure(Code.INTERRUPTED, f"{replica.label} has had an error"))
         return None
 
     def topic_name(self, topic_id: str) -> str | Failure:
-        topic = self._catalog.state.topics.get(topic_id)
+        topic = self.catalog.state.topics.get(topic_id)
         return topic.name if topic else self._why_unknown(topic_id)
 
     def leader_of(self, partition: PartitionId) -> int | None:
-        return self._cluster_view.leader_of(partition)
+        return self.cluster_view.leader_of(partition)
 
     def addresses_of(self, broker: int) -> Sequence[Address]:
-        return self._cluster_view.addresses_of(broker)
+        return self.cluster_view.addresses_of(broker)
 
-    # The handlers. Each calls `respond` once, now or later. One that may wait long returns a way to cancel the wait.
+    # A handler calls `respond` once, now or later. One that may wait long returns a way to cancel the wait.
 
     def append(self, records: RecordService, request: requests.Append, respond: Respond) -> None:
         records.appends.append(request, respond)
@@ -131,65 +119,25 @@ class Dispatcher:
         request: requests.Summarize | requests.ListSources | requests.Restore,
         respond: Respond,
     ) -> None:
-        serve_backup(records.replica, self._catalog.state.placement(request.partition), request, respond)
-
-    def locate(self, request: requests.Locate, respond: Respond) -> None:
-        self._controller.locate(request, respond)
-
-    def list_topics(self, request: requests.ListTopics, respond: Respond) -> None:
-        self._controller.list_topics(respond)
-
-    def create_topic(self, request: requests.CreateTopic, respond: Respond) -> None:
-        self._controller.create_topic(request, respond)
+        serve_backup(records.replica, self.catalog.state.placement(request.partition), request, respond)
 
     def alter_topic(self, request: requests.AlterTopic, respond: Respond) -> None:
-        self._growth.guard(request, partial(self._controller.alter_topic, request, respond), respond)
+        self.growth.guard(request, partial(self.controller.alter_topic, request, respond), respond)
 
     def check_admin(self, request: requests.CheckAdmin, respond: Respond) -> None:
         respond(Done())  # it has passed the check of rights to get here
-
-    def delete_topic(self, request: requests.DeleteTopic, respond: Respond) -> Abandon | None:
-        return self._controller.delete_topic(request, respond)
-
-    def group(self, request: requests.GroupRequest | requests.ListGroups, respond: Respond) -> Abandon | None:
-        return self._coordinator.handle(request, respond)
 
     def commit_positions(self, request: requests.CommitPositions, respond: Respond) -> Abandon | None:
         for saved in request.positions:
             if self._may_not_exist(saved.partition):
                 return self._refuse_unknown(saved.partition, respond)
-        return self._coordinator.handle(request, respond)
-
-    def get_status(self, request: requests.GetStatus, respond: Respond) -> None:
-        self._status_collector.collect(respond)
-
-    def get_layout(self, request: requests.GetLayout, respond: Respond) -> None:
-        self._status_collector.layout(request.topics, respond)
-
-    def get_digests(self, request: requests.GetDigests, respond: Respond) -> None:
-        self._digester.handle(request, respond)
-
-    def transfer_leader(self, request: requests.TransferLeader, respond: Respond) -> None:
-        self._controller.transfer_leader(request, respond)
-
-    def move_replicas(self, request: requests.MoveReplicas, respond: Respond) -> Abandon | None:
-        return self._controller.move_replicas(request, respond)
-
-    def moves(
-        self,
-        request: requests.Rebalance | requests.RemoveBroker | requests.ListMoves | requests.CancelMoves,
-        respond: Respond,
-    ) -> None:
-        self._operations.handle(request, respond)
-
-    def force_recover(self, request: requests.ForceRecover, respond: Respond) -> None:
-        self._forced_recovery.handle(request, respond)
+        return self.coordinator.handle(request, respond)
 
     # Why a request cannot be served here.
 
     def _may_not_exist(self, partition: PartitionId) -> bool:
         """Its topic has no such number here, and no broker says that it leads it."""
-        state = self._catalog.state
+        state = self.catalog.state
         topic = state.topics.get(partition.topic_id)
         return bool(topic and not topic.deleting and not state.placement(partition) and not self.leader_of(partition))
 
@@ -200,31 +148,31 @@ class Dispatcher:
         def confirmed(current: bool) -> None:
             failure = self._not_heard_of(partition)
             if current and self._may_not_exist(partition):
-                topic = self._catalog.state.topics[partition.topic_id].describe()
+                topic = self.catalog.state.topics[partition.topic_id].describe()
                 failure = Failure(Code.REJECTED, no_such_partition(topic, partition.number))
             if waiting:
                 waiting.pop()(failure)
 
-        self._catalog.confirm(confirmed)
+        self.catalog.confirm(confirmed)
         return waiting.clear
 
     def _not_heard_of(self, partition: PartitionId) -> Failure:
-        return Failure(Code.NOT_LEADER, f"broker {self._cluster_view.me} has not heard of partition {partition.number}")
+        return Failure(Code.NOT_LEADER, f"broker {self.cluster_view.me} has not heard of partition {partition.number}")
 
     def _why_unknown(self, topic_id: str) -> Failure:
-        if topic_id in self._catalog.state.deleted or topic_id == CATALOG.topic_id:
+        if topic_id in self.catalog.state.deleted or topic_id == CATALOG.topic_id:
             return Failure(Code.TOPIC_NOT_FOUND, "the topic has been deleted")
-        return Failure(Code.NOT_LEADER, f"broker {self._cluster_view.me} has not heard of the topic")
+        return Failure(Code.NOT_LEADER, f"broker {self.cluster_view.me} has not heard of the topic")
 
     def _why_not_here(self, request: requests.PartitionRequest) -> Failure:
-        state, partition, me = self._catalog.state, request.partition, self._cluster_view.me
+        state, partition, me = self.catalog.state, request.partition, self.cluster_view.me
         if (topic := state.topics.get(partition.topic_id)) is None:
             return self._why_unknown(partition.topic_id)
         if topic.deleting:
             return deleted(topic.name)
         if (placement := state.placement(partition)) is None:  # its leader has heard of it first
             return self._not_heard_of(partition)
-        if supervisor := self._replicas.hosted.get(partition):
+        if supervisor := self.replicas.hosted.get(partition):
             return Failure(Code.NOT_LEADER, supervisor.problem)
         label = f"{topic.name}/{partition.number}"
         local = (

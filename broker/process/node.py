@@ -17,6 +17,7 @@ from quorumlog.broker.catalog.catalog import Catalog
 from quorumlog.broker.catalog.model import BrokerEntry
 from quorumlog.broker.controller.controller import Controller
 from quorumlog.broker.controller.growth import Growth
+from quorumlog.broker.controller.operations import Operations
 from quorumlog.broker.groups.coordinator import Coordinator
 from quorumlog.broker.groups.missed import passed_by_retention
 from quorumlog.broker.hosting.disk_maintenance import DiskMaintenance
@@ -204,6 +205,7 @@ class Node:
             epochs,
             growth,
             self.second_cluster,
+            Operations(catalog, view),
         )
         self.gateway: Gateway = Gateway(dispatcher, self.welcome, connect, clock, tasks, limits, seams.credentials)
 

@@ -19,6 +19,7 @@ from quorumlog.protocol.replies import Done, Failure, Reply, Routes, Topics
 from quorumlog.protocol.requests import CALLS, AlterTopic, Call, CheckAdmin, CreateTopic, Locate, Request
 from quorumlog.runtime.budget import Holding
 from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.future import Future
 
 from .errors import RETRIABLE, KafkaError, KafkaRefusal, refusal_for
 
@@ -117,20 +118,13 @@ class KafkaSession:
         self._topics.pop(name, None)
 
     async def _call(self, request: Request) -> Reply:
-        replies: list[Reply] = []
-        answered = trio.Event()
-
-        def respond(reply: Reply) -> None:
-            replies.append(reply)
-            answered.set()
-
-        routed = self.caller.route(request, respond)
+        reply = Future[Reply]()
+        routed = self.caller.route(request, reply.set)
         try:
-            await answered.wait()
+            return await reply.get()
         finally:
-            if not replies and routed.cancel:
+            if not reply.given.is_set() and routed.cancel:
                 routed.cancel()
-        return replies[0]
 
 
 def partition_of(topic: Topic | KafkaRefusal, number: int) -> PartitionId:

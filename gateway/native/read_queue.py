@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import trio
 
@@ -17,6 +18,7 @@ from quorumlog.runtime.wakeup import Wakeup
 from .intake import MAX_WAIT_S
 
 
+@dataclass(eq=False, repr=False)
 class ReadQueue:
     """Keep `run` going in a task, and notify `due` when the window may have room.
 
@@ -25,26 +27,18 @@ class ReadQueue:
     removes it from `waiting`. A connection that `forwards` may always have one read in progress.
     """
 
-    def __init__(
-        self,
-        budget: Budget,
-        clock: Clock,
-        frame_sender: FrameSender,
-        window_bytes: int,
-        forwards: bool,
-        start: Callable[[int, Request, int], None],
-        refuse: Callable[[int, Failure], None],
-    ) -> None:
+    _budget: Budget
+    _clock: Clock
+    _frame_sender: FrameSender
+    _window_bytes: int
+    _forwards: bool
+    _start: Callable[[int, Request, int], None]
+    _refuse: Callable[[int, Failure], None]
+
+    def __post_init__(self) -> None:
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.started_bytes = 0
         self.due = Wakeup()
-        self._budget = budget
-        self._clock = clock
-        self._frame_sender = frame_sender
-        self._window_bytes = window_bytes
-        self._forwards = forwards
-        self._start = start
-        self._refuse = refuse
 
     def add(self, call_id: int, request: Request) -> None:
         if not self.waiting and self._may_read() and self._budget.answers.try_take(room := self._room_for(request)):

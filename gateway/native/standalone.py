@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 
 import anyio
@@ -49,24 +50,19 @@ class _Relay(Struct):
     gateway: Gateway | None = None
 
 
+@dataclass(eq=False, repr=False)
 class StandaloneGateway:
     """It stays bound to the first cluster that it reaches, and keeps running while that cluster is down."""
 
-    def __init__(
-        self,
-        servers: list[Address],
-        accept: Callable[[], Awaitable[ByteStream]],
-        dependencies: ClientDependencies,
-        clock: Clock,
-        limits: Limits,
-        credentials: Credentials,
-    ) -> None:
-        self._servers = servers
-        self._accept = accept
-        self._dependencies = dependencies
-        self._clock = clock
-        self.limits = limits
-        self._greeter = Greeter(credentials, clock, limits.admission)
+    _servers: list[Address]
+    _accept: Callable[[], Awaitable[ByteStream]]
+    _dependencies: ClientDependencies
+    _clock: Clock
+    limits: Limits
+    _credentials: Credentials
+
+    def __post_init__(self) -> None:
+        self._greeter = Greeter(self._credentials, self._clock, self.limits.admission)
         self._anonymous: Upstream | None = None
         self._until_stopped = trio.CancelScope()
 

@@ -1,6 +1,7 @@
 """Forwards requests to other brokers. It never retries, because only the client knows whether a retry is safe."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -32,24 +33,18 @@ class _Queued:
             self.cancel()
 
 
+@dataclass(eq=False, repr=False)
 class Forwarder:
     """One connection to each broker carries everything, so every producer's batches stay in order."""
 
-    def __init__(
-        self,
-        addresses_of: Callable[[int], Sequence[Address]],
-        me: Welcome,
-        connect: Connect,
-        clock: Clock,
-        tasks: trio.Nursery,
-        max_unsent_bytes: int,
-    ) -> None:
-        self._addresses_of = addresses_of
-        self._me = me
-        self._connect = connect
-        self._clock = clock
-        self._tasks = tasks
-        self._max_unsent_bytes = max_unsent_bytes
+    _addresses_of: Callable[[int], Sequence[Address]]
+    _me: Welcome
+    _connect: Connect
+    _clock: Clock
+    _tasks: trio.Nursery
+    _max_unsent_bytes: int
+
+    def __post_init__(self) -> None:
         self._connections: dict[int, Connection] = {}
         self._dialling: dict[int, list[_Queued]] = {}
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
 
-import trio
 from msgspec.structs import replace
 from outcome import Outcome
 
@@ -19,6 +18,7 @@ from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.storage.disk import run_job
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.journal import Journal, SegmentSummary
+from quorumlog.runtime.future import Future
 
 from .machine import RecordMachine
 from .retention import Surplus
@@ -90,10 +90,10 @@ class Cutter:
     async def _prepare(self, index: int, first_index: int, end_index: int) -> Snapshot:
         replica, disk = self._replica, self._replica.host.disk
         machine = partial(RecordMachine, replica.machine.topic, replica.id.number, None)
-        send, results = trio.open_memory_channel[Outcome[tuple[Snapshot, int]]](1)
+        result = Future[Outcome[tuple[Snapshot, int]]]()
         job = partial(_snapshot_before, index, first_index, end_index, replica.journal, machine)
-        replica.reader.read(job, send.send_nowait)
-        snapshot, kept_bytes = (await results.receive()).unwrap()
+        replica.reader.read(job, result.set)
+        snapshot, kept_bytes = (await result.get()).unwrap()
         if (await run_job(disk, partial(disk.space, replica.journal.path)))[0] < 2 * kept_bytes:
             raise StorageError(f"there is no room for a copy of the {kept_bytes:,} bytes that stay")
         return snapshot

@@ -36,7 +36,7 @@ from quorumlog.protocol.validation import EntryValidator
 from .producers import STOP_COUNT
 from .restoring import RestoreProposal, admit_restored, being_restored
 from .state import RecordState
-from .verdicts import BatchValidator, Sifting, printable
+from .verdicts import BatchValidator, Sifting, printable_reason
 from .versions import IndexedProposal, Versions
 
 _ITEM_WORK_BYTES = 64  # what a record or a header adds to the cost of a check
@@ -150,7 +150,7 @@ class RecordSequencer:
         try:
             unmet = self._check(envelope, batch, proposal)
         except Rejected as error:
-            reason = printable(str(error))
+            reason = printable_reason(str(error))
             if separable:
                 admission = self._note_sifted(envelope, Sifted(0, 0, reason))
             else:
@@ -179,7 +179,7 @@ class RecordSequencer:
         if verdict[0] is Kind.RECORDS:
             return self._write(envelope, batch, keys)
         if not separable or verdict[0] is Kind.UNMERGED:
-            return self._note(envelope, verdict[0], printable(verdict[1]))
+            return self._note(envelope, verdict[0], printable_reason(verdict[1]))
         sifting = Sifting(self._validator, read_columns(envelope, batch), envelope.first_position, verdict)
         return self._sift(_Undecided(proposal, envelope, sifting), envelope.append_ms)
 

@@ -98,7 +98,7 @@ class Sifting:
             elif kind is Kind.SKIPPED:
                 self.kept.append(False)
             else:
-                self.reason = printable(reason)
+                self.reason = printable_reason(reason)
                 return
             start = len(self.kept)
             if not (length := min(length, count - start)):
@@ -108,6 +108,6 @@ class Sifting:
             yield length
 
 
-def printable(reason: str) -> str:
+def printable_reason(reason: str) -> str:
     """A reason often quotes a record, and any client may print it on a terminal."""
     return printable_lines(reason[:MAX_REASON_CHARACTERS])

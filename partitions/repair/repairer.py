@@ -124,7 +124,7 @@ class Repairer:
                 error = failure and await self._unreadable(case.corruption, failure)
             except (OSError, StorageError) as cause:
                 failure = RepairFailure.UNWRITABLE
-                error = Unreadable(f"{case.corruption.args[0]}, and mending it failed ({cause})")
+                error = Unreadable(f"{case.corruption.args[0]}, and repairing it failed ({cause})")
             if self._replica.stopped:
                 return
             case.error = error

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -33,6 +34,7 @@ _TURN_PAUSES = 5  # how long one recovery may keep others from their turn
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, repr=False)
 class Supervisor(Generic[M, S]):
     """Keep `run` going in a task. While `running` is None, `problem` says why.
 
@@ -43,30 +45,22 @@ class Supervisor(Generic[M, S]):
     owner must replace it with a new incarnation.
     """
 
-    def __init__(
-        self,
-        host: Host,
-        partition: PartitionId,
-        label: str,
-        new_machine: Callable[[], M],
-        settings: RaftSettings,
-        attach: Callable[[Replica[M]], S],
-        on_state_lost: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.id = partition
+    _host: Host
+    id: PartitionId
+    _label: str
+    _new_machine: Callable[[], M]
+    _settings: RaftSettings
+    _attach: Callable[[Replica[M]], S]
+    _on_state_lost: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
         self.running: Replica[M] | None = None
         self.service: S | None = None  # set and cleared together with `running`
-        self.problem = f"{label} is being opened"
+        self.problem = f"{self._label} is being opened"
         self.lost_state: LostState | None = None
         self.damaged = False  # it cannot start without a copy of something
         self.beyond_repair = False  # and every other broker has said that it has none
-        self._on_state_lost = on_state_lost
-        self._host = host
-        self._label = label
-        self._new_machine = new_machine
-        self._settings = settings
-        self._attach = attach
-        self._first_pause_s = settings.election_timeout_s
+        self._first_pause_s = self._settings.election_timeout_s
         self._lost_entries: dict[int, Corruption] = {}  # by index: entries of which no replica has a good copy
         self._last_damage = ""
         self._stopping = trio.Event()
@@ -140,7 +134,7 @@ class Supervisor(Generic[M, S]):
                 return
             recovery = Job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
             with host.clock.move_on_after(_TURN_PAUSES * self._first_pause_s):
-                await recovery.finished.wait()
+                await recovery.get()
         opened, damage = await recovery.result()
         failures: list[Exception] = []
         try:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-import trio
 from outcome import Outcome
+
+from quorumlog.runtime.future import Future
 
 T = TypeVar("T")
 
@@ -73,20 +74,15 @@ class Disk(Jobs, Protocol):
     def hold(self, directory: PurePath, size_bytes: int) -> Held: ...
 
 
-class Job(Generic[T]):
+class Job(Future[Outcome[T]]):
     """A job that has been submitted. Cancelling a wait does not stop it."""
 
     def __init__(self, disk: Jobs, job: Callable[[], T]) -> None:
-        self.finished = trio.Event()
-        disk.submit(job, self._done)
+        super().__init__()
+        disk.submit(job, self.set)
 
     async def result(self) -> T:
-        await self.finished.wait()
-        return self._result.unwrap()
-
-    def _done(self, result: Outcome[T]) -> None:
-        self._result = result
-        self.finished.set()
+        return (await self.get()).unwrap()
 
 
 async def run_job(disk: Jobs, job: Callable[[], T]) -> T:

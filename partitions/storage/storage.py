@@ -6,8 +6,6 @@ from functools import partial
 from itertools import count
 from pathlib import PurePath
 
-import outcome
-import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,7 +16,7 @@ from quorumlog.protocol.limits import MIB
 from quorumlog.runtime.clock import Clock
 
 from .directory import ReplicaDirectory
-from .disk import Disk, run_job
+from .disk import Disk, Job, run_job
 from .errors import Damaged, LostState, StorageError, disk_failure
 from .file_cache import FileCache
 from .incarnations import version_on
@@ -347,16 +345,6 @@ def _explaining(action: str) -> Iterator[None]:
 
 async def _run_jobs(disk: Disk, jobs: list[Callable[[], None]]) -> None:
     """Wait for all of them even if one fails, so that a second attempt never overlaps the first."""
-    results: list[outcome.Outcome[None]] = []
-    finished = trio.Event()
-
-    def done(result: outcome.Outcome[None]) -> None:
-        results.append(result)
-        if len(results) == len(jobs):
-            finished.set()
-
-    for job in jobs:
-        disk.submit(job, done)
-    await finished.wait()
-    for result in results:
+    submitted = [Job(disk, job) for job in jobs]
+    for result in [await job.get() for job in submitted]:
         result.unwrap()

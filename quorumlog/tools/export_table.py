@@ -146,7 +146,7 @@ def open_table(path: Path, name: str, topic: Topic, ranges: Sequence[PositionRan
             case sqlite3.SQLITE_CANTOPEN:
                 problem = f"cannot open {path}; check that its directory exists and can be written"
             case _:
-                problem = f"cannot write to {path} ({error}); once that is mended, export again to go on"
+                problem = f"cannot write to {path} ({error}); once that is fixed, export again to go on"
         raise QuorumlogError(problem) from None
 
 

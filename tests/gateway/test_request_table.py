@@ -20,7 +20,9 @@ def test_every_request_has_a_row():
 
 def test_every_row_names_a_handler_that_takes_its_request():
     for request_type, row in REQUEST_TABLE.items():
-        handler, of_partition = getattr(Dispatcher, row.handler), issubclass(request_type, PartitionRequest)
+        service, _, method = row.handler.rpartition(".")
+        handler = getattr(get_type_hints(Dispatcher)[service] if service else Dispatcher, method)
+        of_partition = issubclass(request_type, PartitionRequest)
         assert issubclass(request_type, get_type_hints(handler)["request"])
         assert list(signature(handler).parameters) == ["self", *["records"] * of_partition, "request", "respond"]
         assert (row.leader is Leader.PARTITION) == of_partition

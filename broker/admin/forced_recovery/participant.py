@@ -1,5 +1,6 @@
 """One broker's part in `cluster force-recover`."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,28 +30,20 @@ from quorumlog.runtime.problems import NOTICE
 from .epochs import Epochs
 
 
+@dataclass(eq=False, repr=False)
 class RecoveryParticipant:
     """Tells the directing broker which replicas this one holds, and carries out its orders."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        registry: ReplicaRegistry,
-        system: list[SystemPartition[Any]],
-        replicas: HostedReplicas,
-        peer_list: PeerList,
-        cluster_view: ClusterView,
-        storage: Storage,
-        epochs: Epochs,
-    ) -> None:
-        self._epochs = epochs
-        self._catalog = catalog
-        self._registry = registry
-        self._system = {each.id: each for each in system}
-        self._replicas = replicas
-        self._peer_list = peer_list
-        self._cluster_view = cluster_view
-        self._storage = storage
+    _catalog: Catalog
+    _registry: ReplicaRegistry
+    _system: list[SystemPartition[Any]]
+    _replicas: HostedReplicas
+    _peer_list: PeerList
+    _cluster_view: ClusterView
+    _storage: Storage
+    _epochs: Epochs
+
+    def __post_init__(self) -> None:
         self._reinstated: set[PartitionId] = set()  # a copy that is aside again after this could not be read
 
     def answer_query(self, query: RecoveryQuery) -> RecoveryReply:
@@ -78,7 +71,7 @@ class RecoveryParticipant:
 
     def _execute(self, order: RecoveryOrder) -> None:
         partition = order.copy.partition
-        system = self._system.get(partition)
+        system = next((it for it in self._system if it.id == partition), None)
         if order.act is RecoveryAction.FORCE_CONFIGURATION and system and (replica := system.supervisor.running):
             # No version is lower than 0, so the catalog's next placement overrides this one.
             replica.force_configuration(0)

@@ -15,6 +15,7 @@ to ask again.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 
 from quorumlog.broker.catalog.catalog import Catalog
@@ -40,22 +41,15 @@ from quorumlog.protocol.requests import ForceRecover
 _Replies = dict[int, RecoveryReply]
 
 
+@dataclass(eq=False, repr=False)
 class ForcedRecovery:
     """Directs a forced recovery. `answer_query` is this broker's own RecoveryParticipant."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        cluster_view: ClusterView,
-        calls: PeerCalls,
-        answer_query: Callable[[RecoveryQuery], RecoveryReply],
-        max_wait_s: float,
-    ) -> None:
-        self._catalog = catalog
-        self._cluster_view = cluster_view
-        self._calls = calls
-        self._answer_query = answer_query
-        self._max_wait_s = max_wait_s
+    _catalog: Catalog
+    _cluster_view: ClusterView
+    _calls: PeerCalls
+    _answer_query: Callable[[RecoveryQuery], RecoveryReply]
+    _max_wait_s: float
 
     def handle(self, request: ForceRecover, respond: Respond) -> None:
         def answered(replies: _Replies, complete: bool) -> None:

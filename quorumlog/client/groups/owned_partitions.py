@@ -1,6 +1,7 @@
 """The partitions that a member owns: it commits their positions, and releases each only after its last commit."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 from quorumlog.client.routing.exchange import Exchange, RejoinRequired, gave_up
@@ -21,26 +22,20 @@ COMMIT_INTERVAL_S = 0.5
 Targets = dict[AssignedPartition, int]
 
 
+@dataclass(eq=False, repr=False)
 class OwnedPartitions:
     """One commit is in flight at a time. `on_release` is called when the member must join its group again."""
 
-    def __init__(
-        self,
-        router: ClientRouter,
-        route: Route,
-        config: ConsumerConfig,
-        fetcher: ConsumerFetcher,
-        deliveries: Deliveries,
-        on_release: Callback,
-    ) -> None:
+    _router: ClientRouter
+    _route: Route
+    _config: ConsumerConfig
+    _fetcher: ConsumerFetcher
+    _deliveries: Deliveries
+    _on_release: Callback
+
+    def __post_init__(self) -> None:
         self.needs_rejoin = False  # its share has partitions that it has given up, or the topic has gained some
-        self._router = router
-        self._scheduler = router.scheduler
-        self._route = route
-        self._config = config
-        self._fetcher = fetcher
-        self._deliveries = deliveries
-        self._on_release = on_release
+        self._scheduler = self._router.scheduler
         self._partitions: dict[int, AssignedPartition] = {}
         self._member, self._generation = "", 0  # of the last assignment
         self._in_flight: Exchange | None = None
@@ -49,8 +44,8 @@ class OwnedPartitions:
         self._waiters = Waiters()
         self._timer = self._scheduler.after(COMMIT_INTERVAL_S, self._tick)
         self._offered_partitions = 0
-        self._unwatch = router.watch(route, self._on_partitions_added)
-        fetcher.on_change = self.maybe_commit
+        self._unwatch = self._router.watch(self._route, self._on_partitions_added)
+        self._fetcher.on_change = self.maybe_commit
 
     @property
     def committing(self) -> bool:
