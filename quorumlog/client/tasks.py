@@ -4,11 +4,14 @@ import asyncio
 import math
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+
+from quorumlog.client.writing.appends import draft_batch
+from quorumlog.runtime.interrupts import protect_client, task_group
 
 from . import exiting
 from .core import Core
@@ -27,11 +30,13 @@ class ClientTasks:
         self._drains_at_exit = drain_at_exit
         self._loop: Any = anyio.lowlevel.current_token().native_token
         self._on_asyncio = isinstance(self._loop, asyncio.AbstractEventLoop)
-        self._nursery: TaskGroup | None = None
+        self._nursery: AbstractAsyncContextManager[TaskGroup] | None = None
         self._tasks: list[object] = []  # asyncio holds its tasks only weakly
         self._ready, self._ended = anyio.Event(), anyio.Event()
         self._stopping = False
         self._crash: BaseException | None = None
+        if not self._on_asyncio:
+            protect_client(draft_batch)
 
     @property
     def over(self) -> bool:
@@ -48,8 +53,8 @@ class ClientTasks:
         leaves it. Otherwise they are detached, so that any task may call `stop`.
         """
         if in_block and not self._on_asyncio:
-            self._nursery = await anyio.create_task_group().__aenter__()
-            self._nursery.start_soon(self._serve)
+            self._nursery = task_group()
+            (await self._nursery.__aenter__()).start_soon(self._serve)
         else:
             self._spawn(self._serve_detached)
             self._spawn(self._drain_if_loop_ends)
@@ -96,7 +101,7 @@ class ClientTasks:
             while not self.over:
                 # No shield stops `asyncio.run` from cancelling every task as it ends. The core then gets new ones.
                 with suppress(asyncio.CancelledError):
-                    async with anyio.create_task_group() as tasks:
+                    async with task_group() as tasks:
                         tasks.cancel_scope.shield = True
                         self._run_core(tasks)
         finally:

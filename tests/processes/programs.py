@@ -91,7 +91,6 @@ try:
     elif flavour == "asyncio":
         asyncio.run(globals()[f"{name}_async"]())
     else:
-        # As under asyncio. Otherwise Ctrl-C can strike inside anyio, between making a coroutine and starting it.
-        trio.run(globals()[f"{name}_async"], restrict_keyboard_interrupt_to_checkpoints=True)
+        trio.run(globals()[f"{name}_async"])
 except KeyboardInterrupt:
     print("interrupted, with threads", [thread.name for thread in threading.enumerate()])

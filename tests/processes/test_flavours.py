@@ -209,6 +209,14 @@ def test_ctrl_c_commits_what_is_done_and_leaves_nothing_behind(shared_cluster, c
     assert (client.describe_group(group).members, saved_positions(client, group)) == ([], [2])
 
 
+@pytest.mark.thorough
+def test_ctrl_c_under_trio_is_orderly_wherever_it_strikes(shared_cluster, abc):
+    command = [sys.executable, "-P", "-W", "always", Path(__file__).with_name("ctrl_c.py"), shared_cluster.address, abc]
+    ended = subprocess.run([*command, "17"], capture_output=True, text=True, timeout=150)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert int(ended.stdout) >= 10  # places tried
+
+
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_what_stays_the_parents_fails_at_once_in_a_child_and_spares_the_parent(shared_cluster, client, abc, flavour):
     group = new_name()

@@ -19,6 +19,7 @@ from quorumlog.protocol.errors import PartitionLost, QuorumlogError, Unavailable
 from quorumlog.protocol.groups import Offer
 from quorumlog.protocol.replies import Assigned, Code, Failure, Joined, Reply
 from quorumlog.protocol.requests import GroupHeartbeat, JoinGroup, LeaveGroup, SyncGroup
+from quorumlog.runtime.interrupts import task_group
 
 from .assignment import KIND, PROTOCOL, assign_partitions
 from .config import LONGEST_SESSION_S, ConsumerConfig
@@ -93,7 +94,7 @@ class GroupMember:
     async def _run(self) -> None:
         try:
             with self._timeout_scope:
-                async with anyio.create_task_group() as tasks:
+                async with task_group() as tasks:
                     tasks.start_soon(self._stay_in_group)  # while closing too: the last commit may need a rejoin
                     await self._closing.wait()
                     await self._commit_last()
