@@ -1,8 +1,11 @@
-"""The command line: run the benchmark, fetch the peers, or report on an earlier run."""
+"""The command line: run the benchmark, count an append's work, fetch the peers, or report on an earlier run."""
 
+import asyncio
 import shlex
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +14,8 @@ from typing import Annotated, TypeVar
 import typer
 from sqlite_utils import Database
 
+from benchmarks.counts.count import OPERATIONS, count
+from benchmarks.counts.tables import tables
 from benchmarks.systems.roster import SYSTEMS
 from benchmarks.workloads.roster import WORKLOADS
 
@@ -85,6 +90,22 @@ def fetch(peers: PeersDirectory = _PEERS) -> None:
             failures.append(str(error))
     if failures:
         raise BenchmarkError("; ".join(failures))
+
+
+@app.command()
+def counts(
+    operations: Annotated[str, typer.Option(help=f"With commas, from: {', '.join(OPERATIONS)}.")] = "append,batch",
+    samples: Annotated[int, typer.Option(min=1, help="Of each operation, under each instrument.")] = 5,
+    strace: Annotated[bool, typer.Option(help="Count system calls too, which needs strace.")] = True,
+    functions: Annotated[int, typer.Option(min=0, help="List this many of the most called functions.")] = 0,
+) -> None:
+    """Count what one append and one full batch cost the client, the leader and a follower. Needs Linux."""
+    names = _choose({name: name for name in OPERATIONS}, operations, "--operations")
+    if strace and not shutil.which("strace"):
+        raise BenchmarkError("`strace` is not on PATH; install it, or use --no-strace")
+    with tempfile.TemporaryDirectory(prefix="quorumlog-counts-") as directory:
+        costs = asyncio.run(count(Path(directory), names, samples=samples, strace=strace))
+    print(tables(costs, functions), end="")
 
 
 @app.command()

@@ -22,7 +22,7 @@ def markdown(run: Run) -> str:
         "Near 100 in the first, the Python client is the limit.",
         _by_system(run, _cpu_cell, lambda figure: figure.label),
         "## Targets",
-        _table(["Workload", "Target", "Measured", "Verdict"], _target_rows(run)),
+        table(["Workload", "Target", "Measured", "Verdict"], _target_rows(run)),
     ]
     if run.problems:
         lines = [f"- {' '.join(filter(None, (it.system, it.workload, it.kind)))}: {it.reason}" for it in run.problems]
@@ -62,7 +62,7 @@ def _by_system(run: Run, cell: Callable[[Run, str, Figure], str], label: Callabl
         if any(cells):
             problems = [run.problem(it.name, workload.name) if it.name in workload.systems else "" for it in systems]
             rows.append([label(figure), *(problem or text for problem, text in zip(problems, cells, strict=True))])
-    return _table(["", *(system.label for system in systems)], rows)
+    return table(["", *(system.label for system in systems)], rows)
 
 
 def _figure_cell(run: Run, system: str, figure: Figure) -> str:
@@ -87,5 +87,5 @@ def _target_rows(run: Run) -> Iterable[list[str]]:
         yield [figure.label, wanted, "" if ratio is None else number(ratio) + unit, verdict]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
