@@ -6,7 +6,11 @@ from itertools import groupby
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.storage.journal import Journal
-from quorumlog.protocol.batch import Envelope, Kind, kind_of, pack_batch, read_columns
+from quorumlog.protocol.batch import NATIVE_FORMAT, Envelope, Kind, kind_of, pack_batch, read_columns
+from quorumlog.protocol.limits import KIB
+
+MIN_CUT_BYTES = 16 * KIB  # a smaller batch costs less to send whole than to pack again
+_MAX_CUT_SHARE = 1 / 4  # and so does one of which more than this is wanted
 
 
 class Committed:
@@ -24,6 +28,18 @@ class Committed:
         if self._unstored and position >= self._unstored[0].lowest_position:
             return [entry for entry in self._unstored if entry.highest_position >= position]
         return self._journal.read_records(position, self._stored_index, max_bytes)
+
+    def batches(self, position: int, max_bytes: int, limit: int) -> list[bytes]:
+        """From the one that holds `position`, for a reader of `limit` records. It gets a few without their batch."""
+        end = position + max(limit, 1)
+        batches: list[bytes] = []
+        for envelope, batch in with_envelopes(self.entries(position, max_bytes), position):
+            wanted = range(max(position, envelope.first_position), min(end, envelope.end_position))
+            if not wanted:
+                break
+            few = len(wanted) <= _MAX_CUT_SHARE * envelope.count and len(batch) >= MIN_CUT_BYTES
+            batches += _parts(envelope, batch, wanted) if few and envelope.payload_format == NATIVE_FORMAT else [batch]
+        return batches
 
     def find_time(self, time_ms: int, first_index: int) -> int | None:
         """The position of the first record stamped at or after `time_ms`."""

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.replica.proposals import no_leader, once_current
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.protocol.limits import KIB, MAX_FETCH_BYTES
+from quorumlog.protocol.limits import KIB, MAX_FETCH_BYTES, MAX_WHOLE
 from quorumlog.protocol.replies import Abandon, Code, Failure, Fetched, Reply, Respond, Span
 from quorumlog.protocol.requests import Consistency, Fetch, Positions
 
@@ -35,18 +37,40 @@ class RecordReads:
 
     def fetch(self, request: Fetch, respond: Respond) -> Abandon | None:
         """Committed records never change, so any replica that has them may serve them."""
-        if not request.as_stored:
-            respond = partial(answer_natively, self._replica.host.disk, request, respond)
+        respond = partial(self._serve, request, respond)
         if request.wait:
             if (reply := self._push(request)) is None:
                 self._waiting[respond] = request
                 return partial(self._waiting.pop, respond, None)
             respond(reply)
+        elif request.confirm:
+            self._read_while_confirming(request, respond)
         elif request.position < self._machine.state.end_position:
             self._read(request, respond)
         else:
             self._when_current(request.consistency, partial(self._read, request, respond), respond)
         return None
+
+    def _serve(self, request: Fetch, respond: Respond, reply: Reply) -> None:
+        if isinstance(reply, Fetched):
+            self.served_bytes += sum(map(len, reply.batches))
+        if request.as_stored:
+            respond(reply)
+        else:
+            answer_natively(self._replica.host.disk, request, respond, reply)
+
+    def _read_while_confirming(self, request: Fetch, respond: Respond) -> None:
+        """The disk need not wait for the quorum, since the records cannot change. Only the answer waits for both."""
+        replies: dict[str, Reply] = {}
+
+        def note(name: str, reply: Reply) -> None:
+            replies[name] = reply
+            if len(replies) == 2:
+                respond(_confirmed(**replies))
+
+        self.positions(Positions(request.partition, request.consistency), partial(note, "span"))
+        position = max(request.position, self._machine.state.start.position)
+        self._read(replace(request, position=position), partial(note, "fetched"))
 
     def _answer_waiting(self) -> None:
         for respond, request in list(self._waiting.items()):
@@ -106,13 +130,14 @@ class RecordReads:
         elif entries := self._recent_entries(position, max_bytes):
             respond(self._fetched(batches_of(entries, position)))
         else:
-            job = partial(Committed(self._replica.journal, log).entries, position, max_bytes)
+            limit = MAX_WHOLE if request.as_stored else request.limit  # to cut a batch is to pack it again
+            job = partial(Committed(self._replica.journal, log).batches, position, max_bytes, limit)
             respond = with_deadline(self._replica, respond)
             read_in_job(self._replica, job, partial(self._read_finished, position, respond), respond)
 
-    def _read_finished(self, position: int, respond: Respond, entries: list[ApplicationEntry]) -> None:
-        if entries or position < self._machine.state.start.position:
-            respond(self._fetched(batches_of(entries, position)))
+    def _read_finished(self, position: int, respond: Respond, batches: list[bytes]) -> None:
+        if batches or position < self._machine.state.start.position:
+            respond(self._fetched(batches))
         else:  # this replica began at a snapshot, and has yet to apply the trim that says so
             why = f"broker {self._replica.me.broker} is catching up on {self._replica.label}"
             respond(Failure(Code.NOT_LEADER, why))
@@ -131,5 +156,13 @@ class RecordReads:
 
     def _fetched(self, batches: list[bytes]) -> Fetched:
         state = self._machine.state
-        self.served_bytes += sum(map(len, batches))
         return Fetched(batches, state.start.position, state.end_position)
+
+
+def _confirmed(span: Reply, fetched: Reply) -> Reply:
+    """If the records could not be read, the reader gets the range alone, and meets the failure in its next fetch."""
+    if not isinstance(span, Span):
+        return span
+    if not isinstance(fetched, Fetched):
+        return Fetched([], span.start, span.end, confirmed=True)
+    return Fetched(fetched.batches, span.start, span.end, fetched.searched_to, confirmed=True)

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from quorumlog.client.groups.admin import save_positions
 from quorumlog.client.groups.config import ConsumerConfig
 from quorumlog.client.groups.member import GroupMember
-from quorumlog.client.reading.prefetch import Opened, Prefetch
+from quorumlog.client.reading.prefetch import FetchPermit, Opened, Prefetch
 from quorumlog.client.reading.selection import Selection, StartLike, place, select
 from quorumlog.client.routing.exchange import ask, ask_all, gave_up, locate
 from quorumlog.client.routing.pool import ConnectionPool
@@ -132,12 +132,12 @@ class Core:
         )
 
     async def positions(self, topic: str, consistency: str) -> list[PositionRange]:
-        _, spans = await self._find_ranges(select(topic, consistency=consistency))
+        _, spans = await self._find_ranges(select(topic, consistency=consistency), self.scheduler.new_deadline())
         return [PositionRange(number, span.start, span.end, current_epoch(span.cuts)) for number, span in spans.items()]
 
     async def checkpoint(self, topic: str, at: StartLike) -> Checkpoint:
         selection = replace(select(topic), start=place("at", at))
-        return selection.checkpoint(*await self._find_ranges(selection))
+        return selection.checkpoint(*await self._find_ranges(selection, self.scheduler.new_deadline()))
 
     async def open_delivery(self, topic: str, post: Callable[[Callback], None]) -> Delivery:
         request = requests.Locate(topic_name(topic), create=True)
@@ -145,9 +145,9 @@ class Core:
         self.scheduler.check_open()
         return self.deliveries.add(Outbox(self.appender, route, self.wall_ms, post), topic)
 
-    def prefetch(self, selection: Selection) -> Prefetch:
+    def prefetch(self, selection: Selection, permit: FetchPermit | None = None) -> Prefetch:
         self.scheduler.check_open()
-        return Prefetch(self.router, selection, partial(self._find_ranges, selection))
+        return Prefetch(self.router, selection, partial(self._find_ranges, selection), permit)
 
     async def locate_for(self, config: ConsumerConfig) -> Route:
         request = requests.Locate(config.topic, fresh=True, create=config.follow)
@@ -197,9 +197,8 @@ class Core:
         route.followed |= follow
         return route
 
-    async def _find_ranges(self, selection: Selection) -> Opened:
+    async def _find_ranges(self, selection: Selection, deadline: float) -> Opened:
         """The topic's route, and the range of positions that each selected partition holds."""
-        deadline = self.scheduler.new_deadline()
         request = requests.Locate(selection.topic, create=selection.create)
         route = await self._locate_to_read(request, selection.follow, deadline)
         try:

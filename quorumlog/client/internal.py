@@ -58,9 +58,7 @@ def send_requests(client: Client, requests: Sequence[Request], expected: type[R]
 def open_reader(client: AsyncClient, selection: Selection, permit: FetchPermit) -> AsyncReader:
     """A reader that fetches only when `permit` allows, so that many readers can share one memory budget."""
     core = client._core
-    prefetch = core.prefetch(selection)
-    prefetch.permit = permit
-    return AsyncReader(core.scheduler, prefetch)
+    return AsyncReader(core.scheduler, core.prefetch(selection, permit))
 
 
 async def group_progress(client: AsyncClient, group: str) -> GroupProgress:

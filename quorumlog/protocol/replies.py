@@ -78,6 +78,7 @@ class Fetched(_Reply, tag=4):
     end: int
     searched_to: int = 0  # for a key: it has no other records before this position
     cuts: Cuts = ()
+    confirmed: bool = False  # a broker or gateway of 0.1.0 ignores `Fetch.confirm`, and so never says this
 
 
 class Routes(_Reply, tag=5):

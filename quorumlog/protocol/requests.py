@@ -15,7 +15,7 @@ from .cluster import TopicSettings
 from .features import Feature
 from .groups import Name, Offer, SavedPosition, Share
 from .ids import PartitionId, TopicId
-from .limits import MAX_GROUP_MEMBERS, MAX_MEMBER_TIMEOUT_MS, MAX_STREAM_KEY_BYTES, Count
+from .limits import MAX_GROUP_MEMBERS, MAX_MEMBER_TIMEOUT_MS, MAX_STREAM_KEY_BYTES, MAX_WHOLE, Count
 from .restoring import MAX_STEP_SOURCES, SourceName, Step
 
 StreamKey = Annotated[bytes, Meta(max_length=MAX_STREAM_KEY_BYTES)]
@@ -81,6 +81,9 @@ class Fetch(PartitionRequest, tag=3):
     so it is small, and may have no batches at all; its `end` then says that there is something to fetch.
 
     With `key`, the batches hold only that key's records, and a reply to `wait` has none.
+
+    With `confirm` it is a Positions too, which saves a short read a round trip. The range of a `confirmed` reply
+    is as fresh as `consistency` asks. Its batches are those that could be read meanwhile, which may be none.
     """
 
     read_only = True
@@ -92,6 +95,8 @@ class Fetch(PartitionRequest, tag=3):
     key: StreamKey | None = None
     as_stored: bool = False  # otherwise Kafka's batches are turned into native ones
     epoch: Count | None = None  # in which `position` was reached; if it has ended, the reply has only the cuts
+    limit: Count = MAX_WHOLE  # the reader wants no more records than this, so the broker may leave the others out
+    confirm: bool = False
 
 
 class Locate(Request, tag=4):

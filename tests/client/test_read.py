@@ -268,6 +268,23 @@ async def test_cancelled_wait_loses_no_record(cluster, log):
 @virtual
 async def test_read_of_few_records_asks_for_few_bytes(cluster, log):
     await fill(log)
-    assert await positions_of(log.read("t", start=4, limit=1)) == [4]
+    assert await positions_of(log.read("t", start=4, limit=2)) == [4, 5]
     assert await positions_of(log.read("t", start=8)) == [8]
     assert [asked.request.max_bytes for asked in cluster.seen(Fetch)] == [16 * 1024, FETCH_BYTES]
+
+
+@virtual
+async def test_short_read_takes_no_range_from_a_broker_that_has_not_confirmed_it(cluster, log):
+    await fill(log)
+    cluster.script(Fetch, lambda asked: asked.reply(Fetched(cluster.log().batches[:1], 0, 3)))  # as of 0.1.0, and stale
+    assert await positions_of(log.read("t", partition=0, start=2, limit=3)) == [2, 3, 4]
+
+
+@virtual
+async def test_short_read_that_is_not_answered_ends_after_one_timeout(cluster, log):
+    await fill(log)
+    cluster.hold(Fetch)
+    began_s = trio.current_time()
+    with pytest.raises(Unavailable):
+        await positions_of(log.read("t", partition=0, limit=1))
+    assert trio.current_time() - began_s == pytest.approx(30, abs=0.1)

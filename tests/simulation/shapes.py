@@ -16,6 +16,7 @@ _SHRUNK = {
     "client.reading.prefetch.FETCH_BYTES": [1, 1000],
     "partitions.storage.segment.POINT_SPACING_BYTES": [200],
     "partitions.replica.proposals.MAX_WAITING_BYTES": [2500, 5000],
+    "partitions.records.committed.MIN_CUT_BYTES": [0],
     "partitions.records.reads.MAX_PUSH_BYTES": [300],
 }
 

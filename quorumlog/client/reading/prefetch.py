@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 import anyio
@@ -15,11 +14,12 @@ from msgspec import Struct
 from quorumlog.client.routing.exchange import Exchange
 from quorumlog.client.routing.routes import ClientRouter, Route
 from quorumlog.client.routing.scheduler import Backoff, Callback, OnDone, Waiters, nothing
-from quorumlog.protocol.batch import Envelope, read_batch
+from quorumlog.protocol.batch import Envelope, read_columns
 from quorumlog.protocol.cluster import PositionRange
 from quorumlog.protocol.epochs import current_epoch, epoch_at, incarnation, resume_at
 from quorumlog.protocol.errors import QuorumlogError, Unavailable
-from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.protocol.limits import KIB, MAX_WHOLE, MIB
 from quorumlog.protocol.records import Record
 from quorumlog.protocol.replies import Fetched, Reply, Span
 from quorumlog.protocol.requests import Consistency, Fetch, Positions
@@ -48,10 +48,10 @@ class BatchSlice(Struct, gc=False):
     incarnation: str
 
     def records(self, topic: str, envelope: Envelope) -> Iterable[Record]:
-        whole = read_batch(self.batch, topic, self.partition, self.incarnation)
-        if self.end - self.start == envelope.count:
-            return whole
-        return islice(whole, self.start - envelope.first_position, self.end - envelope.first_position)
+        columns = read_columns(envelope, self.batch)
+        if self.end - self.start < envelope.count:
+            columns = columns.part(self.start - envelope.first_position, self.end - envelope.first_position)
+        return columns.records(topic, self.partition, self.start, self.incarnation)
 
 
 class Cursor:
@@ -91,10 +91,12 @@ class Fetcher(ABC, Generic[C]):
     Whoever decodes the batches reports it with `release`, which lets fetching go on.
     """
 
-    def __init__(self, router: ClientRouter, consistency: Consistency, key: bytes | None) -> None:
+    def __init__(
+        self, router: ClientRouter, consistency: Consistency, key: bytes | None, permit: FetchPermit | None = None
+    ) -> None:
         self.over = False  # no more slices will come
         self.error: Exception | None = None
-        self.permit: FetchPermit | None = None
+        self.permit = permit
         self._router = router
         self._consistency = consistency
         self._key = key
@@ -104,7 +106,7 @@ class Fetcher(ABC, Generic[C]):
         self._following = False
         self._fetching: dict[C, None] = {}
         self._held_bytes = 0
-        self._wanted = math.inf  # records
+        self._wanted = MAX_WHOLE  # records
         self._waiters = Waiters()
         self._watch = router.scheduler.watch(math.inf, lambda reason: self.stop(Unavailable(reason)))
 
@@ -160,19 +162,23 @@ class Fetcher(ABC, Generic[C]):
     def _ask(self, cursor: C, request: Fetch | Positions, deadline: float, done: OnDone[Reply]) -> None:
         cursor.cancel = Exchange(self._router, request, deadline, done, self._route).cancel
 
-    def _request(self, cursor: C, max_bytes: int, *, wait: bool) -> Fetch:
-        assert self._route
-        partition = self._route.partition_id(cursor.number)
-        return Fetch(partition, cursor.position, max_bytes, wait, self._consistency, self._key, epoch=cursor.epoch)
+    def _request(self, partition: PartitionId, position: int, epoch: int | None, *, wait: bool = False) -> Fetch:
+        if wait:
+            max_bytes = min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors))
+        else:  # the first record comes whatever its size
+            max_bytes = min(FETCH_BYTES, max(self._wanted - 1, 0) * _BYTES_PER_WANTED)
+        return Fetch(partition, position, max_bytes, wait, self._consistency, self._key, False, epoch, self._wanted)
 
     def _fetch(self, cursor: C) -> None:
+        assert self._route
         self._fetching[cursor] = None
-        request = self._request(cursor, int(min(FETCH_BYTES, self._wanted * _BYTES_PER_WANTED)), wait=False)
+        request = self._request(self._route.partition_id(cursor.number), cursor.position, cursor.epoch)
         self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
     def _long_poll(self, cursor: C) -> None:
         """Fetch at the end of a partition. The broker holds the request until there are new records."""
-        request = self._request(cursor, min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors)), wait=True)
+        assert self._route
+        request = self._request(self._route.partition_id(cursor.number), cursor.position, cursor.epoch, wait=True)
         self._ask(cursor, request, math.inf, partial(self._answered, cursor, request))
 
     def _answered(self, cursor: C, request: Fetch, outcome: Reply | Exception) -> None:
@@ -207,7 +213,7 @@ class Fetcher(ABC, Generic[C]):
         for batch in fetched.batches:
             envelope = Envelope.of(batch)
             start = max(envelope.first_position, cursor.position)  # a key's batches have gaps between them
-            end = envelope.end_position if self._following else min(envelope.end_position, cursor.end)
+            end = min(envelope.end_position, start + self._wanted, MAX_WHOLE if self._following else cursor.end)
             if end > start:
                 self._held_bytes += len(batch)
                 self._wanted -= end - start
@@ -239,15 +245,27 @@ class Prefetch(Fetcher[Cursor]):
     where those end.
     """
 
-    def __init__(self, router: ClientRouter, selection: Selection, open_read: Callable[[], Awaitable[Opened]]) -> None:
-        super().__init__(router, selection.consistency, selection.key)
+    def __init__(
+        self,
+        router: ClientRouter,
+        selection: Selection,
+        open_read: Callable[[float], Awaitable[Opened]],
+        permit: FetchPermit | None,
+    ) -> None:
+        super().__init__(router, selection.consistency, selection.key, permit)
         self.selection = selection
         self.slices: deque[BatchSlice | None] = deque()
         self.sorts_backlog = False
         self._unfinished = 0
         self._unwatch: Callback = nothing
-        self._opening = anyio.CancelScope()
-        router.scheduler.tasks.start_soon(self._open, open_read)
+        self._cancel_opening: Callback = nothing
+        self._open_read = open_read
+        self._deadline = router.scheduler.new_deadline()  # of opening
+        route = router.routes.get(selection.topic)
+        if route and not permit and (start := selection.short_read_start(route)):
+            self._open_by_fetch(route, *start)
+        else:
+            self._open_in_task()
 
     def opened(self, done: OnDone[None]) -> Callback:
         """Done once the read's first positions are fixed, or it has failed."""
@@ -262,29 +280,64 @@ class Prefetch(Fetcher[Cursor]):
 
     def stop(self, error: Exception | None = None) -> None:
         if not self.over:
-            self._opening.cancel()
+            self._cancel_opening()
             self._unwatch()
         super().stop(error)
 
-    async def _open(self, open_read: Callable[[], Awaitable[Opened]]) -> None:
-        selection = self.selection
-        with self._opening:
+    def _open_by_fetch(self, route: Route, number: int, position: int) -> None:
+        """Ask for the range and the first records in one request. If anything is amiss, open the long way instead.
+
+        The route may be out of date, but the partition of a topic that has been deleted confirms no range.
+        """
+
+        def answered(outcome: Reply | Exception) -> None:
+            if isinstance(outcome, Fetched) and outcome.confirmed:
+                self._start(route, {number: Span(outcome.start, outcome.end, cuts=outcome.cuts)}, outcome)
+            elif isinstance(outcome, Unavailable):  # the deadline has passed
+                self.stop(outcome)
+            else:
+                self._open_in_task()
+
+        if self.selection.limit is not None:
+            self._wanted = self.selection.limit
+        request = self._request(route.partition_id(number), position, None)
+        request.confirm = True
+        self._cancel_opening = Exchange(self._router, request, self._deadline, answered, route, once=True).cancel
+
+    def _open_in_task(self) -> None:
+        scope = anyio.CancelScope()
+        self._cancel_opening = scope.cancel
+        self._router.scheduler.tasks.start_soon(self._open, scope)
+
+    async def _open(self, scope: anyio.CancelScope) -> None:
+        with scope:
             try:
-                route, spans = await open_read()
-                self._cursors = {
-                    n: Cursor(n, at.end, *selection.first_position(n, at), current_epoch(at.cuts))
-                    for n, at in spans.items()
-                }
+                opened = await self._open_read(self._deadline)
             except (QuorumlogError, RuntimeError) as error:  # the second if the client has closed
                 self.stop(error)
-                return
-            self._route = route
-            self.sorts_backlog = selection.last is not None and len(spans) > 1
-            if selection.limit is not None and not self.sorts_backlog:
-                self._wanted = selection.limit
-            self._begin(following=selection.follow and not self.sorts_backlog)
-            self._pump()
-            self.wake()
+            else:
+                self._start(*opened)
+
+    def _start(self, route: Route, spans: dict[int, Span], fetched: Fetched | None = None) -> None:
+        """Fix the read's first positions. `fetched` has the first records of its only partition."""
+        selection = self.selection
+        try:
+            self._cursors = {
+                n: Cursor(n, at.end, *selection.first_position(n, at), current_epoch(at.cuts))
+                for n, at in spans.items()
+            }
+        except QuorumlogError as error:
+            self.stop(error)
+            return
+        self._route = route
+        self.sorts_backlog = selection.last is not None and len(spans) > 1
+        if selection.limit is not None and not self.sorts_backlog:
+            self._wanted = selection.limit
+        self._begin(following=selection.follow and not self.sorts_backlog)
+        if fetched:
+            self._advance(self._ready.pop(), fetched)
+        self._pump()
+        self.wake()
 
     def _begin(self, *, following: bool) -> None:
         self._following = following

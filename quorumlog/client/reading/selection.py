@@ -59,6 +59,19 @@ class Selection(Struct, frozen=True):
             )
         return list(range(route.topic.partitions))
 
+    def short_read_start(self, route: Route) -> tuple[int, int] | None:
+        """The partition and position of a read that one fetch may well finish, if both are known without asking."""
+        position = 0 if self.start == "earliest" else self.start
+        if self.follow or self.last is not None or not isinstance(position, int) or route.gone:
+            return None
+        if self.key is None:
+            number = self.partition if self.limit else None  # only a Locate could tell which partitions are "all"
+        elif route.topic.index_keys:  # such a topic never grows
+            number = self.partition if self.partition is not None else partition_for_key(self.key, len(route.leaders))
+        else:
+            return None
+        return (number, position) if number is not None and number < route.topic.partitions else None
+
     def positions_request(self, partition: PartitionId) -> Positions:
         if isinstance(self.start, datetime):
             return Positions(partition, self.consistency, time_ms=max(0, -((_EPOCH - self.start) // _MILLISECOND)))

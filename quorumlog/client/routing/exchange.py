@@ -50,7 +50,7 @@ def gave_up(router: ClientRouter, reason: str | None, last_problem: str) -> str:
 def _refuse_if_behind(request: Request, reply: Reply) -> Reply:
     """Turn the reply of a replica that has not reached the position yet into a failure that is retried."""
     if isinstance(request, Fetch) and isinstance(reply, Fetched) and reply.end <= request.position:
-        if request.epoch not in (None, current_epoch(reply.cuts)):  # the log may never reach that position again
+        if reply.confirmed or request.epoch not in (None, current_epoch(reply.cuts)):  # it may never reach it
             return reply
         return Failure(Code.UNAVAILABLE, f"the broker's copy ends at {reply.end}, before position {request.position}")
     return reply

@@ -119,10 +119,11 @@ async def read_from_a_leader_as_it_wakes(cluster, consistency):
                 await raw.send(
                     Positions(writer.partition, consistency),
                     Fetch(writer.partition, ack.position, KIB, consistency=consistency),
+                    Fetch(writer.partition, 0, KIB, consistency=consistency, confirm=True),
                 )
                 await trio.sleep(0.1)
                 assert cluster.replicas(writer.partition)[leader].raft.leading
-            for reply in [await raw.reply(), await raw.reply()]:
+            for reply in [await raw.reply() for _ in range(3)]:
                 assert isinstance(reply, Failure) or reply.end == ack.position + 1
         async with cluster.client(only=leader) as log:
             assert [it.value async for it in log.read("t", consistency=consistency)] == list(writer.acked.values())

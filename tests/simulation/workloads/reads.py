@@ -8,6 +8,7 @@ from quorumlog import PositionOutOfRange, Rejected, Unavailable
 from tests.simulation.checks.violation import Violation
 
 _CONSISTENCIES = ["linearizable", "linearizable", "lease", "local"]
+_LIMITS = [None, None, None, 1, 5, 1000]
 
 
 async def read(world, log):
@@ -31,19 +32,20 @@ async def positions(world, log):
                 raise Violation("linearizable reads", f"{ledger.label} gave {held}, having reached {start}-{end}")
 
 
-async def checked_read(world, log, topic, number, *, consistency, back=None, follow=False):
+async def checked_read(world, log, topic, number, *, consistency, back=None, limit=None, follow=False):
     """From the earliest, or from `back` records before the end. Returns the position that it reached."""
     ledger, local = world.ledger(topic, number), consistency == "local"
     floor = len(ledger.values)
     position = None if back is None else max(0, floor - back)
     options = {"start": "earliest" if position is None else position, "consistency": consistency, "follow": follow}
+    count = 0
     try:
-        async with log.read(topic.name, partition=number, **options) as records:
+        async with log.read(topic.name, partition=number, limit=limit, **options) as records:
             async for record in records:
                 expected = min(record.position, ledger.start_position) if position is None else position
                 if world.history.check_record(record) is not ledger or record.position != expected:
                     raise Violation("reads have no gaps", f"{ledger.label} gave {record.position} for {expected}")
-                position = record.position + 1
+                position, count = record.position + 1, count + 1
     except PositionOutOfRange as error:
         if not (position < error.start <= ledger.start_position or (local and position > error.end)):
             raise Violation("retained records can be read", f"{ledger.label}: {error}") from error
@@ -54,11 +56,12 @@ async def checked_read(world, log, topic, number, *, consistency, back=None, fol
             raise
         return position
     reached = ledger.start_position if position is None else position
-    if reached < floor and not local:
+    if reached < floor and not local and count != limit:
         raise Violation("linearizable reads", f"a read of {ledger.label} ends at {reached}, after commit of {floor}")
     world.cluster.trace.count("read finished", topic.name, number, consistency, reached)
     return reached
 
 
 def _some_options(world):
-    return {"consistency": world.random.choice(_CONSISTENCIES), "back": world.random.choice([None, 0, 3, 20])}
+    choice = world.random.choice
+    return {"consistency": choice(_CONSISTENCIES), "back": choice([None, 0, 3, 20]), "limit": choice(_LIMITS)}
