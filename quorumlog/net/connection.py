@@ -9,14 +9,19 @@ from msgspec.structs import replace
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FEATURES, not_upgraded
+from quorumlog.protocol.limits import KIB
 from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
 from quorumlog.protocol.requests import Call, Cancel, Request
+from quorumlog.runtime.any_loop import Parking
+from quorumlog.runtime.interrupts import task_group
 
 from .framing import FrameReader, encode_frame
 from .handshake import GREETINGS, ClientHello, Welcome, greet
-from .stream import ByteStream, Connect, EagerStream, TimeoutScope, receive
+from .sockets import receive_each
+from .stream import ByteStream, Connect, EagerStream, TimeoutScope
 
 _CHECKS_PER_SILENCE = 4
+_JOINED_BYTES = 64 * KIB  # frames up to this size cost less to copy into one send than to send apart
 
 
 class Connection:
@@ -34,7 +39,8 @@ class Connection:
         self._features_off = set(FEATURES).difference(welcome.features)
         self._refused: list[tuple[int, Failure]] = []  # calls that need a feature that is off. `_write` fails them.
         self._unsent: list[bytes] = []
-        self._has_unsent = anyio.Event()
+        self._writer = Parking()
+        self._sent_since_receiving = False
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
         self._silent_checks = 0
         self._scope = anyio.CancelScope()
@@ -52,7 +58,7 @@ class Connection:
         self._last_id += 1
         if self._features_off and (feature := request.feature) and feature in self._features_off:
             self._refused.append((self._last_id, not_upgraded(feature)))
-            self._has_unsent.set()
+            self._writer.unpark()
         else:
             self._send(Call(self._last_id, request))
         self._calls[self._last_id] = respond
@@ -76,7 +82,7 @@ class Connection:
     async def run(self) -> None:
         try:
             with self._scope:
-                async with anyio.create_task_group() as tasks:
+                async with task_group() as tasks:
                     tasks.start_soon(self._write)
                     tasks.start_soon(self._watch_silence)
                     await self._read()
@@ -85,42 +91,57 @@ class Connection:
             self.close()
 
     def _send(self, call: Call) -> None:
+        """A lone call goes to the socket at once. Those that follow it wait a turn of the loop, and share one send."""
         frame = encode_frame(call)
-        if self._try_send and not self.unsent_bytes:
-            frame = frame[self._try_send(frame) :]
-        if frame:
-            self._unsent.append(frame)
-            self.unsent_bytes += len(frame)
-            self._has_unsent.set()
+        if self._try_send and not (self._sent_since_receiving or self.unsent_bytes):
+            self._sent_since_receiving = True
+            if (sent_bytes := self._try_send(frame)) == len(frame):
+                return
+            frame = frame[sent_bytes:]
+        self._unsent.append(frame)
+        self.unsent_bytes += len(frame)
+        self._writer.unpark()
 
     async def _write(self) -> None:
         try:
             while True:
-                await self._has_unsent.wait()
-                self._has_unsent = anyio.Event()
-                while self._refused:
+                if self._refused:
                     call_id, failure = self._refused.pop(0)
                     if respond := self._calls.pop(call_id, None):
                         respond(failure)
-                data, self._unsent = b"".join(self._unsent), []
-                if data:
-                    await self._stream.send(data)
-                    self.unsent_bytes -= len(data)
+                elif self._unsent:
+                    await self._send_unsent()
+                else:
+                    await self._writer.park()
         except OSError as error:
             self.close(str(error))
 
+    async def _send_unsent(self) -> None:
+        frames, self._unsent = self._unsent, []
+        if self.unsent_bytes <= _JOINED_BYTES * len(frames):
+            frames = [b"".join(frames)]
+        for data in frames:
+            await self._stream.send(data)
+            self.unsent_bytes -= len(data)
+
     async def _read(self) -> None:
         try:
-            while True:
-                for answer in self._frames.drain(ANSWERS):
-                    if respond := self._calls.pop(answer.id, None):
-                        respond(answer.reply)
-                    elif answer.id == 0 and isinstance(answer.reply, Failure):
-                        raise ProtocolError(answer.reply.message)
-                self._frames.feed(await receive(self._stream))
-                self._silent_checks = 0
+            self._answer_calls()  # from what came with the greeting
+            await receive_each(self._stream, self._received)
         except (OSError, ProtocolError) as error:
             self.close(str(error))
+
+    def _received(self, data: bytes) -> None:
+        self._silent_checks, self._sent_since_receiving = 0, False
+        self._frames.feed(data)
+        self._answer_calls()
+
+    def _answer_calls(self) -> None:
+        while (answer := self._frames.next(ANSWERS)) is not None:
+            if respond := self._calls.pop(answer.id, None):
+                respond(answer.reply)
+            elif answer.id == 0 and isinstance(answer.reply, Failure):
+                raise ProtocolError(answer.reply.message)
 
     async def _watch_silence(self) -> None:
         # Checks are counted rather than timed, so that a stall of this process is not blamed on the broker.

@@ -1,22 +1,27 @@
 """TCP for asyncio and trio alike. It goes to the event loop only when the socket would block."""
 
+import asyncio
+import contextvars
 import errno
 import ipaddress
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
+import sniffio
 
 from quorumlog.protocol.addresses import Address
-from quorumlog.protocol.limits import KIB
+from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.runtime.any_loop import resolve
+from quorumlog.runtime.interrupts import task_group
 from quorumlog.runtime.threads import in_thread
 
-from .stream import TimeoutScope
+from .stream import ByteStream, TimeoutScope, receive
 
 # Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
 _SMALL_BYTES = 32 * KIB
@@ -57,22 +62,36 @@ class SocketStream:
                 await anyio.wait_writable(self._socket)
 
     async def receive(self, max_bytes: int, /) -> bytes:
-        room_bytes = max_bytes if self._in_bulk else min(max_bytes, _SMALL_BYTES)
         while True:
             if self._drained:
                 await anyio.wait_readable(self._socket)
             else:
                 await anyio.lowlevel.checkpoint()  # or a peer that keeps sending would starve other tasks
-            try:
-                if self._in_bulk:
-                    data = self._socket.recv(room_bytes)
-                else:
-                    data = bytes(self._buffer[: self._socket.recv_into(self._buffer, room_bytes)])
-            except BlockingIOError:
-                self._drained = True
-            else:
-                self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
+            if (data := self._try_receive(max_bytes)) is not None:
                 return data
+
+    async def receive_in_callbacks(self, take: Callable[[bytes], None]) -> NoReturn:
+        """`receive_each` for asyncio. The socket stays registered with the loop, and no task wakes to read it."""
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        failure: asyncio.Future[BaseException] = loop.create_future()
+
+        def on_readable() -> None:
+            try:
+                if failure.done() or (data := self._try_receive(MIB)) is None:
+                    return
+                if not data:
+                    raise ConnectionResetError("the broker closed it")
+                take(data)
+            except BaseException as error:  # the loop would only log it, so the task raises it
+                resolve(failure, error)
+
+        context = contextvars.copy_context()
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")  # lets anyio find its loop outside a task
+        context.run(loop.add_reader, descriptor, on_readable)
+        try:
+            raise await failure
+        finally:
+            loop.remove_reader(descriptor)
 
     def remote_host(self) -> str:
         try:
@@ -82,6 +101,27 @@ class SocketStream:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _try_receive(self, max_bytes: int) -> bytes | None:
+        room_bytes = max_bytes if self._in_bulk else min(max_bytes, _SMALL_BYTES)
+        try:
+            if self._in_bulk:
+                data = self._socket.recv(room_bytes)
+            else:
+                data = bytes(self._buffer[: self._socket.recv_into(self._buffer, room_bytes)])
+        except BlockingIOError:
+            self._drained = True
+            return None
+        self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
+        return data
+
+
+async def receive_each(stream: ByteStream, take: Callable[[bytes], None]) -> NoReturn:
+    """Pass bytes to `take` as they arrive, until it raises or the connection ends, which raises OSError."""
+    if isinstance(stream, SocketStream) and sniffio.current_async_library() == "asyncio":
+        await stream.receive_in_callbacks(take)
+    while True:
+        take(await receive(stream))
 
 
 @contextmanager
@@ -120,7 +160,7 @@ async def connect_tcp(
             failed.set()
 
     try:
-        async with anyio.create_task_group() as attempts:
+        async with task_group() as attempts:
             for target in targets:
                 attempts.start_soon(attempt, target, failed := anyio.Event())
                 with anyio.move_on_after(_STAGGER_S):

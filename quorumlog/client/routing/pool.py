@@ -64,8 +64,8 @@ class ConnectionPool:
 
     def towards(self, broker: int | None) -> Connection | None:
         """A connection to that broker if there is one. Otherwise any, which forwards."""
-        for connection in self._open():
-            if connection.welcome.broker == broker:
+        for connection in (*self._preferred, *self._deprioritized):
+            if connection.welcome.broker == broker and not (connection.closed or self._scheduler.closed):
                 return connection
         if broker in self._advertised:
             self._dial_if_due(self._advertised[broker])

@@ -4,7 +4,7 @@ import heapq
 import math
 import os
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from quorumlog.runtime.any_loop import Parking, future_maker, resolve
 from quorumlog.runtime.threads import loop_entry
 
 T = TypeVar("T")
@@ -75,28 +76,6 @@ class Waiters:
         self._conditions.pop(callback, None)
 
 
-class _EventFuture:
-    """The part of asyncio's Future that `wait_for` uses, for trio."""
-
-    def __init__(self) -> None:
-        self._event = anyio.Event()
-        self.done = self._event.is_set
-
-    def set_result(self, result: object) -> None:
-        self._result = result
-        self._event.set()
-
-    def __await__(self) -> Generator[Any, None, object]:
-        if not self.done():
-            yield from self._event.wait().__await__()
-        return self._result
-
-
-def _resolve(future: Any, outcome: object) -> None:
-    if not future.done():  # asyncio cancels it before the waiter can give up
-        future.set_result(outcome)
-
-
 class Scheduler:
     """Runs all of a client's timers and deadlines from one task. Each is known by a number, and 0 means none."""
 
@@ -111,12 +90,12 @@ class Scheduler:
         self._deadlines: dict[int, Callable[[str | None], None]] = {}
         self._alarm = anyio.CancelScope()
         self._soon: list[Callback] = []
-        self._has_soon = anyio.Event()
+        self._parking = Parking()
         # anyio finds the running loop anew at each call, which would be a third of an append's work.
         token = anyio.lowlevel.current_token()
         loop: Any = token.native_token
         self.now: Callable[[], float] = getattr(loop, "time", token.backend_class.current_time)
-        self._new_future: Callable[[], Any] = getattr(loop, "create_future", _EventFuture)
+        self._new_future = future_maker()
         self._enter_loop = loop_entry()
         self.start(tasks)
         _SCHEDULERS.add(self)
@@ -152,7 +131,7 @@ class Scheduler:
     def soon(self, callback: Callback) -> None:
         """Run it after the tasks that are ready now, so that it can batch whatever they submit."""
         self._soon.append(callback)
-        self._has_soon.set()
+        self._parking.unpark()
 
     def soon_from_anywhere(self, callback: Callback) -> None:
         """For finalizers, which the garbage collector runs on any thread and in the middle of anything."""
@@ -170,9 +149,10 @@ class Scheduler:
 
     async def wait_for(self, start: Start[T]) -> T:
         """Start an operation and await its outcome. If the caller is cancelled, so is the operation."""
-        self.check_open()
+        if self.closed:
+            self.check_open()
         future = self._new_future()
-        give_up = start(partial(_resolve, future))
+        give_up = start(partial(resolve, future))
         try:
             if future.done():
                 await anyio.lowlevel.checkpoint()
@@ -219,11 +199,11 @@ class Scheduler:
 
     async def _run_soon(self) -> None:
         while True:
-            await self._has_soon.wait()
-            self._has_soon = anyio.Event()
-            callbacks, self._soon = self._soon, []
-            for callback in callbacks:
-                callback()
+            while self._soon:
+                callbacks, self._soon = self._soon, []
+                for callback in callbacks:
+                    callback()
+            await self._parking.park()
 
 
 def _mark_all_forked() -> None:
