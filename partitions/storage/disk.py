@@ -19,6 +19,9 @@ class File(Protocol):
 
     def write(self, offset: int, data: bytes | bytearray) -> None: ...
 
+    def write_durably(self, offset: int, data: bytes | bytearray) -> None:
+        """Write these bytes and sync them. Earlier writes need not become durable with them."""
+
     def size(self) -> int: ...
 
     def truncate(self, size: int) -> None: ...

@@ -3,8 +3,8 @@
 import errno
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import PurePath
 
 from .disk import Disk, File
@@ -23,7 +23,13 @@ class CachedFile:
         self._cache = cache
 
     def use(self) -> AbstractContextManager[File]:
-        return self._cache.use(self)
+        return self
+
+    def __enter__(self) -> File:
+        return self._cache.acquire(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._cache.release(self)
 
     def reopen(self) -> None:
         """The path may name another file by now, so open it afresh once nobody is using this one."""
@@ -42,66 +48,56 @@ class FileCache:
         self._disk = disk
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._busy: dict[CachedFile, File] = {}
-        self._idle: OrderedDict[CachedFile, File] = OrderedDict()  # least recently used first
+        self._files: OrderedDict[CachedFile, File] = OrderedDict()  # least recently used first
 
-    @contextmanager
-    def use(self, cached: CachedFile) -> Iterator[File]:
+    def acquire(self, cached: CachedFile) -> File:
         with self._lock:
             cached.users += 1
-            if cached in self._idle:
-                self._busy[cached] = self._idle.pop(cached)
-            file = self._busy.get(cached)
+            if (file := self._files.get(cached)) is not None:
+                self._files.move_to_end(cached)
         try:
             if file is None and not cached.closed:
                 file = self._open(cached)
             # Checked after opening, since by then the path may name another file.
             if file is None or cached.closed:
                 raise OSError(errno.EBADF, "the file has been closed", str(cached.path))
-            yield file
-        finally:
-            self._release(cached)
+        except BaseException:
+            self.release(cached)
+            raise
+        return file
+
+    def release(self, cached: CachedFile) -> None:
+        with self._lock:
+            cached.users -= 1
+        if cached.stale or cached.closed:
+            self.invalidate(cached)
+        if len(self._files) > self._capacity:
+            self._evict()
 
     def invalidate(self, cached: CachedFile) -> None:
         with self._lock:
             cached.stale = cached.users > 0
-            file = self._idle.pop(cached, None)
+            file = None if cached.stale else self._files.pop(cached, None)
         if file is not None:
             file.close()
 
     def close(self) -> None:
         """Files that are in use close as they are released."""
-        with self._lock:
-            self._capacity = 0
-            files = self._evict()
-        for file in files:
-            file.close()
+        self._capacity = 0
+        self._evict()
 
     def _open(self, cached: CachedFile) -> File:
         opened = self._disk.open(cached.path)
         with self._lock:
-            file = self._busy.setdefault(cached, opened)
+            file = self._files.setdefault(cached, opened)
         if file is not opened:
             opened.close()
         return file
 
-    def _release(self, cached: CachedFile) -> None:
-        unwanted = []
+    def _evict(self) -> None:
         with self._lock:
-            cached.users -= 1
-            if cached.users == 0 and cached in self._busy:
-                file = self._busy.pop(cached)
-                if cached.closed or cached.stale:
-                    cached.stale = False
-                    unwanted.append(file)
-                else:
-                    self._idle[cached] = file
-            unwanted += self._evict()
-        for file in unwanted:
+            unused = (cached for cached in self._files if not cached.users)
+            oldest = list(islice(unused, max(0, len(self._files) - self._capacity)))
+            files = [self._files.pop(cached) for cached in oldest]
+        for file in files:
             file.close()
-
-    def _evict(self) -> list[File]:
-        evicted = []
-        while self._idle and len(self._idle) + len(self._busy) > self._capacity:
-            evicted.append(self._idle.popitem(last=False)[1])
-        return evicted

@@ -65,11 +65,11 @@ class FileFrameWriter:
     """Encodes frames straight into one buffer, so that a body is copied once on its way to the file."""
 
     def __init__(self, file_header: bytes = b"") -> None:
-        self._buffer = bytearray(file_header)
+        self.data = bytearray(file_header)
 
     def add(self, index: int, value: object) -> int:
         """Returns the size of the frame."""
-        buffer = self._buffer
+        buffer = self.data
         start = len(buffer)
         buffer += _BLANK_HEADER
         body_start = len(buffer)
@@ -80,7 +80,7 @@ class FileFrameWriter:
         return len(buffer) - start
 
     def write(self, file: File, offset: int) -> None:
-        file.write(offset, self._buffer)
+        file.write(offset, self.data)
 
 
 class FileFrameReader:

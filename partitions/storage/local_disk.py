@@ -6,17 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path, PurePath
-from typing import TypeVar
-
-import trio
-from outcome import Outcome
 
 from quorumlog.runtime.metrics import METRICS
 
@@ -24,11 +17,9 @@ from .disk import Held
 from .errors import StorageError
 from .names import LOCK
 from .permissions import DIRECTORY_MODE, FILE_MODE, tighten
+from .workers import Workers
 
-MAX_RUNNING_JOBS = 64
-HUNG_AFTER_S = 1.0  # a job that has run this long no longer counts against the limit
-
-T = TypeVar("T")
+_SYNCED_WRITE = getattr(os, "RWF_DSYNC", 0) if sys.platform == "linux" else 0
 
 if sys.platform == "darwin":
 
@@ -68,6 +59,23 @@ class LocalFile:
         while written < len(data):
             written += os.pwrite(self._descriptor, memoryview(data)[written:], offset + written)
 
+    def write_durably(self, offset: int, data: bytes | bytearray) -> None:
+        """One system call where there is one for it. After each, this thread has to win the GIL back from the loop."""
+        written, began_s = 0, time.monotonic()
+        try:
+            if _SYNCED_WRITE:
+                written = os.pwritev(self._descriptor, (data,), offset, _SYNCED_WRITE)
+        except NotImplementedError:  # this Python was built without the call
+            pass
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+        if written == len(data):
+            METRICS.fsyncs.add(time.monotonic() - began_s)
+        else:
+            self.write(offset, data)
+            self.sync()
+
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
 
@@ -86,19 +94,8 @@ class LocalFile:
             os.close(descriptor)
 
 
-class LocalDisk:
-    """A Disk that runs each job on a thread, up to MAX_RUNNING_JOBS at once, and queues the rest."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: dict[object, float] = {}  # when each began, oldest first
-        self._queued: deque[Callable[[object], None]] = deque()
-        self._watching = False
-
-    def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        token = trio.lowlevel.current_trio_token()
-        self._queued.append(lambda key: trio.lowlevel.start_thread_soon(job, partial(self._deliver, token, done, key)))
-        self._start_queued()
+class LocalDisk(Workers):
+    """A Disk on the machine's own file system."""
 
     def open(self, path: PurePath, *, create: bool = False) -> LocalFile:
         return LocalFile(os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC if create else 0), FILE_MODE))
@@ -139,42 +136,6 @@ class LocalDisk:
             file = cleanup.enter_context(tempfile.TemporaryFile(dir=directory))
             _allocate(file.fileno(), 0, size_bytes)
             return cleanup.pop_all()
-
-    def _start_queued(self) -> None:
-        while self._queued:
-            with self._lock:
-                if not self._queued:
-                    return
-                if len(self._running) >= MAX_RUNNING_JOBS:
-                    if not self._watching:
-                        self._watching = True
-                        threading.Thread(target=self._watch, daemon=True).start()
-                    return
-                start, key = self._queued.popleft(), object()
-                self._running[key] = time.monotonic()
-            start(key)
-
-    def _watch(self) -> None:
-        """While jobs are queued, stop counting those that hang, so that one bad file cannot stall every replica.
-
-        The threads stay bounded, since each replica has only a few jobs under way.
-        """
-        time.sleep(HUNG_AFTER_S / 4)
-        with self._lock:
-            hung_before_s = time.monotonic() - HUNG_AFTER_S
-            self._running = {key: began_s for key, began_s in self._running.items() if began_s > hung_before_s}
-            self._watching = False
-        self._start_queued()
-
-    def _deliver(
-        self, token: trio.lowlevel.TrioToken, done: Callable[[Outcome[T]], None], key: object, result: Outcome[T]
-    ) -> None:
-        """Runs on the job's thread, which starts the next job without waiting for the event loop."""
-        with self._lock:
-            self._running.pop(key, None)
-        with suppress(trio.RunFinishedError):
-            token.run_sync_soon(done, result)
-        self._start_queued()
 
 
 @contextmanager

@@ -84,8 +84,11 @@ class Segment:
         frames = FileFrameWriter()
         sizes = [frames.add(entry.index, entry) for entry in entries]
         with self.file.use() as file:
-            frames.write(file, self.end.offset)
-            file.sync()
+            if self.end.offset > FILE_HEADER_BYTES:
+                file.write_durably(self.end.offset, frames.data)
+            else:  # the header may not have been synced yet
+                file.write(self.end.offset, frames.data)
+                file.sync()
         for entry, size in zip(entries, sizes, strict=True):
             self._advance(entry, size)
 

@@ -20,7 +20,7 @@ from .metastore import ReplicaRow
 _FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the watermark, and the count of truncations
 _COMMITS = struct.Struct("<Q")  # the metastore's count of commits, in the header's padding
 _COMMITS_OFFSET = 32
-_COPIES = (0, 1, 2)
+_COPIES = frozenset(range(3))
 _COPY_BYTES = 64
 _SLOT_BYTES = len(_COPIES) * _COPY_BYTES
 
@@ -51,7 +51,7 @@ class WatermarkSlot:
 
     def write(self, watermark: Watermark) -> None:
         with self._lock:
-            copy = next(copy for copy in _COPIES if copy != self._synced and copy != self._syncing)
+            copy = min(_COPIES - {self._synced, self._syncing})
             self._sequence += 1
             self._newest = self._syncing  # a write that fails may leave its copy torn
             encoded = _encode(self._sequence, self._incarnation, watermark, self.truncations)

@@ -8,7 +8,7 @@ from quorumlog.partitions.storage.local_disk import LocalFile
 
 _BYTES_PER_S = 4 * 2**20
 _spindle = threading.Lock()
-_write = LocalFile.write
+_write = LocalFile.write_durably
 
 
 def _write_slowly(file, offset, data):
@@ -18,7 +18,7 @@ def _write_slowly(file, offset, data):
     _write(file, offset, data)
 
 
-LocalFile.write = _write_slowly
+LocalFile.write_durably = _write_slowly
 
 
 def accept(batch):

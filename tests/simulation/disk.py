@@ -51,6 +51,11 @@ class _Inode:
             self.platter[start:stop] = self.cache[start:stop]
         self.dirty, self.cut = [], None
 
+    def sync_last_write(self):
+        start, stop = self.dirty.pop()
+        _resize(self.platter, max(len(self.platter), stop))
+        self.platter[start:stop] = self.cache[start:stop]
+
     def lose_power(self, random):
         platter, cache = self.platter, self.cache
         if self.cut is not None and random.random() < 0.5:
@@ -142,6 +147,12 @@ class SimulatedFile:
             raise _error(errno.ENOSPC, self._path)
         self._inode.write(offset, data)
 
+    def write_durably(self, offset, data):
+        """Two operations, so a fault can land between them."""
+        self.write(offset, data)
+        self._begin_sync()
+        self._inode.sync_last_write()
+
     def size(self):
         self._begin("size")
         return len(self._inode.cache)
@@ -151,12 +162,15 @@ class SimulatedFile:
         self._inode.truncate(size)
 
     def sync(self):
+        self._begin_sync()
+        self._inode.sync()
+
+    def _begin_sync(self):
         try:
             self._begin("sync")
         except _Injected:
             self._inode.dirty = []  # as Linux does: the pages count as clean, and the cache still shows them
             raise
-        self._inode.sync()
 
     def close(self):
         if not self._closed and self._life == self._disk.life:

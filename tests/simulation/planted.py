@@ -43,7 +43,7 @@ class Bug(Struct, frozen=True):
 
 BUGS = {
     "vote-not-persisted": Bug(MetastoreWriter._merge, "vote=change.vote", "vote=None"),
-    "ack-before-fsync": Bug(Segment.append, "file.sync()", "pass"),
+    "ack-before-fsync": Bug(Segment.append, "file.write_durably", "file.write"),
     "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_up_to_date(context, request)", "True"),
     "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
     "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),

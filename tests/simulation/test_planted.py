@@ -40,7 +40,7 @@ def test_bug_that_most_seeds_show_is_caught(name, rule):
 
 
 def test_bug_that_only_crashes_is_not_caught():
-    assert hunt(replace(BUGS["ack-before-fsync"], wrong="1 / 0"), range(1)) is None
+    assert hunt(replace(BUGS["ack-before-fsync"], wrong="(1 / 0).write"), range(1)) is None
 
 
 def test_escape_fails_the_command():

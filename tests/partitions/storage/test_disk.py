@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path, PurePath
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -14,7 +15,8 @@ from trio.testing import wait_all_tasks_blocked
 
 from quorumlog.partitions.storage.disk import run_job
 from quorumlog.partitions.storage.errors import StorageError
-from quorumlog.partitions.storage.local_disk import MAX_RUNNING_JOBS, LocalDisk, lock_directory
+from quorumlog.partitions.storage.local_disk import LocalDisk, lock_directory
+from quorumlog.partitions.storage.workers import MAX_RUNNING_JOBS
 from tests.simulation.disk import SECTOR_BYTES, Crashed, SimulatedDisk
 
 ROOT = PurePath("/")
@@ -48,7 +50,7 @@ class TestContract:
         with closing(disk.open(root / "file", create=True)) as file:
             file.write(0, b"abcdef")
             file.write(2, bytearray(b"XY"))
-            file.write(8, b"z")
+            file.write_durably(8, b"z")
             assert (file.size(), file.read(1, 100), file.read(50, 1)) == (9, b"bXYef\0\0z", b"")
             file.truncate(3)
             assert file.read(0, 100) == b"abX"
@@ -111,6 +113,31 @@ class TestLocalDisk:
         put(LocalDisk(), tmp_path / "file", b"0123456789a")
         assert get(LocalDisk(), tmp_path / "file") == b"0123456789a"
 
+    @pytest.mark.parametrize("result", [3, OSError(errno.ENOTSUP, "not supported"), NotImplementedError()])
+    def test_synced_write_that_is_short_or_unsupported_is_written_and_synced_anew(self, tmp_path, monkeypatch, result):
+        monkeypatch.setattr(os, "pwritev", Mock(side_effect=[result]))
+        with closing(LocalDisk().open(tmp_path / "file", create=True)) as file:
+            monkeypatch.setattr(file, "sync", Mock())
+            file.write_durably(0, b"abcdef")
+            assert (file.read(0, 100), file.sync.call_count) == (b"abcdef", 1)
+
+    @pytest.mark.skipif(not hasattr(os, "RWF_DSYNC"), reason="no system call both writes and syncs here")
+    def test_synced_write_that_fails_is_not_tried_another_way(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(os, "pwritev", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+        with closing(LocalDisk().open(tmp_path / "file", create=True)) as file:
+            with pytest.raises(OSError, match="Input/output"):
+                file.write_durably(0, b"abcdef")
+            assert (file.size(), os.pwritev.call_args.args[-1]) == (0, os.RWF_DSYNC)
+
+    def test_jobs_run_while_idle_threads_keep_ending(self, monkeypatch):
+        monkeypatch.setattr("quorumlog.partitions.storage.workers._IDLE_S", 0.00005)
+
+        async def main():
+            disk = LocalDisk()
+            return [await run_job(disk, partial(int, number)) for number in range(100)]
+
+        assert trio.run(main) == list(range(100))
+
     def test_hung_job_delays_no_other(self):
         async def main():
             disk, release = LocalDisk(), threading.Event()
@@ -122,7 +149,7 @@ class TestLocalDisk:
         assert trio.run(main) == "overtook"
 
     def test_jobs_past_the_limit_wait_their_turn_and_finish_on_the_loop(self, monkeypatch):
-        monkeypatch.setattr("quorumlog.partitions.storage.local_disk.HUNG_AFTER_S", 600)
+        monkeypatch.setattr("quorumlog.partitions.storage.workers.HUNG_AFTER_S", 600)
 
         async def main():
             disk, release, all_running = LocalDisk(), threading.Event(), threading.Barrier(MAX_RUNNING_JOBS + 1)
@@ -144,7 +171,7 @@ class TestLocalDisk:
         assert trio.run(main) == {(True, threading.get_ident())}
 
     def test_jobs_that_hang_leave_room_for_others(self, monkeypatch):
-        monkeypatch.setattr("quorumlog.partitions.storage.local_disk.HUNG_AFTER_S", 0.02)
+        monkeypatch.setattr("quorumlog.partitions.storage.workers.HUNG_AFTER_S", 0.02)
         disk, release, ran = LocalDisk(), threading.Event(), threading.Event()
 
         async def main():
@@ -212,6 +239,18 @@ class TestSimulatedDisk:
         assert b"synced".ljust(2 * SECTOR_BYTES, b"x") in results
         assert b"synced".ljust(SECTOR_BYTES, b"\0") + b"x" * SECTOR_BYTES in results
         assert any(set(result[6:]) - set(b"x\0") for result in results)
+
+    def test_durable_write_saves_no_earlier_write(self):
+        found = set()
+        for seed in range(20):
+            disk = SimulatedDisk(Random(seed))
+            put(disk, FILE, b"ab")
+            disk.open(FILE).write(0, b"A")
+            disk.open(FILE).write_durably(1, b"BC")
+            disk.power_cut()
+            found.add(get(disk, FILE))
+        assert {b"aBC", b"ABC"} <= found
+        assert {contents[1:] for contents in found} == {b"BC"}
 
     def test_unsynced_names_may_each_vanish(self):
         found = set()

@@ -1,0 +1,120 @@
+"""The threads that run a broker's disk jobs, and the way back from them to the event loop."""
+
+import threading
+import time
+from _thread import LockType
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+from outcome import Error, Outcome, Value
+
+MAX_RUNNING_JOBS = 64
+HUNG_AFTER_S = 1.0  # a job that has run this long no longer counts against the limit
+_IDLE_S = 10.0  # after which a thread ends
+
+T = TypeVar("T")
+_Done = Callable[[Outcome[Any]], None]
+
+
+class Workers:
+    """Runs each job on a thread, up to MAX_RUNNING_JOBS at once, and queues the rest.
+
+    A thread is known by its bell: a lock that it waits for while idle, and that `submit` releases to wake it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queued: deque[tuple[Callable[[], Any], _Done]] = deque()
+        self._idle: list[LockType] = []  # the last to finish is woken first, so that spare threads run out of time
+        self._running: dict[LockType, float] = {}  # when each began its job
+        self._watching = False
+        self._finished: list[tuple[_Done, Outcome[Any]]] = []
+
+    def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
+        self._token = trio.lowlevel.current_trio_token()
+        self._queued.append((job, done))
+        self._start_one()
+
+    def _start_one(self) -> None:
+        with self._lock:
+            if len(self._running) >= MAX_RUNNING_JOBS:
+                if not self._watching:
+                    threading.Thread(target=self._watch, daemon=True).start()
+                    self._watching = True
+                return
+            if self._idle:
+                bell = self._idle.pop()
+                bell.release()
+            else:
+                bell = threading.Lock()
+                threading.Thread(target=self._work, args=(bell,), name="quorumlog disk", daemon=True).start()
+            self._running[bell] = time.monotonic()
+
+    def _work(self, bell: LockType) -> None:
+        while bell.acquire(timeout=_IDLE_S) or not self._retire(bell):
+            while self._run_next(bell):
+                pass
+
+    def _run_next(self, bell: LockType) -> bool:
+        """Returns whether there may be another."""
+        with self._lock:
+            if self._rest(bell):
+                return False
+            job, done = self._queued.popleft()
+            self._running[bell] = time.monotonic()
+        result: Outcome[Any]
+        try:
+            result = Value(job())
+        except BaseException as error:
+            result = Error(error)
+        with self._lock:
+            self._finished.append((done, result))
+            is_first, resting = len(self._finished) == 1, self._rest(bell)
+        if is_first:  # otherwise the loop has been woken already, and will find this one too
+            self._wake_loop()
+        return not resting
+
+    def _rest(self, bell: LockType) -> bool:
+        """With the lock held: list the thread as idle, unless a job is queued."""
+        if self._queued:
+            return False
+        self._running.pop(bell, None)
+        self._idle.append(bell)
+        return True
+
+    def _retire(self, bell: LockType) -> bool:
+        """False if the thread was woken just as its time ran out."""
+        with self._lock:
+            if bell.acquire(blocking=False):
+                return False
+            self._idle.remove(bell)
+            return True
+
+    def _wake_loop(self) -> None:
+        try:
+            self._token.run_sync_soon(self._deliver)
+        except trio.RunFinishedError:
+            with self._lock:
+                self._finished.clear()
+
+    def _deliver(self) -> None:
+        """On the event loop."""
+        with self._lock:
+            finished, self._finished = self._finished, []
+        for done, result in finished:
+            done(result)
+
+    def _watch(self) -> None:
+        """While jobs are queued, stop counting those that hang, so that one bad file cannot stall every replica.
+
+        The threads stay bounded, since each replica has only a few jobs under way.
+        """
+        time.sleep(HUNG_AFTER_S / 4)
+        with self._lock:
+            hung_before_s = time.monotonic() - HUNG_AFTER_S
+            self._running = {bell: began_s for bell, began_s in self._running.items() if began_s > hung_before_s}
+            self._watching = False
+        for _ in range(min(len(self._queued), MAX_RUNNING_JOBS + 1)):
+            self._start_one()
