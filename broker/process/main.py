@@ -32,7 +32,7 @@ from quorumlog.runtime.clock import Clock
 from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
 from .node import Seams
-from .open_files import allow_open_files, open_indexes, with_room_for_clients
+from .open_files import allow_open_files, with_room_for_clients
 from .securing import as_client, watched_credentials
 
 if TYPE_CHECKING:
@@ -48,13 +48,12 @@ def serve(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the broker cannot start or cannot go on."""
     validator = load_validator(name) if (name := settings.validator) and name != NO_VALIDATOR else None
     _tune_interpreter()
-    files = allow_open_files()
-    settings = with_room_for_clients(settings, files)
-    while _run_broker(settings, validator, files).start_again:
+    settings = with_room_for_clients(settings, allow_open_files())
+    while _run_broker(settings, validator).start_again:
         logger.warning("starting again, as a new member")
 
 
-def _run_broker(settings: Settings, validator: EntryValidator | None, files: int) -> Broker:
+def _run_broker(settings: Settings, validator: EntryValidator | None) -> Broker:
     with (
         watched_credentials(settings) as credentials,
         closing(TcpNetwork(settings.listen)) as network,
@@ -62,9 +61,7 @@ def _run_broker(settings: Settings, validator: EntryValidator | None, files: int
         lock_directory(settings.data),
     ):
         metastore = SqliteMetastore(settings.data / METASTORE)
-        seams = Seams(
-            Clock(), LocalDisk(), metastore, network, Random(), open_indexes(settings, files).new_index, credentials
-        )
+        seams = Seams(Clock(), LocalDisk(), metastore, network, Random(), credentials)
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(broker.objection, broker.samples, settings.data)
         with kafka_listener(settings, broker, seams.clock, credentials) as kafka:

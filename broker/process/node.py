@@ -1,7 +1,6 @@
 """A broker's parts once it belongs to a cluster: how they are wired together, and how they stop."""
 
 from collections.abc import Callable
-from pathlib import PurePath
 from random import Random
 from typing import Any
 
@@ -48,7 +47,6 @@ from quorumlog.partitions.replica.host import Host
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.partitions.storage.disk import Disk
-from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.metastore import Founding, Metastore
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.features import FEATURES
@@ -71,7 +69,6 @@ class Seams(Struct, frozen=True):
     metastore: Metastore
     network: Network
     random: Random
-    open_key_index: Callable[[PurePath], KeyIndex] = KeyIndex
     credentials: Credentials = field(default_factory=Credentials)
 
 
@@ -136,7 +133,6 @@ class Node:
             storage,
             mesh,
             random,
-            seams.open_key_index,
             disk.maintenance,
             dates,
             error_boundary,

@@ -1,6 +1,6 @@
 """Shares out the files that a process may have open. Running out would fail the journals, and shut out other brokers.
 
-HTTP takes up to half. Clients get a quarter, and indexes of keys an eighth.
+HTTP takes up to half. Clients get a quarter.
 """
 
 import resource
@@ -9,14 +9,10 @@ from typing import TypeVar
 
 from quorumlog.config.settings import ListenerSettings
 from quorumlog.gateway.routing.admission import Limits
-from quorumlog.partitions.storage.key_index import OpenIndexes
-from quorumlog.protocol.limits import KIB
 
 S = TypeVar("S", bound=ListenerSettings)
 
 _WANTED_FILES = (1_048_576, 10_240)  # to try in turn: macOS states no hard limit, and still has one
-_INDEX_FILES = 2
-_INDEX_BYTES = 64 * KIB  # the least that an open one takes
 
 
 def allow_open_files() -> int:
@@ -37,8 +33,3 @@ def allow_open_files() -> int:
 def with_room_for_clients(settings: S, files: int) -> S:
     wanted = Limits(settings).admission.max_connections
     return settings.model_copy(update={"max_connections": min(wanted, files // 4)})
-
-
-def open_indexes(settings: ListenerSettings, files: int) -> OpenIndexes:
-    share_bytes = Limits(settings).budget.key_index_bytes
-    return OpenIndexes(min(share_bytes // _INDEX_BYTES, files // 8 // _INDEX_FILES), share_bytes)

@@ -1,6 +1,5 @@
 """Checks a replica's index of keys against its log, a step at a time, while appends go on."""
 
-import sqlite3
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,15 +10,16 @@ from outcome import Outcome
 from quorumlog.partitions.replica.hooks import Pace
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.storage.errors import StorageError
-from quorumlog.partitions.storage.key_index import FILE_NAME, KeyIndex
-from quorumlog.partitions.storage.key_scan import KeyScan, digest_of
+from quorumlog.partitions.storage.key_files import IndexDamaged
+from quorumlog.partitions.storage.key_index import KeyIndex
+from quorumlog.partitions.storage.key_runs import ROW, next_rows
 from quorumlog.protocol.replies import IndexCheck
 
 from .committed import Committed
-from .indexer import Indexer, keys_from
+from .indexer import Indexer, rows_from
 
 _STEP_BYTES = 1024 * 1024  # of the log
-_STEP_ROWS = 2048  # of the index. Conditional appends wait for such a step.
+_STEP_ROWS = 16_384  # of the index. Conditional appends wait for such a step.
 _RECORD_COST_BYTES = 256  # going through one record or row takes about as long as checking this much of a segment
 
 
@@ -52,8 +52,9 @@ class KeyAuditor:
 
 
 class KeyAudit:
-    """It sums a hash of each key and position in the log, and then in the index. An index that differs is made again.
+    """It sums a hash of each row that the log should give, and then of the index's. One that differs is made again.
 
+    It goes through the index in the order of its rows, so runs may be added and merged between two steps.
     `cost_bytes` is what the latest step should count as, against the rate of a scrub.
     """
 
@@ -64,8 +65,8 @@ class KeyAudit:
         self._indexer = indexer
         self._end_position = replica.machine.state.end_position
         self._position = 0
-        self._log_digest = 0
-        self._scan: KeyScan | None = None
+        self._next_row = b""
+        self._unmatched = 0  # the sum over the log, less that over the index so far
         self._damaged = False
         self._waiting: list[Callable[[], None]] = []
 
@@ -77,14 +78,12 @@ class KeyAudit:
         if self._position < self._end_position:
             replica.reader.read(partial(self._sum_log, Committed(replica.journal, replica.log)), self._summed)
         else:
-            self.cost_bytes = _STEP_ROWS * _RECORD_COST_BYTES
             self._indexer.ask(self._scan_index, self._scanned)
 
     def _sum_log(self, committed: Committed) -> None:
-        records, position = keys_from(committed, self._position, self._end_position, _STEP_BYTES)
-        self._log_digest += sum(digest_of(key, at) for key, at in records if at < self._end_position)
-        self.cost_bytes = len(records) * _RECORD_COST_BYTES + _STEP_BYTES * (position < self._end_position)
-        self._position = position
+        rows, self._position, read_bytes = rows_from(committed, self._position, self._end_position, _STEP_BYTES)
+        self._unmatched += sum(map(hash, rows))
+        self.cost_bytes = len(rows) * _RECORD_COST_BYTES + read_bytes
 
     def _summed(self, result: Outcome[None]) -> None:
         try:
@@ -94,19 +93,25 @@ class KeyAudit:
         self._finish_step()
 
     def _scan_index(self, index: KeyIndex) -> IndexCheck:
-        """Raises sqlite3.Error if it is damaged, so that the indexer discards it."""
+        """Raises IndexDamaged, so that the indexer discards it."""
+        if index.view.end_position < self._end_position:
+            return IndexCheck.UNAVAILABLE
         try:
-            if self._scan is None:
-                index.close()  # SQLite's cache would hide what has happened to the file
-                self._replica.host.disk.evict(self._replica.journal.path / FILE_NAME)
-                index.open()
-                self._scan = KeyScan(self._end_position, self._log_digest)
-            if index.end_position < self._end_position:
-                return IndexCheck.UNAVAILABLE
-            return IndexCheck.INTACT if self._scan.advance(index, _STEP_ROWS) else IndexCheck.UNDER_WAY
-        except sqlite3.Error:
+            if not self._next_row:
+                index.reload()
+            runs = index.view.runs
+            rows, next_row = next_rows(runs, self._next_row, 1 + _STEP_ROWS // (1 + len(runs)))
+            self._unmatched -= sum(hash(row) for row in rows if ROW.unpack(row)[1] < self._end_position)
+            self.cost_bytes = len(rows) * _RECORD_COST_BYTES
+            if next_row is None and self._unmatched:
+                raise IndexDamaged("its records are not those of the log", 0)
+        except IndexDamaged:
             self._damaged = True
             raise
+        if next_row is None:
+            return IndexCheck.INTACT
+        self._next_row = next_row
+        return IndexCheck.UNDER_WAY
 
     def _scanned(self, state: IndexCheck | None) -> None:
         if state is None and self._damaged:

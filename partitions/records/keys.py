@@ -5,7 +5,9 @@ from functools import partial
 
 from quorumlog.partitions.replica.proposals import MAX_WAITING_BYTES, no_leader, too_busy
 from quorumlog.partitions.replica.replica import Replica
+from quorumlog.partitions.storage.key_files import IndexDamaged
 from quorumlog.partitions.storage.key_index import KeyIndex
+from quorumlog.partitions.storage.key_runs import IndexView
 from quorumlog.protocol.batch import Envelope, options_of
 from quorumlog.protocol.cluster import not_indexed
 from quorumlog.protocol.errors import Rejected
@@ -57,7 +59,7 @@ class KeyedAppends:
         keys = [key for _, key in self._groups[0]]
 
         def query(index: KeyIndex) -> tuple[int, list[int]]:
-            return index.end_position, [0 if key is None else index.version(key) for key in keys]
+            return index.view.end_position, [0 if key is None else index.view.version(key) for key in keys]
 
         self._indexer.ask(query, self._looked_up)
 
@@ -82,16 +84,18 @@ class KeyedReads:
 
     def seek(self, key: bytes, last: int, span: Span, respond: Respond) -> None:
         def query(index: KeyIndex) -> Span | None:
-            if index.end_position < span.end:
+            if index.view.end_position < span.end:
                 return None
-            return Span(span.start, span.end, index.first_of_last(key, span.end, last))
+            return Span(span.start, span.end, index.view.first_of_last(key, span.end, last))
 
         self._indexer.ask(query, lambda found: respond(found or self._catching_up()))
 
     def fetch(self, key: bytes, request: Fetch, span: Fetched, respond: Respond) -> None:
-        def query(index: KeyIndex) -> tuple[list[int], int]:
-            end = min(span.end, index.end_position)
-            return index.positions(key, request.position, end, MAX_FETCH_RECORDS + 1), end
+        """One job searches the index and reads the records, unless the index is behind or its files have changed."""
+
+        def search(view: IndexView) -> tuple[list[int], int]:
+            end = min(span.end, view.end_position)
+            return view.positions(key, request.position, end, MAX_FETCH_RECORDS + 1), end
 
         def pick(committed: Committed, positions: list[int], end: int) -> Fetched | Failure:
             max_bytes = min(request.max_bytes, MAX_FETCH_BYTES)
@@ -101,14 +105,28 @@ class KeyedReads:
                 return self._catching_up()
             return Fetched(batches, span.start, span.end, searched_to)
 
-        def answer(found: tuple[list[int], int] | None) -> None:
+        def search_and_pick(view: IndexView, committed: Committed) -> Fetched | Failure | None:
+            try:
+                found = search(view)
+            except (OSError, IndexDamaged):
+                return None
+            return pick(committed, *found)
+
+        def ask_indexer() -> None:
+            self._indexer.ask(lambda index: search(index.view), answered)
+
+        def answered(found: tuple[list[int], int] | None) -> None:
             if found is None:
                 respond(self._catching_up())
             else:
-                committed = Committed(self._replica.journal, self._replica.log)
-                read_in_job(self._replica, partial(pick, committed, *found), respond, respond)
+                read_in_job(replica, partial(pick, Committed(replica.journal, replica.log), *found), respond, respond)
 
-        self._indexer.ask(query, answer)
+        replica = self._replica
+        if self._indexer.end_position < span.end:
+            ask_indexer()
+        else:
+            job = partial(search_and_pick, self._indexer.view, Committed(replica.journal, replica.log))
+            read_in_job(replica, job, lambda reply: respond(reply) if reply else ask_indexer(), respond)
 
     def _catching_up(self) -> Failure:
         why = f"broker {self._replica.me.broker} is bringing its index of {self._replica.label} up to date"

@@ -8,6 +8,7 @@ from quorumlog.protocol.requests import Append
 from .cutting import Cutter
 from .indexer import Indexer
 from .key_audit import KeyAuditor
+from .key_backpressure import KeyBackpressure
 from .keys import KeyedAppends, KeyedReads, UnindexedReads
 from .machine import RecordMachine
 from .reads import RecordReads
@@ -26,7 +27,11 @@ class RecordService:
         self.replica = replica
         self.indexer = indexer = Indexer(replica) if replica.machine.index_keys else None
         self.key_auditor = KeyAuditor(replica, indexer) if indexer else None
-        self.appends = KeyedAppends(replica, indexer) if indexer else PlainAppends(replica)
+        self.appends = (
+            KeyBackpressure(replica, indexer, KeyedAppends(replica, indexer).append)
+            if indexer
+            else PlainAppends(replica)
+        )
         by_key = KeyedReads(replica, indexer) if indexer else UnindexedReads(replica.machine.topic)
         self.reads = RecordReads(replica, by_key)
         self.trimmer = Trimmer(replica, confirm_settings)

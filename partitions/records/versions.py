@@ -2,12 +2,18 @@
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from hashlib import sha512
 
 from quorumlog.partitions.replica.state_machine import Proposal
-from quorumlog.partitions.storage.key_index import short_key
 from quorumlog.protocol.errors import Unavailable
 
-MAX_RECENT_KEYS = 500_000
+MAX_RECENT_KEYS = 300_000
+_DIGEST_BYTES = 64
+
+
+def short_key(key: bytes) -> bytes:
+    """Long keys go by their digest, which is longer than any key that is kept as it is."""
+    return key if len(key) < _DIGEST_BYTES else sha512(key).digest()
 
 
 class IndexedProposal(Proposal, gc=False):
@@ -22,24 +28,26 @@ class Versions:
 
     def __init__(self, end_position: int) -> None:
         self._start_position = end_position
-        self._batches: deque[tuple[int, Counter[bytes]]] = deque()  # from the start position: each one's end and keys
+        self._batches: deque[tuple[int, list[bytes]]] = deque()  # from the start position: each one's end and keys
         self._totals: Counter[bytes] = Counter()
         self._held_keys = 0
 
     def add(self, keys: Sequence[bytes | None], end_position: int) -> None:
-        counts = Counter(short_key(key) for key in keys if key is not None)
-        self._batches.append((end_position, counts))
-        self._totals.update(counts)
-        self._held_keys += len(counts) + 1
+        held = [key for key in keys if key is not None]
+        if max(map(len, held), default=0) >= _DIGEST_BYTES:
+            held = list(map(short_key, held))
+        self._batches.append((end_position, held))
+        self._totals.update(held)
+        self._held_keys += len(held) + 1
         while self._held_keys > MAX_RECENT_KEYS:
             self.forget_before(self._batches[0][0])
 
     def forget_before(self, position: int) -> None:
         while self._batches and self._batches[0][0] <= position:
-            self._start_position, counts = self._batches.popleft()
-            self._held_keys -= len(counts) + 1
-            for key, count in counts.items():
-                if remaining := self._totals.pop(key) - count:
+            self._start_position, keys = self._batches.popleft()
+            self._held_keys -= len(keys) + 1
+            for key in keys:
+                if remaining := self._totals.pop(key) - 1:
                     self._totals[key] = remaining
 
     def of(self, key: bytes, proposal: IndexedProposal) -> int:

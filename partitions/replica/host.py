@@ -1,7 +1,6 @@
 """What a replica takes from the broker that hosts it."""
 
-from collections.abc import Callable, Container, Iterable
-from pathlib import PurePath
+from collections.abc import Container, Iterable
 from random import Random
 from typing import Protocol
 
@@ -12,7 +11,6 @@ from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.raft.messages import Message
 from quorumlog.partitions.repair.maintenance import Maintenance
 from quorumlog.partitions.storage.disk import Disk
-from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.budget import Budget
@@ -46,7 +44,6 @@ class Host(Struct, frozen=True):
     storage: Storage
     links: Links
     random: Random
-    open_key_index: Callable[[PurePath], KeyIndex]
     maintenance: Maintenance
     dates: Dates
     error_boundary: ErrorBoundary

@@ -15,6 +15,7 @@ from .disk import Disk, File
 from .file_cache import CachedFile, FileCache
 from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT
 from .frames import Corruption, FileFrameReader, FileFrameWriter, check_header
+from .key_index import KeyIndex
 from .segment import Segment
 
 SEGMENT_SUFFIX = ".log"
@@ -92,6 +93,9 @@ class ReplicaDirectory:
 
     def segment(self, first_index: int, position: int) -> Segment:
         return Segment(CachedFile(self._files, self.path_of(first_index, SEGMENT_SUFFIX)), first_index, position)
+
+    def key_index(self, committed_position: int) -> KeyIndex:
+        return KeyIndex(self._disk, self._files, self.path, committed_position)
 
     def create_segment(self, first_index: int, position: int) -> Segment:
         """Syncs the directory too, or a power cut could lose the file's name, and acknowledged entries with it."""

@@ -16,7 +16,7 @@ from .disk import Disk
 from .errors import Damaged
 from .file_cache import FileCache
 from .frames import Corruption
-from .key_index import FILE_NAME as KEY_INDEX
+from .key_index import PREFIX as KEY_INDEX
 from .metastore import ReplicaRow
 
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9a-f]{16})")

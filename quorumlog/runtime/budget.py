@@ -130,6 +130,7 @@ class Budget:
         self.unsent_bytes = part  # of entries for one other broker, and again of requests that are forwarded to it
         self.http_bytes = 2 * part  # of bodies, and again of answers
         self.key_index_bytes = part
+        self.key_indexes = 0  # that are open, and share those bytes equally
         self.connections = 4 * part // _CONNECTION_BYTES
         self.evictions = 0
         self.large_answer_bytes = 0  # a recent size: answers hold whole entries, so may exceed what was asked

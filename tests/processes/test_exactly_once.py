@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from hashlib import blake2s
 from random import Random
 
 import pytest
@@ -139,9 +140,11 @@ def overwrite(path):
 
 
 def change_a_key(path):
-    """The file stays a sound database."""
-    with closing(sqlite3.connect(path)) as index, index:
-        assert index.execute("UPDATE records SET key = ? WHERE position = 3", [b"key-2"]).rowcount == 1
+    """The file's summary stays sound."""
+    data = path.read_bytes()
+    digest = blake2s(b"key-3").digest()[:16]
+    assert digest in data
+    path.write_bytes(data.replace(digest, bytes(16), 1))
 
 
 @pytest.mark.parametrize("damage", [delete, overwrite, change_a_key])
@@ -150,11 +153,14 @@ def test_index_that_is_damaged_while_its_broker_is_down_is_rebuilt(cluster, clie
     for version in range(60):
         for key in range(4):
             client.append(topic.name, str(version), key=f"key-{key}")
+        if version == 50:  # enough of the log for the index to save what it has in memory
+            for _ in range(5):
+                client.append(topic.name, bytes(2**20))
     [partition] = wait_until_settled(client, topic.name)
     assert len(values(client, topic.name, key="key-3")) == 60  # so the leader's index is level with its log
 
     cluster.stop(partition.leader)
-    [path] = cluster.directory(partition.leader).glob(f"replicas/{topic.id}-*/keys.db")
+    [path] = cluster.directory(partition.leader).glob(f"replicas/{topic.id}-*/keys-*.run")
     damage(path)
     cluster.start(partition.leader)
     wait_until_settled(client, topic.name)  # it leads again, so the answers are from its index
@@ -164,5 +170,5 @@ def test_index_that_is_damaged_while_its_broker_is_down_is_rebuilt(cluster, clie
             client.append(topic.name, "stale", key=f"key-{key}", expected_version=59)
         assert conflict.value.actual == 60
         client.append(topic.name, "60", key=f"key-{key}", expected_version=60)
-    check_versions(client, topic.name, list(client.read(topic.name)))
+    check_versions(client, topic.name, [record for record in client.read(topic.name) if record.key])
     assert cluster.leader(topic.name) == partition.leader

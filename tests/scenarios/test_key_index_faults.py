@@ -1,6 +1,6 @@
 """A replica's index of keys hangs, fails or is far behind, on the simulated cluster."""
 
-import sqlite3
+import errno
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -24,7 +24,7 @@ async def make_stream(cluster, log):
 @contextmanager
 def failing(cluster, records):
     with (
-        patch.object(records.indexer._index, "open", side_effect=sqlite3.OperationalError("disk I/O error")),
+        patch.object(records.indexer._index, "open", side_effect=OSError(errno.EMFILE, "Too many open files")),
         patch.object(cluster.referee, "check_job_error"),
     ):
         yield
@@ -45,7 +45,7 @@ async def test_plain_append_does_not_wait_for_ever_behind_a_lookup_that_hangs(cl
         partition = await make_stream(cluster, log)
         cluster[1].hangs_s = [1e9]
         tasks.start_soon(lambda: log.append("t", b"1", key="k", expected_version=1))
-        await cluster.until(lambda: cluster.records(partition, 1).appends._groups)
+        await cluster.until(lambda: cluster.records(partition, 1).indexer._asked)
         await other.append("t", b"plain", key="other")
         tasks.cancel_scope.cancel()
 
@@ -74,6 +74,7 @@ async def test_leader_whose_index_takes_long_to_make_again_hands_over(cluster):
         await trio.sleep(2)
         leader = cluster.records(partition, 1)
         with failing(cluster, leader):
+            leader.indexer._index.discard(0)
             await log.append("t", b"200", key="k")
             await cluster.until(lambda: leader.indexer.end_position == 0)
         cluster[1].disk_latency_s = 0.2

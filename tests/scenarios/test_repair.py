@@ -220,8 +220,8 @@ async def test_index_of_keys_is_made_again_through_damage(cluster):
     await trio.sleep(cluster.timeout_s)
     flip_record(cluster[2], partition, 1)
     indexer = cluster.records(partition, 2).indexer
-    indexer._index.discard()
-    indexer.end_position = 0
+    indexer._index.discard(0)
+    indexer.view = indexer._index.view
     indexer.advance()
     await cluster.until(lambda: indexer.end_position == 10)
     assert are_alike(cluster, partition)

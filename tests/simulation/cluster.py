@@ -18,6 +18,7 @@ from quorumlog.protocol.ids import CATALOG, PartitionId
 from tests.simulation.checks.referee import Referee
 
 from .frames import sent_frames
+from .key_index import watching_key_indexes
 from .machine import Machine
 from .network import Network, Port, Weather, address_of
 from .process import EPOCH_MS, Process
@@ -68,6 +69,7 @@ class SimulatedCluster:
         with self.trace.taking_logs(), ExitStack() as patches:
             if self.shape.refereed:
                 patches.enter_context(self.referee.watching())
+                patches.enter_context(watching_key_indexes(self.trace))
             for name, value in self.shape.constants:
                 patches.enter_context(patch(f"quorumlog.{name}", value))
             return self.timeline.run(with_tasks, self.shape.seed, self.shape.limit_s)

@@ -12,7 +12,6 @@ from quorumlog.broker.process.node import Seams
 from quorumlog.partitions.storage.errors import StorageError
 
 from .disk import SimulatedDisk, SimulatedMetastore
-from .key_index import KeyIndexes
 from .network import Port
 from .process import Process, ProcessClock
 from .timeline import causes
@@ -27,7 +26,6 @@ class Machine:
         self.validator = cluster.shape.validator
         self.disk = SimulatedDisk(random)
         self.metastore = SimulatedMetastore(self.disk)
-        self.key_indexes = KeyIndexes(self.disk, cluster.trace)
         self.disk_latency_s = cluster.shape.disk_latency_s
         self.hangs_s = []  # the next jobs take this much longer, one each
         self.clock_rate = 1.0
@@ -81,9 +79,7 @@ class Machine:
         self._port.listen()
         cluster.network.set_power(self.id, on=True)
         clock = ProcessClock(cluster.timeline, self, self.process, origin_s=random.uniform(0, 1000))
-        seams = Seams(
-            clock, self.disk, self.metastore, self._port, Random(random.getrandbits(64)), self.key_indexes.open
-        )
+        seams = Seams(clock, self.disk, self.metastore, self._port, Random(random.getrandbits(64)))
         self.broker = Broker(self.settings, cluster.shape.raft, seams, self.validator)
         earlier, self.exited = self.exited, trio.Event()
         cluster.tasks.start_soon(self._live, self.broker, self.process, self._scope, earlier, self.exited)
@@ -109,7 +105,6 @@ class Machine:
         self._cluster.network.set_power(self.id, on=False)
         self.kill()
         self.disk.power_cut()
-        self.key_indexes.lose_power()
 
     def crash_in_job(self, nth, crash, *, kind=None):
         """Call `crash` just before the disk's `nth` operation from now."""

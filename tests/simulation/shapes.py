@@ -18,6 +18,11 @@ _SHRUNK = {
     "partitions.replica.proposals.MAX_WAITING_BYTES": [2500, 5000],
     "partitions.records.committed.MIN_CUT_BYTES": [0],
     "partitions.records.reads.MAX_PUSH_BYTES": [300],
+    "partitions.records.indexer.MAX_LAG_RECORDS": [1, 4],
+    "partitions.records.indexer._STEP_BYTES": [1, 3000],
+    "partitions.records.indexer._SAVE_BYTES": [1, 1, 3000],
+    "partitions.storage.key_files._MIN_BLOCK_ROWS": [2],
+    "partitions.storage.key_index._MERGE_STEP_ROWS": [4],
 }
 
 

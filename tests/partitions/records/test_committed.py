@@ -5,8 +5,8 @@ from random import Random
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, TermStart
 from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.records.committed import Committed
-from quorumlog.partitions.records.indexer import _STEP_BYTES, keys_from
-from quorumlog.partitions.storage.key_index import KeyIndex
+from quorumlog.partitions.records.indexer import _STEP_BYTES, rows_from
+from quorumlog.partitions.storage.key_runs import rows_of
 from quorumlog.protocol.batch import pack_batch, read_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import KIB, MAX_FRAME_BYTES, MIB
@@ -40,11 +40,10 @@ def test_records_of_one_key_come_in_replies_that_fit_a_frame():
     assert found == list(wanted)
 
 
-def test_index_takes_a_large_entry_in_bounded_steps(tmp_path):
-    committed, index = one_entry(), KeyIndex(tmp_path)
-    index.open()
-    while (before := index.end_position) < END:
-        index.add(*keys_from(committed, before, END, _STEP_BYTES))
-        assert 0 < index.end_position - before <= 2 * COUNT
-    assert index.positions(b"b", 0, END, END) == list(range(1, END, 2))
-    index.close()
+def test_index_takes_a_large_entry_in_bounded_steps():
+    committed, found, position = one_entry(), [], 0
+    while position < END:
+        rows, position, _ = rows_from(committed, position, END, _STEP_BYTES)
+        assert len(rows) == COUNT
+        found += rows
+    assert found == rows_of([b"a", b"b"] * (END // 2), 0)

@@ -1,138 +1,160 @@
-"""An index of keys gives the right answer or raises sqlite3.Error, upon which it is made again."""
+"""An index of keys gives the right answer or raises IndexDamaged, whatever happens to its files."""
 
-import sqlite3
-from contextlib import closing, contextmanager
+import errno
+from contextlib import suppress
+from pathlib import PurePath
 from random import Random
 
 import pytest
 
-from quorumlog.partitions.storage.key_index import FILE_NAME, KeyIndex, short_key
+from quorumlog.partitions.storage import key_files, key_index
+from quorumlog.partitions.storage.file_cache import FileCache
+from quorumlog.partitions.storage.key_files import IndexDamaged
+from quorumlog.partitions.storage.key_index import KeyIndex
+from quorumlog.partitions.storage.key_runs import ROW, rows_of
+from tests.simulation.disk import SimulatedDisk
 
+ROOT = PurePath("/")
 KEYS = [b"", b"a", b"b", b"long" * 100]
-OWNERS = Random(1).choices(KEYS, weights=[1, 2, 12, 1], k=400)  # of each position
-RECORDS = [(short_key(key), position) for position, key in enumerate(OWNERS)]
-STORED = 390
-
-QUESTIONS = {
-    "version": (lambda index, key: index.version(key), len),
-    "positions": (lambda index, key: index.positions(key, 0, 400, 1000), list),
-    "middle": (
-        lambda index, key: index.positions(key, 150, 250, 1000),
-        lambda held: [n for n in held if 150 <= n < 250],
-    ),
-    "last": (lambda index, key: index.first_of_last(key, 400, 3), lambda held: held[-3] if held else 400),
-}
+OWNERS = Random(1).choices([*KEYS, None], weights=[1, 2, 12, 1, 2], k=200)  # of each position
 
 
 @pytest.fixture
-def path(tmp_path):
-    with closing(KeyIndex(tmp_path)) as index:
-        index.open()
-        index.add(RECORDS[:STORED], STORED)
-    return tmp_path / FILE_NAME
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(key_files, "_MIN_BLOCK_ROWS", 3)
+    monkeypatch.setattr(key_index, "_MERGE_STEP_ROWS", 16)
 
 
-def check_answers(directory, questions=QUESTIONS):
-    with closing(KeyIndex(directory)) as index:
-        index.open()
-        check_open(index, questions)
+@pytest.fixture
+def disk():
+    return SimulatedDisk(Random(1))
 
 
-def check_open(index, questions=QUESTIONS):
-    assert index.end_position == STORED
-    index.add(RECORDS[STORED:], len(RECORDS))
+def opened(disk, committed_position=2**62):
+    index = KeyIndex(disk, FileCache(disk), ROOT, committed_position)
+    index.open()
+    return index
+
+
+def fill(index, owners=OWNERS, step=10):
+    """Each step becomes a file."""
+    while (position := index.view.end_position) < len(owners):
+        keys = owners[position : position + step]
+        index.add(rows_of(keys, position), position + len(keys))
+        index.save()
+        index.merge(len(keys))
+    while index.merging:
+        index.merge(0)
+
+
+def check(view, owners=OWNERS, spans=((0, 200), (75, 125))):
     for key in [*KEYS, b"unused"]:
-        held = [position for position, owner in enumerate(OWNERS) if owner == key]
-        for ask, expect in map(QUESTIONS.get, questions):
-            assert ask(index, key) == expect(held)
+        held = [position for position, owner in enumerate(owners[: view.end_position]) if owner == key]
+        assert view.version(key) == len(held)
+        for start, end in spans:
+            for limit in (0, 1, 7, 1000):
+                assert view.positions(key, start, end, limit) == [n for n in held if start <= n < end][:limit]
+                last = [n for n in held if n < end][::-1][:limit]
+                assert view.first_of_last(key, end, limit) == min(last, default=end)
 
 
-@contextmanager
-def in_use(directory):
-    """Each key has been asked for, and then the pages have left SQLite's cache."""
-    with closing(KeyIndex(directory)) as index:
-        index.open()
-        for key in KEYS:
-            index.version(key)
-        index._database.execute("PRAGMA shrink_memory")
-        yield index
-
-
-def test_index_goes_on_from_where_it_was_closed(path):
-    check_answers(path.parent)
-
-
-@pytest.mark.parametrize("question", QUESTIONS)
-@pytest.mark.parametrize(
-    "change",
-    [
-        "UPDATE summaries SET version = version - 1 WHERE key = x'62'",
-        "DELETE FROM summaries WHERE key = x'61'",
-        "DELETE FROM records WHERE position = 200",
-        "UPDATE records SET key = x'63' WHERE position = 200",
-        f"UPDATE records SET position = {OWNERS.index(b'b')} WHERE position = {OWNERS.index(b'a')}",
-        "UPDATE records SET position = '' WHERE position = 0",
-        "UPDATE progress SET end_position = 500",
-        "UPDATE progress SET end_position = NULL",
-        "DELETE FROM progress",
-        "PRAGMA user_version = 2",
-    ],
-)
-def test_changed_value_is_noticed(path, change, question):
-    with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(change)
-    with pytest.raises(sqlite3.Error):
-        check_answers(path.parent, [question])
-
-
-LONG = [position for position, owner in enumerate(OWNERS) if owner == b"b"]
-
-
-@pytest.mark.parametrize(
-    ("change", "question"),
-    [
-        ("UPDATE summaries SET version = version - 1 WHERE key = x'62'", "version"),
-        *((f"DELETE FROM records WHERE position = {LONG[n]}", "positions") for n in (0, 100)),
-        (f"DELETE FROM records WHERE position = {min(n for n in LONG if n >= 150)}", "middle"),
-        (f"UPDATE records SET position = {OWNERS.index(b'a')} WHERE position = {LONG[100]}", "positions"),
-    ],
-)
-def test_long_history_that_changes_after_its_first_use_is_noticed(path, change, question):
-    with in_use(path.parent) as index:
-        index._database.executescript(change)
-        with pytest.raises(sqlite3.DatabaseError, match="is damaged"):
-            check_open(index, [question])
-
-
-def test_last_records_are_not_counted_across_one_that_has_vanished(path):
-    with in_use(path.parent) as index:
-        index._database.executescript(f"DELETE FROM records WHERE position = {LONG[100]}")
-        for last in (3, 101):
-            with pytest.raises(sqlite3.DatabaseError, match="is damaged"):
-                index.first_of_last(b"b", LONG[101], last)
-
-
-def test_schema_that_is_not_text_is_noticed(path):
-    path.write_bytes(path.read_bytes().replace(b"CREATE TABLE records", b"CREATE \xffABLE records"))
-    with pytest.raises(sqlite3.Error):
-        check_answers(path.parent)
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("seed", range(4))
+def test_answers_are_right_in_memory_in_files_and_during_merges(disk, seed):
+    random, index = Random(seed), opened(disk)
+    while (position := index.view.end_position) < len(OWNERS):
+        keys = OWNERS[position : position + random.choice([1, 1, 3, 9])]
+        index.add(rows_of(keys, position), position + len(keys))
+        if random.random() < 0.5:
+            index.save()
+        if random.random() < 0.5:
+            index.merge(0)
+        if random.random() < 0.05:
+            index.close()
+            index.open()
+        check(index.view, spans=[sorted(random.choices(range(210), k=2))])
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("when", ["closed", "in use"])
-def test_no_changed_byte_gives_a_wrong_answer(path, when):
-    good, random, noticed = path.read_bytes(), Random(2), 0
-    for at in random.sample([at for at, byte in enumerate(good) if byte], 500):
-        KeyIndex(path.parent).discard()
-        bad = good[:at] + bytes([good[at] ^ 1 << random.randrange(8)]) + good[at + 1 :]
-        path.write_bytes(bad if when == "closed" else good)
-        try:
-            if when == "closed":
-                check_answers(path.parent)
-            else:
-                with in_use(path.parent) as index:
-                    path.write_bytes(bad)
-                    check_open(index)
-        except sqlite3.Error:
-            noticed += 1
-    assert noticed > 250
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("fault", ["kill", "power_cut", "failure"])
+def test_fault_at_any_operation_leaves_a_sound_index_and_no_stray_file(fault):
+    for nth in range(1, 10_000):
+        disk = SimulatedDisk(Random(nth))
+        index = opened(disk)
+        (disk.fail_at if fault == "failure" else disk.crash_at)(nth)
+        with suppress(OSError, IndexDamaged):
+            fill(index, OWNERS[:90])
+        if disk.fault_pending:
+            break
+        if fault != "failure":
+            getattr(disk, fault)()
+            index = opened(disk)
+        check(index.view)
+        fill(index, OWNERS[:120])
+        check(index.view)
+        index = opened(disk)
+        assert index.view.end_position == 120
+        assert len(disk.files()) == len(index.view.runs) + len(index._merges)
+    assert nth > 100
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_every_changed_or_missing_byte_is_noticed(disk):
+    fill(opened(disk), OWNERS[:10])
+    [(path, good)] = disk.files().items()
+    for at in range(len(good)):
+        for bad in (good[:at], good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :]):
+            disk.overwrite(path, bad)
+            with pytest.raises(IndexDamaged):
+                check(opened(disk).view)
+
+
+def test_file_under_another_name_is_noticed(disk):
+    fill(opened(disk), OWNERS[:20])
+    first, second = disk.files()
+    disk.overwrite(second, disk.files()[first])
+    with pytest.raises(IndexDamaged, match="other positions"):
+        opened(disk)
+
+
+def test_only_what_follows_damage_is_made_again(disk):
+    fill(index := opened(disk), OWNERS[:30])
+    disk.overwrite(list(disk.files())[1], b"")
+    with pytest.raises(IndexDamaged) as damage:
+        index.reload()
+    index.discard(damage.value.position)
+    index.open()
+    assert (index.view.end_position, len(disk.files())) == (10, 1)
+
+
+def test_error_that_says_nothing_of_the_file_is_not_damage(disk):
+    fill(opened(disk), OWNERS[:10])
+    disk.fail_at(1, kind="open", code=errno.EMFILE)
+    with pytest.raises(OSError, match="open files"):
+        opened(disk)
+
+
+def test_files_beyond_the_log_or_of_an_earlier_version_are_deleted(disk):
+    fill(opened(disk), OWNERS[:30])
+    disk.open(ROOT / "keys.db", create=True).close()
+    disk.sync_directory(ROOT)
+    assert opened(disk, committed_position=25).view.end_position == 20
+    assert len(disk.durable_files(ROOT)) == 2
+
+
+def test_merge_does_not_begin_without_room(disk):
+    disk.free_bytes = 100
+    fill(index := opened(disk))
+    assert len(index.view.runs) == 20
+
+
+def test_each_row_is_written_once_for_each_fourfold_growth_and_a_look_up_reads_a_block_of_each_run(disk):
+    keys, written = [b"%032d" % number for number in range(63 * 500)], []
+    disk.observer = lambda kind, path: kind == "rename" and written.append(len(disk.inode(path).cache))
+    fill(index := opened(disk), keys, step=500)
+    assert sum(written) < 3 * ROW.size * len(keys)
+    assert len(index.view.runs) == 9
+    before = disk.bytes_read
+    assert index.view.positions(keys[777], 0, len(keys), 10) == [777]
+    assert disk.bytes_read - before <= 9 * 128 * ROW.size

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.local_disk import LocalDisk, lock_directory
 from quorumlog.partitions.storage.metastore import Identity
 from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
@@ -46,16 +45,11 @@ def refuse_chmod(monkeypatch, *paths):
 
 def test_all_that_a_broker_makes_is_private_whatever_the_umask(tmp_path):
     root, disk = tmp_path / "data", LocalDisk()
-    with (
-        lock_directory(root),
-        closing(SqliteMetastore(root / "metastore.db")) as metastore,
-        closing(KeyIndex(root / "replicas")) as index,
-    ):
+    with lock_directory(root), closing(SqliteMetastore(root / "metastore.db")) as metastore:
         metastore.save(Identity(1, "disk"), [])
         disk.make_directory(root / "replicas")
         disk.open(root / "marks", create=True).close()
-        index.open()
-        files = "lock marks metastore.db metastore.db-wal metastore.db-shm replicas/keys.db replicas/keys.db-wal"
+        files = "lock marks metastore.db metastore.db-wal metastore.db-shm"
         assert modes(root) == {".": 0o700, "replicas": 0o700} | dict.fromkeys(files.split(), 0o600)
 
 

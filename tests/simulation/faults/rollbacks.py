@@ -39,13 +39,12 @@ class Copy:
         self.metastore = remember_metastore(machine)
         self._machine = machine
         self._disk = deepcopy(machine.disk._root)
-        self._key_indexes = deepcopy(machine.key_indexes.images)
         self._disk.lose_power(machine.disk.random)
 
     def put_back(self, cluster):
         machine, (identity, rows) = self._machine, self.metastore
         begin_loss(cluster, machine, "later state")
-        machine.disk._root, machine.key_indexes.images = deepcopy((self._disk, self._key_indexes))
+        machine.disk._root = deepcopy(self._disk)
         machine.metastore._identity, machine.metastore._rows = identity, dict(rows)
         cluster.referee.lost.update((row.partition, Member(machine.id, row.incarnation)) for row in rows.values())
         cluster.referee.suspects.add_copy(machine, partial(lose_disk, cluster, machine))
@@ -62,4 +61,3 @@ class Copy:
         replica_store = machine.disk._find(path.parent, _Directory)
         replica_store.change({path.name: deepcopy(copy)})
         replica_store.sync()
-        machine.key_indexes.images[path] = list(self._key_indexes.get(path, ()))

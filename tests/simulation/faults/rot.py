@@ -13,6 +13,8 @@ from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES
 from quorumlog.partitions.storage.frames import Corruption, FileFrameReader, InMemory
 from tests.simulation.workloads.reads import checked_read
 
+_REBUILT = (".index", ".run")  # sidecars and the runs of an index of keys need no other copy
+
 
 async def rot(world, broker=None):
     cluster, random = world.cluster, world.random
@@ -31,7 +33,7 @@ async def rot(world, broker=None):
     ends = {
         path: _good_bytes(path, files[path], mark.commit_index)
         for path in files
-        if int(path.name[:20]) <= mark.commit_index
+        if path.suffix == ".run" or (path.name[:20].isdigit() and int(path.name[:20]) <= mark.commit_index)
     }
     if not (paths := [path for path, end in ends.items() if end]):
         return
@@ -113,7 +115,7 @@ class _Damage:
 
     def _is_there(self):
         is_named = self._machine.disk.inode(self._path) is self._inode
-        return is_named and self._path.suffix != ".index" and self._inode.platter[self._span] != self._good
+        return is_named and self._path.suffix not in _REBUILT and self._inode.platter[self._span] != self._good
 
     def _undo(self, *_):
         if self._is_there():
@@ -123,6 +125,8 @@ class _Damage:
                 data[self._span] = self._good
 
     def _is_good_on(self, member):
+        if self._path.suffix == ".run":
+            return True
         directory = self._path.parent.with_name(f"{self._ledger.partition}-{member.incarnation:016x}")
         disk = self._cluster[member.broker].disk
         files = disk.durable_files(directory)

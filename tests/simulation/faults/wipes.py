@@ -60,7 +60,6 @@ def lose_disk(cluster, machine):
     begin_loss(cluster, machine, "disk")
     machine.disk._root = _Directory()
     machine.metastore.set_aside()
-    machine.key_indexes.images.clear()
 
 
 def lose_metastore(cluster, machine):
