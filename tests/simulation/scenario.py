@@ -7,7 +7,7 @@ import trio
 from tests.simulation.workloads.admin import some_retention
 
 from . import recovery
-from .faults import FAULTS, draw_faults
+from .faults import FAULTS, draw_faults, take_aim
 from .workloads import GROUP_WORKLOADS, MEMBERSHIP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
 from .world import World
 
@@ -39,6 +39,7 @@ async def play(cluster):
         async with trio.open_nursery() as tasks:
             tasks.cancel_scope.relative_deadline = world.random.choice(_TROUBLE_TIMEOUTS) * cluster.timeout_s
             tasks.start_soon(_strike, world, faults, tasks)
+            tasks.start_soon(take_aim, world)
             for step, chance, pause in _workloads(world):
                 if world.chance(chance):
                     tasks.start_soon(_repeat, world, step, pause)

@@ -26,8 +26,8 @@ def test_seed_breaks_no_rule(seed):
 
 
 @pytest.mark.thorough
-def test_seeds_run_every_rare_path():
-    counts = sum((result_of(seed).counts for seed in SEEDS), Counter())
+def test_first_hundred_seeds_run_every_rare_path():
+    counts = sum((result_of(seed).counts for seed in SEEDS[:100]), Counter())
     assert [path for path in RARE_PATHS if not counts[path]] == []
 
 

@@ -27,6 +27,10 @@ class Trace:
     def count(self, name, *details):
         self.counts[name] += 1
         self.note(name, *details)
+        self.signal(name, *details)
+
+    def signal(self, name, *details):
+        """For a moment that faults may wait for, and that is too common to note."""
         for listener in self.listeners[name]:
             listener(*details)
 

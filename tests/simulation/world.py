@@ -1,6 +1,7 @@
 """What faults and workloads share in one run: the cluster, its topics and clients, and chance."""
 
 from collections import Counter
+from contextlib import contextmanager
 from itertools import count
 
 import trio
@@ -39,6 +40,12 @@ class World:
     async def while_it_lasts(self):
         """Some faults end before they are noticed, and most after an election."""
         await self.sleep(*self.random.choice([(0.05, 1), (1, 3), (2, 6)]))
+
+    @contextmanager
+    def pausing(self, machine):
+        with machine.process.pausing():
+            yield
+            self.cluster.referee.note_waking(machine.id)
 
     def keep_running(self, machine):
         """Start it again whenever it ends. One that has been removed is tried once more."""

@@ -183,6 +183,17 @@ async def test_leader_that_commits_nothing_fails_its_clients_after_five_timeouts
 
 
 @scripted()
+async def test_retry_after_a_stall_still_waits_for_the_first_attempt_to_commit(rig):
+    await rig.elect()
+    first = await rig.append(batch())
+    await trio.sleep(5.3)
+    retry = await rig.append(batch())
+    assert (first.outcome, retry.outcome) == (Code.INTERRUPTED, None)
+    await rig.accept(B)
+    assert (retry.outcome, len(rig.entries())) == (0, 1)
+
+
+@scripted()
 async def test_leader_whose_first_entry_never_commits_fails_its_clients_too(rig):
     await rig.elect(established=False)
     waiting = await rig.append(batch())

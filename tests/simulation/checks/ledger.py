@@ -6,12 +6,16 @@ import msgspec
 
 from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
 from quorumlog.partitions.records.machine import RecordMachine
-from quorumlog.protocol.batch import Kind, kind_of, read_batch
+from quorumlog.protocol.batch import Envelope, Kind, kind_of, read_batch
 
 from .violation import Violation
 
 # It goes through attributes, and so sees state that a machine's own snapshot leaves out.
 _fingerprint = msgspec.msgpack.Encoder(enc_hook=vars).encode
+
+
+def numbering(envelope):
+    return envelope.producer_id, envelope.epoch, envelope.sequence
 
 
 class Ledger:
@@ -26,7 +30,10 @@ class Ledger:
         self.batch_starts = []  # by position: the first position of its batch
         self.streams = defaultdict(list)  # by key: the positions of its records
         self.sources = {}  # by name: the last sequence, as the callers gave it
+        self.outcomes = set()  # each committed batch's numbering, kind and position
+        self.latest_term = 0  # that has had a leader
         self.machine = system_machine or RecordMachine(label, partition.number, None)
+        self.holds_records = system_machine is None
         self._on_record = on_record
         self._leaders = {}  # by term
         self._logged = {}  # by (index, term): the entry, and the term of the one before it
@@ -49,6 +56,7 @@ class Ledger:
     def note_leader(self, member, term, log):
         if (first := self._leaders.setdefault(term, member)) != member:
             raise Violation("one leader a term", f"{first} and {member} both lead {self.label} in term {term}")
+        self.latest_term = max(self.latest_term, term)
         index = max((index for index, (_, when) in self._committed.items() if when <= term), default=1)
         if not self.is_held_by(log, index):
             raise Violation("leader completeness", f"{member} leads {self.label} in term {term} without entry {index}")
@@ -71,7 +79,10 @@ class Ledger:
         if isinstance(entry, ConfigurationEntry):
             self.configuration = entry.configuration
         elif isinstance(entry, ApplicationEntry):
-            if isinstance(self.machine, RecordMachine):
+            if self.holds_records:
+                self.outcomes.update(
+                    (numbering(it), it.kind, it.first_position) for it in map(Envelope.of, entry.batches)
+                )
                 self._take_records(entry)
             self.machine.apply(entry)
         self._states[entry.index] = _fingerprint((self.machine.state, self.configuration))

@@ -23,6 +23,7 @@ from .history import History
 from .ledger import Ledger
 from .links import watching_links
 from .promises import Promises
+from .rare_states import counting_leases
 from .suspects import Suspects
 from .violation import Violation
 from .watch import ReplicaWatch
@@ -50,7 +51,7 @@ class Referee:
             self._watching_frames(),
             _after(Replica, "__init__", lambda partition, _: self._opened(partition)),
             _after(Producers, "judge", lambda _, answer: isinstance(answer, Appended) and count("repeat recognised")),
-            _after(LeaderRole, "_holds_lease", lambda _, holds: holds and count("lease read")),
+            patch.object(LeaderRole, "_holds_lease", counting_leases(LeaderRole._holds_lease, count)),
         ):
             yield
 
@@ -60,6 +61,13 @@ class Referee:
             for watch in group.values():
                 if watch.running:
                     watch.check_state()
+
+    def note_waking(self, broker):
+        """Its process has been paused, and is about to go on."""
+        for group in self._watches.values():
+            for member, watch in group.items():
+                if member.broker == broker:
+                    watch.note_waking()
 
     def is_lost(self, partition, member):
         disk_id = self._cluster[member.broker].disk_id

@@ -1,12 +1,14 @@
 """Stands between one replica's Raft core and its host, and checks each effect before it is carried out."""
 
 from quorumlog.partitions.raft.effects import Apply, LoadEntries, ReadFailed, ReadReady, RestoreSnapshot, Send, Write
-from quorumlog.partitions.raft.entries import ConfigurationEntry
-from quorumlog.partitions.raft.messages import ReadIndexReply, SnapshotProgress, TimeoutNow
+from quorumlog.partitions.raft.entries import ApplicationEntry, ConfigurationEntry
+from quorumlog.partitions.raft.messages import AppendAccepted, ReadIndexReply, SnapshotProgress, TimeoutNow
 from quorumlog.partitions.raft.writes import AppendToLog, CompactLog, ReplaceLog, TruncateLog
 from quorumlog.protocol.ids import CATALOG, GROUPS
 
+from .answers import AnswerWatch
 from .durability import check_nobody_could_win_without, check_on_majority_of_disks
+from .rare_states import RareStates
 from .violation import Violation
 
 _RARE_MESSAGES = {TimeoutNow: "hand-over", SnapshotProgress: "snapshot in chunks", ReadIndexReply: "follower read"}
@@ -37,6 +39,8 @@ class ReplicaWatch:
 
         self._take_effects, raft.take_effects = raft.take_effects, self._watch_effects
         self._read, raft.read = raft.read, self._watch_read
+        self._rare_states = RareStates(raft, ledger, self._count)
+        AnswerWatch(partition, ledger, self._count)
         group[self._me] = self
         self.check_state()
         self._note_logged(log.cached)
@@ -47,6 +51,10 @@ class ReplicaWatch:
     def running(self):
         return self._process.alive and not self._partition.stopped
 
+    def note_waking(self):
+        if self.running and self._rare_states.superseded:
+            self._count("superseded leader wakes")
+
     def check_state(self):
         if self._checked_index != self._applied_index:
             self._checked_index = self._applied_index
@@ -54,6 +62,7 @@ class ReplicaWatch:
 
     def _watch_read(self, read_id, **options):
         self._read_floors[read_id] = self._ledger.commit_index
+        self._rare_states.note_read()
         self._read(read_id, **options)
 
     def _watch_effects(self):
@@ -66,6 +75,8 @@ class ReplicaWatch:
             match effect:
                 case Send(to, message):
                     self._promises.note_sent(to, message)
+                    if isinstance(message, AppendAccepted):
+                        self._check_written(message.match_index)
                     if name := _RARE_MESSAGES.get(type(message)):
                         self._count(name)
                 case Write(_, change):
@@ -80,6 +91,7 @@ class ReplicaWatch:
                     del self._read_floors[read_id]
                 case LoadEntries():
                     self._count("catch-up from disk")
+        self._rare_states.note_step(effects)
         return effects
 
     def _note_role(self):
@@ -101,6 +113,9 @@ class ReplicaWatch:
         match change:
             case AppendToLog(entries):
                 self._note_logged(entries)
+                if isinstance(entries[-1], ApplicationEntry):
+                    moment = "append logged" if self._role else "append replicated"
+                    self._cluster.trace.signal(moment, self._me.broker, self._ledger.partition, entries[-1].term)
                 if self._role and isinstance(entries[-1], ConfigurationEntry):
                     self._count("joint configuration" if entries[-1].configuration.joint else "configuration change")
             case TruncateLog(index):
@@ -133,6 +148,11 @@ class ReplicaWatch:
     def _check_elections(self):
         logs = {member: watch._raft.log for member, watch in self._group.items() if watch.running}
         check_nobody_could_win_without(self._ledger, logs)
+
+    def _check_written(self, index):
+        if any(unwritten.start <= index for unwritten in self._rare_states.unwritten.values()):
+            details = f"{self._me} of {self._ledger.label} acknowledges {index} while it is still writing that"
+            raise Violation("only what is written is acknowledged", details)
 
     def _check_read(self, floor_index):
         if self._applied_index < floor_index:

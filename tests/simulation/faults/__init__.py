@@ -3,6 +3,8 @@
 Faults overlap. One that ends a process need not start it again, since the scenario does that.
 """
 
+from functools import partial
+
 from . import ambushes, disks, links, memory, processes, rollbacks, rot, wipes
 
 # With how often each is drawn, in a run that has it at all.
@@ -33,6 +35,9 @@ FAULTS = {
     ambushes.ambush: 5,
     ambushes.depose_each_leader: 2,
     ambushes.wake_deposed_leader: 2,
+    ambushes.outlast_lease: 1,
+    ambushes.strand_write: 1,
+    ambushes.stall_commits: 1,
 }
 
 # A bug that needs several steps of one kind hides in a run that has a little of everything.
@@ -47,6 +52,30 @@ _THEMES = [
     [rot.rot, processes.crash],
     [processes.misdate_leader],
 ]
+
+# The rare paths that chance alone could miss in a hundred seeds, each with a fault that leads there.
+_AIMS = [
+    ("truncation with writes in flight", ambushes.strand_write),
+    (
+        "configuration truncated",
+        partial(ambushes.strand_write, moments=["configuration change", "joint configuration"]),
+    ),
+    ("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"])),
+    ("append given up in a stall", ambushes.stall_commits),
+    ("range zeroed", rot.rot),
+    ("file truncated", rot.rot),
+    ("later state of a replica lost", rollbacks.roll_back),
+]
+
+
+async def take_aim(world):
+    """Seeds take the aims in turn, so any hundred of them try each a dozen times. A fault is repeated until it hits."""
+    shape = world.cluster.shape
+    aims = [("lease just lapsed", ambushes.outlast_lease)] if shape.raft.leases and world.chance(0.5) else []
+    for path, fault in [*aims, _AIMS[shape.seed % len(_AIMS)]] if shape.brokers > 1 else []:
+        while not world.cluster.trace.counts[path]:
+            await world.sleep(0.2, 1)
+            await fault(world)
 
 
 def draw_faults(world):

@@ -1,6 +1,11 @@
 """Faults that wait for a delicate moment, which one that strikes at a random time would seldom hit."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import trio
+
+from quorumlog.protocol.ids import PartitionId
 
 from . import disks, links, processes
 
@@ -56,27 +61,104 @@ async def wake_deposed_leader(world):
         machine = cluster[cluster.leader(partition) or world.victim().id]
         world.note("depose in its sleep", machine.id, partition)
         with cluster.isolating(machine.id):
-            with machine.process.pausing(), trio.move_on_after(5 * cluster.timeout_s):
+            with world.pausing(machine), trio.move_on_after(5 * cluster.timeout_s):
                 await _next(world, ["election"], partition)
                 await world.sleep(0, 0.5)
+                _read_at(world, machine, partition)
             await world.sleep(0, 1)
+
+
+async def outlast_lease(world):
+    """A leader is cut off, and is asked for one read after another while its lease runs out."""
+    cluster, partition = world.cluster, world.random.choice(world.partitions())
+    if not cluster.shape.raft.leases or world.deposing.locked() or not (leader := cluster.leader(partition)):
+        return
+    async with world.deposing:
+        _read_at(world, cluster[leader], partition)  # an idle leader has no lease until it is asked
+        await world.sleep(0.1, 0.2)
+        world.note("outlast the lease", leader, partition)
+        with cluster.isolating(leader):
+            for _ in range(30):
+                _read_at(world, cluster[leader], partition)
+                await world.sleep(0.02, 0.06)
+
+
+async def strand_write(world, moments=("append logged",)):
+    """A replica is cut off just as its write hangs. It is let back once the others have gone on without it."""
+    cluster, victim, found = world.cluster, [], trio.Event()
+
+    def hang(broker, partition):
+        if not victim and len(cluster.replicas(partition)) > 2:
+            cluster[broker].hangs_s.insert(0, world.timeouts_s(3, 6))
+            victim.extend((broker, partition))
+            found.set()
+
+    with _listening(world, moments, hang):
+        await found.wait()
+    broker, partition = victim
+    world.note("strand a write", broker, partition)
+    with cluster.isolating(broker), trio.move_on_after(2.5 * cluster.timeout_s):
+        await _next(world, ["election", "compaction", "compaction of the catalog"], partition)
+        await world.sleep(0, 0.3)
+
+
+async def stall_commits(world):
+    """Every follower's write of an entry hangs. The leader's clients lose their connections, and send again."""
+    if not world.topics:
+        return
+    cluster, (topic, number), hung = world.cluster, world.some_partition(), set()
+    partition, hang_s = (
+        PartitionId(topic.id, number),
+        world.timeouts_s(*world.random.choice([(0.5, 2), (6, 8), (6, 8)])),
+    )
+    leader = await _next(world, ["append logged"], partition)
+    world.note("stall commits", leader, partition, hang_s)
+
+    def hang(broker, where):
+        if where == partition and broker not in hung:
+            hung.add(broker)
+            cluster[broker].hangs_s.insert(0, hang_s)
+
+    with _listening(world, ["append replicated"], hang):
+        await world.sleep(0.2, 0.4)
+    for stream in cluster.network.open_streams():
+        if stream.host in cluster.clients and stream.peer.host == leader:
+            stream.reset()
+    await trio.sleep(hang_s)
+
+
+def _read_at(world, machine, partition):
+    """As the broker does for a client. The replica's watch checks the answer."""
+    if replica := world.cluster.replicas(partition).get(machine.id):
+        machine.process.call(partial(replica.confirm, lambda _: None, lease=True))
 
 
 async def _next(world, moments, partition=None):
     """The broker at which one of these is next counted."""
     found, happened = [], trio.Event()
 
-    def listen(broker, where, _):
+    def listen(broker, where):
         if partition in (None, where):
             found.append(broker)
             happened.set()
 
+    with _listening(world, moments, listen):
+        await happened.wait()
+    return found[0]
+
+
+@contextmanager
+def _listening(world, moments, listen):
+    """`listen(broker, partition)` is called within the replica's step, and so before it hands its write to the disk."""
+
+    def heard(broker, partition, _):
+        listen(broker, partition)
+
     listeners = [world.cluster.trace.listeners[moment] for moment in moments]
     for each in listeners:
-        each.append(listen)
+        each.append(heard)
     try:
-        await happened.wait()
+        yield
     finally:
         for each in listeners:
-            each.remove(listen)
-    return found[0]
+            each.remove(heard)

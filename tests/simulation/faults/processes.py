@@ -27,7 +27,7 @@ async def stop(world, broker=None):
 async def pause(world, broker=None):
     machine = world.cluster[broker] if broker else world.victim()
     world.note("pause", machine.id)
-    with machine.process.pausing():
+    with world.pausing(machine):
         await world.while_it_lasts()
     world.note("resume", machine.id)
 
