@@ -123,7 +123,6 @@ class Rig:
             storage=storage,
             links=self.links,
             random=Random(0),
-            open_key_index=None,
             maintenance=Maintenance(None, Space(self.disk, ROOT, 0), DiskCounters(), tasks),
             dates=Dates(clock, A.broker, 1),
             error_boundary=ErrorBoundary(clock, 1),
