@@ -7,16 +7,18 @@ import trio
 
 from quorumlog import ValidationResult
 from quorumlog.partitions.raft.entries import entry_bytes
-from quorumlog.partitions.records.state import seal_batch
+from quorumlog.partitions.records.restoring import RestoreProposal
+from quorumlog.partitions.records.state import RestoreNote, seal_batch
 from quorumlog.partitions.replica import proposals
 from quorumlog.protocol.batch import SEPARABLE, Envelope, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import MAX_PACKED_BYTES
 from quorumlog.protocol.replies import Code, Done, Failure
+from quorumlog.protocol.restoring import Begin
 from quorumlog.runtime import fair_queue
 from quorumlog.runtime.metrics import METRICS
 
-from .rig import B, batch, entry, scripted
+from .rig import Answer, B, batch, entry, scripted
 
 SIZE = len(batch())
 
@@ -168,3 +170,18 @@ async def test_committed_bytes_and_elections_are_counted(rig):
     await rig.append(batch(2))
     assert rig.replica.commit_meter.committed_bytes == entry_bytes(rig.entries()[0])
     assert METRICS.elections_won == elections + 1
+
+
+@scripted()
+async def test_entry_that_moves_an_empty_log_forward_holds_no_position(rig):
+    await rig.elect()
+    rig.replica.propose(RestoreProposal(b"", Answer(rig.replica), note=RestoreNote("backup", Begin(start=40))))
+    await rig.settle()
+    assert [(it.lowest_position, it.highest_position) for it in rig.entries()] == [(40, 39)]
+
+
+@scripted()
+async def test_batch_that_is_refused_unread_is_charged_by_its_size(rig, monkeypatch):
+    monkeypatch.setattr(fair_queue, "QUANTUM_BYTES", 10_000)
+    await waiting_for_a_new_leader(rig, [batch(1), bytes(10_000), batch(2)])
+    assert counts(rig) == [1, 1]
