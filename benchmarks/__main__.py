@@ -1,13 +1,14 @@
 """The command line: run the benchmark, count an append's work, fetch the peers, or report on an earlier run."""
 
 import asyncio
+import resource
 import shlex
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -27,6 +28,7 @@ from .results import FAILED, MISSING, Problem, Recorder, Run, load_run
 from .runner import Runner, check_disk
 from .scale import FULL, QUICK
 from .schedule import schedule
+from .targets import needed_systems
 
 T = TypeVar("T")
 
@@ -46,7 +48,13 @@ def run(
     systems: Annotated[str, typer.Option(help=f"With commas, from: {', '.join(SYSTEMS)}.")] = "all",
     workloads: Annotated[str, typer.Option(help=f"With commas, from: {', '.join(WORKLOADS)}.")] = "all",
     long: Annotated[bool, typer.Option(help="Include idle and growth, which take minutes and run once.")] = True,
-    rounds: Annotated[int, typer.Option(min=1, help="How many times each system takes its turn.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times each system takes its turn.")] = 5,
+    only_targets: Annotated[
+        bool, typer.Option("--only-targets", help="Measure only what the targets for speed are judged by.")
+    ] = False,
+    keep_kafka: Annotated[
+        bool, typer.Option("--keep-kafka", help="Start and warm Kafka once, and leave it idle between its turns.")
+    ] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes, to check that everything works.")] = False,
     out: Out = _OUT,
     peers: PeersDirectory = _PEERS,
@@ -58,7 +66,11 @@ def run(
         return
     scale = QUICK if quick else FULL
     loads = [it for it in _choose(WORKLOADS, workloads, "--workloads") if long or not it.long]
+    if only_targets:
+        loads = [replace(it, systems=needed_systems(it)) for it in loads]
     chosen = [it for it in _choose(SYSTEMS, systems, "--systems") if any(it.name in load.systems for load in loads)]
+    if keep_kafka:  # so that it idles beside every other system in every round
+        chosen.sort(key=lambda system: system.cluster != "kafka")
     if not chosen:
         raise typer.BadParameter("none of those workloads runs on those systems")
     missing = {system.name: reason for system in chosen if (reason := system.missing(Peers(peers)))}
@@ -70,9 +82,7 @@ def run(
         for name, reason in missing.items():
             print(f"{name} is missing: {reason}", file=sys.stderr)
             recorder.problem(Problem(MISSING, name, None, reason))
-        runner = Runner(scale, Peers(peers), out, recorder)
-        for turn in turns:
-            runner.run(turn)
+        asyncio.run(Runner(scale, Peers(peers), out, recorder, keep_kafka).run(turns))
     results = load_run(out / _DATABASE, recorder.run_id)
     _publish(results, out)
     if any(problem.kind == FAILED for problem in results.problems):
@@ -103,9 +113,7 @@ def counts(
     names = _choose({name: name for name in OPERATIONS}, operations, "--operations")
     if strace and not shutil.which("strace"):
         raise BenchmarkError("`strace` is not on PATH; install it, or use --no-strace")
-    with tempfile.TemporaryDirectory(prefix="quorumlog-counts-") as directory:
-        costs = asyncio.run(count(Path(directory), names, samples=samples, strace=strace))
-    print(tables(costs, functions), end="")
+    print(tables(count(names, samples=samples, strace=strace), functions), end="")
 
 
 @app.command()
@@ -137,6 +145,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    # Fifty of Kafka's producers hold many hundreds of files, and the usual soft limit is 1,024.
+    with suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
         app(prog_name="python -m benchmarks")
     except (BenchmarkError, OSError) as error:

@@ -10,6 +10,7 @@ from .report import number
 from .results import Run
 
 _HEADLINES = ("append_256", "read_256", "tasks", "single_p50", "paced_p99", "kill_gap")
+_LEFT_OUT = ("quorumlog-kafka", "stripped", "floor")
 _COLUMNS = 2
 _MARGIN_PX = 20
 _PANEL_WIDTH_PX = 420
@@ -53,7 +54,7 @@ def svg(run: Run) -> str:
 
 def _panel(run: Run, figure: Figure) -> Iterator[str]:
     workload = WORKLOAD_OF[figure.name]
-    systems = [SYSTEMS[name] for name in workload.systems if name not in ("floor", "quorumlog-kafka")]
+    systems = [SYSTEMS[name] for name in workload.systems if name not in _LEFT_OUT]
     most = max((value for system in systems for value in run.values(system.name, figure.name)), default=1)
     yield _text(0, 12, figure.label, "title")
     yield _text(0, 29, f"{figure.unit}; {'more' if figure.unit == RATE else 'less'} is better", "note")

@@ -1,10 +1,13 @@
-"""Times a stretch of work, and says how much of a core the client and the brokers each used in it."""
+"""Times a stretch of work, and says how much of a core and how much memory went into it."""
 
 import gc
 import os
+import re
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import psutil
@@ -48,3 +51,17 @@ class Meter:
     def _cpu_s(self) -> list[float]:
         brokers = [broker.cpu_times() for broker in self._brokers]
         return [time.process_time(), time.thread_time(), *(times.user + times.system for times in brokers)]
+
+
+def forget_peak_memory(pids: Iterable[int]) -> None:
+    if sys.platform == "linux":
+        for pid in pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def peak_memory_mb(pid: int) -> float:
+    """The most that was resident since it was last forgotten. Only Linux keeps that; elsewhere it is the present."""
+    if sys.platform != "linux":
+        return psutil.Process(pid).memory_info().rss / 1e6
+    [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(peak_kib) * 1024 / 1e6

@@ -14,6 +14,8 @@ class Scale:
     jvm_warm_up_appends: int
     calm_s: float  # appends before a fault, and again after it
     keyed_partitions: int
+    spread_partitions: int
+    spread_clients: int
     idle_partitions: int
     idle_s: float
     small_log_bytes: int
@@ -30,6 +32,8 @@ FULL = Scale(
     jvm_warm_up_appends=25_000,
     calm_s=1,
     keyed_partitions=64,
+    spread_partitions=256,
+    spread_clients=50,
     idle_partitions=1000,
     idle_s=300,
     small_log_bytes=500_000_000,
@@ -45,6 +49,8 @@ QUICK = Scale(
     jvm_warm_up_appends=0,
     calm_s=0.1,
     keyed_partitions=8,
+    spread_partitions=8,
+    spread_clients=4,
     idle_partitions=10,
     idle_s=0.2,
     small_log_bytes=1_000_000,

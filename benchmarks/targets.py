@@ -1,16 +1,26 @@
 """What Quorumlog aims for. Each target bounds one of its medians, as a multiple of another figure of the same run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from benchmarks.workloads.roster import WORKLOAD_OF
+from benchmarks.records import KIB, MIB
+from benchmarks.workloads.roster import WORKLOAD_OF, Workload
 from quorumlog.config.settings import Settings
 
 from .results import Run
 
 AT_LEAST = "≥"
 AT_MOST = "≤"
+FLOOR_SHARE = 0.9
+STRIPPED_FACTOR = 1.3
 
 _ELECTION_TIMEOUT_MS: float = Settings.model_fields["election_timeout_ms"].default
+
+
+@dataclass(frozen=True)
+class Verdict:
+    words: str  # begins with "met" or "missed", or else says why there is no ratio
+    ratio: float | None = None
+    stripped_ratio: float | None = None  # what the stripped log scores against the same base
 
 
 @dataclass(frozen=True)
@@ -21,18 +31,53 @@ class Target:
     of: str  # what the bound is a multiple of, in words; empty when it is in the figure's own unit
     base: tuple[str, str] | float = 1  # a system and a figure, or a constant
     system: str = "quorumlog"
+    rival: str | None = None  # another system, whose figure is the base if it is the better
+    or_floor: bool = False  # FLOOR_SHARE of the floor's figure meets it too
+    or_stripped: bool = False  # if the stripped log misses it too, coming within STRIPPED_FACTOR of that meets it
 
-    def judge(self, run: Run) -> tuple[float | None, str]:
-        """The ratio, and "met" or "missed"; or else why there is none."""
-        ours = _look_up(run, self.system, self.figure)
-        base = _look_up(run, *self.base) if isinstance(self.base, tuple) else self.base
+    def judge(self, run: Run) -> Verdict:
+        ours, base = _look_up(run, self.system, self.figure), self._base(run)
         if isinstance(ours, str):
-            return None, ours
+            return Verdict(ours)
         if isinstance(base, str):
-            return None, base
-        ratio = ours / base
-        met = ratio >= self.bound if self.sense == AT_LEAST else ratio <= self.bound
-        return ratio, "met" if met else "missed"
+            return Verdict(base)
+        floor = _look_up(run, "floor", self.figure) if self.or_floor else ""
+        stripped = _look_up(run, "stripped", self.figure) if self.or_stripped else ""
+
+        def verdict(words: str) -> Verdict:
+            return Verdict(words, ours / base, None if isinstance(stripped, str) else stripped / base)
+
+        def reaches_floor(value: float) -> bool:
+            return not isinstance(floor, str) and value >= FLOOR_SHARE * floor
+
+        if self._holds(ours / base):
+            return verdict("met")
+        if reaches_floor(ours):
+            return verdict("met by the floor")
+        # Without the floor's figure, nothing shows that the stripped log would miss that way of meeting it too.
+        if isinstance(stripped, str) or (self.or_floor and isinstance(floor, str)):
+            return verdict("missed")
+        if self._holds(stripped / base) or reaches_floor(stripped):
+            return verdict("missed, and the stripped log meets it")
+        factor = stripped / ours if self.sense == AT_LEAST else ours / stripped
+        outcome = "met" if factor <= STRIPPED_FACTOR else "missed"
+        return verdict(f"{outcome}: the stripped log is short too, and is {factor:.2f} times as fast")
+
+    def needs(self) -> set[tuple[str, str]]:
+        """The systems and figures that it is judged by."""
+        others = [self.rival, "floor" if self.or_floor else None, "stripped" if self.or_stripped else None]
+        needed = {(system, self.figure) for system in (self.system, *others) if system}
+        return needed | {self.base} if isinstance(self.base, tuple) else needed
+
+    def _base(self, run: Run) -> float | str:
+        base = _look_up(run, *self.base) if isinstance(self.base, tuple) else self.base
+        if self.rival is None or isinstance(base, str):
+            return base
+        rival = _look_up(run, self.rival, self.figure)
+        return rival if isinstance(rival, str) else (max if self.sense == AT_LEAST else min)(base, rival)
+
+    def _holds(self, ratio: float) -> bool:
+        return ratio >= self.bound if self.sense == AT_LEAST else ratio <= self.bound
 
 
 def _look_up(run: Run, system: str, figure: str) -> float | str:
@@ -46,10 +91,20 @@ def _beside(figure: str, sense: str, bound: float, system: str, label: str) -> T
     return Target(figure, sense, bound, label, (system, figure))
 
 
-def _same_client(figure: str) -> Target:
-    return Target(
-        figure, AT_LEAST, 1, "Kafka with fsync, by the same client", ("kafka-fsync", figure), "quorumlog-kafka"
-    )
+def _appends(figure: str, sense: str, bound: float, system: str, label: str) -> Target:
+    return replace(_beside(figure, sense, bound, system, label), or_stripped=True)
+
+
+def _bulk(size_bytes: int, bound: float) -> Target:
+    return replace(_appends(f"append_{size_bytes}", AT_LEAST, bound, "kafka", "Kafka"), or_floor=True)
+
+
+def _point_read(figure: str) -> Target:
+    return Target(figure, AT_MOST, 1, "our own single append", ("quorumlog", "single_p50"))
+
+
+def _same_client(figure: str, system: str, label: str) -> Target:
+    return Target(figure, AT_LEAST, 1, f"{label}, by the same client", (system, figure), "quorumlog-kafka")
 
 
 def _in_timeouts(figure: str, bound: float) -> Target:
@@ -60,22 +115,38 @@ def _as_log_grows(name: str, sense: str, bound: float) -> Target:
     return Target(f"large_{name}", sense, bound, "the small log", ("quorumlog", f"small_{name}"))
 
 
-TARGETS = [
+_SPEEDS = [
+    _bulk(256, 1.25),
+    *(_bulk(size_bytes, 1) for size_bytes in (100, 4 * KIB, MIB)),
+    replace(_appends("tasks", AT_LEAST, 2, "kafka", "the better of Kafka and NATS"), rival="nats"),
+    _appends("single_p50", AT_MOST, 1, "kafka", "Kafka"),
+    _appends("single_p50", AT_MOST, 0.7, "nats-fsync", "NATS with fsync"),
+    _appends("paced_p50", AT_MOST, 1, "nats", "NATS"),
+    _beside("read_256", AT_LEAST, 2.5, "kafka", "Kafka"),
+    _beside("read_4096", AT_LEAST, 1, "kafka", "Kafka"),
+    _appends("keyed", AT_LEAST, 1, "kafka", "Kafka"),
+    _appends("spread", AT_LEAST, 1, "kafka", "Kafka"),
+    _appends("spread", AT_LEAST, 3, "kafka-fsync", "Kafka with fsync"),
+    *map(_point_read, ("small_stream", "large_stream", "seek")),
+    *(_same_client(figure, "kafka", "Kafka") for figure in ("perf_test", "perf_test_tuned")),
+]
+_MEMORY = [Target(WORKLOAD_OF[it.figure].memory.name, AT_MOST, 150, "", system=it.system) for it in _SPEEDS]
+SPEED_TARGETS = [*_SPEEDS, *dict.fromkeys(_MEMORY)]
+OTHER_TARGETS = [
     _beside("append_256", AT_LEAST, 15, "nats", "NATS with atomic batches"),
     Target("append_256", AT_LEAST, 15, "NATS with publish_async", ("nats", "unbatched")),
     _beside("append_256", AT_LEAST, 1.25, "kafka-fsync", "Kafka with fsync"),
-    _beside("append_256", AT_LEAST, 1, "kafka", "Kafka"),
-    _beside("tasks", AT_LEAST, 2, "nats", "NATS"),
     _beside("single_p50", AT_MOST, 2.5, "nats", "NATS"),
-    _beside("single_p50", AT_MOST, 1, "nats-fsync", "NATS with fsync"),
     _beside("single_p50", AT_MOST, 1, "kafka-fsync", "Kafka with fsync"),
     _beside("read_256", AT_LEAST, 30, "nats", "NATS"),
-    _beside("read_256", AT_LEAST, 2, "kafka", "Kafka"),
     _beside("paced_p99", AT_MOST, 1, "nats-fsync", "NATS with fsync"),
     _beside("paced_p99", AT_MOST, 1, "kafka-fsync", "Kafka with fsync"),
     _beside("kill_gap", AT_MOST, 0.25, "nats", "NATS"),
     _beside("kill_gap", AT_MOST, 0.25, "kafka", "Kafka"),
-    *map(_same_client, ("append_256", "tasks", "perf_test", "perf_test_tuned")),
+    *(
+        _same_client(figure, "kafka-fsync", "Kafka with fsync")
+        for figure in ("append_256", "tasks", "perf_test", "perf_test_tuned")
+    ),
     _in_timeouts("pause_gap", 2.5),
     _in_timeouts("terminate_gap", 0.25),
     Target("keyed", AT_LEAST, 0.5, "one partition", ("quorumlog", "append_256")),
@@ -90,3 +161,11 @@ TARGETS = [
     _as_log_grows("memory", AT_MOST, 1.25),  # "flat", with room for the allocator's noise
     _as_log_grows("stream", AT_MOST, 2),
 ]
+
+
+def needed_systems(workload: Workload) -> tuple[str, ...]:
+    """Those on which the workload must run for the targets for speed to be judged."""
+    needed = {
+        system for it in SPEED_TARGETS for system, figure in it.needs() if WORKLOAD_OF[figure].name == workload.name
+    }
+    return tuple(system for system in workload.systems if system in needed)

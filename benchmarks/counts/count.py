@@ -1,7 +1,9 @@
 """Repeats each operation on three real brokers, under each instrument in turn. This process is the client."""
 
+import asyncio
 import os
 import sys
+import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -60,7 +62,12 @@ class Cost:
 Costs = dict[str, dict[str, Cost]]  # by operation and role
 
 
-async def count(directory: Path, names: Sequence[str], *, samples: int, strace: bool) -> Costs:
+def count(names: Sequence[str], *, samples: int, strace: bool) -> Costs:
+    with tempfile.TemporaryDirectory(prefix="quorumlog-counts-") as directory:
+        return asyncio.run(_count(Path(directory), names, samples, strace))
+
+
+async def _count(directory: Path, names: Sequence[str], samples: int, strace: bool) -> Costs:
     search_path = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(search_path), probe.DIRECTORY_VARIABLE: str(directory)}
     with patch.dict(os.environ, variables), ProcessCluster(3, data=directory) as brokers:

@@ -3,7 +3,7 @@
 import asyncio
 import enum
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -13,6 +13,7 @@ HOST = "127.0.0.1"
 PATIENCE_S = 90.0
 
 Deliver = Callable[[Sequence[bytes | None]], None]
+Keyed = tuple[int, bytes | None, bytes | None]  # a record's partition, key and value
 
 
 class Use(enum.Enum):
@@ -22,6 +23,7 @@ class Use(enum.Enum):
     UNBATCHED = enum.auto()  # NATS alone: bulk, with an acknowledgement for each record
     SINGLE = enum.auto()  # one append at a time
     TASKS = enum.auto()  # many tasks, each awaiting its own append
+    SPREAD = enum.auto()  # one of many clients, each with one small append at a time
     PACED = enum.auto()  # a steady stream, with a reader waiting at its end
     FAILOVER = enum.auto()  # one append at a time, retried promptly until it is written once
 
@@ -67,6 +69,27 @@ class Cluster(Protocol):
 
     async def create_topic(self, name: str, *, fsync: bool) -> Topic:
         """Return once it has a leader and three replicas. Only Kafka decides on `fsync` topic by topic."""
+
+
+class KeyedWriter(Writer, Protocol):
+    async def send_keyed(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        """Pipeline the records, each to its key's partition."""
+
+    async def append_each(self, records: Iterator[tuple[bytes, bytes]]) -> None:
+        """Append each key and value once the last is acknowledged. Other writers run meanwhile."""
+
+
+class KeyedTopic(Topic, Protocol):
+    """Many partitions, each with three replicas."""
+
+    def writer(self, use: Use) -> AbstractAsyncContextManager[KeyedWriter]: ...
+
+    def scan(self, count: int) -> AsyncIterator[list[Keyed]]:
+        """All `count` records, in order within each partition."""
+
+
+class KeyedCluster(Cluster, Protocol):
+    async def create_topic(self, name: str, *, fsync: bool, partitions: int = 1) -> KeyedTopic: ...
 
 
 async def wait_until(goal: str, reached: Callable[[], Awaitable[bool]], *, poll_s: float = 0.05) -> None:

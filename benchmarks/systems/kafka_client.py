@@ -1,7 +1,8 @@
 """A Kafka topic, through confluent-kafka. Its calls block the event loop, which has nothing else to do meanwhile."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from confluent_kafka.admin import AdminClient
 from benchmarks.errors import BenchmarkError
 from benchmarks.records import KIB, MIB
 
-from .base import PATIENCE_S, Deliver, Use
+from .base import PATIENCE_S, Deliver, Keyed, Use
 
 MAX_BATCH_BYTES = 8 * MIB
 _POLL_S = 0.1
@@ -32,6 +33,7 @@ _PRODUCER_BY_USE: dict[Use, dict[str, Any]] = {
     },
     Use.SINGLE: {"linger.ms": 0},
     Use.TASKS: _SELF_BATCHING,
+    Use.SPREAD: {"linger.ms": 0, "compression.type": "none"},  # a batch is one small record, which lz4 only lengthens
     Use.PACED: _SELF_BATCHING,
     Use.FAILOVER: {
         "linger.ms": 0,
@@ -91,6 +93,32 @@ class KafkaWriter:
                     self._producer.poll(0.002)
         self._producer.poll(0)
 
+    async def send_keyed(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        produce, topic = self._producer.produce, self._topic
+        for key, value in zip(keys, values, strict=True):
+            while True:
+                try:
+                    produce(topic, value, key)
+                    break
+                except BufferError:
+                    self._producer.poll(0.002)
+        self._producer.poll(0)
+
+    async def append_each(self, records: Iterator[tuple[bytes, bytes]]) -> None:
+        """On a thread, since a producer can only be waited for by blocking, which would hold up the others."""
+
+        def append_each() -> None:
+            outcomes: list[KafkaError | None] = []
+            for sent, (key, value) in enumerate(records, 1):
+                self._producer.produce(self._topic, value, key, on_delivery=lambda error, _: outcomes.append(error))
+                while len(outcomes) < sent:
+                    self._producer.poll(_POLL_S)
+                if outcomes[-1]:
+                    raise KafkaException(outcomes[-1])
+
+        with ThreadPoolExecutor(1) as thread:
+            await asyncio.wrap_future(thread.submit(append_each))
+
     async def flush(self) -> None:
         if unacknowledged := self._producer.flush(PATIENCE_S):
             raise BenchmarkError(f"Kafka left {unacknowledged} records unacknowledged for {PATIENCE_S:.0f} s")
@@ -132,6 +160,7 @@ class KafkaTopic:
     servers: str
     name: str
     jars: Path  # of Kafka's tools
+    partitions: int = 1
 
     @asynccontextmanager
     async def writer(self, use: Use) -> AsyncIterator[KafkaWriter]:
@@ -146,6 +175,15 @@ class KafkaTopic:
             self._end(consumer)  # connects to the leader
             yield KafkaReader(consumer, self.name, use)
 
+    async def scan(self, count: int) -> AsyncIterator[list[Keyed]]:
+        with closing(Consumer(client_settings(self.servers) | _CONSUMER)) as consumer:
+            consumer.assign([TopicPartition(self.name, partition, 0) for partition in range(self.partitions)])
+            while count > 0:
+                messages = consumer.consume(min(count, _CONSUME_RECORDS), _POLL_S)
+                count -= len(messages)
+                yield [(message.partition() or 0, message.key(), message.value()) for message in messages]
+                await asyncio.sleep(0)  # lets a deadline end the wait
+
     async def length(self) -> int:
         with closing(Consumer(client_settings(self.servers) | _CONSUMER)) as consumer:
             return self._end(consumer)
@@ -159,4 +197,5 @@ class KafkaTopic:
         admin.delete_topics([self.name])[self.name].result(PATIENCE_S)
 
     def _end(self, consumer: Consumer) -> int:
-        return consumer.get_watermark_offsets(TopicPartition(self.name, 0), PATIENCE_S)[1]
+        partitions = (TopicPartition(self.name, partition) for partition in range(self.partitions))
+        return sum(consumer.get_watermark_offsets(partition, PATIENCE_S)[1] for partition in partitions)

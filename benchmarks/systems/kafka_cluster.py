@@ -97,14 +97,17 @@ class KafkaCluster(Servers):
         admin = AdminClient(client_settings(self.servers))
         await wait_until("the Kafka brokers", all_joined)
 
-    async def create_topic(self, name: str, *, fsync: bool) -> KafkaTopic:
-        # The active controller does not lead, which is Kafka's best case when the leader is killed.
+    async def create_topic(self, name: str, *, fsync: bool, partitions: int = 1) -> KafkaTopic:
+        # The active controller does not lead a lone partition, which is Kafka's best case when the leader is killed.
         state = json.loads((self._directory / "broker-1" / "__cluster_metadata-0" / "quorum-state").read_text())
         replicas = sorted(self._ids, key=lambda n: n == state["leaderId"])
-        wanted = NewTopic(name, 1, replica_assignment=[replicas], config={"flush.messages": "1"} if fsync else {})
+        turns = (partition % len(replicas) for partition in range(partitions))
+        placement = [replicas[turn:] + replicas[:turn] for turn in turns]
+        settings = {"flush.messages": "1"} if fsync else {}
+        wanted = NewTopic(name, partitions, replica_assignment=placement, config=settings)
         admin = AdminClient(client_settings(self.servers))
         admin.create_topics([wanted])[name].result(PATIENCE_S)
-        topic = KafkaTopic(self.servers, name, self._jars)
+        topic = KafkaTopic(self.servers, name, self._jars, partitions)
 
         async def served() -> bool:
             try:

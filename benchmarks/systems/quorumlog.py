@@ -1,6 +1,6 @@
 """Quorumlog, through its public API and with its default settings."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -9,7 +9,7 @@ from pathlib import Path
 from quorumlog import AsyncClient, AsyncProducer, PartitionStatus
 from quorumlog.tools.local_cluster import ProcessCluster
 
-from .base import PATIENCE_S, Deliver, Use, wait_until
+from .base import PATIENCE_S, Deliver, Keyed, Use, wait_until
 
 
 @dataclass
@@ -25,6 +25,15 @@ class QuorumlogWriter:
         send = self.producer.send
         for value in values:
             await send(value)
+
+    async def send_keyed(self, keys: Sequence[bytes], values: Sequence[bytes]) -> None:
+        send = self.producer.send
+        for key, value in zip(keys, values, strict=True):
+            await send(value, key=key)
+
+    async def append_each(self, records: Iterator[tuple[bytes, bytes]]) -> None:
+        for key, value in records:
+            await self.client.append(self.topic, value, key=key)
 
     async def flush(self) -> None:
         await self.producer.flush()
@@ -59,6 +68,11 @@ class QuorumlogTopic:
         async with self.client() as client:
             await client.positions(self.name)
             yield QuorumlogReader(client, self.name)
+
+    async def scan(self, count: int) -> AsyncIterator[list[Keyed]]:
+        async with self.client() as client, client.read(self.name) as reader:
+            async for records in reader.batches():
+                yield [(record.partition, record.key, record.value) for record in records]
 
     async def length(self) -> int:
         async with self.client() as client:

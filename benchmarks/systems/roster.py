@@ -1,12 +1,13 @@
 """The systems that can be measured."""
 
+import sys
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.peers import Peers
 
-from . import floor, quorumlog
+from . import floor, quorumlog, stripped
 from .base import Cluster
 
 
@@ -28,6 +29,8 @@ class System:
                 return peers.nats_missing()
             case "kafka" | "quorumlog-kafka":
                 return peers.kafka_missing()
+            case "stripped" if sys.platform != "linux":
+                return "it needs Linux"
         return None
 
     def start(self, directory: Path, peers: Peers) -> AbstractAsyncContextManager[Cluster]:
@@ -45,6 +48,8 @@ class System:
                 from . import quorumlog_kafka
 
                 return quorumlog_kafka.start(directory, peers.kafka_jars)
+            case "stripped":
+                return stripped.start(directory)
             case "floor":
                 return floor.start(directory)
         return quorumlog.start(directory)
@@ -59,6 +64,7 @@ SYSTEMS = {
         System("nats-fsync", "NATS, fsync", "nats", fsync=True),
         System("kafka", "Kafka", "kafka", fsync=False),
         System("kafka-fsync", "Kafka, fsync", "kafka", fsync=True),
+        System("stripped", "Stripped log", "stripped", fsync=True),
         System("floor", "Floor", "floor", fsync=True),
     )
 }

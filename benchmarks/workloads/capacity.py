@@ -98,7 +98,7 @@ async def growth(trial: Trial) -> list[Measurement]:
     async with small.writer(Use.BULK) as writer:
         await writer.send(records_of().slice(0, _SLICES * slice_records))
     await topic.settle()
-    small_ms, large_ms = await _seeks_ms(trial, {small: _SLICES * slice_records, topic: count})
+    small_ms, large_ms = await seeks_ms(trial, {small: _SLICES * slice_records, topic: count})
     measurements += [Measurement("small_seek", small_ms), Measurement("large_seek", large_ms)]
     await verify(topic, records_of(), count)
     return measurements
@@ -115,7 +115,7 @@ async def _restart_ms(trial: Trial, topic: QuorumlogTopic, position: int) -> flo
         return (time.monotonic() - began_s) * 1000
 
 
-async def _seeks_ms(trial: Trial, counts: dict[QuorumlogTopic, int]) -> list[float]:
+async def seeks_ms(trial: Trial, counts: dict[QuorumlogTopic, int]) -> list[float]:
     """For each topic, the median time to read one record at a random position."""
     durations_s: dict[QuorumlogTopic, list[float]] = {topic: [] for topic in counts}
     rng = random.Random(0)

@@ -8,7 +8,7 @@ from benchmarks.meter import Measurement
 from benchmarks.records import KIB, MIB, RECORD_BYTES
 from benchmarks.systems.roster import SYSTEMS
 
-from . import capacity, failover, latency, perf_test, streams, throughput
+from . import capacity, failover, keyed, latency, perf_test, seek, streams, throughput
 from .trial import Trial
 
 RATE = "records/s"
@@ -16,6 +16,7 @@ RATE = "records/s"
 _ALL = tuple(SYSTEMS)
 _BROKERS = tuple(name for name in SYSTEMS if name != "floor")
 _OURS = ("quorumlog",)
+_PARTITIONED = ("quorumlog", "kafka", "kafka-fsync", "stripped")
 _SPEAK_KAFKA = ("quorumlog-kafka", "kafka", "kafka-fsync")
 
 
@@ -34,6 +35,11 @@ class Workload:
     figures: list[Figure]
     spoils: bool = False  # leaves its cluster unfit for another workload
     long: bool = False  # runs once, on a cluster of its own
+
+    @property
+    def memory(self) -> Figure:
+        """The runner measures this one, around any workload that leaves its brokers running."""
+        return Figure(f"memory_{self.name}", f"Memory of a broker under `{self.name}`", "MB")
 
 
 def _bulk(name: str, size_bytes: int, size: str) -> Workload:
@@ -83,7 +89,11 @@ WORKLOADS = {
         _bulk("bulk-1mib", MIB, "1 MiB"),
         _perf_test("perf-test", "defaults", (), 0.25),
         _perf_test("perf-test-tuned", "1 MiB batches with lz4", perf_test.TUNED, 1),
-        Workload("keyed", throughput.keyed, _OURS, [Figure("keyed", "Keyed bulk append, many partitions", RATE)]),
+        Workload("keyed", keyed.keyed, _PARTITIONED, [Figure("keyed", "Keyed bulk append, many partitions", RATE)]),
+        Workload(
+            "spread", keyed.spread, _PARTITIONED, [Figure("spread", "Small keyed appends from many clients", RATE)]
+        ),
+        Workload("seek", seek.seek, _OURS, [Figure("seek", "Read one record at a random position", "ms")]),
         Workload("streams", streams.streams, _OURS, _STREAMS),
         Workload("pause", failover.pause, _OURS, [Figure("pause_gap", "Gap after SIGSTOP", "ms")]),
         Workload("terminate", failover.terminate, _OURS, [Figure("terminate_gap", "Gap after SIGTERM", "ms")]),
@@ -100,4 +110,5 @@ WORKLOADS = {
     )
 }
 FIGURES = {figure.name: figure for workload in WORKLOADS.values() for figure in workload.figures}
-WORKLOAD_OF = {figure.name: workload for workload in WORKLOADS.values() for figure in workload.figures}
+MEMORY_FIGURES = {workload.memory.name: workload.memory for workload in WORKLOADS.values()}
+WORKLOAD_OF = {figure.name: it for it in WORKLOADS.values() for figure in (*it.figures, it.memory)}

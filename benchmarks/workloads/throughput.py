@@ -1,14 +1,12 @@
-"""Records a second: in bulk, from many tasks, and over many partitions."""
+"""Records a second on one partition, in bulk and from many tasks."""
 
 import asyncio
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.errors import VerificationError
 from benchmarks.meter import Measurement, Meter
 from benchmarks.records import KIB, RECORD_BYTES, InOrder, Records, check_any_order, records_of
 from benchmarks.systems.base import Use
-from benchmarks.systems.quorumlog import QuorumlogTopic
 
 from .trial import Trial, check_length
 
@@ -26,7 +24,7 @@ async def bulk(trial: Trial, size_bytes: int, use: Use = Use.BULK) -> list[Measu
         await writer.flush()
         count = 1
         with trial.meter() as appending:
-            for values in _steps(records, count, appending, duration_s, trial.scale.bulk_bytes):
+            for values in steps(records, count, appending, duration_s, trial.scale.bulk_bytes):
                 await writer.send(values)
                 count += len(values)
             await writer.flush()
@@ -75,47 +73,7 @@ async def tasks(trial: Trial) -> list[Measurement]:
     return [meter.measurement("tasks", (count - 1) / meter.elapsed_s)]
 
 
-async def keyed(trial: Trial) -> list[Measurement]:
-    """Quorumlog alone. Each record of the pool has a key of its own."""
-    records = records_of()
-    keys = {value: b"user-%d" % number for number, value in enumerate(records.slice(0, records.period))}
-    topic = await trial.quorumlog.create_topic(trial.topic_name, partitions=trial.scale.keyed_partitions)
-    ordered_keys = list(keys.values()) * 2  # twice, so that a step can run past the end of the pool
-    count = 0
-    async with topic.client() as client, client.producer(topic.name) as producer:
-        await client.positions(topic.name)  # connects before the clock starts
-        send = producer.send
-        with trial.meter() as meter:
-            for values in _steps(records, 0, meter, trial.scale.main_s, trial.scale.bulk_bytes):
-                start = count % records.period
-                for value, key in zip(values, ordered_keys[start : start + len(values)], strict=True):
-                    await send(value, key=key)
-                count += len(values)
-            await producer.flush()
-    await _verify_keyed(topic, keys, records.slice(0, count))
-    await topic.delete()
-    return [meter.measurement("keyed", count / meter.elapsed_s)]
-
-
-async def _verify_keyed(topic: QuorumlogTopic, keys: dict[bytes, bytes], sent: list[bytes]) -> None:
-    """Each key is on one partition, and each partition holds its keys' records in the order of sending."""
-    values = {key: value for value, key in keys.items()}
-    homes: dict[bytes | None, int] = {}
-    found: dict[int, list[bytes | None]] = {}
-    async with topic.client() as client:
-        async for record in client.read(topic.name):
-            if record.value != values.get(record.key or b""):
-                raise VerificationError(f"position {record.position} of partition {record.partition} has a wrong value")
-            homes[record.key] = record.partition
-            found.setdefault(record.partition, []).append(record.key)
-    expected: dict[int | None, list[bytes]] = {}
-    for value in sent:
-        expected.setdefault(homes.get(keys[value]), []).append(keys[value])
-    if found != expected:
-        raise VerificationError("the partitions do not hold their keys' records once each and in order")
-
-
-def _steps(records: Records, start: int, meter: Meter, duration_s: float, max_bytes: int) -> Iterator[list[bytes]]:
+def steps(records: Records, start: int, meter: Meter, duration_s: float, max_bytes: int) -> Iterator[list[bytes]]:
     step = max(1, _STEP_BYTES // records.size_bytes)
     for position in range(start, start + max_bytes // records.size_bytes, step):
         yield records.slice(position, step)

@@ -4,12 +4,13 @@ import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from benchmarks.errors import VerificationError
 from benchmarks.meter import Meter
 from benchmarks.records import InOrder, Records
 from benchmarks.scale import Scale
-from benchmarks.systems.base import Cluster, Topic, Use
+from benchmarks.systems.base import Cluster, KeyedCluster, KeyedTopic, Topic, Use
 from benchmarks.systems.quorumlog import QuorumlogCluster
 
 
@@ -27,6 +28,10 @@ class Trial:
 
     async def create_topic(self) -> Topic:
         return await self.cluster.create_topic(self.topic_name, fsync=self.fsync)
+
+    async def create_keyed_topic(self, partitions: int) -> KeyedTopic:
+        cluster = cast(KeyedCluster, self.cluster)
+        return await cluster.create_topic(self.topic_name, fsync=self.fsync, partitions=partitions)
 
     def meter(self) -> Meter:
         return Meter(self.cluster.pids())

@@ -6,7 +6,7 @@ from benchmarks.records import RECORD_BYTES, records_of
 from benchmarks.scale import Scale
 from benchmarks.systems.base import Cluster, Use
 
-from . import latency, throughput
+from . import keyed, latency, throughput
 from .trial import Trial
 
 _FSYNC_BY_CYCLE = (True, False, False, False, False)
@@ -17,6 +17,8 @@ async def warm_up(cluster: Cluster, scale: Scale) -> None:
     if not scale.jvm_warm_up_appends:
         return
     brief = replace(scale, main_s=0.5)
+    await keyed.keyed(Trial(cluster, False, replace(scale, main_s=1)))
+    await keyed.spread(Trial(cluster, False, scale))
     for fsync in _FSYNC_BY_CYCLE:
         # The others come first: a path that is new to compiled code has it thrown away and compiled again.
         await throughput.bulk(Trial(cluster, fsync, replace(scale, main_s=1)), RECORD_BYTES)

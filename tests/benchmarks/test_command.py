@@ -13,7 +13,9 @@ from typer.testing import CliRunner
 from benchmarks.__main__ import app
 from benchmarks.errors import BenchmarkError
 from benchmarks.results import FAILED, MISSING, load_run
+from benchmarks.systems import floor
 from benchmarks.systems.floor import FloorWriter
+from benchmarks.systems.roster import System
 
 CHECKOUT = Path(__file__).parents[2]
 PARENT = """
@@ -62,6 +64,18 @@ def test_failed_verification_fails_the_run_but_not_the_next_workload(tmp_path, m
 def test_bad_choice_is_a_usage_error(arguments, tmp_path):
     assert CliRunner().invoke(app, quick(tmp_path, *arguments)).exit_code == 2
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("flags", "starts"), [([], 2), (["--keep-kafka"], 1)])
+def test_kafka_starts_in_each_round_unless_it_is_kept(flags, starts, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(System, "missing", lambda *_: None)
+    monkeypatch.setattr(System, "start", lambda _, data, peers: started.append(data) or floor.start(data))
+    arguments = quick(tmp_path, "--systems=kafka", "--workloads=single", "--rounds=2", *flags)
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert len(load_run(tmp_path / "results.db").values("kafka", "single_p50")) == 2
+    assert len(started) == starts
+    assert not any(data.exists() for data in started)
 
 
 def test_run_does_not_start_on_a_disk_too_small_for_it(tmp_path, monkeypatch):

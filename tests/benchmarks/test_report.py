@@ -1,4 +1,5 @@
 from contextlib import closing
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -11,6 +12,7 @@ from benchmarks.results import FAILED, MISSING, Problem, Recorder, load_run
 from benchmarks.scale import FULL
 from benchmarks.schedule import schedule
 from benchmarks.systems.roster import SYSTEMS
+from benchmarks.targets import SPEED_TARGETS, needed_systems
 from benchmarks.workloads.roster import WORKLOADS
 
 
@@ -45,7 +47,7 @@ def test_figures_show_median_spread_and_cpu_of_one_run(run):
 @pytest.mark.parametrize(
     "row",
     [
-        f"| ≥ 1{TIMES} Kafka | 1{TIMES} | met |",
+        f"| ≥ 1.25{TIMES} Kafka, or 0.9 of the floor | 1{TIMES} | missed |  |",
         f"| ≥ 1.25{TIMES} Kafka with fsync | 1.2{TIMES} | missed |",
         f"| ≤ 0.25{TIMES} Kafka | 0.1{TIMES} | met |",
         f"| ≤ 1{TIMES} Kafka with fsync | 2{TIMES} | missed |",
@@ -56,6 +58,43 @@ def test_figures_show_median_spread_and_cpu_of_one_run(run):
 )
 def test_target_is_judged_on_a_ratio_of_medians_or_not_at_all(run, row):
     assert row in markdown(run)
+
+
+@pytest.mark.parametrize(
+    ("figure", "medians", "words"),
+    [
+        ("append_256", {"quorumlog": 125, "kafka": 100}, "met"),
+        ("append_256", {"quorumlog": 90, "kafka": 100, "floor": 100}, "met by the floor"),
+        ("append_256", {"quorumlog": 89, "kafka": 100, "floor": 100}, "missed"),
+        ("append_256", {"quorumlog": 89, "kafka": 100, "floor": 100, "stripped": 90}, "missed, and the stripped"),
+        ("append_256", {"quorumlog": 80, "kafka": 100, "floor": 100, "stripped": 89}, "met: the stripped log is short"),
+        ("append_256", {"quorumlog": 80, "kafka": 100, "stripped": 89}, "missed"),
+        ("tasks", {"quorumlog": 200, "kafka": 100, "nats": 50}, "met"),
+        ("tasks", {"quorumlog": 200, "kafka": 100, "nats": 101}, "missed"),
+        ("tasks", {"quorumlog": 200, "kafka": 100}, "not run"),
+        ("single_p50", {"quorumlog": 1.1, "kafka": 1, "stripped": 1}, "missed, and the stripped"),
+        ("single_p50", {"quorumlog": 2.6, "kafka": 1, "stripped": 2}, "met: the stripped log is short"),
+        ("single_p50", {"quorumlog": 2.7, "kafka": 1, "stripped": 2}, "missed: the stripped log is short"),
+    ],
+)
+def test_target_gives_way_only_to_the_floor_or_to_a_stripped_log_that_is_short_too(run, figure, medians, words):
+    rounds = {(system, figure): [Measurement(figure, value)] for system, value in medians.items()}
+    target = next(it for it in SPEED_TARGETS if it.figure == figure)
+    verdict = target.judge(replace(run, rounds=rounds, problems=[])).words
+    assert verdict.startswith(words) if "stripped" in words else verdict == words
+
+
+@pytest.mark.parametrize(
+    ("workload", "systems"),
+    [
+        ("bulk", ("quorumlog", "kafka", "stripped", "floor")),
+        ("single", ("quorumlog", "nats-fsync", "kafka", "stripped")),
+        ("perf-test", ("quorumlog-kafka", "kafka")),
+        ("kill", ()),
+    ],
+)
+def test_only_the_systems_that_judge_a_target_are_needed(workload, systems):
+    assert needed_systems(WORKLOADS[workload]) == systems
 
 
 def test_chart_bars_are_in_proportion_and_a_missing_peer_is_named(run):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import chain
 
 import lz4.block
 import pytest
@@ -9,7 +10,9 @@ import pytest
 from benchmarks.errors import VerificationError
 from benchmarks.records import KIB, MIB, InOrder, check_any_order, records_of
 from benchmarks.scale import QUICK
+from benchmarks.systems import stripped
 from benchmarks.systems.floor import Floor, FloorWriter
+from benchmarks.systems.stripped import StrippedTopic
 from benchmarks.workloads.roster import WORKLOADS
 from benchmarks.workloads.trial import Trial
 
@@ -61,3 +64,20 @@ def test_workload_fails_on_a_system_that_damages_records(workload, damage, tmp_p
     monkeypatch.setattr(FloorWriter, "send", lambda writer, values: send(writer, DAMAGE[damage](values)))
     with pytest.raises(VerificationError):
         asyncio.run(WORKLOADS[workload].run(Trial(Floor(tmp_path), True, QUICK)))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("workload", "damage"),
+    [*(("keyed", damage) for damage in DAMAGE), ("spread", "lost"), ("spread", "repeated"), ("spread", "changed")],
+)
+def test_keyed_workload_fails_on_a_system_that_damages_records(workload, damage, tmp_path, monkeypatch):
+    lines = StrippedTopic._lines
+    monkeypatch.setattr(StrippedTopic, "_lines", lambda topic, count: [DAMAGE[damage]([*chain(*lines(topic, count))])])
+
+    async def run():
+        async with stripped.start(tmp_path) as cluster:
+            await WORKLOADS[workload].run(Trial(cluster, True, QUICK))
+
+    with pytest.raises(VerificationError):
+        asyncio.run(run())
