@@ -10,7 +10,8 @@ from quorumlog.partitions.raft.entries import entry_bytes
 from quorumlog.partitions.records.restoring import RestoreProposal
 from quorumlog.partitions.records.state import RestoreNote, seal_batch
 from quorumlog.partitions.replica import proposals
-from quorumlog.protocol.batch import SEPARABLE, Envelope, pack_batch
+from quorumlog.partitions.replica.state_machine import encode_versioned
+from quorumlog.protocol.batch import SEPARABLE, Envelope, Kind, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.limits import MAX_PACKED_BYTES
 from quorumlog.protocol.replies import Code, Done, Failure
@@ -175,7 +176,9 @@ async def test_committed_bytes_and_elections_are_counted(rig):
 @scripted()
 async def test_entry_that_moves_an_empty_log_forward_holds_no_position(rig):
     await rig.elect()
-    rig.replica.propose(RestoreProposal(b"", Answer(rig.replica), note=RestoreNote("backup", Begin(start=40))))
+    note = RestoreNote("backup", Begin(start=40))
+    data = Envelope().wrap_note(Kind.RESTORE, encode_versioned(note))
+    rig.replica.propose(RestoreProposal(data, Answer(rig.replica), origin=note.origin, note=note))
     await rig.settle()
     assert [(it.lowest_position, it.highest_position) for it in rig.entries()] == [(40, 39)]
 
