@@ -24,6 +24,7 @@ _SCAN_CHUNK_BYTES = 1024 * 1024
 ENTRY: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
 _INDEX = attrgetter("index")
 _NEWEST = attrgetter("newest_record_ms")
+_OFFSET = attrgetter("offset")
 _POSITION = attrgetter("position")
 
 
@@ -183,8 +184,12 @@ class Segment:
     def read_records(
         self, points: list[Point], position: int, last_index: int, max_bytes: int
     ) -> list[ApplicationEntry]:
-        point = points[max(bisect_right(points, position, key=_POSITION) - 1, 0)]
-        last_index = min(last_index, self.end.index - 1)
+        after = max(bisect_right(points, position, key=_POSITION), 1)
+        point, last_index = points[after - 1], min(last_index, self.end.index - 1)
+        if after < len(points) and point.offset + max_bytes < self.end.offset:
+            # Stop at a point too, so that the file is read once and no further than the last entry that is returned.
+            stop = points[max(after, bisect_right(points, point.offset + max_bytes, key=_OFFSET) - 1)]
+            last_index = min(last_index, stop.index - 1)
         entries: list[ApplicationEntry] = []
         with self.file.use() as file:
             frames = self._frames(file, points, point, last_index, max_bytes)
