@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import PurePath
 
 from msgspec import Struct
@@ -68,8 +68,9 @@ class ReplicaStore:
         return self._is_replica_that(name, ReplicaDirectory.has_entries)
 
     def destroy(self, names: Sequence[str]) -> None:
-        for name in self._present(names):
-            self.directory(name).destroy()
+        for name in names:
+            with suppress(FileNotFoundError):
+                self.directory(name).destroy()
         self._disk.sync_directory(self.path)
 
     def set_aside(self, names: Sequence[str]) -> None:

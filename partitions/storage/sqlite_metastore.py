@@ -19,6 +19,7 @@ from .permissions import connect_privately
 FORMAT_VERSION = 1
 
 _COLUMNS = {"key": str, "value": str, "checksum": int}
+_REPLACE = "REPLACE INTO {} (key, value, checksum) VALUES (?, ?, ?)"
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 T = TypeVar("T")
@@ -46,9 +47,10 @@ class SqliteMetastore:
 
     def save(self, identity: Identity | None, rows: Sequence[ReplicaRow]) -> None:
         with self._use("write") as database, database.atomic():
+            # Plain SQL, since the table helpers read the schema and build their statement anew for each commit.
             if identity is not None:
-                database.table("identity").insert(_stored("broker", identity), replace=True)
-            database.table("replicas").insert_all((_stored(str(row.partition), row) for row in rows), replace=True)
+                database.execute(_REPLACE.format("identity"), _stored("broker", identity))
+            database.conn.executemany(_REPLACE.format("replicas"), [_stored(str(row.partition), row) for row in rows])
 
     def set_aside(self) -> None:
         with self._lock:
@@ -118,6 +120,6 @@ class SqliteMetastore:
         return values
 
 
-def _stored(key: str, value: Identity | ReplicaRow) -> dict[str, str | int]:
+def _stored(key: str, value: Identity | ReplicaRow) -> tuple[str, str, int]:
     encoded = msgspec.json.encode(value)
-    return {"key": key, "value": encoded.decode(), "checksum": crc32.iscsi(key.encode() + encoded)}
+    return key, encoded.decode(), crc32.iscsi(key.encode() + encoded)

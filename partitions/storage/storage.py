@@ -1,5 +1,6 @@
 """One broker's data directory: its identity, the replicas that it holds, and what their journals share."""
 
+import heapq
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -60,7 +61,7 @@ class Storage:
         self._files = FileCache(disk)
         self._sidecars = Sidecars(disk)
         self._replica_store = replica_store = ReplicaStore(disk, self._files, root / REPLICAS)
-        self._reserved_slots: set[int] = set()  # of replicas that are being made
+        self._unopened: dict[int, Snapshot] = {}  # by slot: where each replica starts that is still as this run made it
         with ExitStack() as cleanup, _explaining(f"open the data directory {root}"):
             cleanup.callback(metastore.close)
             identity, rows = self._load(root, broker)
@@ -94,6 +95,10 @@ class Storage:
             cleanup.pop_all()
         self.is_new = identity.disk_id == disk_id  # so no peer knows of a vote or acknowledgement from it
         self._writer = MetastoreWriter(disk, metastore, self._watermarks, identity, rows)
+        taken = {row.slot for row in rows if not row.retired}
+        end = max(taken, default=-1) + 1
+        self._free_slots = [slot for slot in range(end) if slot not in taken]  # a heap
+        self._unused_slots = count(end)
 
     @classmethod
     async def open(cls, disk: Disk, metastore: Metastore, root: PurePath, broker: int, disk_id: str) -> "Storage":
@@ -177,21 +182,21 @@ class Storage:
         if not wanted:
             return []
         self._check_new(wanted)
-        taken = {row.slot for row in self.replicas.values() if not row.retired} | self._reserved_slots
-        free_slots = (slot for slot in count() if slot not in taken)
-        rows = [ReplicaRow(new.partition, new.incarnation, new.version, next(free_slots)) for new in wanted]
-        self._reserved_slots.update(row.slot for row in rows)
+        rows = [ReplicaRow(new.partition, new.incarnation, new.version, self._take_slot()) for new in wanted]
+        starts = [(row, new.start) for row, new in zip(rows, wanted, strict=True)]
         try:
-            await self._create_files([(row, new.start) for row, new in zip(rows, wanted, strict=True)])
-            await self._writer.commit(rows)
-        finally:
-            self._reserved_slots.difference_update(row.slot for row in rows)
+            await self._create_files(starts)
+        except Exception:
+            self._release_slots(rows)
+            raise
+        self._unopened.update((row.slot, start) for row, start in starts)
+        await self._writer.commit(rows)
         names = {name_of(row) for row in rows}
         self.strays = [path for path in self.strays if path.name not in names]
         return rows
 
     async def retire_replicas(self, partitions: Sequence[PartitionId], *, keep_files: bool = False) -> None:
-        """Remove replicas, whose journals must be closed.
+        """Remove replicas, whose journals must be closed. Two calls for one replica must not overlap.
 
         The rows commit before the files are deleted, or a crash would leave a live replica that seems to have lost its
         log. `open` finishes a deletion that was interrupted.
@@ -205,6 +210,7 @@ class Storage:
                 f"set replicas aside in {self._replica_store.path}", partial(self._replica_store.set_aside, names)
             )
         await self._writer.commit([Retirement(row.partition) for row in rows])
+        self._release_slots(rows)
         if not keep_files:
             await self._run(
                 f"delete replicas in {self._replica_store.path}", partial(self._replica_store.destroy, names)
@@ -216,6 +222,7 @@ class Storage:
         Their watermark is gone, so the replica gets as many entries as it can read.
         """
         row = self.replicas[copy.partition]
+        self._unopened.pop(row.slot, None)
 
         def job() -> None:
             self._watermarks.assign(row, self._replica_store.reinstate(copy, name_of(row)))
@@ -231,8 +238,13 @@ class Storage:
         lost: Container[int] = (),
     ) -> tuple[Journal, Recovered]:
         """Blocks. Calls `restore` with the newest snapshot, then `replay` with each committed entry after it."""
-        directory = self._replica_store.directory(name_of(row))
-        return Recovery(directory, self._sidecars, self._watermarks.slot(row), lost).run(restore, replay)
+        directory, slot = self._replica_store.directory(name_of(row)), self._watermarks.slot(row)
+        if (start := self._unopened.pop(row.slot, None)) is None:
+            return Recovery(directory, self._sidecars, slot, lost).run(restore, replay)
+        # Its files have just been made, so there is nothing to recover.
+        restore(start)
+        journal = Journal(directory, self._sidecars, slot, [directory.segment(start.index + 1, 0)], [start.index])
+        return journal, Recovered(start.index, start.term, [], start.index, [])
 
     def watermarks(self) -> dict[PartitionId, Watermark]:
         """The watermark of each replica that has one, whether or not its journal is open."""
@@ -269,6 +281,15 @@ class Storage:
     async def _run(self, action: str, job: Callable[[], None]) -> None:
         with _explaining(action):
             await run_job(self._disk, job)
+
+    def _take_slot(self) -> int:
+        """The lowest that is free, which keeps the marks file short."""
+        return heapq.heappop(self._free_slots) if self._free_slots else next(self._unused_slots)
+
+    def _release_slots(self, rows: list[ReplicaRow]) -> None:
+        for row in rows:
+            self._unopened.pop(row.slot, None)
+            heapq.heappush(self._free_slots, row.slot)
 
     def _check_new(self, wanted: Sequence[NewReplica]) -> None:
         if len({new.partition for new in wanted}) < len(wanted):

@@ -43,7 +43,7 @@ async def test_consecutive_appends_share_one_write_and_one_sync_before_the_water
     machine = await Machine.with_replica()
     seen = watch(machine.disk)
     machine.journal.write([append(1, 3), append(4, 9)], 0)
-    assert seen == [("write", ".log"), ("sync", ".log"), ("write", "marks")]
+    assert seen == [("open", ".log"), ("write", ".log"), ("sync", ".log"), ("write", "marks")]
 
 
 async def test_commit_index_alone_is_saved_without_a_sync_and_never_passes_the_log():
