@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from quorumlog.protocol.errors import Rejected
 from quorumlog.protocol.limits import MAX_BROKER_PARTITIONS
 
-from .model import TopicEntry
+from .tally import Tally
 
 
-def check_room(topics: Iterable[TopicEntry], new: Iterable[int]) -> None:
-    """`new` names a broker for each replica that is asked for. One that waits to move counts where it is headed."""
-    held = Counter(broker for topic in topics for placement in topic.placements for broker in placement.target)
+def check_room(tally: Tally, new: Iterable[int]) -> None:
+    """`new` names a broker for each replica that is asked for."""
+    held = tally.held
     for broker, more in sorted(Counter(new).items()):
         if held[broker] + more > MAX_BROKER_PARTITIONS:
             raise Rejected(

@@ -1,7 +1,7 @@
 """The half of the catalog's rules that says where replicas are: brokers that come and go, and the moves that follow."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from quorumlog.protocol.ids import SYSTEM, PartitionId
 
 from .model import BrokerEntry, MoveTarget, Placement, PlacementReset, TopicEntry
 from .moves import member_for, moved_to, renewed, system_placement
+from .tally import Tally
 
 MAX_MOVES = 16  # under way at once
 
@@ -48,6 +49,9 @@ class PlacementRules:
         self.removed = saved.removed  # broker ids by disk id. The id may be used again, and the disk may not.
         self.replaced = saved.replaced  # likewise, of brokers' former disks. They may return until a forced recovery.
         self.revision = saved.revision  # counts changes
+        self.tally = Tally(placement for topic in self.topics.values() for placement in topic.placements)
+        # Called in the midst of a command, with the partitions that it makes, alters or removes.
+        self.on_change: Callable[[Iterable[PartitionId]], None] = lambda _: None
 
     @property
     def staying(self) -> list[int]:
@@ -169,7 +173,7 @@ class PlacementRules:
 
     def _follow_through(self) -> None:
         """After a command: start queued moves, update the system partitions' members, and finish removals."""
-        room = MAX_MOVES - sum(1 for topic in self.topics.values() for it in topic.placements if it.origin)
+        room = min(MAX_MOVES - self.tally.moving, self.tally.queued)
         due = (
             (PartitionId(topic.id, number), self._moved(old, old.queued))
             for topic in self.topics.values()
@@ -211,7 +215,21 @@ class PlacementRules:
             self._put(replace(topic, placements=tuple(placements)))
 
     def _put(self, topic: TopicEntry) -> TopicEntry:
-        if self.topics.get(topic.id) != topic:
+        """Entries are replaced and never altered, so a placement that is still the same object has not changed."""
+        if (old := self.topics.get(topic.id)) != topic:
             self.topics[topic.id] = self.named[topic.name] = topic
             self.revision += 1
+            before, after = old.placements if old else (), topic.placements
+            if old and len(before) == len(after) and replace(old, placements=after) == topic:
+                numbers: Sequence[int] = [n for n, placement in enumerate(after) if placement is not before[n]]
+                self.tally.replace((before[n] for n in numbers), (after[n] for n in numbers))
+            else:
+                numbers = range(len(after))
+                self.tally.replace(before, after)
+            self.on_change(PartitionId(topic.id, number) for number in numbers)
         return topic
+
+    def _remove(self, topic: TopicEntry) -> None:
+        del self.topics[topic.id], self.named[topic.name]
+        self.tally.replace(topic.placements, ())
+        self.on_change(partition for partition, _ in topic.partitions())

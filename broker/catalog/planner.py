@@ -11,6 +11,8 @@ from .model import MoveTarget
 
 def plan_repairs(state: PlacementRules, alive: Collection[int]) -> list[MoveTarget]:
     """The moves that take replicas off departing brokers, and give each partition as many as it should have."""
+    if state.tally.fits(state.staying):
+        return []
     planner = _Planner(state, alive)
     planner.repair()
     return planner.changes()

@@ -63,6 +63,7 @@ class CatalogState(PlacementRules):
                 self._note_founders(list(map(model.BrokerEntry.of, founders)))
             case model.RegisterBroker(broker):
                 self._register(broker)
+                self._grow_default_replicas()
             case model.NoteLost(partition, member):
                 self._note_lost(partition, member)
             case model.BeginRemoval(broker, alive):
@@ -78,6 +79,7 @@ class CatalogState(PlacementRules):
                 self._queue(targets)
             case model.UndoMoves():
                 self._undo_moves()
+                self._grow_default_replicas()
             case model.NoteMoved(partition, version):
                 self._note_moved(partition, version)
             case model.EnableFeatures(features) if not self.features.issuperset(features):
@@ -85,7 +87,6 @@ class CatalogState(PlacementRules):
             case model.NoteValidators(validators) if validators != self.validators:
                 self.validators = validators
                 self.revision += 1
-        self._grow_default_replicas()
         self._follow_through()
         return None
 
@@ -104,7 +105,7 @@ class CatalogState(PlacementRules):
             self.revision += 1
 
     def _grow_default_replicas(self) -> None:
-        """Not on two brokers, where a second replica would make each partition need both."""
+        """When more brokers stay. Not on two, where a second replica would make each partition need both."""
         for topic in self.topics.values() if len(self.staying) >= DEFAULT_REPLICAS else ():
             if self.replicas_named.get(topic.id) is False and topic.placements[0].replicas < DEFAULT_REPLICAS:
                 self._place({it: replace(old, replicas=DEFAULT_REPLICAS) for it, old in topic.partitions()})
@@ -140,7 +141,7 @@ class CatalogState(PlacementRules):
         for turn in range(self._turn, self._turn + count):
             voters = tuple(member_for(self.brokers[broker], 0) for broker in spread(brokers, turn, replicas))
             placements.append(model.Placement(voters, voters, replicas))
-        check_room(self.topics.values(), (broker for placement in placements for broker in placement.brokers))
+        check_room(self.tally, (broker for placement in placements for broker in placement.brokers))
         return tuple(placements)
 
     def _change_settings(self, command: model.ChangeSettings) -> model.TopicEntry:
@@ -187,7 +188,7 @@ class CatalogState(PlacementRules):
             for broker in move.brokers
             if (old := trial.placement(move.partition)) and broker not in old.target
         ]
-        check_room(trial.topics.values(), gained)
+        check_room(trial.tally, gained)
 
     def _begin_delete(self, topic: model.TopicEntry, remember_name: bool) -> None:
         self._put(replace(topic, deleting=True))
@@ -200,7 +201,7 @@ class CatalogState(PlacementRules):
         placements = tuple(replace(p, sealed=True) if n in numbers else p for n, p in enumerate(topic.placements))
         self._put(replace(topic, placements=placements))
         if topic.deleting and all(placement.sealed for placement in placements):
-            del self.topics[topic.id], self.named[topic.name]
+            self._remove(topic)
             self.deleted[topic.id] = None
             self.replicas_named.pop(topic.id, None)
 

@@ -27,6 +27,7 @@ from quorumlog.runtime.clock import Clock, Timer
 from quorumlog.runtime.error_boundary import ErrorBoundary
 from quorumlog.runtime.wakeup import Wakeup
 
+from .pacer import Pacer
 from .replicas import HostedReplicas
 
 
@@ -41,13 +42,14 @@ class Reconciler:
     _cluster_view: ClusterView
     _mesh: Mesh
     _clock: Clock
+    _settings: RaftSettings
     _error_boundary: ErrorBoundary
 
     def __post_init__(self) -> None:
         self._step = partial(self._error_boundary.step, on_failure=self._retry_soon)
         self._wakeup = Wakeup()
         self._retry = Timer(self._clock, lambda _: self.wake_for_all())
-        self._retry_s = 0.0
+        self._seals = Pacer(self._clock, self._settings, self._seal, self._is_being_sealed)
         self._roles: object = None
         self._planned_revision = -1
         self._to_classify: dict[PartitionId, None] = {}  # may have entered or left `_unfinished` or `_lost`
@@ -55,19 +57,19 @@ class Reconciler:
         self._lost: dict[PartitionId, model.NoteLost] = {}
         self._changed: dict[PartitionId, None] = {}  # of the unfinished, since the last pass
         self._all_due = True
-        self._catalog.watchers.append(self.wake_for_all)
+        self._catalog_changed = False
+        self._catalog.watchers.append(self._wake_for_catalog)
         for each in self._system:
             each.watchers.append(self._system_changed)
         self._replicas.on_change, self._replicas.on_review = self._partition_changed, self._reviewed
 
-    async def run(self, settings: RaftSettings) -> None:
-        self._retry_s = settings.election_timeout_s / 4
+    async def run(self) -> None:
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(self._enforce_retention, settings.election_timeout_s)
+            tasks.start_soon(self._enforce_retention)
             while True:
                 with self._step("carrying out the catalog's changes"):
                     self._reconcile()
-                await self._clock.sleep(settings.heartbeat_interval_s / 10)
+                await self._clock.sleep(self._settings.heartbeat_interval_s / 10)
                 await self._wakeup.wait()
 
     def describe_broker(self) -> None:
@@ -94,7 +96,11 @@ class Reconciler:
 
     def _reviewed(self, partitions: Iterable[PartitionId]) -> None:
         self._to_classify.update(dict.fromkeys(partitions))
-        self.wake_for_all()
+        self._wake_for_catalog()
+
+    def _wake_for_catalog(self) -> None:
+        self._catalog_changed = True
+        self._wakeup.notify()
 
     def wake_for_all(self) -> None:
         self._all_due = True
@@ -102,21 +108,21 @@ class Reconciler:
 
     def _retry_soon(self) -> None:
         """A report may be lost, and the controller may change."""
-        self._retry.fire_by(self._clock.now() + self._retry_s)
+        self._retry.fire_by(self._clock.now() + self._settings.election_timeout_s / 4)
 
-    async def _enforce_retention(self, interval_s: float) -> None:
+    async def _enforce_retention(self) -> None:
         while True:
-            await self._clock.sleep(interval_s)
+            await self._clock.sleep(self._settings.election_timeout_s)
             for partition in list(self._cluster_view.claims[self._me.id]):
                 if (records := self._replicas.records(partition)) and records.trimmer.has_retention:
                     with self._step(f"the retention of {records.replica.label}"):
                         records.trimmer.enforce_retention()
 
     def _reconcile(self) -> None:
-        state, all_due, changed = self._catalog.state, self._all_due, self._changed
-        self._all_due, self._changed = False, {}
+        state, all_due, reports_due = self._catalog.state, self._all_due, self._all_due or self._catalog_changed
+        self._all_due = self._catalog_changed = False
         with self._step("registering brokers and planning moves"):
-            if all_due and self._catalog.leading and self._control():
+            if reports_due and self._catalog.leading and self._control():
                 self._retry_soon()
         for each, placement in zip(self._system, state.system, strict=False):
             # After a forced recovery its voters are not as the catalog has them, though no move has begun.
@@ -126,12 +132,17 @@ class Reconciler:
         self._classify()
         # Two brokers that join at once do not know each other, and one of them may become the controller.
         newcomers = [it for it in self._cluster_view.present.values() if state.brokers and it.id not in state.brokers]
-        if all_due:
+        if reports_due:
             for loss in self._lost.values():
                 self._report(loss)
             for newcomer in newcomers:
                 self._report(model.RegisterBroker(newcomer))
-        self._move_or_seal(self._unfinished if all_due else changed)
+        changed, self._changed = self._changed, {}
+        sealed = self._move_or_seal(self._unfinished if all_due else changed)
+        # Each report costs the catalog a look at the whole topic. So while more seals wait, only a retry reports.
+        if all_due or not self._seals.waiting:
+            for topic_id, numbers in sealed.items():
+                self._report(model.NoteSealed(topic_id, numbers))
         if self._unfinished or self._lost or newcomers or any(placement.moving for placement in state.system):
             self._retry_soon()
 
@@ -141,19 +152,19 @@ class Reconciler:
             self._lost.pop(partition, None)
             placement = state.placement(partition)
             if placement and (placement.moving or (state.topics[partition.topic_id].deleting and not placement.sealed)):
-                self._unfinished[partition] = None
+                self._unfinished[partition] = self._changed[partition] = None
             else:
                 self._unfinished.pop(partition, None)
         self._lost.update((loss.partition, loss) for loss in self._replicas.lost(self._to_classify))
         self._to_classify = {}
 
-    def _move_or_seal(self, partitions: Iterable[PartitionId]) -> None:
-        state = self._catalog.state
+    def _move_or_seal(self, partitions: Iterable[PartitionId]) -> dict[str, list[int]]:
+        """Gives the numbers of those that are sealed, though the catalog does not yet say so, by topic id."""
+        state, unsealed = self._catalog.state, []
         sealed: dict[str, list[int]] = defaultdict(list)
         for partition in partitions:
-            if not (records := self._replicas.records(partition)) or not (placement := state.placement(partition)):
+            if not (running := self._replicas.running(partition)) or not (placement := state.placement(partition)):
                 continue
-            running = records.replica
             with self._step(f"moving or sealing {running.label}"):
                 if placement.moving and placement.forced and running.me in placement.forced.voters:
                     running.force_configuration(placement.forced.version, only_if_newer=True)
@@ -165,9 +176,18 @@ class Reconciler:
                 if to_seal and running.machine.state.sealed:
                     sealed[partition.topic_id].append(partition.number)
                 elif to_seal:
-                    records.trimmer.seal()
-        for topic_id, numbers in sealed.items():
-            self._report(model.NoteSealed(topic_id, numbers))
+                    unsealed.append(partition)
+        self._seals.add(unsealed)
+        return sealed
+
+    def _seal(self, partitions: list[PartitionId]) -> None:
+        for records in filter(None, map(self._replicas.records, partitions)):
+            with self._step(f"sealing {records.replica.label}"):
+                records.trimmer.seal()
+
+    def _is_being_sealed(self, partition: PartitionId) -> bool:
+        running = self._replicas.running(partition)
+        return running is not None and running.leading and not running.machine.state.sealed
 
     def _control(self) -> bool:
         """The controller's part: register brokers, then queue the moves that are due. True if it must run again."""

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import trio
 
 from quorumlog.broker.catalog.catalog import Catalog
-from quorumlog.broker.catalog.changes import Changes
 from quorumlog.broker.catalog.model import NoteLost, Placement
 from quorumlog.broker.catalog.placement import leader_order
+from quorumlog.broker.peers.cluster_view import ClusterView
 from quorumlog.broker.peers.registry import ReplicaRegistry
 from quorumlog.partitions.raft.entries import Configuration, Member
 from quorumlog.partitions.raft.settings import RaftSettings
@@ -32,6 +33,10 @@ from quorumlog.protocol.validation import EntryValidator
 from quorumlog.runtime.clock import Timer
 from quorumlog.runtime.wakeup import Wakeup
 
+from .pacer import Pacer
+
+_REVIEWS_PER_TURN = 256  # of the event loop
+
 logger = logging.getLogger(__name__)
 
 
@@ -48,7 +53,9 @@ class HostedReplicas:
     _settings: RaftSettings
     _validator: EntryValidator | None
     _registry: ReplicaRegistry
+    _cluster_view: ClusterView
     _throttle: CatchUpThrottle
+    _tasks: trio.Nursery
 
     def __post_init__(self) -> None:
         self.hosted: dict[PartitionId, Supervisor[RecordMachine, RecordService]] = {}
@@ -58,14 +65,16 @@ class HostedReplicas:
         self.append_refusal: str | None = None
         self._wakeup = Wakeup()
         self._creation_due = Wakeup()
-        self._changes = Changes()
         self._global_inputs: object = None  # as of the last review; a change means reviewing every partition
         self._to_review: dict[PartitionId, None] = {}
         self._to_create: dict[PartitionId, None] = {}  # those that may be missing
+        self._unplaced: set[PartitionId] = set()  # replicas that the catalog here does not know
+        self._openings = Pacer(self._host.clock, self._settings, self._open, self._is_opening)
         self._retry = Timer(self._host.clock, lambda _: self._review_all())
         self._step = partial(self._host.error_boundary.step, on_failure=self._retry_later)
         self._frozen = False
         self._closing: set[PartitionId] = set()  # being deleted, set aside or reinstated
+        self._deletions = Pacer(self._host.clock, self._settings, self._delete, self._closing.__contains__)
         self._to_reinstate: list[SetAsideReplica] = []
         self._catalog.watchers.append(self._wakeup.notify)
 
@@ -107,43 +116,51 @@ class HostedReplicas:
     def set_aside(self, partition: PartitionId) -> None:
         """Set a replica that cannot start aside, as if it had lost acknowledged state."""
         self.hosted[partition].lost_state = LostState("it has been given up")
-        self._review(partition)
+        self._review([partition])
 
     def reinstate(self, copy: SetAsideReplica) -> None:
         self._to_reinstate.append(copy)
         self._wakeup.notify()
 
     async def run(self) -> None:
-        async with trio.open_nursery() as tasks:
-            # Neither may wait for the other: a job can hang, and it may be deleting that frees the space for making.
-            tasks.start_soon(self._keep_creating)
-            while True:
-                await self._wakeup.wait()
-                with self._step("following the catalog"):
-                    self._follow_catalog(tasks)
+        # Neither may wait for the other: a job can hang, and it may be deleting that frees the space for making.
+        self._tasks.start_soon(self._keep_creating)
+        while True:
+            await self._wakeup.wait()
+            with self._step("following the catalog"):
+                self._follow_catalog()
 
-    def _follow_catalog(self, tasks: trio.Nursery) -> None:
-        state, storage = self._catalog.state, self._host.storage
-        due, self._to_review = [*self._changes.take(state.topics), *self._to_review], {}
-        global_inputs = state, dict(state.brokers), len(state.deleted), storage.identity.fenced
-        if global_inputs != self._global_inputs:
-            self._global_inputs = global_inputs
-            due += [*storage.replicas, *(partition for partition, _ in self._placements())]
-        due = [partition for partition in dict.fromkeys(due) if partition not in SYSTEM]
+    def _follow_catalog(self) -> None:
+        due, to_open = self._take_due(), []
         self.on_review(due)
         with self._step("closing replicas"):
-            self._close_unwanted(due, tasks)
+            self._close_unwanted(due)
         for partition, placement in self._placements(due):
-            label = f"{state.name_of(partition)}/{partition.number}"
-            with self._step(f"starting or configuring {label}"):
+            with self._step(f"opening or configuring {self._label(partition)}"):
                 if records := self.records(partition):
                     self._configure(records)
-                elif self._may_start(partition, placement) and not self._frozen:
-                    self._start(partition, label, tasks)
-        self._to_create.update(dict.fromkeys(due))
-        self._creation_due.notify()
+                elif self._may_start(partition, placement) or self._missing(partition, placement):
+                    to_open.append(partition)
+        self._openings.add(to_open)
 
-    def _review(self, *partitions: PartitionId) -> None:
+    def _take_due(self) -> list[PartitionId]:
+        """The next partitions to review. The catalog names those that it changes, so no other is looked at."""
+        state, storage = self._catalog.state, self._host.storage
+        global_inputs = state, dict(state.brokers), storage.identity.fenced
+        if global_inputs != self._global_inputs:
+            self._global_inputs, state.on_change = global_inputs, self._review
+            self._review(it for it, row in storage.replicas.items() if not row.retired and it not in SYSTEM)
+            self._review(partition for partition, _ in self._placements())
+        if gone := [partition for partition in self._unplaced if partition.topic_id in state.deleted]:
+            self._review(sorted(gone))
+        due = list(islice(self._to_review, _REVIEWS_PER_TURN))
+        for partition in due:
+            del self._to_review[partition]
+        if self._to_review:
+            self._wakeup.notify()
+        return due
+
+    def _review(self, partitions: Iterable[PartitionId]) -> None:
         self._to_review.update(dict.fromkeys(partitions))
         self._wakeup.notify()
 
@@ -160,14 +177,35 @@ class HostedReplicas:
             return [pair for topic in state.topics.values() for pair in topic.partitions()]
         return [(partition, placement) for partition in among if (placement := state.placement(partition))]
 
-    def _start(self, partition: PartitionId, label: str, tasks: trio.Nursery) -> None:
-        topic = self._catalog.state.topics[partition.topic_id]
+    def _label(self, partition: PartitionId) -> str:
+        return f"{self._catalog.state.name_of(partition)}/{partition.number}"
+
+    def _open(self, partitions: list[PartitionId]) -> None:
+        """Start each replica, or have it made. That leads to another review, and so back here."""
+        for partition, placement in self._placements(partitions):
+            with self._step(f"starting {self._label(partition)}"):
+                if not self._may_start(partition, placement):
+                    self._to_create[partition] = None
+                    self._creation_due.notify()
+                elif not self._frozen:
+                    self._start(partition)
+
+    def _is_opening(self, partition: PartitionId) -> bool:
+        """A candidate's opening lasts until there is a leader, which keeps this broker from outrunning its voters."""
+        if (replica := self.running(partition)) is None:
+            return self._catalog.state.placement(partition) is not None
+        if self._cluster_view.leader_of(partition) is not None or replica.status().following:
+            return False
+        return replica.configuration.has_quorum(lambda voter: voter.broker in self._cluster_view.claims)
+
+    def _start(self, partition: PartitionId) -> None:
+        topic, label = self._catalog.state.topics[partition.topic_id], self._label(partition)
         shape = topic.settings.index_keys, len(topic.placements)
         machine = partial(RecordMachine, topic.name, partition.number, self._validator, *shape)
-        on_state_lost = partial(self._review, partition)
+        on_state_lost = partial(self._review, [partition])
         supervisor = Supervisor(self._host, partition, label, machine, self._settings, self._attach, on_state_lost)
         self.hosted[partition] = self._registry[partition] = supervisor
-        tasks.start_soon(supervisor.run)
+        self._tasks.start_soon(supervisor.run)
 
     def _member(self, placement: Placement) -> Member | None:
         identity = self._host.storage.identity
@@ -201,22 +239,32 @@ class HostedReplicas:
             records.trimmer.configure(state.topics[replica.id.topic_id].settings)
             replica.set_priorities(leader_order(placement, state.brokers))
 
-    def _close_unwanted(self, due: list[PartitionId], tasks: trio.Nursery) -> None:
-        storage = self._host.storage
+    def _close_unwanted(self, due: list[PartitionId]) -> None:
+        state, storage = self._catalog.state, self._host.storage
 
         def close(partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
             if partitions:
                 self._closing.update(partitions)
-                tasks.start_soon(self._close, partitions, then)
+                self._tasks.start_soon(self._close, partitions, then)
 
         rows = [row for it in due if (row := storage.replicas.get(it)) and it not in self._closing]
         kept = [row.partition for row in rows if self._must_be_set_aside(row)]
         close(kept, partial(storage.retire_replicas, kept, keep_files=True))
         surplus = [row.partition for row in rows if row.partition not in self._closing and self._is_surplus(row)]
-        close(surplus, partial(storage.retire_replicas, surplus))
+        self._closing.update(surplus)
+        for replica in filter(None, map(self.running, surplus)):
+            if replica.id.topic_id in state.deleted:  # or it would elect a successor to a leader that is closed first
+                replica.hooks.admit_message.append(lambda _: False)
+        self._deletions.add(surplus)
+        self._unplaced.difference_update(due)
+        staying = (row.partition for row in rows if not row.retired and row.partition not in self._closing)
+        self._unplaced.update(partition for partition in staying if state.placement(partition) is None)
         while self._to_reinstate:
             if (copy := self._to_reinstate.pop()).partition in self.hosted.keys() - self._closing:
                 close([copy.partition], partial(storage.reinstate, copy))
+
+    def _delete(self, partitions: list[PartitionId]) -> None:
+        self._tasks.start_soon(self._close, partitions, partial(self._host.storage.retire_replicas, partitions))
 
     async def _close(self, partitions: list[PartitionId], then: Callable[[], Awaitable[None]]) -> None:
         supervisors = [self.hosted[partition] for partition in partitions if partition in self.hosted]
@@ -227,7 +275,7 @@ class HostedReplicas:
             del self.hosted[supervisor.id], self._registry[supervisor.id]
         await self._attempt(then)
         self._closing.difference_update(partitions)
-        self._review(*partitions)
+        self._review(partitions)
 
     async def _attempt(self, step: Callable[[], Awaitable[object]]) -> None:
         with self._step("making or deleting the files of replicas"):
@@ -274,7 +322,7 @@ class HostedReplicas:
                 due, self._to_create = self._to_create, {}
                 if missing := [new for pair in self._placements(due) if (new := self._missing(*pair))]:
                     await self._attempt(partial(self._host.storage.create_replicas, missing))
-                    self._review(*(new.partition for new in missing))
+                    self._review(new.partition for new in missing)
 
     def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
         storage = self._host.storage

@@ -147,14 +147,14 @@ class Node:
         self._system: list[SystemPartition[Any]] = [catalog, groups]
         registry.update({system.id: system.supervisor for system in self._system})
         throttle = CatchUpThrottle(settings.catch_up_mib_per_s * MIB)
-        replicas = self.replicas = HostedReplicas(host, catalog, raft, validator, registry, throttle)
+        replicas = self.replicas = HostedReplicas(host, catalog, raft, validator, registry, view, throttle, tasks)
 
         # The parts that watch the catalog, and bring this broker into line with it.
         peer_list = self.peer_list = PeerList(catalog, view, mesh, storage)
         validator_guard = ValidatorGuard(validator_name, catalog, view, replicas)
         disk_id = storage.identity.disk_id
         me = BrokerEntry(settings.id, disk_id, str(settings.address), settings.priority, settings.listeners)
-        self._reconciler = Reconciler(me, self._system, catalog, replicas, view, mesh, clock, error_boundary)
+        self._reconciler = Reconciler(me, self._system, catalog, replicas, view, mesh, clock, raft, error_boundary)
 
         # Monitoring.
         self.readiness = Readiness(catalog, registry, view, clock, timeout_s)
@@ -242,7 +242,7 @@ class Node:
         self._tasks.start_soon(self.mesh.run, self._frame_handlers)
         self._tasks.start_soon(self.replicas.run)
         self._tasks.start_soon(keep_running, "watching clients' connections", self.gateway.run)
-        self._tasks.start_soon(self._reconciler.run, self._raft)
+        self._tasks.start_soon(self._reconciler.run)
 
     async def stop(self) -> None:
         """Transfer every leadership, then close the journals. Each step has a timeout."""

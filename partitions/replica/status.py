@@ -5,6 +5,7 @@ from msgspec import Struct
 from quorumlog.partitions.raft.core import Raft
 from quorumlog.partitions.raft.election import may_campaign
 from quorumlog.partitions.raft.entries import ApplicationEntry, Configuration, Member
+from quorumlog.partitions.raft.roles.follower import FollowerRole
 
 
 class RaftStatus(Struct, frozen=True, kw_only=True):
@@ -21,6 +22,7 @@ class RaftStatus(Struct, frozen=True, kw_only=True):
     disk_busy_s: float  # how long the write under way has taken; negative if there is none
     disk_stalled: bool  # a write has been under way for `stall_s` or longer
     may_campaign: bool
+    following: bool  # it has started, and neither leads nor campaigns
     lost: frozenset[Member]  # members whose own brokers have reported that their state is gone
     # Only a leader knows the rest.
     in_sync: frozenset[Member]  # the leader itself, and each follower that keeps up
@@ -44,6 +46,7 @@ def status_of(raft: Raft, committed_configuration: Configuration, now_s: float) 
         disk_busy_s=now_s - context.disk_busy_since_s,
         disk_stalled=now_s - context.disk_busy_since_s >= context.settings.stall_s,
         may_campaign=may_campaign(context),
+        following=isinstance(raft.role, FollowerRole),
         lost=frozenset(context.lost),
         in_sync=frozenset(filter(leader.keeps_up, (context.me, *appenders)) if leader else ()),
         match_indexes={member: appender.match_index for member, appender in appenders.items()},

@@ -1,0 +1,61 @@
+"""Lets work on thousands of partitions begin a few at a time.
+
+Begun all at once, it would fill the event loop and the disk's queue for seconds. Other topics' appends would wait, and
+heartbeats and votes would come so late that elections timed out and made more work.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+
+from quorumlog.partitions.raft.settings import RaftSettings
+from quorumlog.protocol.ids import PartitionId
+from quorumlog.runtime.clock import Clock, Timer
+
+MAX_UNDER_WAY = 64
+_PATIENCE_TIMEOUTS = 2  # after this many election timeouts a partition gives up its place, since it may be stuck
+
+
+class Pacer:
+    """Calls `begin` with the partitions whose turn has come. Each keeps its place for as long as `is_under_way` says.
+
+    Lower partition numbers go first. So a small topic does not wait for a large one, and all brokers work on the same
+    partitions at about the same time.
+    """
+
+    def __init__(
+        self,
+        clock: Clock,
+        settings: RaftSettings,
+        begin: Callable[[list[PartitionId]], None],
+        is_under_way: Callable[[PartitionId], bool],
+    ) -> None:
+        self.waiting: set[PartitionId] = set()
+        self._clock = clock
+        self._settings = settings
+        self._begin = begin
+        self._is_under_way = is_under_way
+        self._queue: list[tuple[int, PartitionId]] = []  # a heap of those that wait
+        self._places: dict[PartitionId, float] = {}  # when each must be given up
+        self._timer = Timer(clock, lambda _: self.add(()))
+
+    def add(self, partitions: Iterable[PartitionId]) -> None:
+        """One that has a place already is begun again at once."""
+        now_s, places, due = self._clock.now(), self._places, []
+        for partition in partitions:
+            if partition in places:
+                due.append(partition)
+            elif partition not in self.waiting:
+                self.waiting.add(partition)
+                heapq.heappush(self._queue, (partition.number, partition))
+        if len(places) + len(self.waiting) > MAX_UNDER_WAY:
+            self._timer.fire_by(now_s + self._settings.heartbeat_interval_s / 10)
+            for partition, until_s in list(places.items()):
+                if now_s >= until_s or not self._is_under_way(partition):
+                    del places[partition]
+        while self._queue and len(places) < MAX_UNDER_WAY:
+            _, partition = heapq.heappop(self._queue)
+            self.waiting.remove(partition)
+            places[partition] = now_s + _PATIENCE_TIMEOUTS * self._settings.election_timeout_s
+            due.append(partition)
+        if due:
+            self._begin(due)
