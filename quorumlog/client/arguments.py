@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -26,7 +27,10 @@ HeadersLike = Iterable[tuple[str, Data]] | Mapping[str, Data]
 # Value, key, headers, timestamp, and the most that the record takes in a batch.
 Fields = tuple[bytes | None, bytes | None, Headers, int, int]
 
+NO_HEADERS = ()  # the default of `headers`: Python has only one empty tuple
+
 _MAX_NUMBER = 2**63 - 1
+_check_topic_name = lru_cache(256)(check_topic_name)  # each append names its topic
 
 
 def seeds_of(servers: str | None) -> list[Address]:
@@ -63,7 +67,7 @@ def group_name(name: str) -> str:
 def topic_name(name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a topic's name must be a str, not {type(name).__name__}")
-    check_topic_name(name)
+    _check_topic_name(name)
     return name
 
 

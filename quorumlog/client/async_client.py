@@ -12,7 +12,7 @@ from quorumlog.client.reading.pending_reads import (
     wait_for_pending_reads,
 )
 from quorumlog.client.reading.selection import ConsistencyName, StartLike, select
-from quorumlog.client.writing.appends import Draft, draft_batch, draft_record
+from quorumlog.client.writing.appends import draft_batch, draft_record
 from quorumlog.protocol.checkpoint import Checkpoint
 from quorumlog.protocol.cluster import ClusterStatus, Group, GroupReset, GroupStatus, PositionRange, Source, Topic
 from quorumlog.protocol.records import Ack, Data, Event
@@ -153,8 +153,10 @@ class AsyncClient:
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
         core, options = self._core, options_of(expected_position, expected_version, source, sequence)
-        draft = draft_record(topic, value, key, partition, headers, timestamp, options, core.wall_ms)
-        return await self._append(core, draft)
+        draft = draft_record(topic, value, key, partition, headers, timestamp, options, core.wall_ns)
+        if PENDING_READS:
+            await wait_for_pending_reads(core.scheduler, self._scope, topic)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     async def append_batch(
         self,
@@ -172,8 +174,10 @@ class AsyncClient:
     ) -> Ack:
         """Append all of the records to one partition, side by side, or none of them."""
         core, options = self._core, options_of(expected_position, expected_version, source, sequence)
-        draft = draft_batch(topic, values, key, partition, headers, timestamp, options, core.wall_ms)
-        return await self._append(core, draft)
+        draft = draft_batch(topic, values, key, partition, headers, timestamp, options, core.wall_ns)
+        if PENDING_READS:
+            await wait_for_pending_reads(core.scheduler, self._scope, topic)
+        return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     def read(
         self,
@@ -256,11 +260,6 @@ class AsyncClient:
             await tasks.stop()
         if error is None:
             raise_last_commit_error(members)
-
-    async def _append(self, core: Core, draft: Draft) -> Ack:
-        if PENDING_READS:
-            await wait_for_pending_reads(core.scheduler, self._scope, draft.topic)
-        return await core.scheduler.wait_for(partial(core.appender.start, draft))
 
     @property
     def _core(self) -> Core:

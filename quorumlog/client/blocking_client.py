@@ -146,8 +146,8 @@ class Client:
         sequence: int | None = None,
     ) -> Ack:
         """The record is durable on return. Without a key or a partition, calls take the partitions in turn."""
-        options, wall_ms = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ms
-        return self._append(draft_record(topic, value, key, partition, headers, timestamp, options, wall_ms))
+        options, wall_ns = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ns
+        return self._append(draft_record(topic, value, key, partition, headers, timestamp, options, wall_ns))
 
     def append_batch(
         self,
@@ -164,8 +164,8 @@ class Client:
         sequence: int | None = None,
     ) -> Ack:
         """Append all of the records to one partition, side by side, or none of them."""
-        options, wall_ms = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ms
-        return self._append(draft_batch(topic, values, key, partition, headers, timestamp, options, wall_ms))
+        options, wall_ns = options_of(expected_position, expected_version, source, sequence), self._thread.core.wall_ns
+        return self._append(draft_batch(topic, values, key, partition, headers, timestamp, options, wall_ns))
 
     def read(
         self,

@@ -44,7 +44,7 @@ class Core:
         pool = ConnectionPool(self.scheduler, dependencies.connect, seeds, dependencies.hello)
         self.router = ClientRouter(self.scheduler, pool, dependencies.random)
         self.appender = Appender(self.router)
-        self.wall_ms = dependencies.wall_ms
+        self.wall_ns = dependencies.wall_ns
         self.members: dict[GroupMember, None] = {}  # until they have left their groups
         self.deliveries = Deliveries(self.scheduler, self._stop_commits)
         self._name = dependencies.name
@@ -143,7 +143,7 @@ class Core:
         request = requests.Locate(topic_name(topic), create=True)
         route = await locate(self.router, request, self.scheduler.new_deadline())
         self.scheduler.check_open()
-        return self.deliveries.add(Outbox(self.appender, route, self.wall_ms, post), topic)
+        return self.deliveries.add(Outbox(self.appender, route, self.wall_ns, post), topic)
 
     def prefetch(self, selection: Selection, permit: FetchPermit | None = None) -> Prefetch:
         self.scheduler.check_open()

@@ -15,13 +15,15 @@ from quorumlog.net.handshake import ClientHello
 from quorumlog.net.sockets import connect_tcp
 from quorumlog.net.stream import Connect
 
+NS_PER_MS = 1_000_000
+
 
 class ClientDependencies(Struct, frozen=True):
     """How a client connects, draws random numbers, reads the date, and introduces itself to brokers."""
 
     connect: Connect
     random: Random
-    wall_ms: Callable[[], int]
+    wall_ns: Callable[[], int]
     name: Callable[[], str] = lambda: "client"  # the start of its consumers' member ids
     hello: ClientHello = ClientHello()  # the first message to a broker, with the token
     connect_with_token: Connect | None = None  # replaces `connect` once there is a token
@@ -32,15 +34,15 @@ class ClientDependencies(Struct, frozen=True):
         return replace(self, connect=connect, hello=replace(self.hello, token=token))
 
 
-def _wall_ms() -> int:
-    return time.time_ns() // 1_000_000
-
-
 def _host_and_pid() -> str:
     return f"{socket.gethostname()[:64]}-{os.getpid()}"
 
 
 # Without TLS a token would travel in clear text, so a client that has one connects only to loopback addresses.
 REAL_DEPENDENCIES = ClientDependencies(
-    connect_tcp, SystemRandom(), _wall_ms, _host_and_pid, connect_with_token=partial(connect_tcp, loopback_only=True)
+    connect_tcp,
+    SystemRandom(),
+    time.time_ns,
+    _host_and_pid,
+    connect_with_token=partial(connect_tcp, loopback_only=True),
 )

@@ -14,10 +14,11 @@ from quorumlog.client.reading.pending_reads import PENDING_READS, OrderingScope,
 from quorumlog.client.routing.scheduler import GRACE_S, Callback, OnDone, Scheduler, Start
 from quorumlog.client.writing.deliveries import Delivery, collect
 from quorumlog.client.writing.outbox import PRODUCER_CLOSED, Outbox
+from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES
 from quorumlog.protocol.records import Data, Event
 
 from . import exiting
-from .arguments import HeadersLike
+from .arguments import NO_HEADERS, HeadersLike
 from .core import Core
 from .loop_thread import Background, LoopThread
 
@@ -31,6 +32,8 @@ class AsyncProducer:
         self._topic = topic
         self._delivery: Delivery | None = None
         self._outbox: Outbox | None = None
+        self._scheduler = core.scheduler
+        self._wall_ns = core.wall_ns
         self._opening = anyio.Lock(fast_acquire=True)  # first come, first served, which keeps the order of `send`
         self._closed = False
         self._yielded_ms = 0
@@ -56,8 +59,20 @@ class AsyncProducer:
     ) -> None:
         """Queue a record. This waits only while the buffer is full, and raises if an earlier batch has failed."""
         outbox = self._outbox
-        if outbox is None or PENDING_READS or self._core.scheduler.forked:
+        if outbox is None or PENDING_READS or self._scheduler.forked:
             outbox = await self._open()
+        fits_run = False
+        if type(value) is bytes and partition is timestamp is None and headers is NO_HEADERS:
+            if type(key) is str:
+                key = key.encode()
+            if key is None or type(key) is bytes:  # most records of a bulk end here, so this makes no Python call
+                fits_run, run = True, outbox.run
+                room_bytes = run.room_bytes - (len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES)
+                if room_bytes >= 0 and self._wall_ns() < run.until_ns:
+                    run.room_bytes = room_bytes
+                    run.keys.append(key)
+                    run.values.append(value)
+                    return
         while not outbox.add(value, key, partition, headers, timestamp):
             await self._wait(outbox.room)
         # Records go out only while the event loop runs. Yielding to it costs as much as queueing a hundred records,
@@ -65,6 +80,8 @@ class AsyncProducer:
         if outbox.added_ms != self._yielded_ms:
             self._yielded_ms = outbox.added_ms
             await anyio.lowlevel.checkpoint()
+        elif fits_run:
+            outbox.begin_run()
 
     async def flush(self) -> None:
         """Wait until every record sent so far is acknowledged."""
@@ -81,7 +98,7 @@ class AsyncProducer:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._closed = True
-        delivery, scheduler = self._delivery, self._core.scheduler
+        delivery, scheduler = self._delivery, self._scheduler
         if delivery and not scheduler.forked:
             await close_async(
                 scheduler,
@@ -91,7 +108,7 @@ class AsyncProducer:
             )
 
     async def _open(self) -> Outbox:
-        scheduler = self._core.scheduler
+        scheduler = self._scheduler
         scheduler.check_not_forked()
         async with self._opening:
             if self._outbox is None:
@@ -108,7 +125,7 @@ class AsyncProducer:
     async def _wait(self, start: Start[None]) -> None:
         assert self._delivery
         with self._delivery.reporting():
-            await self._core.scheduler.wait_for(start)
+            await self._scheduler.wait_for(start)
 
 
 class _ProducerParts(Struct, frozen=True):

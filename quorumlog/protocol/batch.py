@@ -41,6 +41,7 @@ SEPARABLE = -1
 _HEADER = struct.Struct("<BBBBBqqqqhiIIII")
 HEADER_BYTES = _HEADER.size
 _COMPRESS_FROM_BYTES = 512
+_WORTHWHILE_RATIO = 0.9  # a smaller saving does not repay the leader and every reader for decompressing
 _ACCELERATION = 4  # gives up sooner on bytes that do not shrink, at a small cost in size
 _MAX_OPTIONS_BYTES = MAX_STREAM_KEY_BYTES + 4 * KIB
 
@@ -172,14 +173,14 @@ def next_sequence(sequence: int, count: int) -> int:
     return (sequence + count) % SEQUENCE_MODULUS
 
 
-def pack_batch(columns: Columns, options: Options = NO_OPTIONS) -> tuple[Envelope, bytes]:
+def pack_batch(columns: Columns, options: Options = NO_OPTIONS, *, compress: bool = True) -> tuple[Envelope, bytes]:
     """An envelope and its body. The sender fills in producer, epoch and sequence, and calls `wrap`."""
     payload = body = pack_columns(columns)
     _check_size(len(columns.values), len(payload))
     codec = Codec.NONE
-    if len(payload) >= _COMPRESS_FROM_BYTES:
+    if compress and len(payload) >= _COMPRESS_FROM_BYTES:
         compressed = lz4.block.compress(payload, mode="fast", acceleration=_ACCELERATION, store_size=False)
-        if len(compressed) < len(payload):
+        if len(compressed) <= len(payload) * _WORTHWHILE_RATIO:
             codec, body = Codec.LZ4_BLOCK, compressed
     options_bytes = 0
     if options is not NO_OPTIONS:
@@ -298,11 +299,11 @@ def _checked_body(envelope: Envelope, batch: bytes) -> memoryview:
     return body
 
 
-def _payload(envelope: Envelope, batch: bytes) -> bytes:
+def _payload(envelope: Envelope, batch: bytes) -> bytes | memoryview:
     stored = _checked_body(envelope, batch)[envelope.options_bytes :]
-    payload: bytes
+    payload: bytes | memoryview
     if envelope.codec == Codec.NONE:
-        payload = bytes(stored)
+        payload = stored
     elif envelope.codec == Codec.LZ4_BLOCK:
         try:
             payload = lz4.block.decompress(stored, uncompressed_size=envelope.uncompressed_bytes)

@@ -90,18 +90,18 @@ def pack_columns(columns: Columns) -> bytes:
     return _encode((columns.keys, columns.values, columns.timestamps, counts, names, data))
 
 
-def unpack_columns(payload: bytes) -> Columns:
+def unpack_columns(payload: bytes | memoryview) -> Columns:
     """Decode a payload that `check_columns` has passed."""
     keys, values, timestamps, counts, names, data = _unpack(payload)
     pairs = zip(names, data, strict=True)
     return Columns(keys, values, timestamps, [tuple(islice(pairs, n)) for n in counts])
 
 
-def unpack_keys(payload: bytes) -> list[bytes | None]:
+def unpack_keys(payload: bytes | memoryview) -> list[bytes | None]:
     return _KEYS.decode(payload)[0]
 
 
-def check_columns(payload: bytes, count: int, newest_ms: int) -> None:
+def check_columns(payload: bytes | memoryview, count: int, newest_ms: int) -> None:
     """Raise Rejected unless the payload holds exactly `count` well-formed records within the limits."""
     try:
         keys, values, timestamps, counts, names, data = _unpack(payload)
@@ -126,5 +126,5 @@ def _record_sizes(
     return map(add, sizes, map(sum, map(islice, repeat(header_sizes), counts))) if counts else sizes
 
 
-def _unpack(payload: bytes) -> _Arrays:
+def _unpack(payload: bytes | memoryview) -> _Arrays:
     return _ARRAYS.decode(payload)

@@ -110,6 +110,23 @@ async def test_refused_until_the_deadline_is_unavailable_and_says_why(cluster, l
 
 
 @virtual
+async def test_each_call_gets_its_whole_timeout_and_no_more(cluster, log):
+    async def append_after(delay_s):
+        await trio.sleep(delay_s)
+        with pytest.raises(OutcomeUnknown):
+            await log.append("t", b"held")
+        ended_s.append(trio.current_time())
+
+    ended_s = []
+    await log.append("t", b"answered")
+    cluster.hold(Append)
+    async with trio.open_nursery() as nursery:
+        for delay_s in (10, 20, 20, 100):
+            nursery.start_soon(append_after, delay_s)
+    assert ended_s == [40, 50, 50, 130]
+
+
+@virtual
 async def test_one_interruption_makes_the_outcome_unknown_whatever_follows(cluster, log):
     cluster.script(Append, refuse(Code.INTERRUPTED), *[refuse(Code.UNAVAILABLE)] * 1000)
     with pytest.raises(OutcomeUnknown):

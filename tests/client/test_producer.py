@@ -1,12 +1,15 @@
+import math
 from random import Random
 
 import pytest
 import trio
 
 from quorumlog import Event, Forbidden, OutcomeUnknown, Rejected, TopicNotFound, Unavailable
+from quorumlog.client.writing import outbox
 from quorumlog.client.writing.outbox import BUFFER_BYTES
 from quorumlog.client.writing.pipeline import BATCH_BYTES
-from quorumlog.protocol.batch import Kind
+from quorumlog.protocol.batch import Codec, Kind
+from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
 from quorumlog.protocol.partitioner import partition_for_key
 from quorumlog.protocol.replies import Code
@@ -104,6 +107,54 @@ async def test_timestamps_are_those_of_the_send_even_when_records_wait(cluster, 
             await trio.sleep(1)
         cluster.release(Append, held)
     assert [record.timestamp - EPOCH_MS for record in cluster.records()] == [0, 1000, 2000, 3000, 4000, 5000]
+
+
+@virtual
+async def test_burst_of_mixed_records_keeps_their_order_and_fields(cluster, log):
+    random, sent = Random(0), []
+    forms = [{}, {"key": b""}, {"key": b"k"}, {"headers": (("h", b"1"),)}, {"timestamp": 7}, {"partition": 0}]
+    async with log.producer("t") as producer:
+        for _ in range(300):
+            form, now_ms = random.choice(forms), EPOCH_MS + int(trio.current_time() * 1000)
+            for _ in range(random.choice([1, 2, 3, 50])):
+                await producer.send(value := b"%d" % len(sent) * 100, **form)
+                sent.append((value, form.get("key"), form.get("headers", ()), form.get("timestamp", now_ms)))
+            if random.random() < 0.02:
+                await trio.sleep(1)
+    assert [(r.value, r.key, r.headers, r.timestamp) for r in cluster.records()] == sent
+
+
+@virtual
+async def test_burst_goes_out_without_a_flush_and_a_slow_sender_is_not_backdated(cluster, log):
+    async with log.producer("t") as producer:
+        for _ in range(5):
+            await producer.send(b"a")
+        trio.lowlevel.current_clock().jump(1)  # as if it computed, with no turn of the loop
+        for _ in range(5):
+            await producer.send(b"b")
+        await settle()
+        assert [record.timestamp - EPOCH_MS for record in cluster.records()] == [0] * 5 + [1000] * 5
+
+
+@virtual
+async def test_burst_of_small_records_stays_within_the_buffer(cluster, log, monkeypatch):
+    monkeypatch.setattr(outbox, "BUFFER_BYTES", 2 * BATCH_BYTES + 10_000)
+    held, sent = cluster.hold(Append), 0
+    async with log.producer("t") as producer:
+        with trio.move_on_after(1):
+            while sent < 5000:
+                await producer.send(bytes(1000 - RECORD_OVERHEAD_BYTES))
+                sent += 1
+        cluster.release(Append, held)
+    assert cluster.log().end == sent == math.ceil(outbox.BUFFER_BYTES / 1000)
+
+
+@virtual
+async def test_compression_rests_after_a_batch_that_did_not_shrink(cluster, log):
+    async with log.producer("t") as producer:
+        for value in [Random(0).randbytes(BATCH_BYTES), *[bytes(BATCH_BYTES)] * 9]:
+            await producer.send(value)
+    assert [asked.envelope.codec for asked in cluster.seen(Append)] == [Codec.NONE] * 8 + [Codec.LZ4_BLOCK] * 2
 
 
 @virtual

@@ -7,7 +7,7 @@ from random import Random
 import trio
 import trio.testing
 
-from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.dependencies import NS_PER_MS, ClientDependencies
 from quorumlog.client.internal import embedded_client
 from quorumlog.net.sockets import client_timeout_scope
 
@@ -43,7 +43,9 @@ class VirtualCluster(FakeCluster):
         self.create("t")
 
     def client(self, servers="broker1:7460", timeout=30):
-        dependencies = ClientDependencies(self._connect, Random(0), lambda: EPOCH_MS + int(trio.current_time() * 1000))
+        dependencies = ClientDependencies(
+            self._connect, Random(0), lambda: (EPOCH_MS + int(trio.current_time() * 1000)) * NS_PER_MS
+        )
         return embedded_client(servers, timeout, dependencies)
 
     def kill(self, broker):

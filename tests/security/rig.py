@@ -6,7 +6,7 @@ from functools import partial
 import trio
 
 from quorumlog.broker.peers.proof import PeerNetwork
-from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.dependencies import NS_PER_MS, ClientDependencies
 from quorumlog.client.internal import embedded_client
 from quorumlog.config.certificates import trusting
 from quorumlog.config.credentials import Credentials, FileCredentials
@@ -44,7 +44,7 @@ class Rig:
         if ca:
             connect = partial(connect_tls, connect, trusting(self.keys.ca if ca is True else ca))
         hello = ClientHello(token=TOKENS.get(token, token))
-        return ClientDependencies(connect, cluster.random_for(host), lambda: EPOCH_MS, hello=hello)
+        return ClientDependencies(connect, cluster.random_for(host), lambda: EPOCH_MS * NS_PER_MS, hello=hello)
 
     def client(self, cluster, token, *, via=None, ca=True):
         """`token` is a name in the file, or a secret. With `via`, it can reach only that broker, or the gateway."""

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import trio
 from msgspec import Struct
 
-from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.dependencies import NS_PER_MS, ClientDependencies
 from quorumlog.client.internal import embedded_client
 from quorumlog.config.settings import Settings
 from quorumlog.partitions.raft.settings import RaftSettings
@@ -125,7 +125,7 @@ class SimulatedCluster:
         self.network.cut([host], [broker for broker in self.brokers if broker not in seeds])
         port = Port(self.network, host, Process())
         dependencies = ClientDependencies(
-            port.connect, self.random_for(host), lambda: EPOCH_MS + int(self.now_s * 1000)
+            port.connect, self.random_for(host), lambda: (EPOCH_MS + int(self.now_s * 1000)) * NS_PER_MS
         )
         async with embedded_client(",".join(str(address_of(n)) for n in seeds), timeout, dependencies) as client:
             yield client

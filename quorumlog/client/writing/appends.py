@@ -8,12 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from quorumlog.client import arguments
-from quorumlog.client.arguments import HeadersLike
+from quorumlog.client.arguments import NO_HEADERS, HeadersLike
+from quorumlog.client.dependencies import NS_PER_MS
 from quorumlog.client.routing.exchange import Lookup, gave_up
 from quorumlog.client.routing.routes import WATCH_INTERVAL_S, ClientRouter, Route
 from quorumlog.client.routing.scheduler import Callback, OnDone
 from quorumlog.protocol.batch import NO_OPTIONS, Envelope, Options, pack_batch
-from quorumlog.protocol.columns import Columns
+from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES, Columns
 from quorumlog.protocol.errors import QuorumlogError, Rejected, TopicNotFound
 from quorumlog.protocol.limits import MAX_BATCH_RECORDS
 from quorumlog.protocol.partitioner import partition_for_key
@@ -31,6 +32,7 @@ class Draft(Struct):
     partition: int | None
     keys: Sequence[bytes]
     content: Columns | tuple[Envelope, bytes]
+    count: int
     size_bytes: int
     options: Options
 
@@ -55,15 +57,23 @@ def draft_record(
     headers: HeadersLike,
     timestamp: int | None,
     options: Options,
-    wall_ms: Callable[[], int],
+    wall_ns: Callable[[], int],
 ) -> Draft:
     """A batch of one, without the work of turning rows into columns."""
-    topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
-    fields = arguments.fields_of(value, *_shared_fields(key, headers, timestamp, wall_ms))
+    topic = arguments.topic_name(topic)
+    # The usual record has nothing to convert and is far within the limits, so it is spared the calls that see to that.
+    if type(value) is bytes and partition is timestamp is None and headers is NO_HEADERS and options is NO_OPTIONS:
+        keys = () if key is None else (arguments.data("a key", key) or b"",)
+        size_bytes = len(value) + (len(keys[0]) if keys else 0) + RECORD_OVERHEAD_BYTES
+        if size_bytes <= BATCH_BYTES:
+            columns = Columns(keys, (value,), (wall_ns() // NS_PER_MS,))
+            return Draft(topic, None, keys, columns, 1, size_bytes, options)
+    partition = arguments.optional_number("partition", partition)
+    fields = arguments.fields_of(value, *_shared_fields(key, headers, timestamp, wall_ns))
     stored, own_key, own_headers, own_timestamp, size_bytes = fields
     keys = () if own_key is None else (own_key,)
     columns = Columns(keys, (stored,), (own_timestamp,), (own_headers,) if own_headers else ())
-    return Draft(topic, partition, keys, _content(columns, size_bytes, options), size_bytes, options)
+    return Draft(topic, partition, keys, _content(columns, size_bytes, options), 1, size_bytes, options)
 
 
 def draft_batch(
@@ -74,12 +84,12 @@ def draft_batch(
     headers: HeadersLike,
     timestamp: int | None,
     options: Options,
-    wall_ms: Callable[[], int],
+    wall_ns: Callable[[], int],
 ) -> Draft:
     topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
     if type(values) is not list and isinstance(values, str | bytes | bytearray | memoryview | Mapping | Event):
         raise TypeError(f"append_batch takes a list of values, not one {type(values).__name__}; use append")
-    shared = _shared_fields(key, headers, timestamp, wall_ms)
+    shared = _shared_fields(key, headers, timestamp, wall_ns)
     records = [arguments.fields_of(value, *shared) for value in values]
     if not records:
         raise Rejected(f"a batch holds from 1 to {MAX_BATCH_RECORDS:,} records; this one has none")
@@ -87,13 +97,14 @@ def draft_batch(
     columns = compact_columns(keys, stored, timestamps, each_headers)
     size_bytes = sum(sizes)
     distinct_keys = [key for key in dict.fromkeys(columns.keys) if key is not None]
-    return Draft(topic, partition, distinct_keys, _content(columns, size_bytes, options), size_bytes, options)
+    content = _content(columns, size_bytes, options)
+    return Draft(topic, partition, distinct_keys, content, len(records), size_bytes, options)
 
 
 def _shared_fields(
-    key: Data, headers: HeadersLike, timestamp: int | None, wall_ms: Callable[[], int]
+    key: Data, headers: HeadersLike, timestamp: int | None, wall_ns: Callable[[], int]
 ) -> tuple[bytes | None, Headers, int]:
-    stamp = wall_ms() if timestamp is None else arguments.number("timestamp", timestamp)
+    stamp = wall_ns() // NS_PER_MS if timestamp is None else arguments.number("timestamp", timestamp)
     return arguments.data("a key", key), arguments.headers_of(headers), stamp
 
 
@@ -123,26 +134,36 @@ def compact_columns(
 
 
 class Appender:
-    """Owns the client's pipelines, one for each partition, and the calls that wait for a topic's route."""
+    """Owns the client's pipelines, one for each partition, and its calls until their outcomes."""
 
     def __init__(self, router: ClientRouter) -> None:
         self.router = router
         self._pipelines: dict[str, tuple[Route, dict[int, Pipeline]]] = {}
         self._lookups: dict[str, tuple[Lookup, dict[_AppendCall, None]]] = {}
+        # All calls have the same timeout, so they are due in the order in which they came, and one watch serves them.
+        self.deadlines: dict[_AppendCall, float] = {}
+        self._watch = 0
 
     def pipeline(self, route: Route, number: int) -> Pipeline:
-        name = route.topic.name
-        if name not in self._pipelines or self._pipelines[name][0] is not route:
-            self._pipelines[name] = route, {}
-        pipelines = self._pipelines[name][1]
-        if number not in pipelines:
-            pipelines[number] = Pipeline(self.router, route, number)
-        return pipelines[number]
+        known = self._pipelines.get(route.topic.name)
+        if known is None or known[0] is not route:
+            known = self._pipelines[route.topic.name] = route, {}
+        if (pipeline := known[1].get(number)) is None:
+            pipeline = known[1][number] = Pipeline(self.router, route, number)
+        return pipeline
 
     def start(self, draft: Draft, done: OnDone[Ack]) -> Callback:
-        return _AppendCall(self, draft, done).abandon
+        call, scheduler = _AppendCall(self, draft, done), self.router.scheduler
+        self.deadlines[call] = deadline = scheduler.new_deadline()
+        if not self._watch:
+            self._watch = scheduler.watch(deadline, self._expire_due)
+        route = self.router.routes.get(draft.topic)
+        # What does not fit the topic that we remember may fit the one that bears its name now.
+        if route is None or self._must_look_up(draft, route) or call.place(route) is not None:
+            self.look_up(draft.topic, call)
+        return call.abandon
 
-    def must_look_up(self, draft: Draft, route: Route) -> bool:
+    def _must_look_up(self, draft: Draft, route: Route) -> bool:
         """Whether the route must be refreshed before this call is placed.
 
         If keys pick the partition, it must be recent, since the topic may have gained partitions. A topic that has a
@@ -176,74 +197,73 @@ class Appender:
         for call in calls:
             call.found(outcome)
 
+    def _expire_due(self, reason: str | None) -> None:
+        """The watch is not moved as calls finish, so most often it finds none that is due."""
+        self._watch, now = 0, self.router.scheduler.now()
+        for call, deadline in list(self.deadlines.items()):
+            if reason is None and deadline > now:
+                self._watch = self.router.scheduler.watch(deadline, self._expire_due)
+                return
+            if call in self.deadlines:
+                call.expire(reason)
 
-class _AppendCall:
+
+class _AppendCall(Struct, eq=False):
     """One call, until its outcome. If its topic turns out to be deleted, it tries the one that has the name now."""
 
-    __slots__ = ("_appender", "_done", "_draft", "_placed", "_refused_by", "_watch")
+    appender: Appender
+    draft: Draft
+    done: OnDone[Ack]
+    placed: tuple[Route, Pipeline, Submission] | None = None  # or else it waits for a look-up
+    refused_by: Route | None = None
 
-    def __init__(self, appender: Appender, draft: Draft, done: OnDone[Ack]) -> None:
-        self._appender = appender
-        self._draft = draft
-        self._done: OnDone[Ack] | None = done
-        self._placed: tuple[Pipeline, Submission] | None = None
-        self._refused_by: Route | None = None
-        scheduler = appender.router.scheduler
-        self._watch = scheduler.watch(scheduler.new_deadline(), self._expire)
-        route = appender.router.routes.get(draft.topic)
-        # What does not fit the topic that we remember may fit the one that bears its name now.
-        if route is None or appender.must_look_up(draft, route) or self._place(route) is not None:
-            appender.look_up(draft.topic, self)
+    def place(self, route: Route) -> Rejected | None:
+        draft = self.draft
+        try:
+            number = draft.partition_on(route)
+        except Rejected as error:
+            return error
+        if draft.options.source is not None:
+            route.has_sources = True
+        pipeline = self.appender.pipeline(route, number)
+        submission = Submission(draft.content, draft.count, draft.size_bytes)
+        self.placed = route, pipeline, submission
+        pipeline.submit(submission, self._answered)
+        return None
 
     def found(self, outcome: Route | Exception) -> None:
         if isinstance(outcome, Exception):
             self._finish(outcome)
-        elif outcome is self._refused_by:
-            self._finish(TopicNotFound(f"topic {self._draft.topic} is being deleted"))
-        elif error := self._place(outcome):
+        elif outcome is self.refused_by:
+            self._finish(TopicNotFound(f"topic {self.draft.topic} is being deleted"))
+        elif error := self.place(outcome):
             self._finish(error)
 
     def abandon(self) -> None:
-        if self._done is None:
+        if self.appender.deadlines.pop(self, None) is None:
             return
-        self._done = None
-        self._appender.router.scheduler.cancel(self._watch)
-        if self._placed:
-            pipeline, submission = self._placed
+        if self.placed:
+            _, pipeline, submission = self.placed
             pipeline.abandon(submission)
         else:
-            self._appender.stop_looking(self._draft.topic, self)
+            self.appender.stop_looking(self.draft.topic, self)
 
-    def _place(self, route: Route) -> Rejected | None:
-        try:
-            number = self._draft.partition_on(route)
-        except Rejected as error:
-            return error
-        route.has_sources |= self._draft.options.source is not None
-        pipeline = self._appender.pipeline(route, number)
-        submission = Submission(self._draft.content, self._draft.size_bytes)
-        self._placed = pipeline, submission
-        pipeline.submit(submission, partial(self._answered, route))
-        return None
+    def expire(self, reason: str | None) -> None:
+        if self.placed:
+            _, pipeline, submission = self.placed
+            pipeline.expire(submission, reason)
+        else:
+            problem = self.appender.stop_looking(self.draft.topic, self)
+            self._finish(self.appender.router.pool.error(gave_up(self.appender.router, reason, problem)))
 
-    def _answered(self, route: Route, outcome: Ack | QuorumlogError) -> None:
-        self._placed = None
-        if isinstance(outcome, TopicNotFound):
-            self._refused_by = route
-            self._appender.look_up(self._draft.topic, self)
+    def _answered(self, outcome: Ack | QuorumlogError) -> None:
+        placed, self.placed = self.placed, None
+        if placed and isinstance(outcome, TopicNotFound):
+            self.refused_by = placed[0]
+            self.appender.look_up(self.draft.topic, self)
         else:
             self._finish(outcome)
 
-    def _expire(self, reason: str | None) -> None:
-        if self._placed:
-            pipeline, submission = self._placed
-            pipeline.expire(submission, reason)
-        else:
-            problem = self._appender.stop_looking(self._draft.topic, self)
-            self._finish(self._appender.router.pool.error(gave_up(self._appender.router, reason, problem)))
-
     def _finish(self, outcome: Ack | Exception) -> None:
-        done, self._done = self._done, None
-        self._appender.router.scheduler.cancel(self._watch)
-        if done:
-            done(outcome)
+        if self.appender.deadlines.pop(self, None) is not None:
+            self.done(outcome)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import TypeVar
 
+from msgspec import Struct
+
 from quorumlog.protocol.batch import MERGED_FLAG, Envelope, Sifted, pack_batch
 from quorumlog.protocol.columns import Columns
 from quorumlog.protocol.errors import QuorumlogError, Rejected
@@ -20,18 +22,15 @@ class PartlyRejected(Rejected):
         self.sifted = sifted
 
 
-class Submission:
+class Submission(Struct, eq=False):
     """One call's records, or one batch of a producer's. One that is already packed is never merged with others."""
 
-    __slots__ = ("batch", "content", "count", "done", "last_try", "size_bytes")
-
-    def __init__(self, content: Columns | tuple[Envelope, bytes], size_bytes: int) -> None:
-        self.content = content
-        self.count = len(content.values) if isinstance(content, Columns) else content[0].count
-        self.size_bytes = size_bytes
-        self.done: Callable[[Ack | QuorumlogError], None] | None = None  # set while somebody waits
-        self.batch: InFlightBatch | None = None
-        self.last_try = False
+    content: Columns | tuple[Envelope, bytes]
+    count: int
+    size_bytes: int
+    done: Callable[[Ack | QuorumlogError], None] | None = None  # set while somebody waits
+    batch: "InFlightBatch | None" = None
+    last_try: bool = False
 
     def finish(self, outcome: Ack | QuorumlogError) -> None:
         done, self.done, self.batch = self.done, None, None

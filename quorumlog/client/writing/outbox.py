@@ -2,37 +2,39 @@
 
 A signal handler may interrupt a sender in order to flush, so the loop must never wait for a sender, and they share no
 lock. Senders append to a queue and count what they add. The loop takes from its front and counts what it removes.
+
+A sender on the loop itself has a quicker way, the `Run`. Whatever looks at the queues or the counts ends that first.
 """
 
 import math
 from _thread import RLock  # `threading.RLock` gets patched by gevent and eventlet
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import count
 
 from quorumlog.client import arguments
-from quorumlog.client.arguments import HeadersLike
+from quorumlog.client.arguments import NO_HEADERS, HeadersLike
+from quorumlog.client.dependencies import NS_PER_MS
 from quorumlog.client.routing.routes import Route
 from quorumlog.client.routing.scheduler import Callback, OnDone, Waiters
-from quorumlog.protocol.batch import SEPARABLE, pack_batch, read_batch
+from quorumlog.protocol.batch import SEPARABLE, Codec, pack_batch, read_batch
 from quorumlog.protocol.columns import RECORD_OVERHEAD_BYTES
 from quorumlog.protocol.errors import OutcomeUnknown, QuorumlogError, RecordRejected, Unavailable
-from quorumlog.protocol.limits import MAX_RECORD_BYTES, MIB, REMEMBERED_BATCHES
+from quorumlog.protocol.limits import KIB, MAX_RECORD_BYTES, MIB, REMEMBERED_BATCHES
 from quorumlog.protocol.partitioner import partition_for_key
 from quorumlog.protocol.records import Ack, Data, Event
 
-from .appends import Appender, compact_columns
+from .appends import Appender
 from .batches import PartlyRejected, Submission
-from .pipeline import BATCH_BYTES, Pipeline
+from .pipeline import BATCH_BYTES
+from .queues import Indexes, Queue, Run
 
 BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
 PRODUCER_CLOSED = "the producer is closed"
 
-_STRIDE = 6  # a record's `arguments.Fields`, and then its index among all that the producer was sent
-_SIZE, _INDEX = 4, 5
+_INDEXED_BATCH_BYTES = 32 * KIB  # a read by key unpacks a whole batch for each record that it finds
+_RUNS_PER_BATCH = 8  # a run without keys is never split, so it must be small beside a batch
 # A broker's cost is mostly per batch. So at most this many part-full batches are in flight over all partitions, and
 # only one once there is a backlog. Other records wait for a reply, for a full batch, or for `_STUCK_S`.
 _PART_FULL_BATCHES = 3
@@ -43,74 +45,40 @@ _STUCK_S = 0.1
 _TOGETHER_FROM = 32
 _CACHED_KEYS = 131_072  # hashing a key in Python costs twice as much as all else that is done for its record
 _CACHED_KEY_BYTES = 64
-_NO_HEADERS = ()
-
-
-class _Queue:
-    """One partition's records. They lie flat in `fields`, so that adding is one call and a column is one slice."""
-
-    __slots__ = (
-        "added_bytes",
-        "fields",
-        "finished",
-        "notify_at",
-        "number",
-        "pipeline",
-        "removed_bytes",
-        "submissions",
-        "taken",
-    )
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.fields: list[Any] = []
-        self.added_bytes = 0
-        self.removed_bytes = 0
-        self.notify_at = 0.0  # in `added_bytes`: the loop wants to hear of the first record, and then of a full batch
-        self.pipeline: Pipeline | None = None
-        self.submissions: deque[Submission] = deque()  # from the oldest that is open
-        self.taken = 0  # records made into submissions
-        self.finished = 0  # records before the oldest open submission
-
-    @property
-    def size_bytes(self) -> int:
-        return self.added_bytes - self.removed_bytes
-
-    def remove(self, end: int) -> tuple[list[Any], int]:
-        fields = self.fields[:end]
-        del self.fields[:end]
-        size_bytes = sum(fields[_SIZE::_STRIDE])
-        self.removed_bytes += size_bytes
-        return fields, size_bytes
+_UNCOMPRESSED_BATCHES = 7  # after a full batch that did not shrink, before compression is tried again
 
 
 class Outbox:
     """Queues a producer's records by partition, cuts them into batches, and submits those to the pipelines."""
 
     def __init__(
-        self, appender: Appender, route: Route, wall_ms: Callable[[], int], post: Callable[[Callback], None]
+        self, appender: Appender, route: Route, wall_ns: Callable[[], int], post: Callable[[Callback], None]
     ) -> None:
         self.acknowledged = 0
         self.skipped = 0
         self.added_ms = 0
         self.limit_bytes = BUFFER_BYTES  # 0 once nothing more may be added
+        self.run = Run()
+        self._run_bytes = 0  # the room that it began with
         self._appender = appender
         self._scheduler = appender.router.scheduler
         self._route = route
-        self._wall_ms = wall_ms
+        self._wall_ns = wall_ns
         self._post = post
-        self._queues = [_Queue(number) for number in range(route.topic.partitions)]
+        self._queues = [Queue(number) for number in range(route.topic.partitions)]
         self._keyless = self._queues[route.next_in_turn()]
-        self._by_key: dict[bytes, _Queue] = {}
+        self._by_key: dict[bytes | None, Queue] = {}
         self._adding = RLock()  # among senders only
         self._added = 0
         self._added_bytes = 0
         self._released_bytes = 0  # answered or dropped
-        self._notified: deque[_Queue] = deque()
+        self._notified: deque[Queue] = deque()
         self._dispatch_due = False
         self._open_submissions = 0
-        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
-        self._waiting: dict[_Queue, None] = {}  # with a part-full batch, the longest waiting first
+        self._batch_bytes = min(BATCH_BYTES, _INDEXED_BATCH_BYTES) if route.topic.index_keys else BATCH_BYTES
+        self._full_bytes = min(self._batch_bytes, BUFFER_BYTES // (2 * len(self._queues)))
+        self._uncompressed_batches = 0  # still to go
+        self._waiting: dict[Queue, None] = {}  # with a part-full batch, the longest waiting first
         self._part_full: set[Submission] = set()
         self._stuck_timer = 0
         self._error: Exception | None = None
@@ -122,7 +90,7 @@ class Outbox:
     @property
     def unconfirmed(self) -> int:
         """How many records were taken, and are not known to be written or skipped."""
-        return self._added - self.acknowledged - self.skipped
+        return self._added + len(self.run.values) - self.acknowledged - self.skipped
 
     @property
     def _held_bytes(self) -> int:
@@ -132,7 +100,11 @@ class Outbox:
         self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
     ) -> bool:
         """False if the record was not taken: wait for `room`, and try again."""
-        self.added_ms = stamp = self._wall_ms()
+        if self._run_bytes:
+            self._end_run()
+        if (stamp := self._wall_ns() // NS_PER_MS) != self.added_ms:
+            self.added_ms = stamp
+        stamp = self.added_ms  # one object for many records, which is quicker to compare and to free
         if timestamp is not None:
             stamp = arguments.number("timestamp", timestamp)
         if key is not None and type(key) is not bytes:
@@ -141,7 +113,7 @@ class Outbox:
         # The usual record has nothing to convert and is within the limit, so it is spared the calls that see to that.
         if (
             type(value) is bytes
-            and headers is _NO_HEADERS
+            and headers is NO_HEADERS
             and (size_bytes := len(value) + (len(key) if key else 0) + RECORD_OVERHEAD_BYTES) <= MAX_RECORD_BYTES
         ):
             stored = value
@@ -158,17 +130,25 @@ class Outbox:
         else:
             queue = self._by_key.get(key) or self._queue_for(key)
         with self._adding:
-            record = stored, key, headers, stamp, size_bytes, self._added
             # No call may come between this check and the counts: Python runs signal handlers and other threads at one.
             if self._added_bytes - self._released_bytes >= self.limit_bytes:
                 return False
-            queue.fields += record
-            queue.added_bytes += size_bytes
+            end = queue.added_bytes + size_bytes
+            queue.fields += stored, key, headers, stamp, end, self._added
+            queue.added_bytes = end
             self._added_bytes += size_bytes
             self._added += 1
-        if queue.added_bytes >= queue.notify_at:
+        if end >= queue.notify_at:
             self._notify(queue)
         return True
+
+    def begin_run(self) -> None:
+        """Open `run` for the rest of the last record's millisecond. Only if every sender is on the event loop."""
+        if (room_bytes := min(self._batch_bytes // _RUNS_PER_BATCH, self.limit_bytes - self._held_bytes)) > 0:
+            self.run.room_bytes = self._run_bytes = room_bytes
+            self.run.until_ns = (self.added_ms + 1) * NS_PER_MS
+            if not self._dispatch_due:  # which ends the run, if nothing else has
+                self._notify(self._keyless)
 
     def room(self, done: OnDone[None]) -> Callback:
         # Waiting for a whole batch of room keeps a sender from being woken for every few records.
@@ -176,15 +156,15 @@ class Outbox:
 
     def flush(self, done: OnDone[None]) -> Callback:
         """Done once every record added so far is acknowledged, whatever other threads add meanwhile."""
-        goals = [(queue, queue.taken + len(queue.fields) // _STRIDE) for queue in self._queues]
         self._dispatch_notified()
+        goals = [(queue, queue.added_bytes) for queue in self._queues]
         for queue in self._queues:
             if queue.fields:  # its sender may have been interrupted before it could notify the loop
                 self._send_full(queue)
         self._send_part_full(flushing=True)
 
         def reached() -> bool:
-            while goals and goals[-1][0].finished >= goals[-1][1]:
+            while goals and goals[-1][0].finished_bytes >= goals[-1][1]:
                 goals.pop()
             return not goals
 
@@ -204,13 +184,13 @@ class Outbox:
         self._fail(self._failure() or RuntimeError(PRODUCER_CLOSED))
 
     def _add_queues(self) -> None:
-        self._queues = self._queues + [_Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
-        self._full_bytes = min(BATCH_BYTES, BUFFER_BYTES // (2 * len(self._queues)))
+        self._queues = self._queues + [Queue(n) for n in range(len(self._queues), self._route.topic.partitions)]
+        self._full_bytes = min(self._batch_bytes, BUFFER_BYTES // (2 * len(self._queues)))
         self._by_key = {}
 
-    def _queue_for(self, key: bytes) -> _Queue:
+    def _queue_for(self, key: bytes | None) -> Queue:
         by_key = self._by_key  # read first, so that a choice among the old queues is not kept with the new
-        if len(queues := self._queues) == 1:
+        if len(queues := self._queues) == 1 or key is None:
             return self._keyless
         queue = queues[partition_for_key(key, len(queues))]
         if len(key) <= _CACHED_KEY_BYTES:
@@ -219,7 +199,28 @@ class Outbox:
             by_key[key] = queue
         return queue
 
-    def _notify(self, queue: _Queue) -> None:
+    def _end_run(self) -> None:
+        run, size_bytes = self.run, self._run_bytes - self.run.room_bytes
+        run.room_bytes = self._run_bytes = 0
+        if not run.values:
+            return
+        keys, values, run.keys, run.values = run.keys, run.values, [], []
+        first, stamp = self._added, self.added_ms
+        self._added_bytes += size_bytes
+        self._added += len(values)
+        if keys[0] is None and keys.count(None) == len(keys):
+            self._keyless.add_run(values, stamp, first, size_bytes)
+            if self._keyless.added_bytes >= self._keyless.notify_at:
+                self._notify(self._keyless)
+            return
+        for index, key, value, known in zip(count(first), keys, values, list(map(self._by_key.get, keys))):
+            queue = known or self._queue_for(key)
+            queue.added_bytes = end = queue.added_bytes + len(value) + len(key or b"") + RECORD_OVERHEAD_BYTES
+            queue.fields += value, key, NO_HEADERS, stamp, end, index
+            if end >= queue.notify_at:
+                self._notify(queue)
+
+    def _notify(self, queue: Queue) -> None:
         """Ask the event loop to look at this queue. It runs on the sender's thread."""
         try:
             queue.notify_at = math.inf
@@ -232,12 +233,13 @@ class Outbox:
             raise
 
     def _dispatch_notified(self) -> None:
+        self._end_run()
         self._dispatch_due = False
         for queue in [self._notified.popleft() for _ in range(len(self._notified))]:
             self._send_full(queue)
         self._send_part_full()
 
-    def _send_full(self, queue: _Queue) -> None:
+    def _send_full(self, queue: Queue) -> None:
         while queue.size_bytes >= self._full_bytes and len(queue.submissions) < REMEMBERED_BATCHES:
             self._waiting.pop(queue, None)
             self._send(queue)
@@ -267,45 +269,37 @@ class Outbox:
         self._part_full.clear()
         self._send_part_full(flushing=True)
 
-    def _send(self, queue: _Queue) -> Submission:
-        fields, size_bytes = self._take(queue)
-        values, keys, headers, timestamps = (fields[column::_STRIDE] for column in range(4))
-        envelope, body = pack_batch(compact_columns(keys, values, timestamps, headers))
+    def _send(self, queue: Queue) -> Submission:
+        columns, indexes, size_bytes = queue.take(self._batch_bytes)
+        envelope, body = pack_batch(columns, compress=not self._uncompressed_batches)
+        if self._uncompressed_batches:
+            self._uncompressed_batches -= 1
+        elif envelope.codec == Codec.NONE and size_bytes >= self._full_bytes // 2:
+            self._uncompressed_batches = _UNCOMPRESSED_BATCHES
         envelope.first_position = SEPARABLE
-        submission = Submission((envelope, body), size_bytes)
+        submission = Submission((envelope, body), envelope.count, size_bytes)
         pipeline = queue.pipeline = queue.pipeline or self._appender.pipeline(self._route, queue.number)
         watch = self._scheduler.watch(self._scheduler.new_deadline(), partial(pipeline.expire, submission))
-        queue.taken += submission.count
         queue.submissions.append(submission)
         self._open_submissions += 1
-        pipeline.submit(submission, partial(self._answered, queue, submission, fields[_INDEX::_STRIDE], watch))
+        pipeline.submit(submission, partial(self._answered, queue, submission, indexes, watch))
         return submission
 
-    def _take(self, queue: _Queue) -> tuple[list[Any], int]:
-        """The fields of the next batch, and its size."""
-        end = len(queue.fields)
-        if (size_bytes := queue.size_bytes) > BATCH_BYTES:
-            # Twice the average count is nearly always enough to look at, and less only makes a smaller batch.
-            likely = 2 * end * BATCH_BYTES // size_bytes + _STRIDE
-            totals = list(accumulate(queue.fields[_SIZE:likely:_STRIDE]))
-            end = max(1, bisect_right(totals, BATCH_BYTES)) * _STRIDE
-        return queue.remove(end)
-
     def _answered(
-        self, queue: _Queue, submission: Submission, indexes: list[int], watch: int, outcome: Ack | QuorumlogError
+        self, queue: Queue, submission: Submission, indexes: Indexes, watch: int, outcome: Ack | QuorumlogError
     ) -> None:
         self._scheduler.cancel(watch)
         self._open_submissions -= 1
         self._released_bytes += submission.size_bytes
         while queue.submissions and queue.submissions[0].done is None:
-            queue.finished += queue.submissions.popleft().count
+            queue.finished_bytes += queue.submissions.popleft().size_bytes
         if isinstance(outcome, Ack):
             self.acknowledged += outcome.count
             self.skipped += submission.count - outcome.count
         elif isinstance(outcome, PartlyRejected):
             self._stop_partition(queue, submission, indexes, outcome)
-        elif (rejection := self._rejections.get(queue.number)) is None or indexes[0] < rejection.index:
-            self._fail(type(outcome)(f"{outcome} (from the producer's record {indexes[0]} on, counting from 0)"))
+        elif (rejection := self._rejections.get(queue.number)) is None or indexes.of(0) < rejection.index:
+            self._fail(type(outcome)(f"{outcome} (from the producer's record {indexes.of(0)} on, counting from 0)"))
             return
         if submission in self._part_full:
             self._part_full.remove(submission)
@@ -315,9 +309,7 @@ class Outbox:
         self._send_part_full()
         self._waiters.wake()
 
-    def _stop_partition(
-        self, queue: _Queue, submission: Submission, indexes: list[int], outcome: PartlyRejected
-    ) -> None:
+    def _stop_partition(self, queue: Queue, submission: Submission, indexes: Indexes, outcome: PartlyRejected) -> None:
         """Take no more records, and drop those that were to follow the rejected one on its partition."""
         self.acknowledged += outcome.sifted.written
         self.skipped += outcome.sifted.skipped
@@ -326,17 +318,18 @@ class Outbox:
         envelope, body = submission.content
         bad = list(read_batch(envelope.wrap(body), "", queue.number))[offset]
         event = Event(bad.value, bad.key, bad.headers, bad.timestamp)
-        self._rejections[queue.number] = RecordRejected(indexes[offset], queue.number, event, str(outcome))
+        self._rejections[queue.number] = RecordRejected(indexes.of(offset), queue.number, event, str(outcome))
         self._drop_unsent([queue])
         # The pipeline has requeued the submissions behind the rejected one, so they have no batch.
         for later in reversed([it for it in queue.submissions if it.batch is None]):
             queue.pipeline.stop_retrying(later)
 
-    def _drop_unsent(self, queues: list[_Queue]) -> None:
+    def _drop_unsent(self, queues: list[Queue]) -> None:
         """And take no more records, for any partition."""
+        self._end_run()
         self.limit_bytes = 0
         for queue in queues:
-            self._released_bytes += queue.remove(len(queue.fields))[1]
+            self._released_bytes += queue.clear()
             self._waiting.pop(queue, None)
 
     def _fail(self, error: Exception) -> None:

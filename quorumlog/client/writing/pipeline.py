@@ -9,6 +9,7 @@ again from 0 in a higher epoch, which makes the broker refuse late copies.
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from quorumlog.client.routing.exchange import RETRIABLE, error_of, gave_up
 from quorumlog.client.routing.routes import ClientRouter, Route
@@ -29,6 +30,7 @@ WINDOW_BYTES = 4 * MIB
 
 _IDLE_S = 5 * 60  # well within the time after which a partition forgets a producer
 
+_CALL_ID = attrgetter("call_id")
 _Outcomes = list[tuple[Submission, Ack | QuorumlogError]]
 
 
@@ -58,10 +60,10 @@ class Pipeline:
     def submit(self, submission: Submission, done: Callable[[Ack | QuorumlogError], None]) -> None:
         submission.done = done
         self._waiting[submission] = None
-        if self._in_flight or self._expect_merge:
-            self._pump_soon()  # others may be about to join this one
-        else:
+        if not (self._in_flight or self._expect_merge):
             self._pump()
+        elif not self._pump_due:
+            self._pump_soon()  # others may be about to join this one
 
     def abandon(self, submission: Submission) -> bool:
         """Nobody waits for it any more. True if it is certain never to be written."""
@@ -119,7 +121,7 @@ class Pipeline:
         self._pump()
 
     def _pump(self) -> None:
-        under_way = any(batch.call_id for batch in self._in_flight)
+        under_way = any(map(_CALL_ID, self._in_flight))
         if self._retrying:
             if not under_way and not self._pausing:
                 self._pausing = True
@@ -136,7 +138,7 @@ class Pipeline:
             return  # batches on two paths would overtake each other
         self._connection = connection
         now = self._now()
-        if not under_way:
+        if self._in_flight and not under_way:
             self._send_again(connection, now)
         while self._waiting and self._has_room():
             self._send(self._number_next(now), connection, now)
@@ -225,6 +227,13 @@ class Pipeline:
         self._problem = None
         self._backoff.reset()
         number = self._partition.number
+        if reply.kind == Kind.RECORDS:
+            acks: _Outcomes = []
+            position = reply.position
+            for submission in batch.submissions:
+                acks.append((submission, Ack(number, position, submission.count)))
+                position += submission.count
+            return acks
         if reply.kind == Kind.UNMERGED:
             self._route.merges = False
             self._requeue(batch.submissions)
@@ -237,14 +246,7 @@ class Pipeline:
             ]
         if reply.kind == Kind.CONFLICT:
             return [(submission, self._conflict(batch, reply)) for submission in batch.submissions]
-        if reply.kind != Kind.RECORDS:
-            return [(submission, Rejected(reply.reason)) for submission in batch.submissions]
-        acks: _Outcomes = []
-        position = reply.position
-        for submission in batch.submissions:
-            acks.append((submission, Ack(number, position, submission.count)))
-            position += submission.count
-        return acks
+        return [(submission, Rejected(reply.reason)) for submission in batch.submissions]
 
     def _sifted(self, batch: InFlightBatch, sifted: Sifted) -> Ack | PartlyRejected:
         if sifted.reason is None:

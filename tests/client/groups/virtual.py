@@ -9,7 +9,7 @@ from random import Random
 import trio
 import trio.testing
 
-from quorumlog.client.dependencies import ClientDependencies
+from quorumlog.client.dependencies import NS_PER_MS, ClientDependencies
 from quorumlog.client.internal import embedded_client
 from quorumlog.protocol.requests import Cancel, GroupRequest, ListGroups
 from tests.broker.groups.rig import Rig
@@ -28,7 +28,7 @@ class GroupCluster(VirtualCluster):
         self._abandons = {}
 
     def client(self, broker=1, timeout=30):
-        dependencies = ClientDependencies(self._connect, Random(next(self._seeds)), lambda: EPOCH_MS)
+        dependencies = ClientDependencies(self._connect, Random(next(self._seeds)), lambda: EPOCH_MS * NS_PER_MS)
         return embedded_client(f"broker{broker}:7460", timeout, dependencies)
 
     @asynccontextmanager
