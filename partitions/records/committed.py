@@ -1,5 +1,6 @@
 """A replica's committed records as of one moment, wherever they are. It is made on the event loop and read in a job."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
@@ -63,13 +64,12 @@ class Committed:
                 # Records that were compressed together grow apart, so one entry's can be many times a frame.
                 if picked and max_bytes <= 0:
                     break
-                first = count
-                while count < len(positions) and positions[count] < envelope.end_position:
-                    count += 1
-                parts = _parts(envelope, batch, positions[first:count])
-                picked += parts
-                max_bytes -= sum(map(len, parts))
                 max_read_bytes -= envelope.uncompressed_bytes
+                first, count = count, bisect_left(positions, envelope.end_position, count)
+                if count > first:
+                    parts = _parts(envelope, batch, positions[first:count])
+                    picked += parts
+                    max_bytes -= sum(map(len, parts))
         return picked, count
 
 
@@ -85,13 +85,17 @@ def batches_of(entries: Iterable[ApplicationEntry], position: int) -> list[bytes
 
 
 def with_envelopes(entries: Iterable[ApplicationEntry], position: int) -> Iterator[tuple[Envelope, bytes]]:
-    return ((Envelope.of(batch), batch) for batch in batches_of(entries, position))
+    """The same batches as `batches_of`, each with its envelope."""
+    for entry in entries:
+        for batch in entry.batches:
+            if (envelope := Envelope.of(batch)).kind == Kind.RECORDS and envelope.end_position > position:
+                yield envelope, batch
 
 
 def _parts(envelope: Envelope, batch: bytes, positions: Sequence[int]) -> list[bytes]:
     """A batch for each run of consecutive positions."""
-    if len(positions) in (0, envelope.count):
-        return [batch] if positions else []
+    if len(positions) == envelope.count:
+        return [batch]
     columns, parts = read_columns(envelope, batch), []
     for _, pairs in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
         run = [position for _, position in pairs]

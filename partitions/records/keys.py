@@ -92,14 +92,15 @@ class KeyedReads:
 
     def fetch(self, key: bytes, request: Fetch, span: Fetched, respond: Respond) -> None:
         """One job searches the index and reads the records, unless the index is behind or its files have changed."""
+        limit = min(max(request.limit, 1), MAX_FETCH_RECORDS)
 
         def search(view: IndexView) -> tuple[list[int], int]:
             end = min(span.end, view.end_position)
-            return view.positions(key, request.position, end, MAX_FETCH_RECORDS + 1), end
+            return view.positions(key, request.position, end, limit + 1), end
 
         def pick(committed: Committed, positions: list[int], end: int) -> Fetched | Failure:
             max_bytes = min(request.max_bytes, MAX_FETCH_BYTES)
-            batches, count = committed.pick(positions[:MAX_FETCH_RECORDS], max_bytes, _MAX_READ_BYTES)
+            batches, count = committed.pick(positions[:limit], max_bytes, _MAX_READ_BYTES)
             searched_to = positions[count] if count < len(positions) else end
             if searched_to <= request.position:
                 return self._catching_up()

@@ -59,6 +59,7 @@ async def test_short_read_is_one_request_and_is_sent_only_its_records(cluster):
             ({"partition": 0, "start": 600, "limit": 1}, []),
             ({"key": "7"}, VALUES[7::100]),
             ({"key": "7", "start": 8, "limit": 1}, VALUES[107:108]),
+            ({"key": "7", "limit": 3}, VALUES[7:300:100]),
             ({"key": "none"}, []),
         ]:
             before_bytes = served_bytes(cluster)
