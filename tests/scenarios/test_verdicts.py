@@ -93,6 +93,18 @@ async def test_partition_has_all_before_the_rejected_record_and_nothing_after(cl
         assert await values(log) == [*good[:15], b"the client goes on"]
 
 
+@pytest.mark.parametrize("key", [None, b"k"])
+@simulated(brokers=1, validator=by_prefix)
+async def test_rejected_record_of_a_burst_is_named_by_its_place_among_all_sends(cluster, key):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=4)
+        with pytest.raises(RecordRejected) as caught:
+            async with log.producer("t") as producer:
+                for n, value in enumerate([*numbered(95), b"bad", *numbered(20, b"late")]):
+                    await producer.send(value, key=key, partition=n // 10 % 4 if n % 10 == 0 else None)
+        assert (caught.value.index, caught.value.record.value) == (95, b"bad")
+
+
 @simulated(brokers=1, validator=by_prefix)
 async def test_rejection_stops_neither_other_partitions_nor_other_writers(cluster):
     async with cluster.client() as log:
