@@ -1,6 +1,7 @@
 """The log by itself: which entries it keeps in memory, what they count for, and which are on disk."""
 
 import pytest
+from msgspec.structs import replace
 
 from quorumlog.partitions.raft.entries import Configuration, ConfigurationEntry, Snapshot, TermStart, entry_bytes
 from quorumlog.partitions.raft.log import RaftLog
@@ -80,6 +81,7 @@ def test_truncated_entries_count_for_nothing(written_first):
         log.written(1)
     log.truncate(3)
     assert (in_memory(log), log.backlog_bytes, log.last_term) == ([2], SIZE, 1)
+    assert log.durable_index == (2 if written_first else 1)
     log.append(entries(3, [4]))
     for write_id, durable_index in [(1, 2), (2, 2), (3, 3)]:
         log.written(write_id)
@@ -96,16 +98,17 @@ def test_snapshot_replaces_all_and_only_its_own_write_makes_it_durable(written_f
     log.written(2)
     assert (log.durable_index, in_memory(log), log.backlog_bytes) == (2, [], 0)
     assert (log.configuration, log.superseded_configuration) == (version(2), None)
-    log.append(entries(5, [2]))
-    log.written(4)
+    log.append(entries(5, [2, 2, 2]))
     log.commit(5)
-    assert (log.durable_index, log.backlog_bytes) == (5, 0)
+    log.written(4)
+    assert (log.durable_index, log.backlog_bytes, log.start_index) == (7, 2 * SIZE, 4)
 
 
 def test_compaction_keeps_the_term_of_the_last_entry_that_it_drops():
     log = log_of([1, 2, 2, 3], committed=5)
     log.compact(3)
     assert [log.term_at(index) for index in range(2, 6)] == [None, 2, 2, 3]
+    assert log.last_possible_match(9, 1) == 2
 
 
 @pytest.mark.parametrize(("index", "term", "match"), [(9, 0, 1), (9, 1, 3), (9, 2, 3), (9, 3, 5), (2, 3, 2)])
@@ -121,3 +124,10 @@ def test_configuration_is_superseded_until_its_successor_commits():
         log.commit(index)
         superseded.append(log.superseded_configuration)
     assert superseded == [version(1), version(1), None]
+
+
+@pytest.mark.parametrize(("highest_position", "time_ms", "found"), [(2, 50, True), (2, 51, False), (1, 0, False)])
+def test_entry_is_found_by_time_only_if_it_holds_a_record_that_late(highest_position, time_ms, found):
+    assert (
+        replace(entry(2, 1), highest_position=highest_position, newest_record_ms=50).has_record_from(time_ms) == found
+    )

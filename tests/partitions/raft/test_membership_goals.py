@@ -3,10 +3,11 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from quorumlog.partitions.raft.effects import RestoreSnapshot, Send
 from quorumlog.partitions.raft.entries import Configuration
-from quorumlog.partitions.raft.membership import MembershipGoal
+from quorumlog.partitions.raft.membership import MembershipGoal, next_step, why_unsafe
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries
 
 from .harness import Group, members
@@ -136,3 +137,22 @@ def test_messages_that_wait_for_a_vote_to_be_saved_are_bounded():
     context.vote_saved(5, None)
     sent = [effect.message.match_index for effect in context.log.effects if isinstance(effect, Send)]
     assert len(sent) < 1000 and sent[-1] == 9999
+
+
+def test_goal_is_met_only_by_its_own_voters_learners_and_version_and_not_jointly():
+    a, b, x = members(*Group("ABX", only=""))
+    goal, met = MembershipGoal((a, b), version=1, learners=(x,)), Configuration((b, a), learners=(x,), version=1)
+    others = [replace(met, **change) for change in ({"outgoing": (a,)}, {"learners": ()}, {"version": 2})]
+    assert [goal.is_met_by(configuration) for configuration in (met, *others)] == [True, False, False, False]
+    assert next_step(met, None, bool) is None
+
+
+def test_demoted_voter_is_taken_back_as_a_learner():
+    a, b = members(*Group("AB", only=""))
+    goal = MembershipGoal((a,), version=1, learners=(b,))
+    assert next_step(Configuration((a,), version=1), goal, bool) == Configuration((a,), learners=(b,), version=1)
+
+
+def test_joint_configuration_does_not_give_way_to_another():
+    a, b, c = members(*Group("ABC", only=""))
+    assert why_unsafe(Configuration((a,), outgoing=(b,)), Configuration((a,), outgoing=(c,)))

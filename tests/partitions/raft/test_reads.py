@@ -13,6 +13,7 @@ from quorumlog.partitions.raft.messages import (
 )
 
 from .harness import Group
+from .harness.solo import a_leads, hear_from
 
 
 @pytest.mark.parametrize("reader", ["leader", "follower"])
@@ -203,3 +204,19 @@ def test_read_fails_at_once_with_no_leader_to_ask():
     assert (b.role, b.read().outcome) == ("follower", "failed")
     group.run(3)
     assert (b.role, b.read().outcome) == ("pre-candidate", "failed")
+
+
+def test_read_index_for_a_follower_leaves_out_what_has_not_committed():
+    a, b, _ = group = a_leads()
+    a.propose()
+    a.answer(b, ReadIndexRequest(1, nonce=7))
+    hear_from(a, b)
+    assert group.sent(ReadIndexReply) == [ReadIndexReply(1, nonce=7, index=2)]
+
+
+def test_read_at_a_leader_whose_first_entry_never_commits_fails_after_five_timeouts():
+    a, b, _ = a_leads(accepted_by="")
+    read = a.read()
+    for at_s, outcome in [(4.5, "waiting"), (5, "failed")]:
+        hear_from(a, b, at_s=at_s)
+        assert read.outcome == outcome

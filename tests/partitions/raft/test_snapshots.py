@@ -6,7 +6,7 @@ import pytest
 from quorumlog.partitions.raft.effects import RestoreSnapshot
 from quorumlog.partitions.raft.entries import Configuration, Snapshot
 from quorumlog.partitions.raft.messages import AppendAccepted, AppendEntries, InstallSnapshot, SnapshotProgress
-from quorumlog.partitions.raft.snapshots import OutgoingSnapshot
+from quorumlog.partitions.raft.snapshots import IncomingSnapshot, OutgoingSnapshot
 from quorumlog.partitions.raft.writes import ReplaceLog
 
 from .harness import Group, entries, members
@@ -192,3 +192,12 @@ def test_follower_holds_off_compaction_for_a_bounded_time():
         assert a.compact(7)
     group.run(2)
     assert [restore.snapshot.index for restore in c.emitted(RestoreSnapshot)] == [7]
+
+
+def test_chunks_are_put_together_whatever_repeats_and_whatever_came_before():
+    old, new = (Snapshot(index, 1, Configuration(()), bytes([index]) * 10) for index in (5, 6))
+    incoming, outgoing, results = IncomingSnapshot(), OutgoingSnapshot(new), []
+    incoming.add(OutgoingSnapshot(old).chunk(1, 12))
+    for outgoing.offset in (0, 0, 12):
+        results.append(incoming.add(outgoing.chunk(1, 12)))
+    assert results == [None, None, new]

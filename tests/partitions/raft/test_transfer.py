@@ -4,9 +4,10 @@ import pytest
 
 from quorumlog.partitions.raft.effects import RestoreSnapshot
 from quorumlog.partitions.raft.entries import Configuration
-from quorumlog.partitions.raft.messages import AppendAccepted, RequestVote, TimeoutNow, VoteReply
+from quorumlog.partitions.raft.messages import AppendAccepted, Heartbeat, RequestVote, TimeoutNow, VoteReply
 
 from .harness import Group, members
+from .harness.solo import a_leads, accept, hear_from
 
 
 @pytest.mark.parametrize("target", ["current", "behind", "needs a snapshot"])
@@ -107,3 +108,47 @@ def test_order_from_an_earlier_term_is_not_obeyed():
     a, b, _ = group = Group("ABC", only="B", terms={"B": 2})
     b.answer(a, TimeoutNow(1))
     assert (b.role, b.term, group.sent(RequestVote)) == ("follower", 2, [])
+
+
+def test_transfer_outlasts_the_unwillingness_or_loss_of_another_follower():
+    a, b, c = a_leads()
+    a.transfer(b)
+    hear_from(a, c, willing=False)
+    a.do(a.raft.peer_lost, c.broker, 0)
+    assert a.leading.leadership_transfer.target == b.member
+
+
+def test_impaired_leader_hands_over_after_a_timeout_in_office_to_a_follower_that_has_said_it_is_willing():
+    a, b, c = group = a_leads()
+    a.do(a.raft.set_impaired, True)
+    a.do(a.raft.set_priorities, group.priorities)  # which is no change
+    assert hear_from(a, c, at_s=0.5) == []
+    accept(a, b)
+    assert hear_from(a, c, at_s=1) == [TimeoutNow(1)]
+
+
+def test_leader_does_not_hand_over_to_its_equal():
+    a, b, c = a_leads()
+    a.do(a.raft.set_priorities, (c.broker,))
+    assert hear_from(a, b) == []
+
+
+def test_stopping_leader_tries_again_at_once_and_others_wait_at_most_sixty_timeouts():
+    a, b, _ = a_leads()
+    a.do(a.raft.set_impaired, True)
+    for _ in range(9):
+        a.do(a.leading.leadership_transfer.abandon)
+    assert [hear_from(a, b, at_s=at_s) for at_s in (59, 60)] == [[], [TimeoutNow(1)]]
+    hear_from(a, b, willing=False)
+    a.do(a.raft.begin_shutdown)
+    assert hear_from(a, b) == [TimeoutNow(1)]
+
+
+def test_removed_leader_announces_the_commit_and_hands_over_to_the_voter_that_is_furthest_on():
+    a, b, c, d = group = a_leads("ABCD")
+    a.reconfigure(Configuration(members(b, c, d)))
+    a.propose()
+    accept(a, c)
+    accept(a, b, 3)
+    assert [heartbeat.commit_index for heartbeat in group.sent(Heartbeat, to=b)] == [3]
+    assert group.sent(TimeoutNow) == group.sent(TimeoutNow, to=c) == [TimeoutNow(1)]
