@@ -34,11 +34,12 @@ class RaftLog:
         self.commit_index = commit_index
         self.last_index = commit_index
         self.cached: list[Entry] = []  # ends at last_index
+        self.first_cached_index = commit_index + 1
         self.cached_bytes = 0
         self.backlog_bytes = 0  # of the entries that are not yet both committed and durable
         self.appended_bytes = 0  # since it was opened
-        self._terms = [run for run in terms if run.index <= commit_index]
-        self._configurations = [(commit_index, configuration)]  # the committed one, then any that follow it
+        self._set_terms([run for run in terms if run.index <= commit_index])
+        self._set_configurations([(commit_index, configuration)])
         self._extend(tail)
         self.durable_index = self.last_index
         self._settled_index = commit_index  # both committed and durable, and so out of the backlog
@@ -46,34 +47,14 @@ class RaftLog:
         self._writes: deque[tuple[int, int]] = deque()  # each write's id, and the index that it makes durable
 
     @property
-    def start_index(self) -> int:
-        return self._terms[0].index
-
-    @property
-    def last_term(self) -> int:
-        return self._terms[-1].term
-
-    @property
-    def first_cached_index(self) -> int:
-        return self.last_index - len(self.cached) + 1
-
-    @property
     def writing(self) -> bool:
         return bool(self._writes)
-
-    @property
-    def configuration(self) -> Configuration:
-        """The newest in the log. It applies whether or not it has committed (paper §6)."""
-        return self._configurations[-1][1]
-
-    @property
-    def superseded_configuration(self) -> Configuration | None:
-        """The one before the newest, while the newest is not known to have committed."""
-        return self._configurations[-2][1] if len(self._configurations) > 1 else None
 
     def term_at(self, index: int) -> int | None:
         if not self.start_index <= index <= self.last_index:
             return None
+        if index >= self._terms[-1].index:
+            return self.last_term
         return self._terms[bisect_right(self._terms, index, key=_index_of) - 1].term
 
     def last_possible_match(self, index: int, term: int) -> int:
@@ -106,8 +87,8 @@ class RaftLog:
         self.backlog_bytes -= dropped_bytes
         del self.cached[kept:]
         self.last_index = index - 1
-        self._terms = [run for run in self._terms if run.index < index]
-        self._configurations = [pair for pair in self._configurations if pair[0] < index]
+        self._set_terms([run for run in self._terms if run.index < index])
+        self._set_configurations([pair for pair in self._configurations if pair[0] < index])
         self._cap_durable_index(index - 1)
         self._write(TruncateLog(index))
 
@@ -116,10 +97,10 @@ class RaftLog:
         assert snapshot.index > self.commit_index, f"snapshot {snapshot.index} would roll back committed entries"
         self._cap_durable_index(self.commit_index)
         self.commit_index = self.last_index = self._settled_index = snapshot.index
-        self.cached = []
+        self.cached, self.first_cached_index = [], snapshot.index + 1
         self.cached_bytes = self.backlog_bytes = 0
-        self._terms = [TermStart(snapshot.index, snapshot.term)]
-        self._configurations = [(snapshot.index, snapshot.configuration)]
+        self._set_terms([TermStart(snapshot.index, snapshot.term)])
+        self._set_configurations([(snapshot.index, snapshot.configuration)])
         self._write(ReplaceLog(snapshot))
         self.effects.append(RestoreSnapshot(snapshot))
 
@@ -127,7 +108,7 @@ class RaftLog:
         """Drop the entries up to `index`. Its term is kept for the consistency check of the next entry (paper §7)."""
         term = self.term_at(index)
         assert term is not None and index <= self.commit_index, f"no committed entry at {index} to compact to"
-        self._terms = [TermStart(index, term), *(run for run in self._terms if run.index > index)]
+        self._set_terms([TermStart(index, term), *(run for run in self._terms if run.index > index)])
         self._write(CompactLog(index))
 
     def commit(self, index: int) -> None:
@@ -139,7 +120,7 @@ class RaftLog:
         self.effects.append(Apply(self.cached[self.commit_index + 1 - offset : index + 1 - offset]))
         self.commit_index = index
         while len(self._configurations) > 1 and self._configurations[1][0] <= index:
-            del self._configurations[0]
+            self._set_configurations(self._configurations[1:])
         self._settle()
 
     def written(self, write_id: int) -> None:
@@ -156,20 +137,33 @@ class RaftLog:
             self.cached_bytes -= entry_bytes(self.cached[count])
             count += 1
         del self.cached[:count]
+        self.first_cached_index += count
 
     def _extend(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             assert entry.index == self.last_index + 1 and entry.term >= self.last_term, "the log is out of order"
             self.last_index = entry.index
             if entry.term > self.last_term:
-                self._terms.append(TermStart(entry.index, entry.term))
+                self._set_terms([*self._terms, TermStart(entry.index, entry.term)])
             if isinstance(entry, ConfigurationEntry):
-                self._configurations.append((entry.index, entry.configuration))
+                self._set_configurations([*self._configurations, (entry.index, entry.configuration)])
             size_bytes = entry_bytes(entry)
             self.cached_bytes += size_bytes
             self.backlog_bytes += size_bytes
             self.appended_bytes += size_bytes
         self.cached += entries
+
+    def _set_terms(self, terms: list[TermStart]) -> None:
+        self._terms = terms
+        self.start_index, self.last_term = terms[0].index, terms[-1].term
+
+    def _set_configurations(self, configurations: list[tuple[int, Configuration]]) -> None:
+        """The committed one, then any that follow it, each with its index."""
+        self._configurations = configurations
+        # The newest applies whether or not it has committed (paper §6).
+        self.configuration = configurations[-1][1]
+        # The one before that, while the newest is not known to have committed.
+        self.superseded_configuration = configurations[-2][1] if len(configurations) > 1 else None
 
     def _write(self, change: LogChange) -> None:
         self._last_write_id += 1

@@ -30,7 +30,10 @@ class LeadershipTransfer:
     @property
     def due(self) -> bool:
         """Whether the leader may begin a transfer unasked. Each one pauses appends, so failed ones back off."""
-        return self.target is None and (self._context.shutting_down or self._context.now_s >= self._not_before_s)
+        context = self._context
+        if context.priorities[:1] == (context.me.broker,) and not context.shutting_down and not context.impaired:
+            return False  # the usual case: nobody should lead instead
+        return self.target is None and (context.shutting_down or context.now_s >= self._not_before_s)
 
     def allow_now(self) -> None:
         """End the backoff, because the priorities have changed."""

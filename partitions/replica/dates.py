@@ -16,6 +16,7 @@ from quorumlog.runtime.problems import WARNING
 
 MAX_SKEW_MS = 30_000  # clocks that differ by more disagree
 _JUMP_MS = 1000
+_ROUNDING_MS = 1  # by which two readings of a clock that runs evenly may differ
 
 
 class _ClockReading:
@@ -37,6 +38,7 @@ class Dates:
         self._me = me
         self._silence_s = silence_s
         self._readings: dict[int, _ClockReading] = {}
+        self._corrections_ms: dict[Configuration, int] = {}  # from the date here to `latest_ms`, by these readings
 
     def note(self, broker: int, date_ms: int) -> None:
         new = _ClockReading(date_ms - self._steady_ms(), date_ms - self._clock.wall_ms())
@@ -48,6 +50,7 @@ class Dates:
                 new.offset_before_jump_ms = self._lowest_offset_ms(old)
                 new.doubted_until_s = self._clock.now() + 2 * self._silence_s
         self._readings[broker] = new
+        self._corrections_ms.clear()
 
     def note_own(self) -> int:
         self.note(self._me, date_ms := self._clock.wall_ms())
@@ -56,6 +59,7 @@ class Dates:
     def lose(self, broker: int) -> None:
         if reading := self._readings.get(broker):
             reading.in_touch = False
+            self._corrections_ms.clear()
 
     def earliest_ms(self, replicas: Configuration) -> float:
         """A date that a majority of voters, and of all brokers in touch, have reached. -inf if too few are known."""
@@ -65,7 +69,12 @@ class Dates:
 
     def latest_ms(self, replicas: Configuration) -> int:
         """A date that such majorities have not passed. If too few are known, the latest of any broker's."""
-        wall_ms, steady_ms = self.note_own(), self._steady_ms()
+        wall_ms, steady_ms = self._clock.wall_ms(), self._steady_ms()
+        own = self._readings.get(self._me)
+        if own is None or abs(wall_ms - steady_ms - own.steady_offset_ms) > _ROUNDING_MS:
+            self.note(self._me, wall_ms)
+        elif (correction_ms := self._corrections_ms.get(replicas)) is not None:
+            return wall_ms + correction_ms  # every entry asks, and the answer changes only with a reading
         # The monotonic clock stands still while a machine sleeps, and the date does not.
         dates = {
             n: max(steady_ms + it.steady_offset_ms, wall_ms + it.wall_offset_ms) for n, it in self._readings.items()
@@ -74,7 +83,9 @@ class Dates:
         agreed_ms = -_reached(replicas, negated) if len(negated) > 1 else math.inf  # one clock is no agreement
         agreed_ms = min(agreed_ms, max(dates.values()))
         # The others' dates are behind by the time that their heartbeats took, so a slightly later one here is likelier.
-        return wall_ms if 0 < wall_ms - agreed_ms < 2000 * self._silence_s else int(agreed_ms)
+        latest_ms = wall_ms if 0 < wall_ms - agreed_ms < 2000 * self._silence_s else int(agreed_ms)
+        self._corrections_ms[replicas] = latest_ms - wall_ms
+        return latest_ms
 
     def own_offset_ms(self) -> float:
         """How far this broker's clock is ahead of the median of those in touch."""

@@ -124,6 +124,7 @@ class LeaderRole(Role):
         appender = self.appenders[sender]
         match message:
             case AppendAccepted():
+                contact.progressed |= message.match_index > appender.match_index
                 appender.on_accepted(message)
                 contact.disk_stalled = False
             case AppendRefused():
@@ -227,13 +228,14 @@ class LeaderRole(Role):
         context, log = self.context, self.context.log
         needed_past, context.catch_up_at_s = log.last_index, math.inf
         for follower, appender in self.appenders.items():
-            if follower.broker not in context.unreachable:
+            if appender.next_index <= log.last_index and follower.broker not in context.unreachable:
                 appender.replicate()
                 needed_past = min(needed_past, appender.next_index - 1)
         if context.settings.announce_commits and (owed := list(filter(self._owed_commit, self.appenders))):
             self._send_heartbeats(owed)
         if log.cached_bytes > context.settings.recent_cache_bytes:
             log.evict(context.settings.recent_cache_bytes, through_index=needed_past)
+        if log.cached_bytes > context.settings.max_cache_bytes:
             log.evict(context.settings.max_cache_bytes)
 
     def _owed_commit(self, follower: Member) -> bool:
@@ -345,8 +347,10 @@ class LeaderRole(Role):
             self._heartbeat_at_s = math.inf
             log.evict(keep_bytes=0)
         else:
-            self._send_heartbeats([f for f in self._contacts if self._reads or not self._needs_nothing(f)])
+            self._send_heartbeats([f for f in self._contacts if self._reads or self._needs_heartbeat(f)])
             self._schedule_heartbeat()
+        for contact in self._contacts.values():
+            contact.progressed = False
 
     def _schedule_heartbeat(self) -> None:
         # Heartbeats fall on multiples of the interval, so that those of many groups can share a frame.
@@ -358,6 +362,13 @@ class LeaderRole(Role):
         for follower in followers:
             if self._contacts[follower].reachable:
                 self._contacts[follower].send_heartbeat(self._round, self.appenders[follower].match_index)
+
+    def _needs_heartbeat(self, follower: Member) -> bool:
+        """A quiesced follower that is taking entries needs none: it has no timer, and they carry the commit index."""
+        contact = self._contacts[follower]
+        if contact.progressed and contact.quiesced and not contact.unconfirmed and not self.context.settings.leases:
+            return False
+        return not self._needs_nothing(follower)
 
     def _needs_nothing(self, follower: Member) -> bool:
         """Whether the follower needs no heartbeat. An unreachable one gets its next from `on_peer_returned`."""

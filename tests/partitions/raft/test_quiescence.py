@@ -5,7 +5,14 @@ import math
 import pytest
 
 from quorumlog.partitions.raft.entries import Configuration
-from quorumlog.partitions.raft.messages import Heartbeat, HeartbeatReply, RequestVote, Unquiesce, VoteReply
+from quorumlog.partitions.raft.messages import (
+    AppendEntries,
+    Heartbeat,
+    HeartbeatReply,
+    RequestVote,
+    Unquiesce,
+    VoteReply,
+)
 
 from .harness import Group, members
 
@@ -32,6 +39,28 @@ def test_group_sleeps_again_once_every_replica_knows_of_a_commit(voters, learner
     group.run(0.25)
     assert {(replica.leader, replica.commit_index) for replica in group} == {(a, index)}
     assert_idle(group)
+
+
+@pytest.mark.parametrize("leases", [False, True])
+def test_busy_group_sends_heartbeats_only_if_a_lease_needs_them(leases):
+    a, *_ = group = idle_group(leases=leases)
+    for _ in range(40):
+        index = a.propose()
+        group.run(0.05)
+    assert bool(group.sent(Heartbeat)) == leases
+    group.run(0.2)
+    assert {replica.commit_index for replica in group} == {index}
+
+
+def test_follower_that_misses_entries_of_a_busy_group_gets_heartbeats_again_and_catches_up():
+    a, b, _ = group = idle_group()
+    a.propose()
+    group.run(0.01)
+    with group.intercept(AppendEntries, to=b):
+        index = a.propose()
+        group.run(0.01)
+    group.run(0.5)
+    assert b.commit_index == index
 
 
 def test_group_sleeps_again_after_a_read():

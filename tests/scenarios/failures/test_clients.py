@@ -89,7 +89,8 @@ async def test_append_without_a_quorum_ends_by_its_deadline_and_the_client_stays
 async def test_call_that_is_cancelled_in_flight_ends_at_once_and_the_client_stays_usable(cluster):
     async with writing(cluster) as writer:
         async with writer.load():  # until the client goes straight to the leader
-            leader = await writer.settled()
+            await trio.sleep(5 * cluster.timeout_s)
+        leader = await writer.settled()
         log = cluster.replicas(writer.partition)[leader].raft.log
         with cluster.isolating(leader):
             began_s = cluster.now_s
