@@ -6,12 +6,13 @@ one heartbeat stand for every partition. Data carries entries and snapshots, whi
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
 from quorumlog.net.frame_sender import FrameSender
 from quorumlog.net.framing import FrameReader
-from quorumlog.net.stream import ByteStream, receive
+from quorumlog.net.stream import ByteStream, receive_into
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FeatureNames
@@ -42,22 +43,29 @@ class PeerConnection:
 
     async def read(self, deliver: Callable[[Frame], None], pool: Pool | None = None) -> None:
         """Nothing is read while the pool is full."""
+        self._deliver(deliver)  # what came with the handshake
         while True:
-            self._deliver(deliver)
             if pool and pool.full:
                 self.held_back = True
                 await pool.acquire(0)
                 self.held_back = False
-            self._frames.feed(await receive(self.stream))
-            self.heard_at_s, self.silent_ticks = self._clock.now(), 0
+            await receive_into(self.stream, partial(self._received, deliver, pool), MIB)
 
     def close(self) -> None:
         self.stream.close()
         self.frame_sender.discard()
         self._frames.discard()
 
+    def _received(self, deliver: Callable[[Frame], None], pool: Pool | None, data: bytes) -> int:
+        if not data:
+            raise ConnectionResetError("the broker closed it")
+        self.heard_at_s, self.silent_ticks = self._clock.now(), 0
+        self._frames.feed(data)
+        self._deliver(deliver)
+        return 0 if pool and pool.full else MIB
+
     def _deliver(self, deliver: Callable[[Frame], None]) -> None:
-        for frame in self._frames.drain(FRAMES):
+        while (frame := self._frames.next(FRAMES)) is not None:
             deliver(frame)
 
 

@@ -97,7 +97,7 @@ class Broker:
         error_boundary = ErrorBoundary(seams.clock, self._raft.election_timeout_s)
         bootstrap = Bootstrap(settings, storage, seams.network.connect, seams.clock)
         async with trio.open_nursery() as tasks:
-            tasks.start_soon(seams.clock.run, partial(error_boundary.report, "a timer"))
+            tasks.start_soon(seams.clock.run, partial(error_boundary.report, "a timer or a callback"))
             tasks.start_soon(storage.run, seams.clock)
             tasks.start_soon(self._listen, bootstrap, tasks)
             with self._until_stopped:

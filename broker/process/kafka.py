@@ -10,6 +10,7 @@ from quorumlog.config.settings import ListenerSettings, Settings
 from quorumlog.gateway.native.standalone import StandaloneGateway
 from quorumlog.gateway.native.upstream import NO_BROKER
 from quorumlog.net.network import TcpNetwork
+from quorumlog.net.poller import Poller
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.kafka_batch import INSTALL_KAFKA_EXTRA, has_kafka_extra
 from quorumlog.runtime.clock import Clock
@@ -23,7 +24,11 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def kafka_listener(
-    settings: ListenerSettings, server: Broker | StandaloneGateway, clock: Clock, credentials: Credentials
+    settings: ListenerSettings,
+    server: Broker | StandaloneGateway,
+    clock: Clock,
+    poller: Poller,
+    credentials: Credentials,
 ) -> Iterator[Listen | None]:
     """Yields the listener's `run`, for a task beside the server's. Raises QuorumlogError if it cannot listen."""
     if settings.kafka is None:
@@ -38,6 +43,6 @@ def kafka_listener(
     advertised = settings.kafka_address
     assert advertised is not None
     service = KafkaService(broker, advertised, server.admit, server.limits, clock, Random())
-    with closing(TcpNetwork(settings.kafka, "--kafka")) as network:
+    with closing(TcpNetwork(settings.kafka, poller, "--kafka")) as network:
         logger.info("Kafka's clients are taken on %s, and told of %s", settings.kafka, advertised)
         yield KafkaListener(service, network.accept, credentials).run

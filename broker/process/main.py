@@ -20,6 +20,7 @@ from quorumlog.gateway.monitoring.monitor import Monitor
 from quorumlog.gateway.native.standalone import StandaloneGateway
 from quorumlog.gateway.routing.admission import Limits
 from quorumlog.net.network import TcpNetwork, listen_on
+from quorumlog.net.poller import Poller
 from quorumlog.partitions.storage.local_disk import LocalDisk, lock_directory
 from quorumlog.partitions.storage.names import METASTORE
 from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
@@ -27,7 +28,7 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.validation import EntryValidator
-from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.clock import SystemClock
 
 from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
@@ -54,19 +55,21 @@ def serve(settings: Settings) -> None:
 
 
 def _run_broker(settings: Settings, validator: EntryValidator | None) -> Broker:
+    clock = SystemClock()
     with (
         watched_credentials(settings) as credentials,
-        closing(TcpNetwork(settings.listen)) as network,
+        closing(Poller(clock)) as poller,
+        closing(TcpNetwork(settings.listen, poller)) as network,
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
     ):
         metastore = SqliteMetastore(settings.data / METASTORE)
-        seams = Seams(Clock(), LocalDisk(), metastore, network, Random(), credentials)
+        seams = Seams(clock, LocalDisk(poller.call_from_thread), metastore, network, Random(), credentials)
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(broker.objection, broker.samples, settings.data)
-        with kafka_listener(settings, broker, seams.clock, credentials) as kafka:
+        with kafka_listener(settings, broker, clock, poller, credentials) as kafka:
             http = _http_listener(http_socket, settings, [settings.local_address], monitor, credentials)
-            _run(broker, monitor, kafka, http)
+            _run(broker, poller, monitor, kafka, http)
     return broker
 
 
@@ -74,17 +77,20 @@ def serve_gateway(settings: GatewaySettings) -> None:
     """Until SIGTERM or SIGINT. Raises QuorumlogError if the gateway cannot start."""
     _tune_interpreter()
     settings = with_room_for_clients(settings, allow_open_files())
+    clock = SystemClock()
     with (
         watched_credentials(settings) as credentials,
-        closing(TcpNetwork(settings.listen)) as network,
+        closing(Poller(clock)) as poller,
+        closing(TcpNetwork(settings.listen, poller)) as network,
         _http_socket(settings) as http_socket,
     ):
         logger.info("the gateway listens on %s", settings.listen)
-        dependencies, clock = as_client(settings, credentials), Clock()
+        dependencies = as_client(settings, credentials)
         gateway = StandaloneGateway(settings.server, network.accept, dependencies, clock, Limits(settings), credentials)
         monitor = Monitor(gateway.objection, gateway.samples)
-        with kafka_listener(settings, gateway, clock, credentials) as kafka:
-            _run(gateway, monitor, kafka, _http_listener(http_socket, settings, settings.server, monitor, credentials))
+        with kafka_listener(settings, gateway, clock, poller, credentials) as kafka:
+            http = _http_listener(http_socket, settings, settings.server, monitor, credentials)
+            _run(gateway, poller, monitor, kafka, http)
 
 
 def _tune_interpreter() -> None:
@@ -124,7 +130,11 @@ def _http_listener(
 
 
 def _run(
-    server: Broker | StandaloneGateway, monitor: Monitor, kafka: Listen | None, http: "HttpListener | None"
+    server: Broker | StandaloneGateway,
+    poller: Poller,
+    monitor: Monitor,
+    kafka: Listen | None,
+    http: "HttpListener | None",
 ) -> None:
     """Run the server and its listeners until a signal. A QuorumlogError is taken out of its exception group."""
 
@@ -135,6 +145,7 @@ def _run(
             server.stop()
 
     async def run() -> None:
+        trio.lowlevel.spawn_system_task(poller.run)  # it must outlast every task that waits for it
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, http or nullcontext():
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(stop_on_signal, signals)

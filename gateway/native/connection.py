@@ -66,13 +66,14 @@ class NativeConnection:
         self._forwards = forwards
         self._window_bytes = min(WINDOW_BYTES, budget.answers.limit_bytes // 2)
         self._room = Wakeup()
-        self._intake = Intake(stream, frames, budget.requests, clock)
+        self._intake = Intake(stream, frames, budget.requests, clock, self._take_calls)
         self._frame_sender = FrameSender(stream, clock, self._sent)
         self._unsent = Holding(budget.answers)
         self._calls: dict[int, _OpenCall] = {}
         self._reads = ReadQueue(
             budget, clock, self._frame_sender, self._window_bytes, forwards, self._start_read, self._respond
         )
+        self._held_back: Call | None = None  # an append that waits for room
         self._request_bytes = 0
         self._waiting_calls = 0
         self._intake_watch, self._frame_sender_watch = StallWatch(), StallWatch()
@@ -96,6 +97,7 @@ class NativeConnection:
             self._ended = True  # or a pulse could be written into the middle of the last frame
             for call_id in list(self._calls):
                 self._cancel(call_id)  # a call that cannot be cancelled stays in the budget until it is answered
+            self._held_back = None
             self._intake.release()
             self._unsent.set(0)
             self._frame_sender.discard()
@@ -127,29 +129,49 @@ class NativeConnection:
     # Calls come in.
 
     async def _receive_calls(self) -> None:
-        frames, intake, pool, count = self._frames, self._intake, self._budget.requests, 0
+        """Do the waiting. As long as there is none to do, the intake calls `_take_calls` without this task."""
         while True:
-            while self._is_ahead():
+            if self._take_calls():
+                if (skipped_id := await self._intake.receive(entitled=self._entitled)) is not None:
+                    self._refuse(skipped_id, self._budget.requests)
+            elif self._held_back:
+                await self._wait_for_room(self._held_back)
+                self._held_back = None
+            elif self._is_ahead():
                 await self._room.wait()
-            entitled = self._forwards and not self._request_bytes
+            else:
+                await trio.lowlevel.checkpoint()
+
+    def _take_calls(self) -> bool:
+        """Start the calls that have been read. False if some must wait, and nothing more should be read meanwhile."""
+        frames = self._frames
+        for _ in range(_CALLS_AT_ONCE):
+            if self._held_back or self._is_ahead():
+                break
             if (call := frames.next(CALLS)) is None:
-                count = 0
-                if (skipped_id := await intake.receive(entitled=entitled)) is not None:
-                    self._refuse(skipped_id, pool)
-                continue
+                return True
             size_bytes = frames.last_frame_bytes + CALL_OVERHEAD_BYTES
             if isinstance(call.request, Append):
                 self._check_id(call.id)
-                if intake.try_take(size_bytes) or await intake.take(size_bytes, entitled=entitled):
-                    self._begin(call, pool, size_bytes)
+                if self._intake.try_take(size_bytes):
+                    self._begin(call, self._budget.requests, size_bytes)
                 else:
-                    self._refuse(call.id, pool)
+                    self._held_back = call
             else:
-                intake.release()
+                self._intake.release()
                 self._take_call(call, size_bytes)
-            del call  # or it would stay in memory, uncounted, through the next wait
-            if (count := count + 1) % _CALLS_AT_ONCE == 0:
-                await trio.lowlevel.checkpoint()
+        return False
+
+    async def _wait_for_room(self, append: Call) -> None:
+        size_bytes = self._frames.last_frame_bytes + CALL_OVERHEAD_BYTES
+        if await self._intake.take(size_bytes, entitled=self._entitled):
+            self._begin(append, self._budget.requests, size_bytes)
+        else:
+            self._refuse(append.id, self._budget.requests)
+
+    @property
+    def _entitled(self) -> bool:
+        return self._forwards and not self._request_bytes
 
     def _is_ahead(self) -> bool:
         """Whether to stop reading calls until some answers have been sent."""
@@ -237,8 +259,7 @@ class NativeConnection:
 
     def _put(self, call_id: int, reply: Reply) -> None:
         self._frame_sender.put(Answer(call_id, reply))
-        if unsent_bytes := self._frame_sender.unsent_bytes:
-            self._unsent.set(unsent_bytes)
+        self._unsent.set(self._frame_sender.unsent_bytes)
 
     def _sent(self) -> None:
         self._unsent.set(self._frame_sender.unsent_bytes)

@@ -5,13 +5,14 @@ connection waits only briefly. Then it skips and refuses the frames that do not 
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder
 
 from quorumlog.net.framing import FrameReader
-from quorumlog.net.stream import ByteStream
+from quorumlog.net.stream import ByteStream, receive_into
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.limits import KIB, MIB, Count
 from quorumlog.runtime.budget import Pool
@@ -22,16 +23,19 @@ MAX_WAIT_S = 1.0
 
 _STEP_BYTES = 256 * KIB
 _CALL_ID = Decoder(Count)
+_CLOSED = "the client closed it"
 
 
 class Intake:
-    """Reads from the socket into a FrameReader.
+    """Reads from the socket into a FrameReader, and calls `take_calls`, which says whether to go on.
 
     `reserved_bytes` is what the frame being read holds of the pool. `steps` grows as that frame arrives, which lets
     `StallWatch` tell a slow client from a stalled one.
     """
 
-    def __init__(self, stream: ByteStream, frames: FrameReader, pool: Pool, clock: Clock) -> None:
+    def __init__(
+        self, stream: ByteStream, frames: FrameReader, pool: Pool, clock: Clock, take_calls: Callable[[], bool]
+    ) -> None:
         self.reserved_bytes = 0
         self.steps = 0
         self.busy = False  # waiting for room for a call, or skipping one
@@ -39,35 +43,24 @@ class Intake:
         self._frames = frames
         self._pool = pool
         self._clock = clock
-        self._more_waits = False  # the latest read took all that it asked for
-        self._drained = True  # it took less
+        self._take_calls = take_calls
+        self._asked_bytes = 0  # by the latest read
+        self._more_waits = False  # it got them all
+        self._drained = True  # it got fewer
+        self._loan_bytes = 0
         self._behind_since_s = -math.inf
 
     async def receive(self, *, entitled: bool) -> int | None:
-        """Read more bytes, when no whole frame is buffered. Returns the id of a call skipped for lack of room."""
-        frames, pool = self._frames, self._pool
-        if self._drained and not frames.mid_frame:
-            self._behind_since_s = -math.inf
-        elif frames.awaited_bytes > SMALL_FRAME_BYTES and not self.reserved_bytes:
+        """With no whole frame buffered, read until something must wait. Returns the id of a skipped call."""
+        frames = self._frames
+        if frames.awaited_bytes > SMALL_FRAME_BYTES and not self.reserved_bytes:
             if not await self.take(frames.awaited_bytes, entitled=entitled):
                 return await self._skip_frame()
-            self.reserved_bytes = frames.awaited_bytes
-            self.steps += 1
-        # Large reads are faster, so a busy client may borrow room for one while the pool is under half full.
-        loan_bytes = MIB if self._more_waits and 2 * pool.held_bytes < pool.limit_bytes else 0
-        missing_bytes = frames.missing_bytes
-        max_bytes = loan_bytes or min(MIB, SMALL_FRAME_BYTES + (missing_bytes if self.reserved_bytes else 0))
-        if loan_bytes:
-            pool.take(loan_bytes)
+            self._note_reserved()
         try:
-            data = await self._read(max_bytes)
+            await receive_into(self._stream, self._received, self._next_read_bytes())
         finally:
-            if loan_bytes:
-                pool.give(loan_bytes)
-        frames.feed(data)
-        self._more_waits, self._drained = len(data) == max_bytes, len(data) < max_bytes
-        if self.reserved_bytes:
-            self.steps += missing_bytes // _STEP_BYTES != frames.missing_bytes // _STEP_BYTES
+            self._repay_loan()
         return None
 
     def try_take(self, size_bytes: int) -> bool:
@@ -99,21 +92,59 @@ class Intake:
         reserved_bytes, self.reserved_bytes = self.reserved_bytes, 0
         self._pool.give(reserved_bytes)
 
+    def _received(self, data: bytes) -> int:
+        if not data:
+            raise ConnectionResetError(_CLOSED)
+        frames = self._frames
+        if self._loan_bytes:
+            self._repay_loan()
+        self._drained = len(data) < self._asked_bytes
+        self._more_waits = not self._drained
+        if self.reserved_bytes:
+            self.steps += frames.missing_bytes // _STEP_BYTES != (frames.missing_bytes - len(data)) // _STEP_BYTES
+        frames.feed(data)
+        if not self._take_calls():
+            return 0
+        if frames.awaited_bytes > SMALL_FRAME_BYTES and not self.reserved_bytes:
+            if not self._pool.try_take(frames.awaited_bytes):
+                return 0
+            self._note_reserved()
+        return self._next_read_bytes()
+
+    def _note_reserved(self) -> None:
+        self.reserved_bytes = self._frames.awaited_bytes
+        self.steps += 1
+
+    def _next_read_bytes(self) -> int:
+        pool = self._pool
+        if self._drained and not self._frames.mid_frame:
+            self._behind_since_s = -math.inf
+        # Large reads are faster, so a busy client may borrow room for one while the pool is under half full.
+        if self._more_waits and 2 * pool.held_bytes < pool.limit_bytes:
+            self._asked_bytes = self._loan_bytes = MIB
+            pool.take(MIB)
+        elif self.reserved_bytes:
+            self._asked_bytes = min(MIB, SMALL_FRAME_BYTES + self._frames.missing_bytes)
+        else:
+            self._asked_bytes = SMALL_FRAME_BYTES
+        return self._asked_bytes
+
+    def _repay_loan(self) -> None:
+        loan_bytes, self._loan_bytes = self._loan_bytes, 0
+        self._pool.give(loan_bytes)
+
     async def _skip_frame(self) -> int:
         """Discard the current frame as it arrives, and return its call id so that the call can be refused."""
         skipped, self.busy = self._frames.skip(), True
         while skipped.missing_bytes:
-            skipped.feed(await self._read(min(skipped.missing_bytes, MIB)))
+            if not (data := await self._stream.receive(min(skipped.missing_bytes, MIB))):
+                raise ConnectionResetError(_CLOSED)
+            skipped.feed(data)
         self.busy = self._more_waits = self._drained = False
         for end in range(2, len(skipped.head)):  # a call is an array of two, and its id comes first
             with suppress(DecodeError):
                 return int(_CALL_ID.decode(skipped.head[1:end]))
         raise ProtocolError("a frame does not hold a known message")
-
-    async def _read(self, max_bytes: int) -> bytes:
-        if data := await self._stream.receive(max_bytes):
-            return data
-        raise ConnectionResetError("the client closed it")
 
 
 class StallWatch:

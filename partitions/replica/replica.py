@@ -1,6 +1,8 @@
-"""One broker's copy of a partition: a task that drains its inbox, steps the Raft core, and carries out the effects.
+"""One broker's copy of a partition. Each step drains its inbox, steps the Raft core, and carries out the effects.
 
-The task never waits for the disk or a peer. Whatever they report comes back through the inbox.
+A step never waits for the disk or a peer. Whatever they report comes back through the inbox. The replica's own task
+runs the steps for timers and for changes, and ends if any step fails. A step for a client, a peer or the disk does not
+wait for that task: it runs in the same turn of the loop as what it answers. Steps never overlap, since none awaits.
 
 An append takes this path:
 
@@ -104,6 +106,8 @@ class Replica(Generic[M]):
         self._inbox: list[Callable[[], object]] = []
         self._effects: Iterator[Effect] = iter(())  # a field, so that `_leave` can send what an error cut off
         self._wakeup = Wakeup()
+        self._step_due = True  # the first is the task's, so none runs before `run`
+        self._raft_deadline_s = -math.inf
         self._writer = JournalWriter(
             host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.notify
         )
@@ -141,7 +145,7 @@ class Replica(Generic[M]):
     def status(self) -> RaftStatus:
         return status_of(self.raft, self.applier.configuration, self.host.clock.now())
 
-    # These may be called at any time, from any task. They leave the work to the replica's own task.
+    # These may be called at any time, from any task. They leave the work to the replica's next step.
 
     def post(self, event: Callable[[], object]) -> None:
         """Run `event` in the replica's next step. For this package and for parts."""
@@ -155,7 +159,8 @@ class Replica(Generic[M]):
         for admit in self.hooks.admit_message:
             if not admit(message):
                 return
-        self.post(partial(self.raft.receive, sender, message))
+        self._inbox.append(partial(self.raft.receive, sender, message))
+        self._step_soon()
 
     def propose(self, proposal: Proposal) -> None:
         """`proposal.respond` is called once: with the outcome after it has committed, or with a failure."""
@@ -168,7 +173,7 @@ class Replica(Generic[M]):
                     proposal.respond(failure)
                     return
         self._proposals.add(proposal)
-        self._wakeup.notify()
+        self._step_soon()
 
     def roll(self) -> None:
         """If this replica leads, begin a new segment."""
@@ -183,7 +188,8 @@ class Replica(Generic[M]):
             return
         self._last_read_id += 1
         self._reads[self._last_read_id] = done
-        self.post(partial(self.raft.read, self._last_read_id, lease=lease))
+        self._inbox.append(partial(self.raft.read, self._last_read_id, lease=lease))
+        self._step_soon()
 
     def set_priorities(self, brokers: tuple[int, ...]) -> None:
         if brokers != self._priorities:
@@ -299,8 +305,26 @@ class Replica(Generic[M]):
         for changed in self.hooks.changed:
             changed()
 
+    def _step_soon(self) -> None:
+        """One step serves all that reaches this replica in a turn of the loop."""
+        if not self._step_due:
+            self._step_due = True
+            self.host.clock.call_soon(self._step_in_turn)
+
+    def _step_in_turn(self) -> None:
+        """A step at the end of a turn, or at this replica's turn in the fair queue. Its own task is waiting."""
+        if self.stopped:
+            self._step_due = False
+            self._wakeup.notify()  # `wind_down` may be waiting for a write
+            return
+        try:
+            self._step()
+        except Exception as error:
+            self.fail(error)
+
     def _step(self) -> None:
-        """Events go first, so that no entry is proposed by a leader that a waiting message would have deposed."""
+        """Raft acts on events and timeouts first, so that no entry is proposed by a leader that they would depose."""
+        self._step_due = False
         raft, log = self.raft, self.log
         commit_index, proposals = log.commit_index, self._proposals
         now_s = max(self.host.clock.now(), raft.context.now_s)
@@ -308,31 +332,29 @@ class Replica(Generic[M]):
         events, self._inbox = self._inbox, []
         for event in events:
             event()
-        self._carry_out_effects()
+        if events or now_s >= self._raft_deadline_s or proposals is None or not proposals.ready:
+            self._carry_out_effects()
         if self._proposals is not None:
             self._propose(self._proposals)
-        if self._must_compact() and raft.compact(self.machine.first_kept_index - 1):
+        must_compact = self._must_compact()
+        if must_compact and raft.compact(self.machine.first_kept_index - 1):
             self._carry_out_effects()
-        self._flush(now_s)
-        self._timer.fire_by(min(raft.deadline_s, self._idle_flush_at_s))
+            must_compact = self._must_compact()
+        self._flush(now_s, must_compact)
+        self._raft_deadline_s = raft.deadline_s
+        self._timer.fire_by(min(self._raft_deadline_s, self._idle_flush_at_s))
         if log.commit_index != commit_index or self._proposals is not proposals:
             for changed in self.hooks.changed:
                 changed()
         self._share.update(leading=self._proposals is not None)
 
-    def _step_in_turn(self) -> None:
-        """The one step that runs on another task, the fair queue's, while this replica's own is waiting."""
-        try:
-            if not self.stopped:
-                self._step()
-        except Exception as error:
-            self.fail(error)
-
     def _propose(self, proposals: Proposals) -> None:
         proposals.give_up_if_stuck()
-        if proposals.ready and self.host.fair_queue.used_up:
+        if not proposals.ready:
+            return
+        if self.host.fair_queue.used_up:
             self.host.fair_queue.enqueue(self._queue_slot)
-        elif proposals.ready:
+        else:
             append_ms = self.host.dates.latest_ms(self.log.configuration)
             proposals.propose(self.applier, append_ms, self.max_segment_bytes)
             self._carry_out_effects()
@@ -341,7 +363,8 @@ class Replica(Generic[M]):
 
     def _carry_out_effects(self) -> None:
         """In Raft's order. Clients are answered last, so that a read after an acknowledgement finds it applied."""
-        self._queue_snapshots()
+        if self.applier.unsaved:
+            self._queue_snapshots()
         self._effects = iter(self.raft.take_effects())
         for effect in self._effects:
             match effect:
@@ -390,12 +413,12 @@ class Replica(Generic[M]):
         index = self.machine.first_kept_index
         return index - 1 > self.log.start_index and all(ready(index) for ready in self.hooks.may_compact)
 
-    def _flush(self, now_s: float) -> None:
+    def _flush(self, now_s: float, must_compact: bool) -> None:
         """The commit index goes to disk with the next write, or by itself once the partition has gone quiet."""
         writer, commit_index = self._writer, self.log.commit_index
         due = now_s >= self._idle_flush_at_s
         writer.flush(commit_index, even_if_empty=due and writer.recorded_commit_index < commit_index)
-        if writer.recorded_commit_index == commit_index and not self._must_compact():
+        if writer.recorded_commit_index == commit_index and not must_compact:
             self._idle_flush_at_s = math.inf
         elif due or self._idle_flush_at_s == math.inf:
             self._idle_flush_at_s = now_s + self.settings.election_timeout_s / 4
@@ -407,7 +430,8 @@ class Replica(Generic[M]):
     # What the disk reports. A failure is raised in this replica's task, and ends `run`.
 
     def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
-        self.post(partial(self._written, write_id, result))
+        self._inbox.append(partial(self._written, write_id, result))
+        self._step_soon()
 
     def _written(self, write_id: int, result: Outcome[None]) -> None:
         result.unwrap()

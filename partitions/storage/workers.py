@@ -5,6 +5,8 @@ import time
 from _thread import LockType
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -22,18 +24,20 @@ class Workers:
     """Runs each job on a thread, up to MAX_RUNNING_JOBS at once, and queues the rest.
 
     A thread is known by its bell: a lock that it waits for while idle, and that `submit` releases to wake it.
+
+    `call_from_thread` is a faster way back to the event loop than trio's own, if the process has one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, call_from_thread: Callable[[Callable[[], None]], None] | None = None) -> None:
+        self._call_from_thread = call_from_thread
         self._lock = threading.Lock()
         self._queued: deque[tuple[Callable[[], Any], _Done]] = deque()
         self._idle: list[LockType] = []  # the last to finish is woken first, so that spare threads run out of time
         self._running: dict[LockType, float] = {}  # when each began its job
         self._watching = False
-        self._finished: list[tuple[_Done, Outcome[Any]]] = []
 
     def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        self._token = trio.lowlevel.current_trio_token()
+        self._call_on_loop = self._call_from_thread or trio.lowlevel.current_trio_token().run_sync_soon
         self._queued.append((job, done))
         self._start_one()
 
@@ -70,10 +74,9 @@ class Workers:
         except BaseException as error:
             result = Error(error)
         with self._lock:
-            self._finished.append((done, result))
-            is_first, resting = len(self._finished) == 1, self._rest(bell)
-        if is_first:  # otherwise the loop has been woken already, and will find this one too
-            self._wake_loop()
+            resting = self._rest(bell)
+        with suppress(trio.RunFinishedError):
+            self._call_on_loop(partial(done, result))
         return not resting
 
     def _rest(self, bell: LockType) -> bool:
@@ -91,20 +94,6 @@ class Workers:
                 return False
             self._idle.remove(bell)
             return True
-
-    def _wake_loop(self) -> None:
-        try:
-            self._token.run_sync_soon(self._deliver)
-        except trio.RunFinishedError:
-            with self._lock:
-                self._finished.clear()
-
-    def _deliver(self) -> None:
-        """On the event loop."""
-        with self._lock:
-            finished, self._finished = self._finished, []
-        for done, result in finished:
-            done(result)
 
     def _watch(self) -> None:
         """While jobs are queued, stop counting those that hang, so that one bad file cannot stall every replica.

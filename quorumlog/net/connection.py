@@ -38,7 +38,7 @@ class Connection:
         self._last_id = 0
         self._features_off = set(FEATURES).difference(welcome.features)
         self._refused: list[tuple[int, Failure]] = []  # calls that need a feature that is off. `_write` fails them.
-        self._unsent: list[bytes] = []
+        self._unsent: list[bytes | bytearray] = []
         self._writer = Parking()
         self._sent_since_receiving = False
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None

@@ -7,63 +7,65 @@ from quorumlog.protocol.limits import KIB
 from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.wakeup import Wakeup
 
-from .framing import encode_frame
+from .framing import append_frame
 from .stream import ByteStream, EagerStream
 
-# A message that follows a pause goes straight to the socket. Those that follow it closely share one system call.
-_PAUSE_S = 100e-6
-_PIECE_BYTES = 256 * KIB  # per send: one big send would copy the whole queue, and hide a slow reader's progress
+_PIECE_BYTES = 256 * KIB  # of each send that may wait: one big send would hide a slow reader's progress
 
 
 class FrameSender:
-    """Queues frames and sends them in order. Keep `run` going in a task: it raises OSError if the connection fails."""
+    """Sends frames in order. All that are put in one turn of the loop share a system call at its end.
 
-    def __init__(self, stream: ByteStream, clock: Clock, on_sent: Callable[[], None] = lambda: None) -> None:
+    Keep `run` going in a task. It sends what the socket would not take at once, and raises OSError if that fails.
+    """
+
+    def __init__(self, stream: ByteStream, clock: Clock, on_sent: Callable[[], None] | None = None) -> None:
         self.unsent_bytes = 0
         self.sent_pieces = 0
         self._stream = stream
-        self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
+        self._try_send = stream.try_send if isinstance(stream, EagerStream) else lambda _: 0
         self._clock = clock
         self._on_sent = on_sent
-        self._frames: deque[bytes] = deque()
-        self._sending = b""
+        self._buffers: deque[bytearray] = deque()  # of whole frames
+        self._sending = memoryview(b"")
         self._wakeup = Wakeup()
-        self._eager_from_s = 0.0
 
     def put(self, message: object) -> None:
-        frame = encode_frame(message)
-        if self._try_send and not self.unsent_bytes and self._clock.now() >= self._eager_from_s:
-            frame = frame[self._try_send(frame) :]
-            self._eager_from_s = self._clock.now() + _PAUSE_S
-        if frame:
-            self._frames.append(frame)
-            self.unsent_bytes += len(frame)
-            self._wakeup.notify()
+        buffers = self._buffers
+        if not buffers or len(buffers[-1]) >= _PIECE_BYTES:
+            buffers.append(bytearray())
+        size_bytes = append_frame(buffers[-1], message)
+        if not self.unsent_bytes:  # otherwise a flush is due, or the task is at work
+            self._clock.call_soon(self._flush)
+        self.unsent_bytes += size_bytes
 
     def discard(self) -> None:
         """Free the queue once the connection has ended. The garbage collector might take long to get to it."""
-        self._frames.clear()
-        self._sending = b""
+        self._buffers.clear()
+        self._sending = memoryview(b"")
+        self._on_sent = None
 
     async def run(self) -> None:
         while True:
             await self._wakeup.wait()
-            while self._frames:
-                self._sending = self._next_data()
-                await self._send()
+            size_bytes = len(self._sending)
+            for start in range(0, size_bytes, _PIECE_BYTES):
+                await self._stream.send(self._sending[start : start + _PIECE_BYTES])
+                self.sent_pieces += 1
+            self._sending = memoryview(b"")
+            self.unsent_bytes -= size_bytes
+            self._flush()
 
-    def _next_data(self) -> bytes:
-        frames = [self._frames.popleft()]
-        room_bytes = _PIECE_BYTES - len(frames[0])
-        while self._frames and (room_bytes := room_bytes - len(self._frames[0])) >= 0:
-            frames.append(self._frames.popleft())
-        return b"".join(frames)
-
-    async def _send(self) -> None:
-        size_bytes = len(self._sending)
-        for start in range(0, size_bytes, _PIECE_BYTES):
-            await self._stream.send(self._sending[start : start + _PIECE_BYTES])
-            self.sent_pieces += 1
-        self._sending = b""
-        self.unsent_bytes -= size_bytes
-        self._on_sent()
+    def _flush(self) -> None:
+        """Send what the socket takes, and leave the rest to the task."""
+        while self._buffers:
+            buffer = self._buffers.popleft()
+            sent_bytes = self._try_send(buffer)
+            self.unsent_bytes -= sent_bytes
+            self.sent_pieces += sent_bytes > 0
+            if sent_bytes < len(buffer):
+                self._sending = memoryview(buffer)[sent_bytes:]
+                self._wakeup.notify()
+                break
+        if self._on_sent:
+            self._on_sent()

@@ -15,12 +15,29 @@ T = TypeVar("T")
 _HEADER = struct.Struct("<II")
 _HEAD_BYTES = 16
 _BAD_CHECKSUM = "a frame fails its checksum"
-_encode = msgspec.msgpack.Encoder().encode
+_HEADER_BYTES = _HEADER.size
+_BLANK_HEADER = bytes(_HEADER_BYTES)
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 
-def encode_frame(message: object) -> bytes:
-    body = _encode(message)
-    return _HEADER.pack(len(body), crc32.iscsi(body)) + body
+def append_frame(buffer: bytearray, message: object) -> int:
+    """Encode the message in place, so that a large one is copied only once. Returns the frame's size."""
+    start = len(buffer)
+    buffer += _BLANK_HEADER
+    try:
+        _encode_into(message, buffer, -1)
+    except BaseException:
+        del buffer[start:]
+        raise
+    with memoryview(buffer)[start + _HEADER_BYTES :] as body:
+        length = len(body)
+        _HEADER.pack_into(buffer, start, length, crc32.iscsi(body))
+    return _HEADER_BYTES + length
+
+
+def encode_frame(message: object) -> bytearray:
+    append_frame(frame := bytearray(), message)
+    return frame
 
 
 class FrameReader:
@@ -32,7 +49,7 @@ class FrameReader:
         self._offset = 0
         self._pending: list[bytes] = []  # joined to `_data` once, when the frame that is being read is whole
         self._held_bytes = 0
-        self._needed_bytes = _HEADER.size
+        self._needed_bytes = _HEADER_BYTES
 
     @property
     def mid_frame(self) -> bool:
@@ -48,7 +65,10 @@ class FrameReader:
         return self._needed_bytes - self._held_bytes
 
     def feed(self, data: bytes) -> None:
-        self._pending.append(data)
+        if self._held_bytes:
+            self._pending.append(data)
+        else:
+            self._data = data
         self._held_bytes += len(data)
 
     def next(self, decoder: msgspec.msgpack.Decoder[T], max_bytes: int = MAX_FRAME_BYTES) -> T | None:
@@ -65,15 +85,15 @@ class FrameReader:
         length, checksum = _HEADER.unpack_from(self._data, self._offset)
         if length > max_bytes:
             raise ProtocolError(f"a frame of {length:,} bytes is over the limit of {max_bytes:,}")
-        size = _HEADER.size + length
+        size = _HEADER_BYTES + length
         if self._held_bytes < size:
             self._needed_bytes = size
             self._drop_consumed()
             return None
-        body = memoryview(self._data)[self._offset + _HEADER.size : self._offset + size]
+        body = memoryview(self._data)[self._offset + _HEADER_BYTES : self._offset + size]
         self._offset += size
         self._held_bytes -= size
-        self._needed_bytes, self.last_frame_bytes = _HEADER.size, size
+        self._needed_bytes, self.last_frame_bytes = _HEADER_BYTES, size
         if self._offset == len(self._data):
             self._data, self._offset = b"", 0
         if crc32.iscsi(body) != checksum:
@@ -92,12 +112,12 @@ class FrameReader:
         data = b"".join([self._data[self._offset :], *self._pending])
         self.discard()
         skipped = SkippedFrame(*_HEADER.unpack_from(data))
-        skipped.feed(data[_HEADER.size :])
+        skipped.feed(data[_HEADER_BYTES:])
         return skipped
 
     def discard(self) -> None:
         self._data, self._offset, self._pending = b"", 0, []
-        self._held_bytes, self._needed_bytes = 0, _HEADER.size
+        self._held_bytes, self._needed_bytes = 0, _HEADER_BYTES
 
     def _drop_consumed(self) -> None:
         """Free the frames that have been read, or one byte of the next would keep a large one in memory."""

@@ -8,7 +8,8 @@ from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import QuorumlogError
 
 from .accepting import next_connection
-from .sockets import SocketStream, client_timeout_scope, connect_tcp
+from .poller import PolledStream, Poller
+from .sockets import client_timeout_scope, connect_tcp
 from .stream import ByteStream, TimeoutScope
 
 _BACKLOG = 1024
@@ -43,15 +44,16 @@ def listen_on(address: Address, flag: str) -> socket.socket:
 class TcpNetwork:
     """The real Network. `flag` is the option that an error tells the user to change."""
 
-    def __init__(self, listen: Address, flag: str = "--listen") -> None:
+    def __init__(self, listen: Address, poller: Poller, flag: str = "--listen") -> None:
+        self._poller = poller
         self._listener = listen_on(listen, flag)
         self._listener.setblocking(False)
 
     async def connect(self, address: Address, timeout_scope: TimeoutScope = client_timeout_scope, /) -> ByteStream:
-        return await connect_tcp(address, timeout_scope)
+        return PolledStream((await connect_tcp(address, timeout_scope)).detach(), self._poller)
 
     async def accept(self) -> ByteStream:
-        return SocketStream(await next_connection(self._listener))
+        return PolledStream(await next_connection(self._listener), self._poller)
 
     def close(self) -> None:
         self._listener.close()

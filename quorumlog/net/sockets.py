@@ -21,7 +21,7 @@ from quorumlog.runtime.any_loop import resolve
 from quorumlog.runtime.interrupts import task_group
 from quorumlog.runtime.threads import in_thread
 
-from .stream import ByteStream, TimeoutScope, receive
+from .stream import Bytes, ByteStream, TimeoutScope, receive
 
 # Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
 _SMALL_BYTES = 32 * KIB
@@ -47,13 +47,13 @@ class SocketStream:
         self._drained = True
         self._in_bulk = False
 
-    def try_send(self, data: bytes, /) -> int:
+    def try_send(self, data: Bytes, /) -> int:
         try:
             return self._socket.send(data)
         except OSError:  # `send` will wait if the socket is full, and raise if it is broken
             return 0
 
-    async def send(self, data: bytes, /) -> None:
+    async def send(self, data: Bytes, /) -> None:
         rest = memoryview(data)
         while rest:
             try:
@@ -101,6 +101,10 @@ class SocketStream:
 
     def close(self) -> None:
         self._socket.close()
+
+    def detach(self) -> socket.socket:
+        """Give up the socket, for another stream to take over."""
+        return self._socket
 
     def _try_receive(self, max_bytes: int) -> bytes | None:
         room_bytes = max_bytes if self._in_bulk else min(max_bytes, _SMALL_BYTES)

@@ -8,7 +8,7 @@ from quorumlog.protocol.limits import KIB, MIB
 
 from .handshake import opens_tls
 from .sockets import client_timeout_scope
-from .stream import ByteStream, Connect, TimeoutScope, TlsError, receive
+from .stream import Bytes, ByteStream, Connect, Receiver, TimeoutScope, TlsError, receive, receive_into
 
 _RECORD_BYTES = 16 * KIB
 _SEND_BYTES = 256 * KIB  # encrypted at a time, which bounds the copy and the event loop's wait
@@ -48,7 +48,7 @@ class TlsStream:
             opening = opening or received
         await self._flush()
 
-    async def send(self, data: bytes, /) -> None:
+    async def send(self, data: Bytes, /) -> None:
         whole = memoryview(data)
         for start in range(0, len(whole), _SEND_BYTES):
             self._tls.write(whole[start : start + _SEND_BYTES])
@@ -60,6 +60,20 @@ class TlsStream:
                 return b""
             self._incoming.write(received)
         return data
+
+    async def push(self, receiver: Receiver, max_bytes: int, /) -> None:
+        def pass_on() -> int:
+            nonlocal max_bytes
+            while max_bytes and (data := self._decrypt(max_bytes)) is not None:
+                max_bytes = receiver(data)
+            return max_bytes and min(MIB, max_bytes + _RECORD_BYTES)
+
+        def received(encrypted: bytes) -> int:
+            self._incoming.write(encrypted)
+            return pass_on() if encrypted else receiver(b"")
+
+        if wanted_bytes := pass_on():  # an earlier receiver may have stopped with some left
+            await receive_into(self._plain, received, wanted_bytes)
 
     def close(self) -> None:
         self._plain.close()

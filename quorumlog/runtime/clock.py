@@ -3,11 +3,13 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
 import trio
+
+from .wakeup import Wakeup
 
 _MIN_SWEEP = 32  # up to this many cancelled alarms are not worth removing from the heap
 
@@ -36,6 +38,9 @@ class Clock:
         self._cancelled = 0  # of those in the heap
         self._order = count()
         self._sleep_scope = trio.CancelScope()
+        self._soon: list[Callable[[], object]] = []
+        self._has_soon = Wakeup()
+        self._on_error: Callable[[Exception], None] = _raise
 
     def now(self) -> float:
         """Monotonic seconds."""
@@ -57,6 +62,27 @@ class Clock:
         heapq.heappush(self._alarms, (deadline_s, next(self._order), alarm))
         return alarm
 
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Call it after those that are already due: within `run_turn` if that is under way, or else in the next turn.
+
+        This is how work is batched without a delay. All the sockets that are ready are read, then each replica that got
+        something takes one step, and then each connection sends all that those steps had for it.
+        """
+        if not self._soon:
+            self._has_soon.notify()
+        self._soon.append(callback)
+
+    def run_turn(self, callbacks: Iterable[Callable[[], object]] = ()) -> None:
+        """Call these now, and then all that they pass to `call_soon`, with no switch of tasks in between."""
+        soon = self._soon
+        soon += callbacks
+        for callback in soon:  # it grows meanwhile
+            try:
+                callback()
+            except Exception as error:
+                self._on_error(error)
+        soon.clear()
+
     @contextmanager
     def move_on_after(self, seconds: float) -> Iterator[trio.CancelScope]:
         with trio.CancelScope() as scope:
@@ -74,7 +100,15 @@ class Clock:
             raise TimeoutError("no answer")
 
     async def run(self, on_error: Callable[[Exception], None] | None = None) -> None:
-        """Without `on_error`, an exception from an alarm's callback ends this."""
+        """Without `on_error`, an exception from a callback ends this."""
+        self._on_error = on_error or _raise
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(self._fire_alarms)
+            while True:
+                await self._has_soon.wait()
+                self.run_turn()
+
+    async def _fire_alarms(self) -> None:
         alarms = self._alarms
         while True:
             with trio.CancelScope() as self._sleep_scope:
@@ -86,9 +120,7 @@ class Clock:
                     try:
                         self._fire(heapq.heappop(alarms)[2])
                     except Exception as error:
-                        if on_error is None:
-                            raise
-                        on_error(error)
+                        self._on_error(error)
 
     def _fire(self, alarm: Alarm) -> None:
         if alarm.callback is None:
@@ -104,6 +136,19 @@ class Clock:
             self._alarms[:] = [item for item in self._alarms if item[2].callback]
             heapq.heapify(self._alarms)
             self._cancelled = 0
+
+
+class SystemClock(Clock):
+    """A real process's clock. It reads the time directly, which through trio would take five calls."""
+
+    now = staticmethod(time.monotonic)
+
+    async def sleep_until(self, deadline_s: float) -> None:
+        await trio.sleep(max(deadline_s - self.now(), 0))
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Timer:

@@ -4,7 +4,7 @@ import math
 import struct
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,6 +19,7 @@ from quorumlog.gateway.kafka.connection import KafkaConnection
 from quorumlog.gateway.kafka.session import KafkaSession
 from quorumlog.gateway.native.standalone import StandaloneGateway
 from quorumlog.gateway.routing.admission import Limits
+from quorumlog.net.poller import Poller
 from quorumlog.protocol.replies import Code, Failure
 from quorumlog.runtime.clock import Clock
 from quorumlog.tools.local_cluster import free_ports
@@ -68,6 +69,7 @@ def outages_of(cluster):
 
     async def serve(listener):
         async with trio.open_nursery() as tasks:
+            tasks.start_soon(poller.run)
             tasks.start_soon(gateway.run)
             tasks.start_soon(listener)
             await trio.to_thread.run_sync(stopping.wait)
@@ -76,7 +78,8 @@ def outages_of(cluster):
     with (
         patch.object(KafkaConnection, "_begin", begin_with_outage),
         patch.object(KafkaSession.ask, "__defaults__", (0,)),  # the listener's own retries would only slow this down
-        kafka_listener(settings, gateway, clock, credentials) as listener,
+        closing(Poller(clock)) as poller,
+        kafka_listener(settings, gateway, clock, poller, credentials) as listener,
     ):
         thread = threading.Thread(target=trio.run, args=[serve, listener])
         thread.start()

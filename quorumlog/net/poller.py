@@ -1,0 +1,96 @@
+"""Watches all of a process's busy sockets from one task, and handles whatever is ready in one turn of the loop.
+
+With a task for each socket, each read would register with the kernel again, and what it set off would wait for the next
+turn. Here a request goes from its socket through Raft and out to the followers without a switch of tasks.
+"""
+
+import selectors
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.wakeup import Wakeup
+
+from .sockets import SocketStream
+from .stream import Receiver
+
+
+class Poller:
+    """Keep `run` going in a task. A socket's callback is called once in each turn for as long as it has bytes."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._selector = selectors.DefaultSelector()
+        self._from_threads: deque[Callable[[], object]] = deque()
+        self._rung = False
+        self._bell, self._bell_pull = socket.socketpair()
+        self._bell.setblocking(False)
+        self._bell_pull.setblocking(False)
+        self.watch(self._bell, self._answer_bell)
+
+    def watch(self, watched: socket.socket, on_readable: Callable[[], None]) -> None:
+        self._selector.register(watched, selectors.EVENT_READ, on_readable)
+
+    def unwatch(self, watched: socket.socket) -> None:
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(watched)
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        """Have it called in the next turn. This is the only method for other threads."""
+        self._from_threads.append(callback)
+        if not self._rung:
+            self._rung = True
+            with suppress(OSError):  # the process is ending
+                self._bell_pull.send(b"\0")
+
+    async def run(self) -> None:
+        descriptor, select = self._selector.fileno(), self._selector.select
+        while True:
+            await trio.lowlevel.wait_readable(descriptor)
+            self._clock.run_turn([key.data for key, _ in select(0)])
+
+    def close(self) -> None:
+        self._selector.close()
+        self._bell.close()
+        self._bell_pull.close()
+
+    def _answer_bell(self) -> None:
+        self._bell.recv(4096)
+        self._rung = False  # before the callbacks are taken, so that one which comes too late for this turn rings again
+        for _ in range(len(self._from_threads)):
+            self._clock.call_soon(self._from_threads.popleft())
+
+
+class PolledStream(SocketStream):
+    """A SocketStream that is also a PushingStream."""
+
+    def __init__(self, connected: socket.socket, poller: Poller) -> None:
+        super().__init__(connected)
+        self._poller = poller
+
+    async def push(self, receiver: Receiver, max_bytes: int, /) -> None:
+        stopped = Wakeup()
+        errors: list[Exception] = []
+
+        def on_readable() -> None:
+            nonlocal max_bytes
+            try:
+                if (data := self._try_receive(max_bytes)) is not None:
+                    max_bytes = receiver(data)
+            except Exception as error:  # it belongs to the task that waits here, and not to the poller's
+                errors.append(error)
+            if errors or not max_bytes:
+                self._poller.unwatch(self._socket)
+                stopped.notify()
+
+        self._poller.watch(self._socket, on_readable)
+        try:
+            await stopped.wait()
+        finally:
+            self._poller.unwatch(self._socket)
+        if errors:
+            raise errors.pop()

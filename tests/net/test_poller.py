@@ -1,0 +1,153 @@
+"""The broker's side of real sockets: the poller, and the sender of frames."""
+
+import socket
+import threading
+from contextlib import ExitStack, closing
+from functools import partial, wraps
+
+import pytest
+import trio
+import trio.testing
+from msgspec.msgpack import Decoder
+
+from quorumlog.net.frame_sender import FrameSender
+from quorumlog.net.framing import FrameReader, encode_frame
+from quorumlog.net.poller import PolledStream, Poller
+from quorumlog.net.stream import receive_into
+from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.runtime.clock import SystemClock
+
+
+class CountingStream(PolledStream):
+    sends = 0
+
+    def try_send(self, data):
+        self.sends += 1
+        return super().try_send(data)
+
+
+class Loop:
+    def __init__(self, tasks, cleanup):
+        self.tasks = tasks
+        self.clock = SystemClock()
+        self.poller = cleanup.enter_context(closing(Poller(self.clock)))
+        self._cleanup = cleanup
+        tasks.start_soon(self.clock.run)
+        tasks.start_soon(self.poller.run)
+
+    def pair(self):
+        near, far = map(self._cleanup.enter_context, socket.socketpair())
+        near.setblocking(False)
+        far.setblocking(False)
+        return CountingStream(near, self.poller), far
+
+    async def until(self, condition):
+        while not condition():
+            await trio.lowlevel.checkpoint()
+
+
+def on_a_loop(test):
+    async def main():
+        with ExitStack() as cleanup, trio.fail_after(30):
+            async with trio.open_nursery() as tasks:
+                await test(Loop(tasks, cleanup))
+                tasks.cancel_scope.cancel()
+
+    run = wraps(test)(lambda: trio.run(main))
+    del run.__wrapped__  # or pytest would look for a fixture
+    return run
+
+
+@on_a_loop
+async def test_every_ready_socket_is_read_before_the_work_that_they_cause_and_all_in_one_turn(loop):
+    happened = []
+
+    def received(data):
+        happened.append(("read", trio.lowlevel.current_task()))
+        loop.clock.call_soon(lambda: happened.append(("work", trio.lowlevel.current_task())))
+        return KIB
+
+    pairs = [loop.pair() for _ in range(3)]
+    for stream, _ in pairs:
+        loop.tasks.start_soon(receive_into, stream, received, KIB)
+    await trio.testing.wait_all_tasks_blocked()
+    for _, far in pairs:
+        far.send(b"x")
+    await loop.until(lambda: happened)
+    assert [what for what, _ in happened] == ["read"] * 3 + ["work"] * 3
+    assert len({task for _, task in happened}) == 1
+
+
+@on_a_loop
+async def test_receiver_gets_no_more_than_it_asks_for_and_nothing_once_it_stops(loop):
+    (stream, far), pieces = loop.pair(), []
+    far.send(b"abcdef")
+    await receive_into(stream, lambda data: pieces.append(data) or {b"a": 2, b"bc": 0}[data], 1)
+    await trio.testing.wait_all_tasks_blocked()
+    assert pieces == [b"a", b"bc"]
+    assert await stream.receive(KIB) == b"def"
+
+
+@on_a_loop
+async def test_receivers_error_is_raised_in_its_own_task_and_other_sockets_go_on(loop):
+    (bad, bad_far), (good, good_far), pieces = loop.pair(), loop.pair(), []
+    bad_far.send(b"x")
+    with pytest.raises(ZeroDivisionError):
+        await receive_into(bad, lambda _: 1 // 0, KIB)
+    good_far.close()
+    await receive_into(good, lambda data: pieces.append(data) or 0, KIB)
+    assert pieces == [b""]
+
+
+@on_a_loop
+async def test_cancelled_receiver_is_not_called_again(loop):
+    (stream, far), pieces = loop.pair(), []
+    with trio.move_on_after(0):
+        await receive_into(stream, pieces.append, KIB)
+    far.send(b"x")
+    await trio.testing.wait_all_tasks_blocked()
+    assert (pieces, await stream.receive(KIB)) == ([], b"x")
+
+
+@on_a_loop
+async def test_calls_from_threads_all_run_on_the_loop_in_order(loop):
+    called = []
+
+    def call_many():
+        for number in range(2000):
+            loop.poller.call_from_thread(partial(called.append, number))
+
+    (thread := threading.Thread(target=call_many)).start()
+    thread.join()
+    assert not called
+    await loop.until(lambda: len(called) == 2000)
+    assert called == list(range(2000))
+
+
+@on_a_loop
+async def test_frames_of_one_turn_share_a_send_and_one_that_cannot_be_encoded_leaves_no_trace(loop):
+    stream, far = loop.pair()
+    sender = FrameSender(stream, loop.clock)
+    sender.put("first")
+    with pytest.raises(TypeError):
+        sender.put(["half of it", object()])
+    sender.put("second")
+    await loop.until(lambda: not sender.unsent_bytes)
+    assert (stream.sends, far.recv(KIB)) == (1, encode_frame("first") + encode_frame("second"))
+
+
+@on_a_loop
+async def test_frames_that_the_socket_has_no_room_for_follow_in_order(loop):
+    (stream, far), frames, received = loop.pair(), FrameReader(), []
+    sender = FrameSender(stream, loop.clock)
+    loop.tasks.start_soon(sender.run)
+    messages = [bytes([number]) * size for number, size in enumerate([10, 2 * MIB, 10, 300 * KIB, 10, 10])]
+    for message in messages:
+        sender.put(message)
+        await trio.testing.wait_all_tasks_blocked()
+    assert sender.unsent_bytes > 300 * KIB
+    while len(received) < len(messages):
+        await trio.lowlevel.wait_readable(far)
+        frames.feed(far.recv(MIB))
+        received += frames.drain(Decoder(bytes))
+    assert (received, sender.unsent_bytes) == (messages, 0)
