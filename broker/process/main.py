@@ -95,8 +95,8 @@ def serve_gateway(settings: GatewaySettings) -> None:
 
 def _tune_interpreter() -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    # Until glibc has seen a block this large freed, it maps fresh pages for each read of a socket in bulk.
-    bytes(4 * MIB)
+    # Once glibc has seen a block this large freed, it reuses its heap for large frames instead of mapping fresh pages.
+    bytes(16 * MIB)
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:
