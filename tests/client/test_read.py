@@ -273,6 +273,17 @@ async def test_read_of_few_records_asks_for_few_bytes(cluster, log):
     assert [asked.request.max_bytes for asked in cluster.seen(Fetch)] == [16 * 1024, FETCH_BYTES]
 
 
+@pytest.mark.parametrize(("delay_s", "growth"), [(0, MAX_FETCHES), (1, 1)])
+@virtual
+async def test_fetches_of_one_partition_grow_unless_they_are_slow(cluster, log, delay_s, growth):
+    for seed in range(2):
+        await log.append("t", Random(seed).randbytes(FETCH_BYTES))
+    async with trio.open_nursery() as nursery:
+        cluster.scripts[Fetch] = lambda asked: nursery.start_soon(serve_after, delay_s, asked)
+        assert await positions_of(log.read("t")) == [0, 1]
+    assert [asked.request.max_bytes for asked in cluster.seen(Fetch)] == [FETCH_BYTES, growth * FETCH_BYTES]
+
+
 @virtual
 async def test_short_read_takes_no_range_from_a_broker_that_has_not_confirmed_it(cluster, log):
     await fill(log)

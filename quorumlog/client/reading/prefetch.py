@@ -30,6 +30,7 @@ PREFETCH_BYTES = 8 * MIB
 FETCH_BYTES = 1 * MIB
 MAX_FETCHES = 4  # not counting long polls, whose replies are small
 
+_QUICK_FETCH_S = 0.05
 _PUSH_BYTES = 64 * KIB
 _BYTES_PER_WANTED = 16 * KIB  # a guess at a record's size; too low a guess costs only round trips
 
@@ -104,7 +105,8 @@ class Fetcher(ABC, Generic[C]):
         self._cursors: dict[int, C] = {}
         self._ready: deque[C] = deque()
         self._following = False
-        self._fetching: dict[C, None] = {}
+        self._fetching: dict[C, float] = {}  # since when
+        self._link_is_fast = False
         self._held_bytes = 0
         self._wanted = MAX_WHOLE  # records
         self._waiters = Waiters()
@@ -166,12 +168,20 @@ class Fetcher(ABC, Generic[C]):
         if wait:
             max_bytes = min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors))
         else:  # the first record comes whatever its size
-            max_bytes = min(FETCH_BYTES, max(self._wanted - 1, 0) * _BYTES_PER_WANTED)
+            max_bytes = min(self._fetch_bytes(), max(self._wanted - 1, 0) * _BYTES_PER_WANTED)
         return Fetch(partition, position, max_bytes, wait, self._consistency, self._key, False, epoch, self._wanted)
+
+    def _fetch_bytes(self) -> int:
+        """A partition has one fetch under way at a time, so a reader of few partitions has room for larger ones.
+
+        Those cost less for each byte. But on a slow link they could miss their deadline.
+        """
+        shares = MAX_FETCHES // len(self._cursors) if self._link_is_fast and not self.permit else 1
+        return FETCH_BYTES * max(shares, 1)
 
     def _fetch(self, cursor: C) -> None:
         assert self._route
-        self._fetching[cursor] = None
+        self._fetching[cursor] = self._router.scheduler.now()
         request = self._request(self._route.partition_id(cursor.number), cursor.position, cursor.epoch)
         self._ask(cursor, request, self._router.scheduler.new_deadline(), partial(self._answered, cursor, request))
 
@@ -182,7 +192,8 @@ class Fetcher(ABC, Generic[C]):
         self._ask(cursor, request, math.inf, partial(self._answered, cursor, request))
 
     def _answered(self, cursor: C, request: Fetch, outcome: Reply | Exception) -> None:
-        self._fetching.pop(cursor, None)
+        if (began_s := self._fetching.pop(cursor, None)) is not None:
+            self._link_is_fast = self._router.scheduler.now() - began_s < _QUICK_FETCH_S
         if isinstance(outcome, Exception):
             self.stop(outcome)
         elif isinstance(outcome, Fetched):

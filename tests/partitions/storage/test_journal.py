@@ -91,6 +91,16 @@ async def test_reads_stop_at_the_last_index_and_at_the_byte_limit():
     assert machine.journal.read_records(10, 4, EVERYTHING) == []
 
 
+@pytest.mark.parametrize(("max_bytes", "count"), [(250_000, 2), (350_000, 3)])
+async def test_reading_records_takes_little_else_from_the_file(max_bytes, count):
+    machine = await Machine.with_replica()
+    written = append(1, 9, size=100_000)
+    machine.journal.write([written], 9)
+    machine.disk.bytes_read = 0
+    assert machine.journal.read_records(written.entries[1].lowest_position, 9, max_bytes) == written.entries[1:][:count]
+    assert machine.disk.bytes_read < count * 101_000
+
+
 async def test_reading_records_leaves_out_entries_that_have_none():
     machine = await Machine.with_replica()
     first = entry(1)
