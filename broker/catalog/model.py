@@ -68,8 +68,9 @@ class Placement(_StoredInCatalog, frozen=True):
 
     def member_in(self, broker: int, disk_id: str) -> Member | None:
         """The newest member that was made for that broker's data directory."""
-        own = (it for it in self.voters + self.leaving if it.broker == broker)
-        return max((it for it in own if version_on(disk_id, it.incarnation) is not None), default=None)
+        members = self.voters + self.leaving
+        own = [it for it in members if it.broker == broker and version_on(disk_id, it.incarnation) is not None]
+        return max(own, default=None)
 
     def version_owed_by(self, member: Member) -> int:
         """The lowest configuration version that the member can have, if it still holds every committed entry."""

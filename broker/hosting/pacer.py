@@ -11,7 +11,7 @@ from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.runtime.clock import Clock, Timer
 
-MAX_UNDER_WAY = 64
+MAX_UNDER_WAY = 32
 _PATIENCE_TIMEOUTS = 2  # after this many election timeouts a partition gives up its place, since it may be stuck
 
 

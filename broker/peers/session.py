@@ -16,7 +16,7 @@ from quorumlog.net.stream import ByteStream, receive_into
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FeatureNames
-from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.limits import KIB, MIB
 from quorumlog.runtime.budget import Budget, Pool
 from quorumlog.runtime.clock import Clock
 
@@ -24,6 +24,8 @@ from .wire import FRAMES, Frame, PeerHeartbeat
 
 MAX_UNSENT_CONTROL_BYTES = 16 * MIB
 MAX_UNSENT_DATA_BYTES = 64 * MIB
+# Each small frame may cost a replica a step, so this bounds the length of a turn of the loop.
+_CONTROL_BYTES_PER_TURN = 16 * KIB
 # The data connection's heartbeats are this much rarer, and its silence may be this much longer.
 _DATA_SILENCE_FACTOR = 10
 
@@ -41,7 +43,7 @@ class PeerConnection:
         self._frames = frames
         self._clock = clock
 
-    async def read(self, deliver: Callable[[Frame], None], pool: Pool | None = None) -> None:
+    async def read(self, deliver: Callable[[Frame], None], turn_bytes: int, pool: Pool | None = None) -> None:
         """Nothing is read while the pool is full."""
         self._deliver(deliver)  # what came with the handshake
         while True:
@@ -49,20 +51,20 @@ class PeerConnection:
                 self.held_back = True
                 await pool.acquire(0)
                 self.held_back = False
-            await receive_into(self.stream, partial(self._received, deliver, pool), MIB)
+            await receive_into(self.stream, partial(self._received, deliver, turn_bytes, pool), turn_bytes)
 
     def close(self) -> None:
         self.stream.close()
         self.frame_sender.discard()
         self._frames.discard()
 
-    def _received(self, deliver: Callable[[Frame], None], pool: Pool | None, data: bytes) -> int:
+    def _received(self, deliver: Callable[[Frame], None], turn_bytes: int, pool: Pool | None, data: bytes) -> int:
         if not data:
             raise ConnectionResetError("the broker closed it")
         self.heard_at_s, self.silent_ticks = self._clock.now(), 0
         self._frames.feed(data)
         self._deliver(deliver)
-        return 0 if pool and pool.full else MIB
+        return 0 if pool and pool.full else turn_bytes
 
     def _deliver(self, deliver: Callable[[Frame], None]) -> None:
         while (frame := self._frames.next(FRAMES)) is not None:
@@ -115,8 +117,8 @@ class PeerSession:
                 async with trio.open_nursery() as tasks:
                     for connection in (self.control, self.data):
                         tasks.start_soon(connection.frame_sender.run)
-                    tasks.start_soon(self.control.read, deliver)
-                    tasks.start_soon(self.data.read, deliver, self._budget.replication)
+                    tasks.start_soon(self.control.read, deliver, _CONTROL_BYTES_PER_TURN)
+                    tasks.start_soon(self.data.read, deliver, MIB, self._budget.replication)
         except* (OSError, ProtocolError) as errors:
             self.end(str(errors.exceptions[0]))
         finally:

@@ -229,20 +229,25 @@ class Replica(Generic[M]):
             self.post(self.raft.begin_shutdown)
 
     def peer_lost(self, broker: int, heard_at_s: float) -> None:
-        self.post(partial(self.raft.peer_lost, broker, heard_at_s))
+        self._post_news(partial(self.raft.peer_lost, broker, heard_at_s))
 
     def peer_dead(self, broker: int) -> None:
-        self.post(partial(self.raft.peer_dead, broker))
+        self._post_news(partial(self.raft.peer_dead, broker))
 
     def peer_returned(self, broker: int) -> None:
-        self.post(partial(self.raft.peer_returned, broker))
+        self._post_news(partial(self.raft.peer_returned, broker))
 
     def member_lost(self, member: Member, version: int) -> None:
         self.post(partial(self.raft.member_lost, member, version))
 
     def check_peer_memory(self) -> None:
         """Call it whenever a peer has said what it remembers of this broker."""
-        self.post(self._check_peer_memory)
+        self._post_news(self._check_peer_memory)
+
+    def _post_news(self, event: Callable[[], object]) -> None:
+        """For what all of a broker's replicas hear at once. The clock wakes them a few at a time."""
+        self._inbox.append(event)
+        self._timer.fire_by(self.host.clock.now())
 
     def _check_peer_memory(self) -> None:
         peer_memory, raft = self.host.peer_memory, self.raft
@@ -267,7 +272,7 @@ class Replica(Generic[M]):
 
     async def run(self) -> None:
         """Until `stop`, or until anything fails. Follow it with `wind_down`."""
-        self.check_peer_memory()
+        self.post(self._check_peer_memory)
         self.post(self.raft.start)
         while True:
             await self._wakeup.wait()

@@ -12,6 +12,8 @@ import trio
 from .wakeup import Wakeup
 
 _MIN_SWEEP = 32  # up to this many cancelled alarms are not worth removing from the heap
+# Thousands of replicas' alarms may be due together. If all fired in one turn of the loop, nothing else would get by.
+_ALARMS_PER_TURN = 16
 
 
 class Alarm:
@@ -116,7 +118,9 @@ class Clock:
                 await self.sleep_until(deadline_s)
                 # The sleep may end a rounding error early, and an alarm that was slept for is due all the same.
                 due_s = max(self.now(), deadline_s)
-                while not self._sleep_scope.cancel_called and alarms and alarms[0][0] <= due_s:
+                for _ in range(_ALARMS_PER_TURN):
+                    if self._sleep_scope.cancel_called or not alarms or alarms[0][0] > due_s:
+                        break
                     try:
                         self._fire(heapq.heappop(alarms)[2])
                     except Exception as error:
