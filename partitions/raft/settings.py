@@ -1,5 +1,7 @@
 """The times and bounds of one Raft group."""
 
+import math
+
 from msgspec import Struct
 
 from quorumlog.protocol.limits import KIB, MIB
@@ -33,3 +35,7 @@ class RaftSettings(Struct, frozen=True):
     def pin_s(self) -> float:
         """How long a follower that was sent a snapshot may hold up compaction."""
         return 30 * self.election_timeout_s
+
+    def tick_after(self, time_s: float) -> float:
+        """The next multiple of the heartbeat interval. Groups whose timers fall together share wake-ups and sends."""
+        return (math.floor(time_s / self.heartbeat_interval_s + 1e-6) + 1) * self.heartbeat_interval_s

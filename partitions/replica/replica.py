@@ -1,8 +1,8 @@
 """One broker's copy of a partition. Each step drains its inbox, steps the Raft core, and carries out the effects.
 
 A step never waits for the disk or a peer. Whatever they report comes back through the inbox. The replica's own task
-runs the steps for timers and for changes, and ends if any step fails. A step for a client, a peer or the disk does not
-wait for that task: it runs in the same turn of the loop as what it answers. Steps never overlap, since none awaits.
+starts it, runs the steps for the broker's orders, and ends it if any step fails. A step for a client, a peer, the disk
+or a timer does not wait for that task: it runs at the end of the loop's turn. Steps never overlap, since none awaits.
 
 An append takes this path:
 
@@ -426,11 +426,15 @@ class Replica(Generic[M]):
         if writer.recorded_commit_index == commit_index and not must_compact:
             self._idle_flush_at_s = math.inf
         elif due or self._idle_flush_at_s == math.inf:
-            self._idle_flush_at_s = now_s + self.settings.election_timeout_s / 4
+            self._idle_flush_at_s = self.settings.tick_after(now_s + self.settings.election_timeout_s / 4)
 
     def _timer_fired(self, deadline_s: float) -> None:
-        self.raft.advance_to(max(deadline_s, self.raft.context.now_s))  # the clock may be a rounding error short of it
-        self._wakeup.notify()
+        next_s = min(self._raft_deadline_s, self._idle_flush_at_s)
+        if next_s > deadline_s and not self._inbox:
+            self._timer.fire_by(next_s)  # a busy replica's deadlines keep moving on
+        else:
+            self.raft.advance_to(max(deadline_s, self.raft.context.now_s))  # the clock may be a rounding error short
+            self._step_soon()
 
     # What the disk reports. A failure is raised in this replica's task, and ends `run`.
 

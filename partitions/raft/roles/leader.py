@@ -353,9 +353,7 @@ class LeaderRole(Role):
             contact.progressed = False
 
     def _schedule_heartbeat(self) -> None:
-        # Heartbeats fall on multiples of the interval, so that those of many groups can share a frame.
-        interval_s = self.context.settings.heartbeat_interval_s
-        self._heartbeat_at_s = (math.floor(self.context.now_s / interval_s + 1e-6) + 1) * interval_s
+        self._heartbeat_at_s = self.context.settings.tick_after(self.context.now_s)
 
     def _send_heartbeats(self, followers: list[Member]) -> None:
         self._round += 1
