@@ -9,19 +9,17 @@ from msgspec.structs import replace
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FEATURES, not_upgraded
-from quorumlog.protocol.limits import KIB
+from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
 from quorumlog.protocol.requests import Call, Cancel, Request
 from quorumlog.runtime.any_loop import Parking
 from quorumlog.runtime.interrupts import task_group
 
-from .framing import FrameReader, encode_frame
+from .framing import FrameReader, append_frame, encode_frame
 from .handshake import GREETINGS, ClientHello, Welcome, greet
-from .sockets import receive_each
-from .stream import ByteStream, Connect, EagerStream, TimeoutScope
+from .stream import ByteStream, Connect, EagerStream, TimeoutScope, receive_into
 
 _CHECKS_PER_SILENCE = 4
-_JOINED_BYTES = 64 * KIB  # frames up to this size cost less to copy into one send than to send apart
 
 
 class Connection:
@@ -38,7 +36,7 @@ class Connection:
         self._last_id = 0
         self._features_off = set(FEATURES).difference(welcome.features)
         self._refused: list[tuple[int, Failure]] = []  # calls that need a feature that is off. `_write` fails them.
-        self._unsent: list[bytes | bytearray] = []
+        self._unsent = bytearray()
         self._writer = Parking()
         self._sent_since_receiving = False
         self._try_send = stream.try_send if isinstance(stream, EagerStream) else None
@@ -92,15 +90,15 @@ class Connection:
 
     def _send(self, call: Call) -> None:
         """A lone call goes to the socket at once. Those that follow it wait a turn of the loop, and share one send."""
-        frame = encode_frame(call)
         if self._try_send and not (self._sent_since_receiving or self.unsent_bytes):
             self._sent_since_receiving = True
-            if (sent_bytes := self._try_send(frame)) == len(frame):
-                return
-            frame = frame[sent_bytes:]
-        self._unsent.append(frame)
-        self.unsent_bytes += len(frame)
-        self._writer.unpark()
+            frame = encode_frame(call)
+            del frame[: self._try_send(frame)]
+            self._unsent, self.unsent_bytes = frame, len(frame)
+        else:
+            self.unsent_bytes += append_frame(self._unsent, call)
+        if self._unsent:
+            self._writer.unpark()
 
     async def _write(self) -> None:
         try:
@@ -110,31 +108,29 @@ class Connection:
                     if respond := self._calls.pop(call_id, None):
                         respond(failure)
                 elif self._unsent:
-                    await self._send_unsent()
+                    data, self._unsent = self._unsent, bytearray()
+                    await self._stream.send(data)
+                    self.unsent_bytes -= len(data)
+                    del data  # or an idle connection would hold on to it
                 else:
                     await self._writer.park()
         except OSError as error:
             self.close(str(error))
 
-    async def _send_unsent(self) -> None:
-        frames, self._unsent = self._unsent, []
-        if self.unsent_bytes <= _JOINED_BYTES * len(frames):
-            frames = [b"".join(frames)]
-        for data in frames:
-            await self._stream.send(data)
-            self.unsent_bytes -= len(data)
-
     async def _read(self) -> None:
         try:
             self._answer_calls()  # from what came with the greeting
-            await receive_each(self._stream, self._received)
+            await receive_into(self._stream, self._received, MIB)
         except (OSError, ProtocolError) as error:
             self.close(str(error))
 
-    def _received(self, data: bytes) -> None:
+    def _received(self, data: bytes) -> int:
+        if not data:
+            raise ConnectionResetError("the broker closed it")
         self._silent_checks, self._sent_since_receiving = 0, False
         self._frames.feed(data)
         self._answer_calls()
+        return MIB
 
     def _answer_calls(self) -> None:
         while (answer := self._frames.next(ANSWERS)) is not None:

@@ -66,7 +66,7 @@ class Poller:
 
 
 class PolledStream(SocketStream):
-    """A SocketStream that is also a PushingStream."""
+    """A SocketStream that pushes from the poller's task."""
 
     def __init__(self, connected: socket.socket, poller: Poller) -> None:
         super().__init__(connected)

@@ -7,21 +7,21 @@ import ipaddress
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import anyio
 import sniffio
 
 from quorumlog.protocol.addresses import Address
-from quorumlog.protocol.limits import KIB, MIB
+from quorumlog.protocol.limits import KIB
 from quorumlog.runtime.any_loop import resolve
 from quorumlog.runtime.interrupts import task_group
 from quorumlog.runtime.threads import in_thread
 
-from .stream import Bytes, ByteStream, TimeoutScope, receive
+from .stream import Bytes, Receiver, TimeoutScope
 
 # Small reads go through a buffer that is kept, since making a large one for each costs more than the copy.
 _SMALL_BYTES = 32 * KIB
@@ -70,26 +70,31 @@ class SocketStream:
             if (data := self._try_receive(max_bytes)) is not None:
                 return data
 
-    async def receive_in_callbacks(self, take: Callable[[bytes], None]) -> NoReturn:
-        """`receive_each` for asyncio. The socket stays registered with the loop, and no task wakes to read it."""
+    async def push(self, receiver: Receiver, max_bytes: int, /) -> None:
+        """Under asyncio the socket stays registered with the loop, and no task wakes to read it."""
+        if sniffio.current_async_library() != "asyncio":
+            while max_bytes:
+                max_bytes = receiver(await self.receive(max_bytes))
+            return
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
-        failure: asyncio.Future[BaseException] = loop.create_future()
+        stopped: asyncio.Future[BaseException | None] = loop.create_future()
 
         def on_readable() -> None:
+            nonlocal max_bytes
             try:
-                if failure.done() or (data := self._try_receive(MIB)) is None:
-                    return
-                if not data:
-                    raise ConnectionResetError("the broker closed it")
-                take(data)
+                if not stopped.done() and (data := self._try_receive(max_bytes)) is not None:
+                    max_bytes = receiver(data)
             except BaseException as error:  # the loop would only log it, so the task raises it
-                resolve(failure, error)
+                resolve(stopped, error)
+            if not max_bytes:
+                resolve(stopped, None)
 
         context = contextvars.copy_context()
         context.run(sniffio.current_async_library_cvar.set, "asyncio")  # lets anyio find its loop outside a task
         context.run(loop.add_reader, descriptor, on_readable)
         try:
-            raise await failure
+            if (error := await stopped) is not None:
+                raise error
         finally:
             loop.remove_reader(descriptor)
 
@@ -118,14 +123,6 @@ class SocketStream:
             return None
         self._drained, self._in_bulk = len(data) < room_bytes, len(data) >= _SMALL_BYTES
         return data
-
-
-async def receive_each(stream: ByteStream, take: Callable[[bytes], None]) -> NoReturn:
-    """Pass bytes to `take` as they arrive, until it raises or the connection ends, which raises OSError."""
-    if isinstance(stream, SocketStream) and sniffio.current_async_library() == "asyncio":
-        await stream.receive_in_callbacks(take)
-    while True:
-        take(await receive(stream))
 
 
 @contextmanager

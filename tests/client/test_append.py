@@ -41,6 +41,18 @@ async def test_batch_gives_its_options_to_events_that_lack_them(cluster, log):
 
 
 @virtual
+async def test_batch_of_bytes_shares_the_options_and_is_not_changed_with_its_list(cluster, log):
+    held, values = cluster.hold(Locate), [b"a", b""]
+    async with trio.open_nursery() as nursery:
+        await begin(nursery, log.append_batch("t", values, key=b"", headers={"v": "1"}, timestamp=7))
+        values.clear()
+        cluster.release(Locate, held)
+    assert [(r.value, r.key, r.headers, r.timestamp) for r in cluster.records()] == [
+        (value, b"", (("v", b"1"),), 7) for value in (b"a", b"")
+    ]
+
+
+@virtual
 async def test_keys_pick_their_partition_and_keyless_calls_take_turns(cluster, log):
     cluster.create("wide", 5)
     assert sorted([(await log.append("wide", b"x")).partition for _ in range(5)]) == [0, 1, 2, 3, 4]

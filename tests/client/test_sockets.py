@@ -1,6 +1,7 @@
 """Both clients over real sockets."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ import anyio
 import pytest
 
 from quorumlog import Ack, AsyncClient, Client, OutcomeUnknown, TopicNotFound, Unavailable
+from quorumlog.client.routing import routes
+from quorumlog.net.sockets import SocketStream
 from quorumlog.protocol.limits import MAX_RECORD_BYTES
 from quorumlog.protocol.requests import Append, CreateTopic
 
@@ -56,6 +59,29 @@ def test_errors_leave_the_async_client_unwrapped(broker, backend):
 
     with pytest.raises(TopicNotFound):
         anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_lone_append_is_sent_at_once_and_those_beside_it_share_a_send(broker, backend, monkeypatch):
+    def note(name):
+        send = getattr(SocketStream, name)
+        monkeypatch.setattr(SocketStream, name, lambda stream, data: sends.append(name) or send(stream, data))
+
+    async def main():
+        async with AsyncClient(broker.address) as log:
+            await log.append("wide", b"a")
+            sends.clear()
+            async with anyio.create_task_group() as tasks:
+                for _ in range(20):
+                    tasks.start_soon(log.append, "wide", b"b")
+
+    sends = []
+    broker.create("wide", 20)
+    monkeypatch.setattr(routes, "_REFRESH_S", math.inf)
+    note("try_send")
+    note("send")
+    anyio.run(main, backend=backend)
+    assert sends == ["try_send", "send"]
 
 
 def test_asyncio_timeouts_work_inside_and_around_the_client(broker):

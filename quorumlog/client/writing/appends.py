@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -89,16 +90,26 @@ def draft_batch(
     topic, partition = arguments.topic_name(topic), arguments.optional_number("partition", partition)
     if type(values) is not list and isinstance(values, str | bytes | bytearray | memoryview | Mapping | Event):
         raise TypeError(f"append_batch takes a list of values, not one {type(values).__name__}; use append")
-    shared = _shared_fields(key, headers, timestamp, wall_ns)
-    records = [arguments.fields_of(value, *shared) for value in values]
-    if not records:
+    shared, values = _shared_fields(key, headers, timestamp, wall_ns), list(values)
+    if not values:
         raise Rejected(f"a batch holds from 1 to {MAX_BATCH_RECORDS:,} records; this one has none")
-    stored, keys, each_headers, timestamps, sizes = zip(*records, strict=True)
-    columns = compact_columns(keys, stored, timestamps, each_headers)
-    size_bytes = sum(sizes)
+    if set(map(type, values)) == {bytes}:
+        columns, size_bytes = _columns_of_bytes(cast(list[bytes], values), *shared)
+    else:
+        records = [arguments.fields_of(value, *shared) for value in values]
+        stored, keys, each_headers, timestamps, sizes = zip(*records, strict=True)
+        columns, size_bytes = compact_columns(keys, stored, timestamps, each_headers), sum(sizes)
     distinct_keys = [key for key in dict.fromkeys(columns.keys) if key is not None]
     content = _content(columns, size_bytes, options)
-    return Draft(topic, partition, distinct_keys, content, len(records), size_bytes, options)
+    return Draft(topic, partition, distinct_keys, content, len(values), size_bytes, options)
+
+
+def _columns_of_bytes(values: list[bytes], key: bytes | None, headers: Headers, timestamp: int) -> tuple[Columns, int]:
+    """With their size, and with no Python call for each. All share the other fields, so the longest stands for all."""
+    count, longest = len(values), max(values, key=len)
+    *_, longest_bytes = arguments.fields_of(longest, key, headers, timestamp)
+    columns = Columns(() if key is None else [key] * count, values, (timestamp,), [headers] * count if headers else ())
+    return columns, sum(map(len, values)) + (longest_bytes - len(longest)) * count
 
 
 def _shared_fields(
