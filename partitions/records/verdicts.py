@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from quorumlog.protocol.batch import Kind
 from quorumlog.protocol.columns import Columns
-from quorumlog.protocol.partitioner import partition_for_key
+from quorumlog.protocol.partitioner import partition_for_key, partitions_of_keys
 from quorumlog.protocol.records import Record
 from quorumlog.protocol.text import printable_lines
 from quorumlog.protocol.validation import Batch, EntryValidator, ValidationResult, Verdict
@@ -53,6 +53,8 @@ class BatchValidator:
 
     def _misplaced(self, keys: Sequence[bytes | None]) -> str | None:
         """A key is read and versioned on its own partition, so a record elsewhere would be missing from its history."""
+        if partitions_of_keys({key for key in keys if key is not None}, self._keyed_partitions) <= {self.partition}:
+            return None
         for key in dict.fromkeys(keys):
             if key is not None and (home := partition_for_key(key, self._keyed_partitions)) != self.partition:
                 cure = (

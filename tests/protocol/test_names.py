@@ -9,7 +9,7 @@ from quorumlog import Rejected
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.ids import new_id
 from quorumlog.protocol.limits import check_topic_name
-from quorumlog.protocol.partitioner import murmur2, partition_for_key
+from quorumlog.protocol.partitioner import murmur2, partition_for_key, partitions_of_keys
 
 
 @pytest.mark.parametrize(
@@ -73,3 +73,10 @@ def test_key_hashes_as_in_kafka(key, signed):
 
 def test_partition_drops_the_sign_bit_as_kafka_does():
     assert partition_for_key(b"foobar", 50) == 16  # the absolute value would give 32, and the unsigned one 14
+
+
+def test_many_keys_at_once_hash_as_each_does_alone():
+    random = Random(1)
+    keys = [random.randbytes(length) for length in range(20) for _ in range(random.choice([1, 12]))]
+    keys += [b"\xff" * length for length in range(20)]
+    assert partitions_of_keys(keys, 2**31) == {partition_for_key(key, 2**31) for key in keys}
