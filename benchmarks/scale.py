@@ -22,6 +22,10 @@ class Scale:
     restarts: int
     seeks: int
     stream_keys: int  # of the small topic that indexes its keys
+    few_keys: int
+    many_keys: int
+    many_sources: int
+    source_retention_bytes: int
 
 
 FULL = Scale(
@@ -40,6 +44,10 @@ FULL = Scale(
     restarts=3,
     seeks=200,
     stream_keys=10_000,
+    few_keys=100_000,
+    many_keys=10_000_000,
+    many_sources=100_000,
+    source_retention_bytes=20 * 2**20,
 )
 QUICK = Scale(
     name="quick",
@@ -57,4 +65,8 @@ QUICK = Scale(
     restarts=1,
     seeks=5,
     stream_keys=20,
+    few_keys=100,
+    many_keys=1000,
+    many_sources=200,
+    source_retention_bytes=40 * 2**10,
 )

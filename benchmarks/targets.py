@@ -160,6 +160,11 @@ OTHER_TARGETS = [
     _as_log_grows("append", AT_LEAST, 1 / 1.5),
     _as_log_grows("memory", AT_MOST, 1.25),  # "flat", with room for the allocator's noise
     _as_log_grows("stream", AT_MOST, 2),
+    Target("many_keys_load", AT_LEAST, 0.5, "the first keys", ("quorumlog", "few_keys_load")),
+    Target("many_keys_wait", AT_MOST, 1000, ""),
+    Target("many_keys_written", AT_MOST, 4, ""),
+    Target("many_keys_memory", AT_MOST, 150, ""),
+    Target("many_sources_files", AT_MOST, 1.5, ""),
 ]
 
 

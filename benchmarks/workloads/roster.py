@@ -8,7 +8,7 @@ from benchmarks.meter import Measurement
 from benchmarks.records import KIB, MIB, RECORD_BYTES
 from benchmarks.systems.roster import SYSTEMS
 
-from . import capacity, failover, keyed, latency, perf_test, seek, streams, throughput
+from . import capacity, failover, keyed, latency, many_keys, perf_test, seek, streams, throughput
 from .trial import Trial
 
 RATE = "records/s"
@@ -72,6 +72,20 @@ _GROWTH = [
     for name, unit in (("restart", "ms"), ("seek", "ms"), ("append", RATE), ("memory", "MB"))
     for size in ("small", "large")
 ]
+_KEYS = [
+    Figure(f"{size}_keys_{name}", f"{size.title()} keys: {label}", unit)
+    for name, label, unit in (
+        ("load", "bulk append", RATE),
+        ("wait", "slowest append with a version", "ms"),
+        ("written", "bytes written", "times those stored"),
+        ("memory", "memory of a broker", "MB"),
+    )
+    for size in ("few", "many")
+]
+_SOURCES = [
+    Figure(f"{size}_sources_files", f"{size.title()} sources: a replica's files", "times the retention")
+    for size in ("few", "many")
+]
 _STREAMS = [Figure(f"{size}_stream", f"{size.title()} log: read one key", "ms") for size in ("small", "large")]
 
 WORKLOADS = {
@@ -107,6 +121,8 @@ WORKLOADS = {
         ),
         Workload("idle", capacity.idle, _OURS, _IDLE, spoils=True, long=True),
         Workload("growth", capacity.growth, _OURS, _GROWTH, spoils=True, long=True),
+        Workload("keys", many_keys.many_keys, _OURS, _KEYS, spoils=True, long=True),
+        Workload("sources", many_keys.many_sources, _OURS, _SOURCES, spoils=True, long=True),
     )
 }
 FIGURES = {figure.name: figure for workload in WORKLOADS.values() for figure in workload.figures}
