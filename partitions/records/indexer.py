@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from outcome import Outcome
+from outcome import Outcome, Value
 
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.partitions.storage.disk import run_job
@@ -54,6 +54,14 @@ def rows_from(committed: Committed, position: int, end_position: int, max_bytes:
     return rows, position, cost_bytes
 
 
+def try_search(query: Callable[[IndexView], T], view: IndexView) -> T | None:
+    """Outside the indexer's own job. None if a file is damaged or has been merged since, which `Indexer.ask` mends."""
+    try:
+        return query(view)
+    except (OSError, IndexDamaged):
+        return None
+
+
 class Indexer:
     """`view` is the index after the latest job. Each of `stepped` then hears how many records that job went through.
 
@@ -98,6 +106,25 @@ class Indexer:
         else:
             self._queries.append((query, answer))
             self.advance()
+
+    def search(self, query: Callable[[IndexView], T], answer: Callable[[T | None], None]) -> None:
+        """Like `ask`, for a query that can do with an index that is a little behind. It waits for no save or merge."""
+
+        def finished(result: Outcome[T | None] | None = None) -> None:
+            if deadline.callback is None:
+                return
+            deadline.cancel()
+            if isinstance(result, Value) and result.value is not None:
+                answer(result.value)
+            else:
+                ask()
+
+        replica, ask = self._replica, partial(self.ask, lambda index: query(index.view), answer)
+        if self._busy and not (self._rebuilding or self._overdue):
+            deadline = replica.host.clock.call_at(replica.host.clock.now() + replica.settings.stall_s, finished)
+            replica.reader.read(partial(try_search, query, self.view), finished)
+        else:
+            ask()
 
     def advance(self) -> None:
         replica = self._replica

@@ -5,7 +5,6 @@ from functools import partial
 
 from quorumlog.partitions.replica.proposals import MAX_WAITING_BYTES, no_leader, too_busy
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.storage.key_files import IndexDamaged
 from quorumlog.partitions.storage.key_index import KeyIndex
 from quorumlog.partitions.storage.key_runs import IndexView
 from quorumlog.protocol.batch import Envelope, options_of
@@ -16,7 +15,7 @@ from quorumlog.protocol.replies import Code, Failure, Fetched, Respond, Span
 from quorumlog.protocol.requests import Append, Fetch
 
 from .committed import Committed
-from .indexer import Indexer
+from .indexer import Indexer, try_search
 from .machine import RecordMachine
 from .read_jobs import read_in_job
 from .versions import IndexedProposal
@@ -58,10 +57,10 @@ class KeyedAppends:
     def _look_up(self) -> None:
         keys = [key for _, key in self._groups[0]]
 
-        def query(index: KeyIndex) -> tuple[int, list[int]]:
-            return index.view.end_position, [0 if key is None else index.view.version(key) for key in keys]
+        def query(view: IndexView) -> tuple[int, list[int]]:
+            return view.end_position, [0 if key is None else view.version(key) for key in keys]
 
-        self._indexer.ask(query, self._looked_up)
+        self._indexer.search(query, self._looked_up)
 
     def _looked_up(self, answer: tuple[int, list[int]] | None) -> None:
         group = self._groups.popleft()
@@ -107,11 +106,8 @@ class KeyedReads:
             return Fetched(batches, span.start, span.end, searched_to)
 
         def search_and_pick(view: IndexView, committed: Committed) -> Fetched | Failure | None:
-            try:
-                found = search(view)
-            except (OSError, IndexDamaged):
-                return None
-            return pick(committed, *found)
+            found = try_search(search, view)
+            return pick(committed, *found) if found else None
 
         def ask_indexer() -> None:
             self._indexer.ask(lambda index: search(index.view), answered)

@@ -12,6 +12,7 @@ from .key_backpressure import KeyBackpressure
 from .keys import KeyedAppends, KeyedReads, UnindexedReads
 from .machine import RecordMachine
 from .reads import RecordReads
+from .thinning import Thinner
 from .trimmer import ConfirmSettings, Trimmer
 from .write_guard import WriteGuard
 
@@ -35,7 +36,8 @@ class RecordService:
         by_key = KeyedReads(replica, indexer) if indexer else UnindexedReads(replica.machine.topic)
         self.reads = RecordReads(replica, by_key)
         self.trimmer = Trimmer(replica, confirm_settings)
-        Cutter(replica)  # it acts only through its hook
+        Cutter(replica)  # these two act only through their hooks
+        Thinner(replica)
         self.write_guard = WriteGuard(replica)
 
 

@@ -53,4 +53,4 @@ class Host(Struct, frozen=True):
     fair_queue: FairQueue = field(default_factory=FairQueue)
     problems: Problems = field(default_factory=Problems)
     recoveries: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_RECOVERIES_AT_ONCE))
-    cuts: trio.Lock = field(default_factory=trio.Lock)  # held by the replica that is cutting a segment
+    cuts: trio.Lock = field(default_factory=trio.Lock)  # held by the replica that is cutting a segment, or thinning

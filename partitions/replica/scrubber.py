@@ -69,7 +69,7 @@ def _check_companions(replica: Replica[Any], first_index: int) -> list[Corruptio
     """Check the two files that go with a segment: the snapshot before it, and its sidecar."""
     journal, found = replica.journal, []
     if first_index - 1 in journal.snapshot_indexes:
-        found.append(repair_io.check_snapshot(journal.directory, first_index - 1))
+        found.append(repair_io.check_snapshot(journal.directory, first_index - 1, file_only=True))
     if (segment := journal.segment(first_index)) and not journal.sidecar_is_intact(segment):
         found.append(Corruption.of_file(segment.file.path.with_suffix(sidecars.SUFFIX), "is damaged or missing"))
     return [corruption for corruption in found if corruption]

@@ -13,10 +13,11 @@ from quorumlog.partitions.raft.entries import Entry, Snapshot
 from . import sidecars
 from .disk import Disk, File
 from .file_cache import CachedFile, FileCache
-from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT
-from .frames import Corruption, FileFrameReader, FileFrameWriter, check_header
+from .formats import FILE_HEADER_BYTES, SEGMENT, SNAPSHOT, SNAPSHOT_DELTA
+from .frames import BadSector, Corruption, FileFrameReader, FileFrameWriter, check_header
 from .key_index import KeyIndex
 from .segment import Segment
+from .snapshot_deltas import SnapshotDelta, apply_deltas
 
 SEGMENT_SUFFIX = ".log"
 SNAPSHOT_SUFFIX = ".snapshot"
@@ -29,8 +30,13 @@ class StoredSnapshot(Struct, frozen=True, array_like=True):
     snapshot: Snapshot
     replaces_log: bool  # the log starts afresh here, and recovery deletes any older file
 
+    @property
+    def index(self) -> int:
+        return self.snapshot.index
+
 
 _STORED_SNAPSHOT = msgspec.msgpack.Decoder(StoredSnapshot)
+_SNAPSHOT_DELTA = msgspec.msgpack.Decoder(SnapshotDelta)
 
 
 class ReplicaDirectory:
@@ -115,12 +121,11 @@ class ReplicaDirectory:
         self._disk.remove(segment.file.path)
         self.sync()
 
-    def save_snapshot(self, stored: StoredSnapshot) -> None:
+    def save_snapshot(self, stored: StoredSnapshot | SnapshotDelta) -> None:
         """Writes under a temporary name and then renames, so that a crash never leaves half a snapshot."""
-        index = stored.snapshot.index
-        unfinished = self.path_of(index, _UNFINISHED_SUFFIX)
+        unfinished = self.path_of(stored.index, _UNFINISHED_SUFFIX)
         self._write_snapshot(unfinished, stored)
-        self._disk.rename(unfinished, self.path_of(index, SNAPSHOT_SUFFIX))
+        self._disk.rename(unfinished, self.path_of(stored.index, SNAPSHOT_SUFFIX))
         self.sync()
 
     def prepare_cut(self, snapshot: Snapshot, runs: Iterable[list[Entry]]) -> Segment:
@@ -150,11 +155,34 @@ class ReplicaDirectory:
                 self.sync()
 
     def read_snapshot(self, index: int) -> StoredSnapshot:
+        """If it is a delta whose base is damaged, the Corruption is still its own: a whole copy of it is the cure."""
+        stored, deltas = self.read_snapshot_file(index), []
+        if isinstance(stored, StoredSnapshot):
+            return stored
+        path = self.path_of(index, SNAPSHOT_SUFFIX)
+        try:
+            while isinstance(stored, SnapshotDelta):
+                deltas.append(stored)
+                stored = self.read_snapshot_file(stored.base_index)
+        except Corruption as cause:
+            raise type(cause).of_file(path, f"needs a later snapshot, and {cause.args[0]}") from cause
+        if (snapshot := apply_deltas(stored.snapshot, deltas)) is None:
+            raise Corruption.of_file(path, "does not fit the later snapshot that it needs")
+        return StoredSnapshot(snapshot, replaces_log=False)
+
+    def read_snapshot_file(self, index: int) -> StoredSnapshot | SnapshotDelta:
         path = self.path_of(index, SNAPSHOT_SUFFIX)
         with self.open(path) as file:
-            check_header(SNAPSHOT, file, path)
             size = file.size()
-            return FileFrameReader(file, path, FILE_HEADER_BYTES, size, size).take(index, _STORED_SNAPSHOT)
+            frames = FileFrameReader(file, path, FILE_HEADER_BYTES, size, size)
+            try:
+                check_header(SNAPSHOT, file, path)
+            except Corruption as corruption:
+                if isinstance(corruption, BadSector):
+                    raise
+                check_header(SNAPSHOT_DELTA, file, path)
+                return frames.take(index, _SNAPSHOT_DELTA)
+            return frames.take(index, _STORED_SNAPSHOT)
 
     def truncations(self) -> int:
         return max(self.indexes(_TRUNCATIONS_SUFFIX), default=0)
@@ -185,9 +213,9 @@ class ReplicaDirectory:
                 if suffix == SEGMENT_SUFFIX:
                     self.sync()
 
-    def _write_snapshot(self, path: PurePath, stored: StoredSnapshot) -> None:
-        frames = FileFrameWriter(SNAPSHOT.header)
-        frames.add(stored.snapshot.index, stored)
+    def _write_snapshot(self, path: PurePath, stored: StoredSnapshot | SnapshotDelta) -> None:
+        frames = FileFrameWriter((SNAPSHOT_DELTA if isinstance(stored, SnapshotDelta) else SNAPSHOT).header)
+        frames.add(stored.index, stored)
         with closing(self._disk.open(path, create=True)) as file:
             frames.write(file, 0)
             file.sync()

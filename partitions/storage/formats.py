@@ -45,4 +45,6 @@ class FileFormat(Struct, frozen=True):
 SEGMENT = FileFormat(b"QLOGSEGM", 1)
 SIDECAR = FileFormat(b"QLOGINDX", 1)
 SNAPSHOT = FileFormat(b"QLOGSNAP", 1)
+SNAPSHOT_DELTA = FileFormat(b"QLOGDIFF", 1)
+KEY_RUN = FileFormat(b"QLOGKEYS", 1)
 MARKS = FileFormat(b"QLOGMARK", 1)

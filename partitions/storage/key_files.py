@@ -14,10 +14,8 @@ from msgspec import Struct
 
 from .errors import StorageError
 from .file_cache import CachedFile
-from .formats import FILE_HEADER_BYTES, FileFormat
+from .formats import FILE_HEADER_BYTES, KEY_RUN
 from .key_runs import ROW
-
-KEY_RUN = FileFormat(b"QLOGKEYS", 1)
 
 _TRAILER = struct.Struct("<II")  # the summary's length and checksum
 _WHOLE_ROW = struct.Struct(f"{ROW.size}s")
@@ -45,7 +43,7 @@ _SUMMARY = msgspec.msgpack.Decoder(_Summary)
 
 
 class RunWriter:
-    """Fills an empty file with rows that come in order. Each call syncs, so that no one sync has much to write."""
+    """Fills an empty file with rows that come in order."""
 
     def __init__(self, file: CachedFile, start_position: int, end_position: int, expected_rows: int) -> None:
         self.file = file
@@ -68,8 +66,11 @@ class RunWriter:
         data = b"".join([self._unwritten, *blocks])
         with self.file.use() as file:
             file.write(self._offset, data)
-            file.sync()
         self._unwritten, self._offset, self._rest = b"", self._offset + len(data), rows[taken:]
+
+    def sync(self) -> None:
+        with self.file.use() as file:
+            file.sync()
 
 
 class StoredRun:

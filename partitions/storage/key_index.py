@@ -5,6 +5,7 @@ Whatever a crash takes is made again from the log, so the index needs no manifes
 """
 
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePath
@@ -16,7 +17,7 @@ from .key_runs import ROW, IndexView, MemoryRun, Run, due_for_merge, merged, nex
 
 PREFIX = "keys"  # of the names of all its files, and of those of earlier versions
 _NAME = re.compile(rf"{PREFIX}-([0-9]{{20}})-([0-9]{{20}})\.run")
-_MERGE_STEP_ROWS = 32_768
+_MERGE_STEP_ROWS = 16_384  # the allocator keeps each thread's largest buffers, so they must stay small
 
 
 class _Merge:
@@ -33,6 +34,7 @@ class _Merge:
             rows, self._next_row = next_rows(self.runs, self._next_row, max(1, _MERGE_STEP_ROWS // len(self.runs)))
             self.writer.write(sorted(rows), last=self._next_row is None)
             min_rows -= len(rows)
+        self.writer.sync()  # at each step, so that no one sync has much to write
         return self._next_row is None
 
 
@@ -93,14 +95,13 @@ class KeyIndex:
     def save(self) -> None:
         """Move the runs that are in memory to a file."""
         if self._in_memory:
-            run = merged(self._in_memory)
-            writer = RunWriter(self._create(self._in_memory), run.start_position, run.end_position, run.count)
+            merge = _Merge(self._in_memory, self._create(self._in_memory))
             try:
-                writer.write(run.rows(0, run.count), last=True)
+                merge.advance(sys.maxsize)
             except OSError:
-                self._abandon(writer.file)
+                self._abandon(merge.writer.file)
                 raise
-            self._stored.append(self._finish(writer.file, self._in_memory))
+            self._stored.append(self._finish(merge))
             self._in_memory = []
             self._publish()
             self._plan_merge()
@@ -111,7 +112,7 @@ class KeyIndex:
             try:
                 if not merge.advance(1 + 2 * added_rows):
                     continue
-                run = self._finish(merge.writer.file, merge.runs)
+                run = self._finish(merge)
             except (OSError, IndexDamaged):
                 self._merges.remove(merge)  # it is planned again after the next `save`
                 self._abandon(merge.writer.file)
@@ -159,9 +160,9 @@ class KeyIndex:
         self._disk.open(path, create=True).close()
         return CachedFile(self._files, path)
 
-    def _finish(self, file: CachedFile, runs: Sequence[Run]) -> StoredRun:
+    def _finish(self, merge: _Merge) -> StoredRun:
         """The file is synced, so no crash leaves a torn run under a real name. One may lose the name, harmlessly."""
-        span = runs[0].start_position, runs[-1].end_position
+        file, span = merge.writer.file, (merge.runs[0].start_position, merge.runs[-1].end_position)
         file.close()
         self._disk.rename(file.path, self._path(*span))
         return self._load(*span)

@@ -64,9 +64,10 @@ def check(directory: ReplicaDirectory, location: FrameLocation, last_index: int)
     return FrameLocation(location.segment, index, offset)
 
 
-def check_snapshot(directory: ReplicaDirectory, index: int) -> Corruption | None:
+def check_snapshot(directory: ReplicaDirectory, index: int, *, file_only: bool = False) -> Corruption | None:
+    """With `file_only`, a delta is checked without the later snapshots that it needs."""
     try:
-        directory.read_snapshot(index)
+        (directory.read_snapshot_file if file_only else directory.read_snapshot)(index)
     except Corruption as corruption:
         return corruption
     return None

@@ -22,6 +22,7 @@ class Feature(StrEnum):
     ROLLBACK_DETECTION = "rollback_detection"  # brokers tell each other what they remember of each other
     EPOCHS = "epochs"  # a partition logs where a forced recovery cut it, and the groups are moved back to there
     SOURCES = "sources"  # they are listed and forgotten, and each reset of a group gives its sources new names
+    SNAPSHOT_DELTAS = "snapshot_deltas"  # an old snapshot may be stored as its difference from the next
 
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))

@@ -50,6 +50,18 @@ async def test_plain_append_does_not_wait_for_ever_behind_a_lookup_that_hangs(cl
         tasks.cancel_scope.cancel()
 
 
+@pytest.mark.parametrize("hung_jobs", [1, 2])
+@simulated(brokers=1)
+async def test_conditional_append_does_not_wait_for_a_step_of_the_index(cluster, hung_jobs):
+    """If the look-up beside that step hangs too, it is made again after the step."""
+    async with cluster.client() as log:
+        records = cluster.records(await make_stream(cluster, log), 1)
+        cluster[1].hangs_s = [3, 1e9][:hung_jobs]
+        records.indexer.ask(lambda index: None, lambda found: None)
+        with trio.fail_after(1 if hung_jobs == 1 else 6):
+            await log.append("t", b"1", key="k", expected_version=1)
+
+
 @simulated()
 async def test_leader_whose_index_keeps_failing_hands_over_until_it_works_again(cluster):
     async with cluster.client() as log:
