@@ -1,7 +1,7 @@
 """An old snapshot, stored as its difference from the next. So a partition keeps its sources twice, not once a segment.
 
-A state is a version byte and a MessagePack array. Its largest field may be a *table*: a map from names to numbers, to
-whose end new names are added. A delta holds the numbers that differ in the table, and all other fields whole.
+A state is a version byte and a MessagePack array. Its largest map is its *table*: from names to numbers, with new names
+added at the end. A delta holds the numbers that differ in the table, and all other fields whole.
 Deltas lean on newer snapshots, never on older ones, so dropping the front of the log rewrites nothing.
 """
 
@@ -18,6 +18,8 @@ from quorumlog.partitions.raft.entries import Snapshot
 
 _FIELDS = msgspec.msgpack.Decoder(list[Raw])
 _TABLE = msgspec.msgpack.Decoder(dict[str, int])
+_MAP_TAGS = {*range(0x80, 0x90), 0xDE, 0xDF}  # with which a map begins in MessagePack
+_MAX_SHARE = 0.5  # of the snapshot's size, for a delta to be worth having
 
 
 class SnapshotDelta(Struct, frozen=True, array_like=True):
@@ -37,7 +39,7 @@ class SnapshotDelta(Struct, frozen=True, array_like=True):
 
 
 def delta_of(snapshot: Snapshot, base: Snapshot) -> SnapshotDelta | None:
-    """None unless a delta gives back exactly this snapshot, and saves at least half of its size."""
+    """None unless a delta gives back exactly this snapshot, and is much smaller."""
     try:
         (head, table, tail), (_, base_table, _) = _split(snapshot.state), _split(base.state)
         delta = SnapshotDelta(replace(snapshot, state=head), tail, crc32.iscsi(snapshot.state), base.index)
@@ -47,7 +49,7 @@ def delta_of(snapshot: Snapshot, base: Snapshot) -> SnapshotDelta | None:
             delta = replace(delta, length=len(numbers), places=places, numbers=[numbers[place] for place in places])
     except ValueError:  # there is no table
         return None
-    small = 2 * len(msgspec.msgpack.encode(delta)) <= len(snapshot.state)
+    small = len(msgspec.msgpack.encode(delta)) <= _MAX_SHARE * len(snapshot.state)
     return delta if small and apply_deltas(base, [delta]) == snapshot else None
 
 
@@ -71,5 +73,6 @@ def apply_deltas(base: Snapshot, deltas: Sequence[SnapshotDelta]) -> Snapshot | 
 
 
 def _split(state: bytes) -> tuple[bytes, bytes, bytes]:
-    """What comes before its largest field, that field, and what comes after."""
-    return state.partition(bytes(max(_FIELDS.decode(memoryview(state)[1:]), key=len)))
+    """What comes before its table, the table, and what comes after."""
+    fields = map(bytes, _FIELDS.decode(memoryview(state)[1:]))
+    return state.partition(max((field for field in fields if field[0] in _MAP_TAGS), key=len))
