@@ -28,7 +28,7 @@ def announced(group, to):
 def at_rest():
     """B and C have quiesced, and know all."""
     a, b, c = group = a_leads(quiescence=True)
-    for beat in (1, 2):
+    for beat in (1, 2, 3):
         hear_from(a, b, c, at_s=beat * BEAT_S)
     assert a.raft.deadline_s == math.inf
     group.forget_sent()

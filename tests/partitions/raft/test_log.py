@@ -108,7 +108,7 @@ def test_compaction_keeps_the_term_of_the_last_entry_that_it_drops():
     log = log_of([1, 2, 2, 3], committed=5)
     log.compact(3)
     assert [log.term_at(index) for index in range(2, 6)] == [None, 2, 2, 3]
-    assert log.last_possible_match(9, 1) == 2
+    assert [log.last_possible_match(9, term) for term in (0, 1)] == [2, 2]
 
 
 @pytest.mark.parametrize(("index", "term", "match"), [(9, 0, 1), (9, 1, 3), (9, 2, 3), (9, 3, 5), (2, 3, 2)])

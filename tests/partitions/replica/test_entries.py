@@ -188,3 +188,23 @@ async def test_batch_that_is_refused_unread_is_charged_by_its_size(rig, monkeypa
     monkeypatch.setattr(fair_queue, "QUANTUM_BYTES", 10_000)
     await waiting_for_a_new_leader(rig, [batch(1), bytes(10_000), batch(2)])
     assert counts(rig) == [1, 1]
+
+
+@scripted()
+async def test_replica_with_appends_takes_its_place_in_the_fair_queue_ahead_of_a_busier_one(rig):
+    await rig.elect()
+    logged_before, queue = [], rig.host.fair_queue
+    busier = fair_queue.QueueSlot(lambda: logged_before.append(len(rig.entries())))
+    queue.spend(busier, 10 * fair_queue.QUANTUM_BYTES)
+    queue.enqueue(busier)
+    await rig.append(batch())
+    assert logged_before == [1]
+
+
+@scripted()
+async def test_wait_for_the_fair_queue_is_no_stall(rig, monkeypatch):
+    await rig.elect()
+    monkeypatch.setattr(fair_queue, "QUANTUM_BYTES", 0)
+    answer = await rig.append(batch())
+    await trio.sleep(6)
+    assert answer.outcome is None

@@ -64,10 +64,11 @@ async def test_reads_fail_when_the_leadership_ends(rig, ending):
     waiting = confirm(rig)
     await rig.settle()
     rig.replica.receive(C, StaleTerm(2)) if ending == "deposed" else rig.supervisor.stop()
+    close_behind = confirm(rig)
     await rig.settle()
     late = confirm(rig)
     await rig.settle()
-    assert waiting == late == [Code.NOT_LEADER]
+    assert waiting == close_behind == late == [Code.NOT_LEADER]
 
 
 @scripted()
@@ -139,6 +140,7 @@ async def test_idle_replica_fails_at_once_too(rig):
     rig.replica.fail(OSError("planted"))
     await rig.settle()
     assert "planted" in rig.supervisor.problem
+    assert confirm(rig) == [Code.NOT_LEADER]
 
 
 @scripted()
@@ -235,3 +237,41 @@ async def test_configuration_is_forced_unless_it_must_be_newer_and_is_not(rig, v
     rig.replica.force_configuration(version, **options)
     await rig.settle()
     assert rig.replica.configuration.voters == voters
+
+
+@scripted()
+async def test_priorities_can_be_taken_back(rig):
+    for brokers in [(2, 1, 3), ()]:
+        rig.replica.set_priorities(brokers)
+    await rig.elect()
+    await trio.sleep(2)
+    assert rig.sent(TimeoutNow) == []
+
+
+@scripted()
+async def test_part_that_fails_as_the_replica_leaves_is_reported(rig):
+    rig.replica.hooks.changed.append(lambda: 1 / 0)
+    rig.expected_failures = 1
+    rig.supervisor.stop()
+    await rig.settle()
+    assert "ZeroDivisionError" in rig.supervisor.problem
+
+
+@scripted(quiescence=True)
+async def test_quiesced_replica_sets_no_alarm(rig, monkeypatch):
+    await rig.hear(B, AppendEntries(1, 1, 0, [entry(2, 1, 0)], commit_index=1), Heartbeat(1, 2, 1, 0, quiesce=True))
+    await trio.sleep(3)
+    alarms = []
+    monkeypatch.setattr(rig.host.clock, "call_at", lambda *alarm: alarms.append(alarm))
+    await trio.sleep(3)
+    assert alarms == []
+
+
+@scripted()
+async def test_alarm_that_rings_a_rounding_error_early_is_due_all_the_same(rig, monkeypatch):
+    now = rig.host.clock.now
+    monkeypatch.setattr(rig.host.clock, "now", lambda: now() - 1e-7)
+    await rig.hear(B, AppendEntries(1, 1, 0, [entry(2, 1, 0)], commit_index=1))
+    await rig.hear(B, Heartbeat(1, 2, 1, 0))
+    await trio.sleep(2)
+    assert rig.sent(RequestVote) and rig.replica.journal.slot.watermark.commit_index == 2

@@ -4,7 +4,7 @@ import pytest
 import trio
 from outcome import acapture
 
-from quorumlog.partitions.raft.entries import Configuration, ConfigurationEntry, Snapshot
+from quorumlog.partitions.raft.entries import Configuration, ConfigurationEntry, Snapshot, entry_bytes
 from quorumlog.partitions.raft.messages import (
     AppendAccepted,
     AppendEntries,
@@ -16,7 +16,11 @@ from quorumlog.partitions.raft.messages import (
 from quorumlog.partitions.raft.snapshots import OutgoingSnapshot
 from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.partitions.records.state import Trim, trim_batch
+from quorumlog.partitions.replica.applier import Applier
+from quorumlog.partitions.replica.reader import MAX_RUNNING_READS
 from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.frames import Corruption
+from tests.partitions.raft.test_throttle import Charges
 
 from .rig import ALL_THREE, A, B, C, batch, entry, scripted
 
@@ -68,6 +72,7 @@ async def test_other_job_never_overlaps_a_write(rig):
     outcomes = run_between_writes(rig, lambda: "done")
     await rig.append(batch(2))
     for finished, durable_index in [(0, 3), (1, 3), (1, 4)]:
+        assert len(rig.held_jobs) == 1
         await rig.hear(C, AppendAccepted(1, 1))  # one more step, which must start nothing
         assert len(rig.held_jobs) == 1
         await rig.finish_job()
@@ -181,11 +186,12 @@ async def test_leaders_snapshot_replaces_the_state_and_begins_a_segment(rig):
     assert [it.opens_segment for it in rig.entries()] == [False]
 
 
-@scripted()
-async def test_roll_just_after_a_snapshot_keeps_that_snapshots_term(rig):
-    await rig.hear(B, OutgoingSnapshot(Snapshot(9, 2, ALL_THREE, state_at(7))).chunk(3, 999))
-    await rig.hear(B, AppendEntries(3, 9, 2, [entry(10, 3, 7, opens=True)], commit_index=10))
-    assert rig.replica.journal.read_snapshot(9).term == 2
+def test_roll_just_after_a_snapshot_keeps_that_snapshots_term_and_each_roll_begins_an_empty_segment():
+    applier = Applier(RecordMachine("t", 0, None))
+    applier.restore(Snapshot(9, 2, ALL_THREE, state_at(7)))
+    for index in (10, 11):
+        applier.apply(last := entry(index, 3, index - 3, opens=True))
+    assert ([it.term for it in applier.unsaved], applier.segment_bytes) == ([2, 3], entry_bytes(last))
 
 
 @scripted()
@@ -213,11 +219,12 @@ async def test_follower_that_is_behind_gets_entries_from_the_disk(rig):
     await rig.elect()
     await rig.commit(batch())
     await rig.restart()
+    rig.replica.throttle_catch_up(charges := Charges())
     await rig.elect()
     await rig.hear(C, AppendRefused(2, previous_index=3, hint_index=1, hint_term=0))
     rig.links.sent.clear()
     await rig.accept(C, 1)
-    assert [it.index for it in rig.entries(C)] == [3]
+    assert ([it.index for it in rig.entries(C)], len(charges)) == ([3], 1)
 
 
 @scripted()
@@ -226,3 +233,48 @@ async def test_follower_that_is_behind_the_start_gets_the_snapshot(rig):
     await trim_first_record(rig)
     await rig.hear(C, AppendRefused(1, previous_index=3, hint_index=1, hint_term=0))
     assert [chunk.last_index for chunk in rig.sent(InstallSnapshot, C)] == [3]
+
+
+@scripted()
+async def test_commit_of_a_recovered_tail_is_saved_too(rig):
+    await rig.hear(B, AppendEntries(1, 1, 0, [entry(2, 1, 0)], commit_index=1))
+    await rig.restart()
+    await rig.hear(B, Heartbeat(1, 2, 1, 0))
+    await trio.sleep(0.3)
+    await rig.restart()
+    assert rig.replica.machine.end_position == 1
+
+
+@scripted()
+async def test_snapshot_is_saved_in_the_step_that_commits_its_roll(rig):
+    await rig.hear(B, AppendEntries(1, 1, 0, [entry(2, 1, 0), entry(3, 1, 1, opens=True)], commit_index=1))
+    await rig.hear(B, Heartbeat(1, 3, 1, 0))
+    assert rig.replica.journal.snapshot_indexes == (1, 2)
+
+
+@scripted(quiescence=True)
+async def test_sleeping_leader_compacts_once_a_lost_follower_no_longer_holds_that_off(rig):
+    await rig.elect()
+    await rig.hear(C, AppendRefused(1, previous_index=1, hint_index=0, hint_term=0))  # it needs the first snapshot
+    rig.replica.peer_lost(C.broker, 0)
+    await trim_first_record(rig)
+    await trio.sleep(1)
+    async with rig.holding_disk():
+        await trio.sleep(28)
+        assert (rig.replica.status().first_index, len(rig.held_jobs)) == (2, 0)
+    await trio.sleep(2)
+    assert rig.replica.status().first_index == 4
+
+
+@scripted()
+async def test_stopped_replica_fails_the_reads_and_repairs_that_wait(rig):
+    rig.disk_held, reads, repairs = True, [], []
+    for _ in range(MAX_RUNNING_READS + 1):
+        rig.replica.reader.read(list, reads.append)
+    rig.replica.repairer.repair(
+        Corruption.of_file(rig.replica.journal.path / f"{1:020}.snapshot", "rots"), repairs.append
+    )
+    await rig.settle()
+    rig.supervisor.stop()
+    await rig.settle()
+    assert [type(error) for error in (reads[0].error, *repairs)] == [StorageError] * 2
