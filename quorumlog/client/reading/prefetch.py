@@ -23,6 +23,7 @@ from quorumlog.protocol.limits import KIB, MAX_WHOLE, MIB
 from quorumlog.protocol.records import Record
 from quorumlog.protocol.replies import Fetched, Reply, Span
 from quorumlog.protocol.requests import Consistency, Fetch, Positions
+from quorumlog.runtime.heap import reuse_large_buffers
 
 from .selection import Selection, out_of_range
 
@@ -113,6 +114,8 @@ class Fetcher(ABC, Generic[C]):
         self._watch = router.scheduler.watch(math.inf, lambda reason: self.stop(Unavailable(reason)))
 
     def release(self, size_bytes: int) -> None:
+        if self._held_bytes > FETCH_BYTES:  # a program that reads little is left as it is
+            reuse_large_buffers()
         self._held_bytes -= size_bytes
         self._pump()
 
