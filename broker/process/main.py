@@ -1,5 +1,6 @@
 """A broker or a gateway as an operating-system process: real disk, sockets and signals."""
 
+import gc
 import importlib
 import inspect
 import logging
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 
 # A disk thread needs the interpreter for a moment between system calls. By default it may wait 5 ms for each turn.
 _SWITCH_INTERVAL_S = 0.0005
+# A busy turn of the loop has more objects alive than the default of 700, and nearly all are gone by its end.
+_YOUNG_OBJECTS = 5000
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +61,7 @@ def _run_broker(settings: Settings, validator: EntryValidator | None) -> Broker:
     clock = SystemClock()
     with (
         watched_credentials(settings) as credentials,
-        closing(Poller(clock)) as poller,
+        closing(Poller(clock, stays=True)) as poller,
         closing(TcpNetwork(settings.listen, poller)) as network,
         _http_socket(settings) as http_socket,
         lock_directory(settings.data),
@@ -95,6 +98,8 @@ def serve_gateway(settings: GatewaySettings) -> None:
 
 def _tune_interpreter() -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.freeze()  # what has been imported is never garbage, so full collections need not walk it
+    gc.set_threshold(_YOUNG_OBJECTS)
     # Once glibc has seen a block this large freed, it reuses its heap for large frames instead of mapping fresh pages.
     bytes(16 * MIB)
 

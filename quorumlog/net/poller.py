@@ -16,13 +16,23 @@ from quorumlog.runtime.clock import Clock
 from quorumlog.runtime.wakeup import Wakeup
 
 from .sockets import SocketStream
-from .stream import Receiver
+from .stream import Bytes, Receiver
+
+_STAY_S = 0.003
 
 
-class Poller:
-    """Keep `run` going in a task. A socket's callback is called once in each turn for as long as it has bytes."""
+class Poller(trio.abc.Instrument):
+    """Keep `run` going in a task. A socket's callback is called once in each turn for as long as it has bytes.
 
-    def __init__(self, clock: Clock) -> None:
+    Going back to trio between two turns costs about as much as a replica's step. So with `stays`, the poller waits for
+    its sockets by itself for up to _STAY_S, as long as no task is ready to run and none is in a PolledStream's `send`
+    or `receive`. Timers and whatever else trio waits for may then be that late.
+    """
+
+    def __init__(self, clock: Clock, *, stays: bool = False) -> None:
+        self.waiting_tasks = 0  # in `send` or `receive`
+        self._stays = stays
+        self._ready_tasks: set[trio.lowlevel.Task] = set()
         self._clock = clock
         self._selector = selectors.DefaultSelector()
         self._from_threads: deque[Callable[[], object]] = deque()
@@ -48,10 +58,23 @@ class Poller:
                 self._bell_pull.send(b"\0")
 
     async def run(self) -> None:
-        descriptor, select = self._selector.fileno(), self._selector.select
+        descriptor, select, clock = self._selector.fileno(), self._selector.select, self._clock
+        if self._stays:
+            trio.lowlevel.add_instrument(self)
         while True:
             await trio.lowlevel.wait_readable(descriptor)
-            self._clock.run_turn([key.data for key, _ in select(0)])
+            until_s, ready = clock.now() + _STAY_S, select(0)
+            while ready:
+                clock.run_turn([key.data for key, _ in ready])
+                if not self._stays or self._ready_tasks or self.waiting_tasks or (left_s := until_s - clock.now()) <= 0:
+                    break
+                ready = select(left_s)
+
+    def task_scheduled(self, task: trio.lowlevel.Task) -> None:
+        self._ready_tasks.add(task)
+
+    def before_task_step(self, task: trio.lowlevel.Task) -> None:
+        self._ready_tasks.discard(task)
 
     def close(self) -> None:
         self._selector.close()
@@ -71,6 +94,20 @@ class PolledStream(SocketStream):
     def __init__(self, connected: socket.socket, poller: Poller) -> None:
         super().__init__(connected)
         self._poller = poller
+
+    async def send(self, data: Bytes, /) -> None:
+        self._poller.waiting_tasks += 1
+        try:
+            await super().send(data)
+        finally:
+            self._poller.waiting_tasks -= 1
+
+    async def receive(self, max_bytes: int, /) -> bytes:
+        self._poller.waiting_tasks += 1
+        try:
+            return await super().receive(max_bytes)
+        finally:
+            self._poller.waiting_tasks -= 1
 
     async def push(self, receiver: Receiver, max_bytes: int, /) -> None:
         stopped = Wakeup()

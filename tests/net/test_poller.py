@@ -4,12 +4,14 @@ import socket
 import threading
 from contextlib import ExitStack, closing
 from functools import partial, wraps
+from unittest.mock import patch
 
 import pytest
 import trio
 import trio.testing
 from msgspec.msgpack import Decoder
 
+from quorumlog.net import poller
 from quorumlog.net.frame_sender import FrameSender
 from quorumlog.net.framing import FrameReader, encode_frame
 from quorumlog.net.poller import PolledStream, Poller
@@ -30,7 +32,7 @@ class Loop:
     def __init__(self, tasks, cleanup):
         self.tasks = tasks
         self.clock = SystemClock()
-        self.poller = cleanup.enter_context(closing(Poller(self.clock)))
+        self.poller = cleanup.enter_context(closing(Poller(self.clock, stays=True)))
         self._cleanup = cleanup
         tasks.start_soon(self.clock.run)
         tasks.start_soon(self.poller.run)
@@ -107,6 +109,35 @@ async def test_cancelled_receiver_is_not_called_again(loop):
     far.send(b"x")
     await trio.testing.wait_all_tasks_blocked()
     assert (pieces, await stream.receive(KIB)) == ([], b"x")
+
+
+@on_a_loop
+async def test_poller_keeps_no_task_waiting_that_could_run_or_that_reads_for_itself(loop):
+    (pushing, pushing_far), (plain, plain_far), woken = loop.pair(), loop.pair(), trio.Event()
+    actions = {b"wake": woken.set, b"send": partial(plain_far.send, b"x")}
+
+    def received(data):
+        actions[data]()
+        return KIB
+
+    loop.tasks.start_soon(receive_into, pushing, received, KIB)
+    with patch.object(poller, "_STAY_S", 40):  # past the test's deadline
+        pushing_far.send(b"wake")
+        await woken.wait()
+        pushing_far.send(b"send")
+        assert await plain.receive(KIB) == b"x"
+
+
+@on_a_loop
+async def test_timers_fire_while_a_socket_is_never_empty(loop):
+    (stream, far), echoes = loop.pair(), []
+    far.send(b"x")
+    loop.tasks.start_soon(receive_into, stream, lambda data: echoes.append(data) or far.send(data), 1)
+    while len(echoes) < 10:
+        await trio.sleep(0.001)
+    count = len(echoes)
+    await trio.sleep(0.001)
+    assert len(echoes) > count
 
 
 @on_a_loop
