@@ -7,7 +7,7 @@ import trio
 from tests.simulation.workloads.admin import some_retention
 
 from . import recovery
-from .faults import FAULTS, draw_faults, take_aim
+from .faults import FAULTS, draw_faults, open_with_a_stall, take_aim
 from .workloads import GROUP_WORKLOADS, MEMBERSHIP_WORKLOADS, STREAM_WORKLOADS, WORKLOADS
 from .world import World
 
@@ -36,6 +36,7 @@ async def play(cluster):
             only = world.random.choice(cluster.brokers) if world.chance(0.3) else None
             timeout_s = cluster.timeout_s * world.random.choice([0.3, 1.5, 4, 4, 10])
             world.clients.append(await stack.enter_async_context(cluster.client(only=only, timeout=timeout_s)))
+        await open_with_a_stall(world)
         async with trio.open_nursery() as tasks:
             tasks.cancel_scope.relative_deadline = world.random.choice(_TROUBLE_TIMEOUTS) * cluster.timeout_s
             tasks.start_soon(_strike, world, faults, tasks)

@@ -22,6 +22,7 @@ class AnswerWatch:
         self._ledger = ledger
         self._count = count
         self._unanswered = Counter()  # by numbering
+        self._given_up = set()  # in a stall
         self._propose, replica.propose = replica.propose, self._watch_proposal
 
     def _watch_proposal(self, proposal):
@@ -30,6 +31,8 @@ class AnswerWatch:
                 batch = numbering(envelope := Envelope.of(proposal.batch))
                 if self._unanswered[batch] and envelope.producer_id != NO_PRODUCER:
                     self._count("repeat before the first answer")
+                if batch in self._given_up and self._replica.leading:
+                    self._count("repeat after a stall")
                 self._unanswered[batch] += 1
                 proposal.respond = partial(self._watch_answer, batch, proposal.respond)
         self._propose(proposal)
@@ -50,3 +53,5 @@ class AnswerWatch:
                 self._count("append acknowledged once deposed")
         elif isinstance(reply, Failure) and reply.code == Code.INTERRUPTED:
             self._count("append given up in a stall" if leading else "append in flight when deposed")
+            if leading:
+                self._given_up.add(batch)

@@ -61,11 +61,17 @@ _AIMS = [
         partial(ambushes.strand_write, moments=["configuration change", "joint configuration"]),
     ),
     ("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"])),
-    ("append given up in a stall", ambushes.stall_commits),
     ("range zeroed", rot.rot),
     ("file truncated", rot.rot),
     ("later state of a replica lost", rollbacks.roll_back),
 ]
+
+
+async def open_with_a_stall(world):
+    """In every eighth seed. A leader fails its clients after five timeouts, and among faults few last that long."""
+    if world.cluster.shape.seed % 8 == 7:
+        await world.sleep(1, 2)
+        await ambushes.stall_commits(world, timeouts=(6.5, 8))
 
 
 async def take_aim(world):

@@ -6,6 +6,7 @@ from functools import partial
 import trio
 
 from quorumlog.protocol.ids import PartitionId
+from tests.simulation.workloads.writes import checked_append
 
 from . import disks, links, processes
 
@@ -102,29 +103,26 @@ async def strand_write(world, moments=("append logged",)):
         await world.sleep(0, 0.3)
 
 
-async def stall_commits(world):
-    """Every follower's write of an entry hangs. The leader's clients lose their connections, and send again."""
-    if not world.topics:
+async def stall_commits(world, timeouts=(0.5, 8)):
+    """Every follower's write of an entry hangs. Clients lose their connections, and one of them keeps on trying."""
+    if not world.clients:
         return
     cluster, (topic, number), hung = world.cluster, world.some_partition(), set()
-    partition, hang_s = (
-        PartitionId(topic.id, number),
-        world.timeouts_s(*world.random.choice([(0.5, 2), (6, 8), (6, 8)])),
-    )
-    leader = await _next(world, ["append logged"], partition)
-    world.note("stall commits", leader, partition, hang_s)
+    partition, hang_s = PartitionId(topic.id, number), world.timeouts_s(*timeouts)
 
     def hang(broker, where):
         if where == partition and broker not in hung:
             hung.add(broker)
             cluster[broker].hangs_s.insert(0, hang_s)
 
-    with _listening(world, ["append replicated"], hang):
-        await world.sleep(0.2, 0.4)
-    for stream in cluster.network.open_streams():
-        if stream.host in cluster.clients and stream.peer.host == leader:
-            stream.reset()
-    await trio.sleep(hang_s)
+    async with cluster.client(timeout=12 * cluster.timeout_s) as log, trio.open_nursery() as tasks:
+        tasks.start_soon(checked_append, world, log, topic, number)
+        with _listening(world, ["append replicated"], hang):
+            await world.sleep(0.4, 0.6)
+        world.note("stall commits", partition, sorted(hung), hang_s)
+        for stream in cluster.network.open_streams():
+            if stream.host in cluster.clients and world.chance(0.5):
+                stream.reset()
 
 
 def _read_at(world, machine, partition):
