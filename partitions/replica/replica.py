@@ -109,7 +109,7 @@ class Replica(Generic[M]):
         self._step_due = True  # the first is the task's, so none runs before `run`
         self._raft_deadline_s = -math.inf
         self._writer = JournalWriter(
-            host.disk, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.notify
+            host, opened.journal, opened.log.commit_index, self._write_finished, self._wakeup.notify
         )
         self.repairer = Repairer(host, self, lambda: self.machine.start_position)
         self.reader = JournalReader(host, settings.stall_s, self.repairer.repair, self.fail)
@@ -422,8 +422,8 @@ class Replica(Generic[M]):
         """The commit index goes to disk with the next write, or by itself once the partition has gone quiet."""
         writer, commit_index = self._writer, self.log.commit_index
         due = now_s >= self._idle_flush_at_s
-        writer.flush(commit_index, even_if_empty=due and writer.recorded_commit_index < commit_index)
-        if writer.recorded_commit_index == commit_index and not must_compact:
+        writer.flush(commit_index, even_if_empty=due and writer.is_behind(commit_index))
+        if not writer.is_behind(commit_index) and not must_compact:
             self._idle_flush_at_s = math.inf
         elif due or self._idle_flush_at_s == math.inf:
             self._idle_flush_at_s = self.settings.tick_after(now_s + self.settings.election_timeout_s / 4)

@@ -1,4 +1,4 @@
-"""Group commit: one disk job at a time, which covers every change that arrived during the last."""
+"""One write to a replica's journal at a time, which covers every change that arrived during the last."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from outcome import Error, Outcome
 
 from quorumlog.partitions.raft.writes import LogChange
-from quorumlog.partitions.storage.disk import Disk
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.journal import Journal
+
+from .host import Host
 
 T = TypeVar("T")
 
@@ -23,11 +24,12 @@ class JournalWriter:
     """
 
     def __init__(
-        self, disk: Disk, journal: Journal, commit_index: int, finished: Finished, wake: Callable[[], None]
+        self, host: Host, journal: Journal, commit_index: int, finished: Finished, wake: Callable[[], None]
     ) -> None:
         self.busy = False
-        self.recorded_commit_index = commit_index
-        self._disk = disk
+        self._recorded_commit_index = commit_index
+        self._disk = host.disk
+        self._group_commit = host.storage.group_commit
         self._journal = journal
         self._finished = finished
         self._wake = wake
@@ -51,6 +53,10 @@ class JournalWriter:
         while self._exclusive_jobs:
             self._exclusive_jobs.pop()[1](Error(StorageError("the replica is being closed")))
 
+    def is_behind(self, commit_index: int) -> bool:
+        """Whether a write with no changes would have work: to record the commit index, or to write out a tail."""
+        return self._recorded_commit_index < commit_index or (self._journal.has_tail and not self.busy)
+
     def flush(self, commit_index: int, *, even_if_empty: bool = False) -> None:
         """Start the next job, unless one is running.
 
@@ -59,14 +65,14 @@ class JournalWriter:
         """
         if self._exclusive_jobs and not self.busy:
             self.busy = True
-            exclusive, done = self._exclusive_jobs.pop(0)
-            self._disk.submit(exclusive, partial(self._exclusive_finished, done))
+            exclusive, then = self._exclusive_jobs.pop(0)
+            self._disk.submit(exclusive, partial(self._exclusive_finished, then))
         elif not self.busy and (self._changes or even_if_empty):
             changes, self._changes = self._changes, []
             self.busy = True
-            self.recorded_commit_index = commit_index
-            job = partial(self._journal.write, changes, commit_index)
-            self._disk.submit(job, partial(self._write_finished, self._write_id))
+            self._recorded_commit_index = commit_index
+            done = partial(self._write_finished, self._write_id)
+            self._group_commit.write(self._journal, changes, commit_index, done)
 
     def _write_finished(self, write_id: int, result: Outcome[None]) -> None:
         self.busy = False

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import PurePath
 
 import msgspec
@@ -18,6 +18,7 @@ from .frames import BadSector, Corruption, FileFrameReader, FileFrameWriter, che
 from .key_index import KeyIndex
 from .segment import Segment
 from .snapshot_deltas import SnapshotDelta, apply_deltas
+from .tails import Piece, with_tail
 
 SEGMENT_SUFFIX = ".log"
 SNAPSHOT_SUFFIX = ".snapshot"
@@ -56,7 +57,8 @@ class ReplicaDirectory:
     def open(self, path: PurePath, *, create: bool = False) -> closing[File]:
         """Bypasses the cache of open files, which may hold a file that has since been deleted or replaced."""
         try:
-            return closing(self._disk.open(path, create=create))
+            tail = self._current_tail()
+            return closing(with_tail(self._disk.open(path, create=create), path, tail))
         except FileNotFoundError:
             raise Corruption.of_file(path, "is missing") from None
 
@@ -97,6 +99,7 @@ class ReplicaDirectory:
 
     def destroy(self) -> None:
         """The caller syncs the parent."""
+        self.drop_tail()
         self._empty()
         self._disk.remove_directory(self.path)
 
@@ -201,6 +204,33 @@ class ReplicaDirectory:
         self.sync()
         return count
 
+    def extend_tail(self, segment: Segment, truncations: int, frames: bytearray) -> Piece | None:
+        """See `Tails.extend`. It does not block."""
+        return self._files.tails.extend(self.path.name, segment.file.path.name, truncations, segment.end.offset, frames)
+
+    def write_tail(self) -> None:
+        """Move the entries that are in the write-ahead log into their segment."""
+        if tail := self._files.tails.get(self.path.name):
+            self._write_piece(tail)
+            self.drop_tail()
+
+    def recover_tail(self) -> None:
+        """Write out a tail that a crash or a failure has left.
+
+        Recovery may go on to trim these entries, and others may take their place. So this counts as a truncation,
+        which keeps a later start from replaying the same pieces over those.
+        """
+        if tail := self._files.tails.get(self.path.name):
+            if self._current_tail():
+                with suppress(FileNotFoundError):  # compacted since, or lost, which the watermark will show
+                    self._write_piece(tail)
+            while self.truncations() <= tail.truncations:
+                self.count_truncation()
+            self.drop_tail()
+
+    def drop_tail(self) -> None:
+        self._files.tails.drop(self.path.name)
+
     def remove_before(self, start_index: int) -> None:
         """Remove, oldest first, what a log that starts at `start_index` has no use for."""
         for index, suffix in self._listing():
@@ -212,6 +242,15 @@ class ReplicaDirectory:
                 self._disk.remove(self.path_of(index, suffix))
                 if suffix == SEGMENT_SUFFIX:
                     self.sync()
+
+    def _current_tail(self) -> Piece | None:
+        """None too if the write-ahead log has one from before a truncation."""
+        tail = self._files.tails.get(self.path.name)
+        return tail if tail and tail.truncations == self.truncations() else None
+
+    def _write_piece(self, piece: Piece) -> None:
+        with closing(self._disk.open(self.path / piece.segment)) as file:
+            file.write_durably(piece.offset, piece.data)
 
     def _write_snapshot(self, path: PurePath, stored: StoredSnapshot | SnapshotDelta) -> None:
         frames = FileFrameWriter((SNAPSHOT_DELTA if isinstance(stored, SnapshotDelta) else SNAPSHOT).header)

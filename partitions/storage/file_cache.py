@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import PurePath
 
 from .disk import Disk, File
+from .tails import Tails
 
 MAX_OPEN_FILES = 256
 
@@ -45,6 +46,7 @@ class FileCache:
     """Thread-safe. A file in use is never closed, and the lock is never held over a call to the disk."""
 
     def __init__(self, disk: Disk, capacity: int = MAX_OPEN_FILES) -> None:
+        self.tails = Tails()  # readers see these as part of the files
         self._disk = disk
         self._capacity = capacity
         self._lock = threading.Lock()
@@ -64,7 +66,7 @@ class FileCache:
         except BaseException:
             self.release(cached)
             raise
-        return file
+        return self.tails.view(cached.path, file)
 
     def release(self, cached: CachedFile) -> None:
         with self._lock:

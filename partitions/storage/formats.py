@@ -47,4 +47,6 @@ SIDECAR = FileFormat(b"QLOGINDX", 1)
 SNAPSHOT = FileFormat(b"QLOGSNAP", 1)
 SNAPSHOT_DELTA = FileFormat(b"QLOGDIFF", 1)
 KEY_RUN = FileFormat(b"QLOGKEYS", 1)
-MARKS = FileFormat(b"QLOGMARK", 1)
+MARKS = FileFormat(b"QLOGMARK", 2)  # the layout is that of version 1, and there may be a write-ahead log beside it
+MARKS_WITHOUT_WAL = FileFormat(b"QLOGMARK", 1)
+WAL = FileFormat(b"QLOGWALG", 1)

@@ -6,24 +6,27 @@ the watermark may claim less than the files hold and never more, since recovery 
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from msgspec import Struct
 
-from quorumlog.partitions.raft.entries import ApplicationEntry, Entry, Snapshot, TermStart
+from quorumlog.partitions.raft.entries import ApplicationEntry, Entry, Snapshot, TermStart, entry_bytes
 from quorumlog.partitions.raft.writes import AppendToLog, CompactLog, LogChange, ReplaceLog, SaveSnapshot, TruncateLog
 
 from .directory import ReplicaDirectory, StoredSnapshot
 from .errors import StorageError
 from .frames import Corruption
-from .segment import Gap, Point, Segment
+from .segment import Gap, Point, Segment, frames_of
 from .sidecars import Sidecars
+from .tails import Piece
 from .watermarks import Watermark, WatermarkSlot
 
 T = TypeVar("T")
 
 _RUN_BYTES = 4 * 1024 * 1024
+_MAX_STAGED_BYTES = 32 * 1024  # writing more than this twice costs more than a sync does
 
 
 class Recovered(Struct, frozen=True):
@@ -47,6 +50,15 @@ class SegmentSummary(Struct, frozen=True, gc=False):
     end_position: int
 
 
+class StagedAppend(Struct, frozen=True, gc=False):
+    """Entries that are in their segment's tail. They count once `piece` is durable and `watermark` is written."""
+
+    entries: list[Entry]
+    frame_sizes: list[int]
+    piece: Piece
+    watermark: Watermark
+
+
 class Journal:
     """Methods block. One `write` runs at a time, while any number of threads read committed entries.
 
@@ -65,6 +77,7 @@ class Journal:
         self.path = directory.path
         self._sidecars = sidecars
         self.slot = slot
+        self.has_tail = False  # its newest entries are in the write-ahead log, until the next `write`
         self._commit_index = slot.watermark.commit_index
         # Reader threads use these tuples without a lock, so the writer replaces them whole.
         self.snapshot_indexes = tuple(snapshot_indexes)
@@ -119,6 +132,7 @@ class Journal:
         if self._closed or not self._writable:
             raise StorageError(f"the journal in {self.path} has failed or is closed: open it again")
         self._writable = False
+        self._write_tail()
         entries: list[Entry] = []
         for change in changes:
             if isinstance(change, AppendToLog):
@@ -143,6 +157,37 @@ class Journal:
         if watermark != self.slot.watermark:
             self.slot.write(watermark)
         self._writable = True
+
+    def stage(self, changes: Sequence[LogChange], commit_index: int) -> StagedAppend | None:
+        """Prepare a small append for the write-ahead log, or return None if it needs a `write`. It does not block.
+
+        Follow it with `complete`, or if the log fails with a `write` of the same changes.
+        """
+        segment, entries = self._segments[-1], []
+        for change in changes:
+            if not isinstance(change, AppendToLog):
+                return None
+            entries += change.entries
+        # The log holds only pieces of a file that is durable, which one with no entry may not be yet.
+        if self._closed or not self._writable or self._sidecars_due or segment.empty:
+            return None
+        if not 0 < sum(map(entry_bytes, entries)) <= _MAX_STAGED_BYTES:
+            return None
+        for expected_index, entry in enumerate(entries, segment.end.index):
+            if entry.index != expected_index or (isinstance(entry, ApplicationEntry) and entry.opens_segment):
+                return None
+        frames, sizes = frames_of(entries)
+        if not (piece := self.directory.extend_tail(segment, self.slot.truncations, frames)):
+            return None
+        self.has_tail, last = True, entries[-1]
+        commit_index = max(self._commit_index, min(commit_index, last.index))
+        return StagedAppend(entries, sizes, piece, Watermark(self._start_index, last.index, commit_index, last.term))
+
+    def complete(self, staged: StagedAppend) -> None:
+        """Show readers the entries, which are now durable. It does not block."""
+        self._segments[-1].extend(staged.entries, staged.frame_sizes)
+        self._update_last_summary()
+        self._commit_index = staged.watermark.commit_index
 
     def read_entries(self, first_index: int, last_index: int, max_bytes: int) -> list[Entry]:
         """At least one entry, from one segment. None at all if `first_index` is no longer in the log."""
@@ -191,6 +236,9 @@ class Journal:
             return None
 
     def close(self) -> None:
+        if self._writable and not self._closed:
+            with suppress(OSError):  # the write-ahead log keeps it for the next recovery
+                self._write_tail()
         self._closed = True
         self.snapshot_indexes = ()
         for segment in self._segments:
@@ -241,9 +289,14 @@ class Journal:
 
     def _append_run(self, entries: list[Entry]) -> None:
         if entries:
-            segment = self._segments[-1]
-            segment.append(entries)
-            self._summaries = (*self._summaries[:-1], _summary(segment))
+            self._segments[-1].append(entries)
+            self._update_last_summary()
+
+    def _write_tail(self) -> None:
+        """Every other change comes after this, so it finds the whole log in the segments."""
+        if self.has_tail:
+            self.directory.write_tail()
+            self.has_tail = False
 
     def _truncate(self, index: int) -> None:
         """Remove the entries from `index` on, which conflict with the leader's.
@@ -327,6 +380,9 @@ class Journal:
         for segment in segments:
             segment.file.close()
         self.directory.remove_before(start_index)
+
+    def _update_last_summary(self) -> None:
+        self._summaries = (*self._summaries[:-1], _summary(self._segments[-1]))
 
     def _set_segments(self, *segments: Segment) -> None:
         self._segments = segments

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .names import LOCK, MARKS, METASTORE, REPLICAS
+from .names import LOCK, MARKS, METASTORE, REPLICAS, WAL_FILE
 
 FILE_MODE = 0o600
 DIRECTORY_MODE = 0o700
@@ -41,7 +41,7 @@ def connect_privately(path: Path) -> sqlite3.Connection:
 
 
 def _contents(root: Path) -> Iterator[Path]:
-    yield from (root / LOCK, root / MARKS, root / REPLICAS, *root.glob(f"{METASTORE}*"))
+    yield from (root / LOCK, root / MARKS, root / REPLICAS, root / WAL_FILE, *root.glob(f"{METASTORE}*"))
     for parent, directories, files in os.walk(root / REPLICAS):
         yield from (path for name in directories + files if not (path := Path(parent, name)).is_symlink())
 

@@ -1,7 +1,8 @@
 """Opens a replica's files after a stop or a crash, and finishes whatever change was interrupted.
 
 The watermark tells a torn write from data loss. Bad bytes past it are trimmed. Bad or missing bytes before it were
-durable once, and must be repaired. Nothing is deleted or overwritten until every check has passed.
+durable once, and must be repaired. Nothing is deleted or overwritten until every check has passed,
+except that the entries which the write-ahead log holds are first put where they belong.
 """
 
 from collections.abc import Callable, Container
@@ -71,6 +72,8 @@ class Recovery:
         if directory.truncations() < self._slot.truncations:
             # It may hold entries that a leader has since replaced, and the watermark would call them committed.
             raise LostState(f"{directory.path} is an older copy, from before its log was last truncated")
+        directory.recover_tail()
+        self._slot.truncations = directory.truncations()
         saved = self._slot.watermark
         directory.finish_cut(saved.start_index)
         snapshot_indexes = directory.indexes(SNAPSHOT_SUFFIX)

@@ -76,10 +76,13 @@ class ReplicaStore:
     def set_aside(self, names: Sequence[str]) -> None:
         """Rename the directories so that no replica owns them. They may hold the last copy of some records."""
         for name in self._present(names):
+            self.directory(name).recover_tail()
             if self.is_unfinished(name) and max(self.directory(name).indexes(SNAPSHOT_SUFFIX), default=0) <= 1:
                 self.directory(name).destroy()  # it never held anything
             else:
                 self._disk.rename(self.path / name, self.path / (name + _ASIDE_SUFFIX))
+        for name in names:
+            self.directory(name).drop_tail()  # of one that is missing
         self._disk.sync_directory(self.path)
         self._look_for_aside()
 
@@ -96,6 +99,9 @@ class ReplicaStore:
                 self._disk.remove(copy.path / file)
         directory.sync()
         self._keep_damaged_end(directory)
+        with suppress(FileNotFoundError):  # void what the write-ahead log may have under the name that it takes
+            while directory.truncations() <= self.directory(name).truncations():
+                directory.count_truncation()
         self.destroy([name])
         self._disk.rename(copy.path, self.path / name)
         self._disk.sync_directory(self.path)

@@ -48,6 +48,12 @@ class Gap(Struct, frozen=True):
     next_offset: int
 
 
+def frames_of(entries: Sequence[Entry]) -> tuple[bytearray, list[int]]:
+    """The entries as a segment stores them, and the size of each."""
+    frames = FileFrameWriter()
+    return frames.data, [frames.add(entry.index, entry) for entry in entries]
+
+
 def records_between(position: int, entry: ApplicationEntry) -> bool:
     """Whether records are known to lie between a place where the log ended at `position` and this later entry."""
     if position == 0 < entry.lowest_position and entry.batches:
@@ -82,15 +88,18 @@ class Segment:
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Syncs before it moves `end`, so that neither a reader nor the watermark sees an entry that is not durable."""
-        frames = FileFrameWriter()
-        sizes = [frames.add(entry.index, entry) for entry in entries]
+        frames, sizes = frames_of(entries)
         with self.file.use() as file:
             if self.end.offset > FILE_HEADER_BYTES:
-                file.write_durably(self.end.offset, frames.data)
+                file.write_durably(self.end.offset, frames)
             else:  # the header may not have been synced yet
-                file.write(self.end.offset, frames.data)
+                file.write(self.end.offset, frames)
                 file.sync()
-        for entry, size in zip(entries, sizes, strict=True):
+        self.extend(entries, sizes)
+
+    def extend(self, entries: Sequence[Entry], frame_sizes: Sequence[int]) -> None:
+        """Move `end` past entries that are durable."""
+        for entry, size in zip(entries, frame_sizes, strict=True):
             self._advance(entry, size)
 
     def scan(self, end_index: int | None = None, lost: Container[int] = ()) -> Iterator[Entry]:

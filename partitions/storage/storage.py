@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from quorumlog.partitions.raft.entries import Entry, Member, Snapshot
-from quorumlog.protocol.features import FeatureNames
+from quorumlog.protocol.features import Feature, FeatureNames
 from quorumlog.protocol.ids import PartitionId
 from quorumlog.protocol.limits import MIB
 from quorumlog.runtime.clock import Clock
@@ -20,6 +20,7 @@ from .directory import ReplicaDirectory
 from .disk import Disk, Job, run_job
 from .errors import Damaged, LostState, StorageError, disk_failure
 from .file_cache import FileCache
+from .group_commit import GroupCommit
 from .incarnations import version_on
 from .journal import Journal, Recovered
 from .metastore import Founding, Identity, Metastore, Peer, ReplicaRow
@@ -29,6 +30,7 @@ from .progress import MAX_RUNS, Progress, Run, Sighting
 from .recovery import Recovery
 from .replica_store import ReplicaStore, SetAsideReplica, name_of, parse_name
 from .sidecars import Sidecars
+from .wal import WriteAheadLog
 from .watermarks import Watermark, Watermarks
 
 _WATERMARK_SYNC_INTERVAL_S = 0.08  # with the sync itself, a watermark lags by about 100 ms
@@ -68,6 +70,9 @@ class Storage:
             names = replica_store.open()
             self._watermarks = Watermarks.open(disk, root / MARKS, [row for row in rows if not row.retired])
             cleanup.enter_context(closing(self._watermarks))
+            self._wal = WriteAheadLog(disk, root, self._files.tails, self._watermarks.require_wal)
+            self._wal.load(set(names))
+            cleanup.callback(self._wal.close)
             disk.sync_directory(root)
             # A directory with no row is an unfinished creation, an orphan (it has entries), or a stray (anything else).
             known = {name_of(row): row for row in rows}
@@ -95,6 +100,9 @@ class Storage:
             cleanup.pop_all()
         self.is_new = identity.disk_id == disk_id  # so no peer knows of a vote or acknowledgement from it
         self._writer = MetastoreWriter(disk, metastore, self._watermarks, identity, rows)
+        self.group_commit = GroupCommit(
+            disk, self._wal, self._watermarks, lambda: Feature.WRITE_AHEAD_LOG in self.identity.features
+        )
         taken = {row.slot for row in rows if not row.retired}
         end = max(taken, default=-1) + 1
         self._free_slots = [slot for slot in range(end) if slot not in taken]  # a heap
@@ -269,14 +277,16 @@ class Storage:
                 except StorageError as error:
                     failure = error
                     break
+            if self._wal.is_spent:
+                await run_job(self._disk, self._wal.remove_if_spent)
             await clock.sleep_until(next_sync_s)
         self._writer.fail(failure)
         raise failure
 
     def close(self) -> None:
         """Blocks."""
-        with closing(self._metastore), closing(self._files):
-            self._watermarks.close()
+        with closing(self._metastore), closing(self._files), closing(self._watermarks):
+            self._wal.close()
 
     async def _run(self, action: str, job: Callable[[], None]) -> None:
         with _explaining(action):

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from .disk import Disk, File
 from .errors import LostState, StorageError, disk_failure
-from .formats import FILE_HEADER_BYTES, MARKS, BadBytes, with_checksum
+from .formats import FILE_HEADER_BYTES, MARKS, MARKS_WITHOUT_WAL, BadBytes, with_checksum
 from .metastore import ReplicaRow
 
 _FIELDS = struct.Struct("<QQQQQQQ4x")  # sequence, incarnation, the watermark, and the count of truncations
@@ -23,6 +23,7 @@ _COMMITS_OFFSET = 32
 _COPIES = frozenset(range(3))
 _COPY_BYTES = 64
 _SLOT_BYTES = len(_COPIES) * _COPY_BYTES
+_MAX_SPANNED_BYTES = 32 * 1024  # of unchanged slots: copying these costs less than another call does
 
 
 class Watermark(Struct, frozen=True, gc=False):
@@ -35,7 +36,7 @@ class Watermark(Struct, frozen=True, gc=False):
 
 
 class WatermarkSlot:
-    """One replica's watermark. Its journal writes it on one thread while the broker syncs the file on another."""
+    """One replica's watermark, and which of its copies are in use. Those change only under the lock of `Watermarks`."""
 
     def __init__(
         self, watermarks: "Watermarks", number: int, incarnation: int, watermark: Watermark, sequence: int, copy: int
@@ -46,35 +47,38 @@ class WatermarkSlot:
         self._number = number
         self._incarnation = incarnation
         self._sequence = sequence
-        self._lock = threading.Lock()
-        self._synced = self._syncing = self._newest = copy
+        self._synced = self._syncing = self._newest = self._writing = copy
 
     def write(self, watermark: Watermark) -> None:
-        with self._lock:
-            copy = min(_COPIES - {self._synced, self._syncing})
-            self._sequence += 1
-            self._newest = self._syncing  # a write that fails may leave its copy torn
-            encoded = _encode(self._sequence, self._incarnation, watermark, self.truncations)
-            self._watermarks.file.write(_offset(self._number, copy), encoded)
-            self._newest = copy
-            self.watermark = watermark
-        self._watermarks.note_change(self)
+        self._watermarks.write([(self, watermark)])
 
     def write_durably(self, watermark: Watermark) -> None:
         self.write(watermark)
         self._watermarks.sync()
 
+    def begin_write(self, watermark: Watermark, contents: bytearray) -> int:
+        """Put the watermark in the file's contents, and return where."""
+        self._writing = min(_COPIES - {self._synced, self._syncing})
+        self._newest = self._syncing  # a write that fails may leave its copy torn
+        self._sequence += 1
+        offset = _offset(self._number, self._writing)
+        contents[offset : offset + _COPY_BYTES] = _encode(
+            self._sequence, self._incarnation, watermark, self.truncations
+        )
+        return offset
+
+    def end_write(self, watermark: Watermark) -> None:
+        self._newest, self.watermark = self._writing, watermark
+
     def begin_sync(self) -> None:
-        with self._lock:
-            self._syncing = self._newest
+        self._syncing = self._newest
 
     def end_sync(self) -> None:
-        with self._lock:
-            self._synced = self._syncing
+        self._synced = self._syncing
 
 
 class Watermarks:
-    """All of a broker's slots. They share one file, so that one fsync covers every replica."""
+    """All of a broker's slots. They share one file, so that one write or one fsync can cover many replicas."""
 
     def __init__(self, file: File, path: PurePath) -> None:
         self.file = file
@@ -82,9 +86,10 @@ class Watermarks:
         self.commits = 0  # the metastore had made at least this many when the file was last written
         self.syncs = 0
         self._path = path
+        self._contents = bytearray()  # of the file, so that a write can span the slots between those that it changes
         self._slots: dict[int, WatermarkSlot] = {}
         self._changed: dict[WatermarkSlot, None] = {}
-        self._changed_lock = threading.Lock()
+        self._lock = threading.Lock()  # held over a write, and never over a sync
         self._sync_lock = threading.Lock()
 
     @classmethod
@@ -98,12 +103,14 @@ class Watermarks:
             contents, create = b"", True
         with suppress(BadBytes):  # each watermark has a checksum of its own
             MARKS.check(path, contents[:FILE_HEADER_BYTES])
-        contents = MARKS.header + contents[FILE_HEADER_BYTES:]
+        header = MARKS.header if contents.startswith(MARKS.header) else MARKS_WITHOUT_WAL.header
+        contents = header + contents[FILE_HEADER_BYTES:]
         with ExitStack() as cleanup:
             watermarks = cls(cleanup.enter_context(closing(disk.open(path, create=create))), path)
             # After a failed fsync the page cache may show watermarks that the disk lacks, so write them all again.
             watermarks.file.write(0, contents)
             watermarks.file.sync()
+            watermarks._contents += contents
             for row in live_rows:
                 watermarks._load(row, contents)
             counted = contents[_COMMITS_OFFSET : _COMMITS_OFFSET + _COMMITS.size]
@@ -124,37 +131,64 @@ class Watermarks:
     def assign(self, row: ReplicaRow, start_index: int) -> None:
         """Durable after the next `sync`. Every copy is written, so that none is left from the slot's last owner."""
         watermark = Watermark(start_index, start_index, start_index)
-        self.file.write(_offset(row.slot, 0), _encode(0, row.incarnation, watermark) * len(_COPIES))
-        slot = self._slots[row.slot] = WatermarkSlot(self, row.slot, row.incarnation, watermark, sequence=0, copy=0)
-        self.note_change(slot)
+        slot = WatermarkSlot(self, row.slot, row.incarnation, watermark, sequence=0, copy=0)
+        offset, copies = _offset(row.slot, 0), _encode(0, row.incarnation, watermark) * len(_COPIES)
+        with self._lock:
+            self._make_room(row.slot)
+            self._contents[offset : offset + _SLOT_BYTES] = copies
+            self.file.write(offset, copies)
+            self._slots[row.slot] = slot
+            self._changed[slot] = None
+
+    def write(self, watermarks: Sequence[tuple[WatermarkSlot, Watermark]]) -> None:
+        """Durable after the next `sync`. Slots that lie near each other share a call to the disk."""
+        with self._lock:
+            start, *offsets = sorted([slot.begin_write(watermark, self._contents) for slot, watermark in watermarks])
+            stop = start + _COPY_BYTES
+            for offset in offsets:
+                if offset - stop > _MAX_SPANNED_BYTES:
+                    self.file.write(start, self._contents[start:stop])
+                    start = offset
+                stop = offset + _COPY_BYTES
+            self.file.write(start, self._contents[start:stop])
+            for slot, watermark in watermarks:
+                slot.end_write(watermark)
+                self._changed[slot] = None
+
+    def require_wal(self) -> None:
+        """Durably raise the file's version, so that a release which would ignore the write-ahead log refuses to start.
+
+        It would take the entries that are only there for lost.
+        """
+        if not self._contents.startswith(MARKS.header):
+            self.file.write(0, MARKS.header)
+            self.sync(even_if_unchanged=True)
+            self._contents[:FILE_HEADER_BYTES] = MARKS.header
 
     def note_commits(self, commits: int) -> None:
         """Record the metastore's count. It may lag, so it needs no sync and a failed write does no harm."""
         with suppress(OSError):
             self.file.write(_COMMITS_OFFSET, with_checksum(_COMMITS.pack(commits)))
 
-    def note_change(self, slot: WatermarkSlot) -> None:
-        with self._changed_lock:
-            self._changed[slot] = None
-
-    def sync(self) -> None:
+    def sync(self, *, even_if_unchanged: bool = False) -> None:
         """A failure is final: a second fsync could report success for data that the first one dropped."""
         with self._sync_lock:
             if self.failure is not None:
                 raise self.failure
-            with self._changed_lock:
+            with self._lock:
                 slots, self._changed = self._changed, {}
-            if not slots:
+                for slot in slots:
+                    slot.begin_sync()
+            if not slots and not even_if_unchanged:
                 return
-            for slot in slots:
-                slot.begin_sync()
             try:
                 self.file.sync()
             except OSError as error:
                 self.failure = disk_failure(f"sync {self._path}", error)
                 raise self.failure from error
-            for slot in slots:
-                slot.end_sync()
+            with self._lock:
+                for slot in slots:
+                    slot.end_sync()
             self.syncs += 1
 
     def close(self) -> None:
@@ -166,7 +200,11 @@ class Watermarks:
                 self.failure = self.failure or StorageError(f"{self._path} is closed: open the data directory again")
                 self.file.close()
 
+    def _make_room(self, number: int) -> None:
+        self._contents += bytes(max(0, _offset(number + 1, 0) - len(self._contents)))
+
     def _load(self, row: ReplicaRow, contents: bytes) -> None:
+        self._make_room(row.slot)
         newest = -1
         for copy in _COPIES:
             offset = _offset(row.slot, copy)

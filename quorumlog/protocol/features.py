@@ -23,6 +23,7 @@ class Feature(StrEnum):
     EPOCHS = "epochs"  # a partition logs where a forced recovery cut it, and the groups are moved back to there
     SOURCES = "sources"  # they are listed and forgotten, and each reset of a group gives its sources new names
     SNAPSHOT_DELTAS = "snapshot_deltas"  # an old snapshot may be stored as its difference from the next
+    WRITE_AHEAD_LOG = "write_ahead_log"  # a broker may keep the newest entries of many replicas in one file
 
 
 FEATURES: FeatureNames = tuple(sorted(feature.value for feature in Feature))

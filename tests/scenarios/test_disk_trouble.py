@@ -55,7 +55,7 @@ async def test_hung_sync_fails_over_that_partition_alone(cluster):
         await trio.sleep(5 * cluster.timeout_s)
         assert cluster.leader(hung) == cluster.leader(other) == 1
         term = cluster.replicas(other)[1].raft.context.term
-        with patch.object(cluster.replicas(hung)[1]._writer, "_disk"):  # its next job never runs
+        with patch.object(cluster.replicas(hung)[1]._writer, "_group_commit"):  # its next write never runs
             await log.append("t", b"committed by the others", partition=0)
         await cluster.until(lambda: cluster.leader(hung) not in (None, 1))
         await log.append("t", b"after", partition=0)

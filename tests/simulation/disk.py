@@ -332,7 +332,7 @@ class SimulatedDisk:
         for name in directory.parts[1:]:
             if (node := node.durable.get(name)) is None:
                 return {}
-        return {name: inode.platter for name, inode in node.durable.items()}
+        return {name: inode.platter for name, inode in node.durable.items() if isinstance(inode, _Inode)}
 
     def overwrite(self, path, contents):
         """Rot: the file's contents change, in the cache and on the platter. It is not an operation."""

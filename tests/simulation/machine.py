@@ -1,6 +1,7 @@
 """A machine: a disk that lasts, and the broker processes that come and go on it."""
 
 from functools import partial
+from pathlib import PurePath
 from random import Random
 
 import outcome
@@ -10,6 +11,7 @@ from quorumlog.broker.membership.peer_list import Removed
 from quorumlog.broker.process.broker import Broker
 from quorumlog.broker.process.node import Seams
 from quorumlog.partitions.storage.errors import StorageError
+from quorumlog.partitions.storage.names import WAL_FILE
 
 from .disk import SimulatedDisk, SimulatedMetastore
 from .network import Port
@@ -72,6 +74,8 @@ class Machine:
             return
         cluster, random = self._cluster, self._random
         cluster.trace.note("start", self.id)
+        if self.disk.inode(PurePath(self.settings.data, WAL_FILE)):
+            cluster.trace.count("write-ahead log replayed", self.id)
         self.started_at_s = cluster.now_s
         self.process, self._scope, self._jobs = Process(), trio.CancelScope(), {}
         self._injected_before, self.stopping = self.disk.injected, False

@@ -30,6 +30,7 @@ from quorumlog.partitions.storage.directory import ReplicaDirectory
 from quorumlog.partitions.storage.frames import FileFrameReader
 from quorumlog.partitions.storage.metastore_writer import MetastoreWriter
 from quorumlog.partitions.storage.segment import Segment
+from quorumlog.partitions.storage.wal import WriteAheadLog
 
 from . import runner
 
@@ -44,6 +45,8 @@ class Bug(Struct, frozen=True):
 BUGS = {
     "vote-not-persisted": Bug(MetastoreWriter._merge, "vote=change.vote", "vote=None"),
     "ack-before-fsync": Bug(Segment.append, "file.write_durably", "file.write"),
+    "shared-ack-before-fsync": Bug(WriteAheadLog.append, "_file.write_durably", "_file.write"),
+    "tails-not-replayed": Bug(WriteAheadLog.load, "self._tails.put(tail)", "pass"),
     "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_up_to_date(context, request)", "True"),
     "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
     "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),

@@ -24,6 +24,7 @@ RARE_PATHS = [
     "broker left",
     "catch-up from disk",
     "commit acknowledged",
+    "commit in a write-ahead log",
     "commit without the leader's disk",
     "compaction of the catalog",
     "compaction of the groups",
@@ -92,6 +93,7 @@ RARE_PATHS = [
     "version in conflict",
     "version with outcome unknown",
     "version won",
+    "write-ahead log replayed",
 ]
 
 

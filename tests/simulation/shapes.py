@@ -23,6 +23,10 @@ _SHRUNK = {
     "partitions.records.indexer._SAVE_BYTES": [1, 1, 3000],
     "partitions.storage.key_files._MIN_BLOCK_ROWS": [2],
     "partitions.storage.key_index._MERGE_STEP_ROWS": [4],
+    "partitions.storage.group_commit.MAX_LONE_WRITES": [0, 0, 1],
+    "partitions.storage.group_commit.PAUSE_WRITES": [2],
+    "partitions.storage.tails.MAX_TAIL_BYTES": [1000],
+    "partitions.storage.wal.MAX_FILE_BYTES": [500, 3000],
 }
 
 

@@ -8,9 +8,16 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import trio
 
 from quorumlog.cli.app import main
-from quorumlog.partitions.storage.local_disk import lock_directory
+from quorumlog.partitions.raft.entries import InitialEntry
+from quorumlog.partitions.raft.writes import AppendToLog
+from quorumlog.partitions.storage import group_commit
+from quorumlog.partitions.storage.local_disk import LocalDisk, lock_directory
+from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
+from quorumlog.partitions.storage.storage import Storage
+from quorumlog.protocol.ids import PartitionId
 from quorumlog.tools.inspection.survey import stopped
 from quorumlog.tools.local_cluster import ProcessCluster
 from tests.processes.support import connect, wait_until
@@ -148,3 +155,27 @@ def test_directory_in_use_or_of_something_else_is_refused(inspect, data):
         assert "in use by a broker: stop it" in inspect(status=1).err
     shutil.rmtree(data)
     assert "is not a broker's data directory" in inspect(status=1).err
+
+
+def test_entries_that_a_crash_left_in_the_write_ahead_log_are_read(original, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(group_commit, "MAX_LONE_WRITES", 0)
+
+    async def append_and_crash():
+        storage = await Storage.open(LocalDisk(), SqliteMetastore(data / "metastore.db"), data, 1, "unused")
+        journal, found = storage.open_journal(storage.replicas[PartitionId(original.topic_id, 1)], id, id)
+        entry, written = InitialEntry(found.commit_index + 1, found.terms[-1].term), trio.Event()
+        storage.group_commit.write(journal, [AppendToLog([entry])], entry.index, lambda _: written.set())
+        await written.wait()
+        shutil.copytree(data, tmp_path / "crashed")
+        journal.close()
+        storage.close()
+        return entry.index
+
+    def orders():
+        with stopped(tmp_path / "crashed") as directory:
+            return next(it for it in directory.report(directory.found).replicas if it.end == len(VALUES))
+
+    index = trio.run(append_and_crash)
+    assert (orders().segments[-1].last_index, orders().damage) == (index, [])
+    (tmp_path / "crashed" / "segments.wal").unlink()
+    assert f"it was durable up to index {index}" in orders().damage[0]

@@ -4,6 +4,7 @@ import os
 from pathlib import PurePath
 
 from quorumlog.partitions.storage.local_disk import LocalDisk, LocalFile
+from quorumlog.partitions.storage.tails import Tails
 
 
 class _DryFile(LocalFile):
@@ -14,6 +15,12 @@ class _DryFile(LocalFile):
     def truncate(self, size: int) -> None: ...
 
     def sync(self) -> None: ...
+
+
+class DryTails(Tails):
+    """Writing a tail out does nothing here, so readers go on needing it."""
+
+    def drop(self, directory: str) -> None: ...
 
 
 class DryDisk(LocalDisk):

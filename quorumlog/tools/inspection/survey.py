@@ -4,7 +4,7 @@ import fcntl
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,15 @@ from quorumlog.partitions.storage.directory import ReplicaDirectory
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.file_cache import FileCache
 from quorumlog.partitions.storage.metastore import Identity, ReplicaRow
-from quorumlog.partitions.storage.names import LOCK, MARKS, METASTORE, REPLICAS
+from quorumlog.partitions.storage.names import LOCK, MARKS, METASTORE, REPLICAS, WAL_FILE
 from quorumlog.partitions.storage.replica_store import name_of, parse_name
 from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
+from quorumlog.partitions.storage.wal import read_tails
 from quorumlog.partitions.storage.watermarks import Watermarks
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 
 from .copy import ReplicaFiles, SegmentReport
-from .dry_disk import DryDisk
+from .dry_disk import DryDisk, DryTails
 
 _SYSTEM = {CATALOG: "(catalog)", GROUPS: "(groups)"}
 
@@ -83,6 +84,7 @@ class DataDirectory:
         except StorageError as error:
             self.damage.append(error.args[0])
         self.found = self._find(rows)
+        self._files.tails = self._read_wal()
         self._names: dict[str, str] = {}
         for found in sorted(self.found, key=lambda found: found.row is not None):  # the copy in use comes last
             if found.partition == CATALOG:
@@ -104,7 +106,7 @@ class DataDirectory:
             slot = self._watermarks.slot(found.row) if self._watermarks and found.row else None
         except StorageError as error:
             damage.append(error.args[0])
-        copy = ReplicaFiles(ReplicaDirectory(self._disk, self._files, self._root / REPLICAS / found.name), slot)
+        copy = ReplicaFiles(self._directory(found.name), slot)
         copy.damage |= dict.fromkeys(damage)
         copy.replay(applier := Applier(machine))
         return copy, applier
@@ -130,6 +132,21 @@ class DataDirectory:
             torn=copy.torn,
             damage=list(copy.damage),
         )
+
+    def _directory(self, name: str) -> ReplicaDirectory:
+        return ReplicaDirectory(self._disk, self._files, self._root / REPLICAS / name)
+
+    def _read_wal(self) -> DryTails:
+        """A broker that crashed may have its newest entries only there."""
+        tails, path, names = DryTails(), self._root / WAL_FILE, {found.name for found in self.found}
+        try:
+            with suppress(FileNotFoundError), closing(self._disk.open(path)) as file:
+                for tail in read_tails(file, path)[0]:
+                    if tail.directory in names and tail.truncations == self._directory(tail.directory).truncations():
+                        tails.put(tail)
+        except StorageError as error:
+            self.damage.append(error.args[0])
+        return tails
 
     def _read_metastore(self) -> tuple[Identity | None, list[ReplicaRow]]:
         """From a copy, since SQLite writes to a database in WAL mode even to read it."""

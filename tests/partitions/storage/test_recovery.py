@@ -225,9 +225,10 @@ async def test_empty_last_segment_is_removed_so_that_segments_roll_as_on_other_r
 async def test_newer_format_is_refused_by_name(suffix, file_format, place):
     machine = await three_segments()
     path = machine.paths(suffix)[place]
-    header = replace(file_format, version=2).header
+    known = file_format.version
+    header = replace(file_format, version=known + 1).header
     machine.disk.overwrite(path, header + machine.disk.files()[path][len(header) :])
     before = machine.disk.files()
-    with pytest.raises(StorageError, match=f"{path} has format version 2, .* version 1: upgrade Quorumlog"):
+    with pytest.raises(StorageError, match=f"{path} has format version {known + 1}, .* version {known}: upgrade"):
         await machine.start()
     assert machine.disk.files() == before

@@ -1,10 +1,14 @@
 """A commit must outlive the worst that could happen next: a power cut everywhere, and any election after it."""
 
 from pathlib import PurePath
+from types import SimpleNamespace
 
 import msgspec
 
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
+from quorumlog.partitions.storage.frames import InMemory
+from quorumlog.partitions.storage.names import WAL_FILE
+from quorumlog.partitions.storage.wal import read_tails
 
 from .violation import Violation
 
@@ -26,7 +30,11 @@ def check_on_majority_of_disks(cluster, ledger, entry, configuration):
             return True  # it acknowledged the entry, and then heard that the topic is deleted
         directory = PurePath(machine.settings.data, "replicas", f"{ledger.partition}-{member.incarnation:016x}")
         files = machine.disk.durable_files(directory)
-        return any(encoded in contents for name, contents in files.items() if name.endswith(SEGMENT_SUFFIX))
+        if any(encoded in contents for name, contents in files.items() if name.endswith(SEGMENT_SUFFIX)):
+            return True
+        if logged := any(encoded in tail.data and tail.segment in files for tail in _logged_tails(machine, directory)):
+            cluster.trace.count("commit in a write-ahead log")
+        return logged
 
     def counts(member):
         """A member that is lost may have acknowledged it first. And of two, the other then counts alone."""
@@ -42,6 +50,15 @@ def check_on_majority_of_disks(cluster, ledger, entry, configuration):
         holders = [member.broker for member in configuration.members if holds(member)]
         details = f"entry {entry.index} of {ledger.label} is on the disks of {holders}, under {configuration}"
         raise Violation("a commit is durable on a majority", details)
+
+
+def _logged_tails(machine, directory):
+    """What the write-ahead log would give the replica after a power cut."""
+    root = PurePath(machine.settings.data)
+    contents = bytes(machine.disk.durable_files(root).get(WAL_FILE, b""))
+    tails, _ = read_tails(SimpleNamespace(read=InMemory(contents).read, size=contents.__len__), root / WAL_FILE)
+    counts = [int(name[:20]) for name in machine.disk.durable_files(directory) if name.endswith(".truncations")]
+    return [it for it in tails if (it.directory, it.truncations) == (directory.name, max(counts, default=0))]
 
 
 def check_nobody_could_win_without(ledger, logs):

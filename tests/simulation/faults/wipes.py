@@ -12,6 +12,7 @@ from quorumlog.partitions.raft.entries import Member
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES
 from quorumlog.partitions.storage.frames import Corruption, FileFrameReader, InMemory
+from quorumlog.partitions.storage.names import WAL_FILE
 from quorumlog.partitions.storage.replica_store import name_of
 from quorumlog.partitions.storage.watermarks import Watermarks
 from quorumlog.protocol.ids import CATALOG
@@ -26,7 +27,9 @@ async def wipe(world):
         await world.sleep(0.5, 3)
     if not world.clients or not machine.node or machine.disk.life != life or not may_lose(world.cluster, machine):
         return
-    if kind in ("directory", "tail"):
+    if kind == "tail" and machine.disk.inode(PurePath(machine.settings.data, WAL_FILE)):
+        lose_wal(world.cluster, machine)
+    elif kind in ("directory", "tail"):
         rows = [row for row in machine.metastore._rows.values() if not row.retired]
         (lose_directory if kind == "directory" else lose_tail)(world.cluster, machine, random.choice(rows).partition)
     elif kind != "newest commits":
@@ -96,6 +99,16 @@ def lose_tail(cluster, machine, partition):
     begin_loss(cluster, machine, "tail", partition)
     for path, data in _segments_with_entries(machine, partition)[-1:]:
         machine.disk.overwrite(path, data[: max(FILE_HEADER_BYTES, len(data) // 2)])
+
+
+def lose_wal(cluster, machine):
+    """The second half of the write-ahead log, and so the ends of the logs of any number of replicas."""
+    for row in machine.metastore._rows.values():
+        if not row.retired:
+            suspect_log(cluster, machine, row.partition)
+    begin_loss(cluster, machine, "write-ahead log")
+    if data := machine.disk.files().get(path := PurePath(machine.settings.data, WAL_FILE)):
+        machine.disk.overwrite(path, data[: len(data) // 2])
 
 
 def lose_unmarked_tail(cluster, machine, partition, entries):

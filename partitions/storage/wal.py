@@ -1,0 +1,164 @@
+"""The broker's write-ahead log: one file in which one sync makes the appends of many replicas durable.
+
+It holds pieces of segments, and is read only at start. While the broker runs, the same bytes are in `Tails`, until each
+journal writes its own out. So the log never waits for a replica: a new file simply begins with the tails that are left.
+"""
+
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import count
+from pathlib import PurePath
+
+import msgspec
+
+from quorumlog.protocol.limits import MIB
+
+from .disk import Disk, File
+from .errors import StorageError
+from .formats import FILE_HEADER_BYTES, WAL, BadBytes
+from .frames import BadSector, Corruption, FileFrameReader, FileFrameWriter
+from .names import NEXT_WAL_FILE, WAL_FILE
+from .tails import Piece, Tails
+
+MAX_FILE_BYTES = 32 * MIB
+
+_PIECES = msgspec.msgpack.Decoder(list[Piece])
+
+
+class WriteAheadLog:
+    """Methods block. `before_first_write` is for stopping a version that does not know this file from ignoring it."""
+
+    def __init__(self, disk: Disk, root: PurePath, tails: Tails, before_first_write: Callable[[], None]) -> None:
+        self._disk = disk
+        self._root = root
+        self._tails = tails
+        self._before_first_write = before_first_write
+        self._lock = threading.Lock()
+        self._file: File | None = None  # only one that this run began, and to which no write has failed
+        self._frames = self._end_offset = 0
+        self._exists = self._closed = False
+
+    @property
+    def is_spent(self) -> bool:
+        """All that it holds is in the segments too. It does not block."""
+        return self._exists and not self._tails
+
+    def load(self, directories: Container[str]) -> None:
+        """Take up the tails that the last run left for these replicas. Each one's recovery writes its own out."""
+        self._remove(NEXT_WAL_FILE)
+        try:
+            file = self._disk.open(self._root / WAL_FILE)
+        except FileNotFoundError:
+            return
+        with closing(file):
+            tails, is_whole = read_tails(file, self._root / WAL_FILE)
+        for tail in tails:
+            if tail.directory in directories:
+                self._tails.put(tail)
+        self._exists = True
+        if not is_whole:
+            # Replicas are about to go on without what could not be read, so no later start may find it after all.
+            self._begin_file()
+
+    def append(self, pieces: Sequence[Piece]) -> None:
+        """Make the pieces durable. They must be in the tails already."""
+        with self._lock:
+            if self._closed:
+                raise StorageError(f"{self._root / WAL_FILE} is closed: open the data directory again")
+            if self._file is None or self._end_offset > MAX_FILE_BYTES:
+                self._begin_file()
+                return
+            frames = FileFrameWriter()
+            frames.add(self._frames, pieces)
+            try:
+                self._file.write_durably(self._end_offset, frames.data)
+            except BaseException:
+                self._close_file()
+                raise
+            self._frames += 1
+            self._end_offset += len(frames.data)
+
+    def remove_if_spent(self) -> None:
+        with self._lock:
+            if self.is_spent and not self._closed:
+                self._close_file()
+                self._remove(WAL_FILE)
+                self._exists = False
+
+    def close(self) -> None:
+        self.remove_if_spent()
+        with self._lock:
+            self._closed = True
+            self._close_file()
+
+    def _begin_file(self) -> None:
+        """The rename decides between the old file and the new. Both have all that was acknowledged."""
+        self._close_file()
+        self._before_first_write()
+        frames, tails = FileFrameWriter(WAL.header), self._tails.all()
+        for number, tail in enumerate(tails):
+            frames.add(number, [tail])
+        with ExitStack() as on_failure:
+            on_failure.callback(self._remove, NEXT_WAL_FILE)
+            file = on_failure.enter_context(closing(self._disk.open(self._root / NEXT_WAL_FILE, create=True)))
+            frames.write(file, 0)
+            file.sync()
+            self._exists = True
+            self._disk.rename(self._root / NEXT_WAL_FILE, self._root / WAL_FILE)
+            self._disk.sync_directory(self._root)
+            on_failure.pop_all()
+        self._file, self._frames, self._end_offset = file, len(tails), len(frames.data)
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _remove(self, name: str) -> None:
+        """It need not succeed, or outlive a power cut: a spent log only repeats what the segments have."""
+        with suppress(OSError):
+            self._disk.remove(self._root / name)
+
+
+def read_tails(file: File, path: PurePath) -> tuple[list[Piece], bool]:
+    """Each replica's last tail, and whether the whole file could be read.
+
+    A replica's earlier tails are in its segments, since it writes one out before it begins the next. A tail ends where
+    a piece of it is lost. The replica's watermark then tells whether that was a torn write or needs a repair.
+    """
+    tails: dict[str, Piece] = {}
+    is_whole = True
+    for pieces in _frames(file, path):
+        is_whole &= pieces is not None
+        for piece in pieces or ():
+            tail = tails.get(piece.directory)
+            if tail and _place(tail) == _place(piece):
+                if piece.offset <= tail.end_offset:  # it may overlap: a file begins with what was waiting to be logged
+                    tail.data[piece.offset - tail.offset : piece.end_offset - tail.offset] = piece.data
+            elif piece.offset == piece.tail_offset:
+                tails[piece.directory] = piece
+    return list(tails.values()), is_whole
+
+
+def _place(piece: Piece) -> tuple[str, int, int]:
+    return piece.segment, piece.truncations, piece.tail_offset
+
+
+def _frames(file: File, path: PurePath) -> Iterator[list[Piece] | None]:
+    """None stands for bad bytes. A read error is raised, since it may be temporary."""
+    with suppress(BadBytes):  # each frame has a checksum of its own
+        WAL.check(path, file.read(0, FILE_HEADER_BYTES))
+    size = file.size()
+    frames = FileFrameReader(file, path, FILE_HEADER_BYTES, size, MIB)
+    for number in count():
+        if frames.offset >= size:
+            return
+        try:
+            yield frames.take(number, _PIECES)
+        except BadSector:
+            raise
+        except Corruption:
+            yield None
+            if not frames.skip_damaged(number):
+                return
