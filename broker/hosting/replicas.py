@@ -181,7 +181,7 @@ class HostedReplicas:
         return f"{self._catalog.state.name_of(partition)}/{partition.number}"
 
     def _open(self, partitions: list[PartitionId]) -> None:
-        """Start each replica, or have it made. That leads to another review, and so back here."""
+        """Start each replica, or have it made first."""
         for partition, placement in self._placements(partitions):
             with self._step(f"starting {self._label(partition)}"):
                 if not self._may_start(partition, placement):
@@ -322,7 +322,10 @@ class HostedReplicas:
                 due, self._to_create = self._to_create, {}
                 if missing := [new for pair in self._placements(due) if (new := self._missing(*pair))]:
                     await self._attempt(partial(self._host.storage.create_replicas, missing))
-                    self._review(new.partition for new in missing)
+                    made = [new.partition for new in missing]
+                    self._open([pair[0] for pair in self._placements(made) if self._may_start(*pair)])
+                    # The rest could not be made, or the catalog has changed meanwhile.
+                    self._review(partition for partition in made if partition not in self.hosted)
 
     def _missing(self, partition: PartitionId, placement: Placement) -> NewReplica | None:
         storage = self._host.storage
