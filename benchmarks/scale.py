@@ -26,6 +26,8 @@ class Scale:
     many_keys: int
     many_sources: int
     source_retention_bytes: int
+    partition_counts: tuple[int, int, int, int]
+    topic_counts: tuple[int, int]
 
 
 FULL = Scale(
@@ -48,6 +50,8 @@ FULL = Scale(
     many_keys=10_000_000,
     many_sources=100_000,
     source_retention_bytes=20 * 2**20,
+    partition_counts=(410, 1024, 4096, 9999),
+    topic_counts=(100, 1000),
 )
 QUICK = Scale(
     name="quick",
@@ -69,4 +73,6 @@ QUICK = Scale(
     many_keys=1000,
     many_sources=200,
     source_retention_bytes=40 * 2**10,
+    partition_counts=(1, 2, 4, 8),
+    topic_counts=(2, 5),
 )

@@ -115,6 +115,11 @@ def _as_log_grows(name: str, sense: str, bound: float) -> Target:
     return Target(f"large_{name}", sense, bound, "the small log", ("quorumlog", f"small_{name}"))
 
 
+def _as_number_grows(fewer: str, more: str, name: str) -> Target:
+    """The same cost for each, with room for noise."""
+    return Target(f"{more}_{name}", AT_MOST, 1.5, f"the {fewer} size", ("quorumlog", f"{fewer}_{name}"))
+
+
 _SPEEDS = [
     _bulk(256, 1.25),
     *(_bulk(size_bytes, 1) for size_bytes in (100, 4 * KIB, MIB)),
@@ -165,6 +170,11 @@ OTHER_TARGETS = [
     Target("many_keys_written", AT_MOST, 4, ""),
     Target("many_keys_memory", AT_MOST, 150, ""),
     Target("many_sources_files", AT_MOST, 1.5, ""),
+    Target("large_partitions_ready", AT_MOST, 15, ""),
+    *(_as_number_grows("medium", "limit", f"partitions_{step}") for step in ("create", "restart", "delete")),
+    *(Target(f"{size}_partitions_p99", AT_MOST, 250, "") for size in ("large", "limit")),
+    Target("partitions_silences", AT_MOST, 0, ""),
+    *(_as_number_grows("small", "large", f"topics_{step}") for step in ("create", "delete")),
 ]
 
 

@@ -8,7 +8,7 @@ from benchmarks.meter import Measurement
 from benchmarks.records import KIB, MIB, RECORD_BYTES
 from benchmarks.systems.roster import SYSTEMS
 
-from . import capacity, failover, keyed, latency, many_keys, perf_test, seek, streams, throughput
+from . import capacity, failover, keyed, latency, many_keys, many_topics, perf_test, seek, streams, throughput
 from .trial import Trial
 
 RATE = "records/s"
@@ -86,6 +86,25 @@ _SOURCES = [
     Figure(f"{size}_sources_files", f"{size.title()} sources: a replica's files", "times the retention")
     for size in ("few", "many")
 ]
+_PARTITIONS = [
+    *(
+        Figure(f"{size}_partitions_{name}", f"Partitions, {size}: {label}", unit)
+        for name, label, unit in (
+            ("ready", "create, until all are led", "s"),
+            ("create", "create", "ms each"),
+            ("restart", "restart", "ms each"),
+            ("delete", "delete", "ms each"),
+            ("p99", "another topic's appends, p99", "ms"),
+        )
+        for size in many_topics.PARTITION_SIZES
+    ),
+    Figure("partitions_silences", "Partitions: a broker called another silent", "times"),
+]
+_TOPICS = [
+    Figure(f"{size}_topics_{step}", f"Topics, {size}: {step}", "ms each")
+    for step in ("create", "delete")
+    for size in many_topics.TOPIC_SIZES
+]
 _STREAMS = [Figure(f"{size}_stream", f"{size.title()} log: read one key", "ms") for size in ("small", "large")]
 
 WORKLOADS = {
@@ -123,6 +142,8 @@ WORKLOADS = {
         Workload("growth", capacity.growth, _OURS, _GROWTH, spoils=True, long=True),
         Workload("keys", many_keys.many_keys, _OURS, _KEYS, spoils=True, long=True),
         Workload("sources", many_keys.many_sources, _OURS, _SOURCES, spoils=True, long=True),
+        Workload("partitions", many_topics.partitions, _OURS, _PARTITIONS, spoils=True, long=True),
+        Workload("topics", many_topics.topics, _OURS, _TOPICS, spoils=True, long=True),
     )
 }
 FIGURES = {figure.name: figure for workload in WORKLOADS.values() for figure in workload.figures}
