@@ -9,17 +9,18 @@ from msgspec.structs import replace
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.errors import ProtocolError
 from quorumlog.protocol.features import FEATURES, not_upgraded
-from quorumlog.protocol.limits import MIB
+from quorumlog.protocol.limits import KIB, MIB
 from quorumlog.protocol.replies import ANSWERS, Code, Failure, Respond
 from quorumlog.protocol.requests import Call, Cancel, Request
 from quorumlog.runtime.any_loop import Parking
 from quorumlog.runtime.interrupts import task_group
 
-from .framing import FrameReader, append_frame, encode_frame
+from .framing import FrameReader, append_frame
 from .handshake import GREETINGS, ClientHello, Welcome, greet
 from .stream import ByteStream, Connect, EagerStream, TimeoutScope, receive_into
 
 _CHECKS_PER_SILENCE = 4
+_SHARED_SEND_BYTES = 128 * KIB  # to gather more would only keep the broker idle
 
 
 class Connection:
@@ -89,14 +90,13 @@ class Connection:
             self.close()
 
     def _send(self, call: Call) -> None:
-        """A lone call goes to the socket at once. Those that follow it wait a turn of the loop, and share one send."""
-        if self._try_send and not (self._sent_since_receiving or self.unsent_bytes):
-            self._sent_since_receiving = True
-            frame = encode_frame(call)
-            del frame[: self._try_send(frame)]
-            self._unsent, self.unsent_bytes = frame, len(frame)
-        else:
-            self.unsent_bytes += append_frame(self._unsent, call)
+        """A lone call goes to the socket at once. Small ones behind it wait a turn of the loop, to share a send."""
+        self.unsent_bytes += append_frame(self._unsent, call)
+        is_due = not self._sent_since_receiving or self.unsent_bytes >= _SHARED_SEND_BYTES
+        if self._try_send and is_due and self.unsent_bytes == len(self._unsent):  # or `_write` is amid a send
+            data, self._unsent, self.unsent_bytes = self._unsent, bytearray(), 0  # so that Ctrl-C sends nothing twice
+            del data[: self._try_send(data)]
+            self._unsent, self.unsent_bytes, self._sent_since_receiving = data, len(data), True
         if self._unsent:
             self._writer.unpark()
 
