@@ -5,6 +5,10 @@ Faults overlap. One that ends a process need not start it again, since the scena
 
 from functools import partial
 
+import trio
+
+from tests.simulation.workloads import admin, groups
+
 from . import ambushes, disks, links, memory, processes, rollbacks, rot, wipes
 
 # With how often each is drawn, in a run that has it at all.
@@ -53,17 +57,20 @@ _THEMES = [
     [processes.misdate_leader],
 ]
 
-# The rare paths that chance alone could miss in a hundred seeds, each with a fault that leads there.
+# The rare paths that chance alone could miss in a hundred seeds, each with what leads there.
 _AIMS = [
     ("truncation with writes in flight", ambushes.strand_write),
+    ("range zeroed", rot.rot),
     (
         "configuration truncated",
         partial(ambushes.strand_write, moments=["configuration change", "joint configuration"]),
     ),
-    ("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"])),
-    ("range zeroed", rot.rot),
     ("file truncated", rot.rot),
-    ("later state of a replica lost", rollbacks.roll_back),
+    ("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"])),
+    ("later state of a replica lost", partial(rollbacks.roll_back, chance_of_one_replica=1)),
+    ("leader removed itself", lambda world: admin.move(world, world.clients[0], off_the_leader=True)),
+    ("power cut of all", processes.crash_all),
+    ("disk lost", wipes.wipe),
 ]
 
 
@@ -75,13 +82,21 @@ async def open_with_a_stall(world):
 
 
 async def take_aim(world):
-    """Seeds take the aims in turn, so any hundred of them try each a dozen times. A fault is repeated until it hits."""
-    shape = world.cluster.shape
-    aims = [("lease just lapsed", ambushes.outlast_lease)] if shape.raft.leases and world.chance(0.5) else []
-    for path, fault in [*aims, _AIMS[shape.seed % len(_AIMS)]] if shape.brokers > 1 else []:
+    """Seeds take the aims in turn, so any hundred try each of them eleven times. Each is repeated until it hits."""
+
+    async def repeat(path, step):
         while not world.cluster.trace.counts[path]:
             await world.sleep(0.2, 1)
-            await fault(world)
+            await step(world)
+
+    shape = world.cluster.shape
+    async with trio.open_nursery() as tasks:
+        if shape.brokers > 1:
+            tasks.start_soon(repeat, *_AIMS[shape.seed % len(_AIMS)])
+        if shape.brokers > 1 and shape.raft.leases and world.chance(0.5):
+            tasks.start_soon(repeat, "lease just lapsed", ambushes.outlast_lease)
+        if world.has_group and world.chance(0.5):
+            tasks.start_soon(repeat, "partition lost", groups.late_member)
 
 
 def draw_faults(world):

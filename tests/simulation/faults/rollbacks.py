@@ -12,7 +12,7 @@ from tests.simulation.disk import _Directory
 from .wipes import begin_loss, lose_disk, may_lose, remember_metastore, suspect_log
 
 
-async def roll_back(world):
+async def roll_back(world, chance_of_one_replica=0.3):
     cluster, machine, random = world.cluster, world.victim(), world.random
     if not world.clients or not machine.node or machine.disk_has_failed:
         return
@@ -20,7 +20,7 @@ async def roll_back(world):
         random.choice([machine.kill, machine.cut_power])()
     copy = Copy(machine)
     rows = [row for row in copy.metastore[1].values() if not row.retired]
-    row = random.choice(rows) if rows and world.chance(0.3) else None
+    row = random.choice(rows) if rows and world.chance(chance_of_one_replica) else None
     for _ in range(random.choice([1, 1, 2])):
         await world.sleep(*random.choice([(0.05, 1), (1, 5)]))
         await cluster.until(lambda: machine.node and may_lose(cluster, machine), within_s=float("inf"))

@@ -38,9 +38,10 @@ async def transfer(world, log):
         world.cluster.trace.count("transfer finished")
 
 
-async def move(world, log):
+async def move(world, log, *, off_the_leader=False):
     topic, number = world.some_partition()
-    brokers = world.cluster.brokers
+    leader = world.cluster.leader(PartitionId(topic.id, number)) if off_the_leader else None
+    brokers = [broker for broker in world.cluster.brokers if broker != leader] or world.cluster.brokers
     wanted = world.random.sample(brokers, min(len(brokers), world.random.choice([1, 2, 3, 3, 3, 4])))
     world.note("move", topic.name, number, wanted)
     with suppress(*_NO_ANSWER, Rejected):  # one that was given up on may land late, and take this one's place

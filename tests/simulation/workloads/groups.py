@@ -39,6 +39,25 @@ async def unlucky_member(world, _):
                 await trio.sleep(session_s * world.random.uniform(0.5, 2.5))
 
 
+async def late_member(world):
+    """One that is cut off for two sessions with a record in hand, and then commits it."""
+    cluster, topic = world.cluster, world.topics[0]
+    host, watch = f"member{len(cluster.clients) + 1}", _watch(world, topic)
+    options = {"auto_commit": False, "session_timeout": cluster.timeout_s, "skip_expired": True}
+    with suppress(Unavailable, OutcomeUnknown):
+        async with (
+            cluster.client(name=host, timeout=20 * cluster.timeout_s) as log,
+            log.consumer(topic.name, group=GROUP, follow=True, **options) as consumer,
+        ):
+            async for record in consumer:
+                watch.note_handed(record)
+                watch.note_handled(record)
+                with cluster.network.cutting([host], cluster.brokers):
+                    await world.sleep(2, 2.5)
+                await _commit(world, consumer, watch, record)
+                return
+
+
 async def describe(world, log):
     with suppress(Unavailable):
         await checked_describe(world, log)
