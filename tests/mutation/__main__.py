@@ -16,6 +16,8 @@ from .source import Source
 ROOT = Path(__file__).parents[2]
 EXPLANATIONS = Path(__file__).with_name("equivalent.toml")
 
+_WRITES = ["partitions/storage/test_journal.py", "partitions/storage/test_wal.py"]
+
 # The tests that must notice a change, under tests/.
 SUITES = {
     "partitions/raft/**/*.py": ["partitions/raft"],
@@ -25,7 +27,10 @@ SUITES = {
     "partitions/replica/applier.py": ["partitions/replica"],
     "partitions/records/machine.py": ["partitions/records"],
     "partitions/records/producers.py": ["partitions/records"],
-    "partitions/storage/journal.py::Journal.write": ["partitions/storage/test_journal.py"],
+    "partitions/storage/group_commit.py": _WRITES,
+    "partitions/storage/journal.py::Journal.write": _WRITES,
+    "partitions/storage/journal.py::Journal.stage": _WRITES,
+    "partitions/storage/journal.py::Journal.complete": _WRITES,
 }
 
 _QUIET_PYTEST = ["--capture=no", "--assert=plain", "--timeout=0", "-p", "no:cacheprovider", "-p", "no:terminal"]

@@ -19,12 +19,14 @@ from quorumlog.client.groups.owned_partitions import OwnedPartitions
 from quorumlog.partitions.raft import election
 from quorumlog.partitions.raft.core import Raft
 from quorumlog.partitions.raft.entries import Configuration
+from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.raft.roles.leader import LeaderRole
 from quorumlog.partitions.records.machine import RecordSequencer
 from quorumlog.partitions.records.state import RecordState
 from quorumlog.partitions.records.verdicts import Sifting
 from quorumlog.partitions.records.versions import Versions
 from quorumlog.partitions.replica.dates import Dates
+from quorumlog.partitions.replica.proposals import Proposals
 from quorumlog.partitions.replica.system_partition import SystemPartition
 from quorumlog.partitions.storage.directory import ReplicaDirectory
 from quorumlog.partitions.storage.frames import FileFrameReader
@@ -47,6 +49,12 @@ BUGS = {
     "ack-before-fsync": Bug(Segment.append, "file.write_durably", "file.write"),
     "shared-ack-before-fsync": Bug(WriteAheadLog.append, "_file.write_durably", "_file.write"),
     "tails-not-replayed": Bug(WriteAheadLog.load, "self._tails.put(tail)", "pass"),
+    "ack-from-the-leaders-disk": Bug(Proposals.acknowledge_committed, "_log.commit_index", "_log.durable_index"),
+    "repeat-acknowledged-at-once": Bug(Proposals.propose, "else index - 1", "else 0"),
+    "deposed-leader-acknowledges": Bug(Proposals._fail_all, "index <= log.commit_index and ", ""),
+    "leader-counts-what-it-is-writing": Bug(LeaderRole._match_index, "log.durable_index", "log.last_index"),
+    "write-outlives-its-truncation": Bug(RaftLog._cap_durable_index, "min(through, index)", "through"),
+    "lease-never-lapses": Bug(LeaderRole._holds_lease, "context.settings.lease_s", "1e9"),
     "no-log-check-on-votes": Bug(election.deserves_vote, "log_is_up_to_date(context, request)", "True"),
     "old-term-committed-by-count": Bug(LeaderRole._commit, "index >= self._initial_index", "True"),
     "one-majority-while-joint": Bug(Configuration.quorum_value, "if self.outgoing", "if False"),

@@ -66,7 +66,8 @@ _AIMS = [
         partial(ambushes.strand_write, moments=["configuration change", "joint configuration"]),
     ),
     ("file truncated", rot.rot),
-    ("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"])),
+    *[("snapshot with writes in flight", partial(ambushes.strand_write, moments=["append replicated"]))] * 2,
+    ("rollback detected", partial(rollbacks.roll_back, chance_of_one_replica=0)),
     ("later state of a replica lost", partial(rollbacks.roll_back, chance_of_one_replica=1)),
     ("leader removed itself", lambda world: admin.move(world, world.clients[0], off_the_leader=True)),
     ("power cut of all", processes.crash_all),
@@ -82,7 +83,7 @@ async def open_with_a_stall(world):
 
 
 async def take_aim(world):
-    """Seeds take the aims in turn, so any hundred try each of them eleven times. Each is repeated until it hits."""
+    """Seeds take the aims in turn, so any hundred try each of them nine times. Each is repeated until it hits."""
 
     async def repeat(path, step):
         while not world.cluster.trace.counts[path]:
