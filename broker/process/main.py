@@ -30,6 +30,7 @@ from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.validation import EntryValidator
 from quorumlog.runtime.clock import SystemClock
+from quorumlog.runtime.heap import reuse_large_buffers
 
 from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
@@ -67,7 +68,7 @@ def _run_broker(settings: Settings, validator: EntryValidator | None) -> Broker:
         lock_directory(settings.data),
     ):
         metastore = SqliteMetastore(settings.data / METASTORE)
-        seams = Seams(clock, LocalDisk(poller.call_from_thread), metastore, network, Random(), credentials)
+        seams = Seams(clock, LocalDisk(poller), metastore, network, Random(), credentials)
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(broker.objection, broker.samples, settings.data)
         with kafka_listener(settings, broker, clock, poller, credentials) as kafka:
@@ -100,8 +101,7 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.freeze()  # what has been imported is never garbage, so full collections need not walk it
     gc.set_threshold(_YOUNG_OBJECTS)
-    # Once glibc has seen a block this large freed, it reuses its heap for large frames instead of mapping fresh pages.
-    bytes(16 * MIB)
+    reuse_large_buffers()
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 from outcome import Error, Outcome, Value
@@ -20,16 +20,24 @@ T = TypeVar("T")
 _Done = Callable[[Outcome[Any]], None]
 
 
+class Poller(Protocol):
+    """What disk threads need of a broker's poller."""
+
+    def after_turn(self, callback: Callable[[], object], /) -> None: ...
+
+    def call_from_thread(self, callback: Callable[[], object], /) -> None: ...
+
+
 class Workers:
     """Runs each job on a thread, up to MAX_RUNNING_JOBS at once, and queues the rest.
 
     A thread is known by its bell: a lock that it waits for while idle, and that `submit` releases to wake it.
 
-    `call_from_thread` is a faster way back to the event loop than trio's own, if the process has one.
+    A broker gives its `poller`, which is a faster way back to the event loop than trio's own.
     """
 
-    def __init__(self, call_from_thread: Callable[[Callable[[], None]], None] | None = None) -> None:
-        self._call_from_thread = call_from_thread
+    def __init__(self, poller: Poller | None = None) -> None:
+        self._poller = poller
         self._lock = threading.Lock()
         self._queued: deque[tuple[Callable[[], Any], _Done]] = deque()
         self._idle: list[LockType] = []  # the last to finish is woken first, so that spare threads run out of time
@@ -37,9 +45,14 @@ class Workers:
         self._watching = False
 
     def submit(self, job: Callable[[], T], done: Callable[[Outcome[T]], None]) -> None:
-        self._call_on_loop = self._call_from_thread or trio.lowlevel.current_trio_token().run_sync_soon
         self._queued.append((job, done))
-        self._start_one()
+        if self._poller:
+            self._call_on_loop: Callable[[Callable[[], None]], None] = self._poller.call_from_thread
+            # A thread that woke sooner would take the GIL at the turn's first send, and hold up the others.
+            self._poller.after_turn(self._start_one)
+        else:
+            self._call_on_loop = trio.lowlevel.current_trio_token().run_sync_soon
+            self._start_one()
 
     def _start_one(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import trio
 
@@ -36,10 +37,12 @@ class Poller(trio.abc.Instrument):
         self._clock = clock
         self._selector = selectors.DefaultSelector()
         self._from_threads: deque[Callable[[], object]] = deque()
+        self._after_turn: list[Callable[[], object]] | None = None  # None between turns
         self._rung = False
         self._bell, self._bell_pull = socket.socketpair()
         self._bell.setblocking(False)
         self._bell_pull.setblocking(False)
+        self._take_ring = partial(self._bell.recv, 1)
         self.watch(self._bell, self._answer_bell)
 
     def watch(self, watched: socket.socket, on_readable: Callable[[], None]) -> None:
@@ -57,6 +60,13 @@ class Poller(trio.abc.Instrument):
             with suppress(OSError):  # the process is ending
                 self._bell_pull.send(b"\0")
 
+    def after_turn(self, callback: Callable[[], object]) -> None:
+        """Call it once this turn has sent its frames. If the caller is another task, that is at once."""
+        if self._after_turn is None:
+            callback()
+        else:
+            self._after_turn.append(callback)
+
     async def run(self) -> None:
         descriptor, select, clock = self._selector.fileno(), self._selector.select, self._clock
         if self._stays:
@@ -65,7 +75,11 @@ class Poller(trio.abc.Instrument):
             await trio.lowlevel.wait_readable(descriptor)
             until_s, ready = clock.now() + _STAY_S, select(0)
             while ready:
+                self._after_turn = []
                 clock.run_turn([key.data for key, _ in ready])
+                last, self._after_turn = self._after_turn, None
+                if last:
+                    clock.run_turn(last)
                 if not self._stays or self._ready_tasks or self.waiting_tasks or (left_s := until_s - clock.now()) <= 0:
                     break
                 ready = select(left_s)
@@ -82,7 +96,7 @@ class Poller(trio.abc.Instrument):
         self._bell_pull.close()
 
     def _answer_bell(self) -> None:
-        self._bell.recv(4096)
+        self.after_turn(self._take_ring)  # one byte, since another ring may have come by then
         self._rung = False  # before the callbacks are taken, so that one which comes too late for this turn rings again
         for _ in range(len(self._from_threads)):
             self._clock.call_soon(self._from_threads.popleft())

@@ -66,6 +66,7 @@ async def test_every_ready_socket_is_read_before_the_work_that_they_cause_and_al
 
     def received(data):
         happened.append(("read", trio.lowlevel.current_task()))
+        loop.poller.after_turn(lambda: happened.append(("after", trio.lowlevel.current_task())))
         loop.clock.call_soon(lambda: happened.append(("work", trio.lowlevel.current_task())))
         return KIB
 
@@ -76,7 +77,7 @@ async def test_every_ready_socket_is_read_before_the_work_that_they_cause_and_al
     for _, far in pairs:
         far.send(b"x")
     await loop.until(lambda: happened)
-    assert [what for what, _ in happened] == ["read"] * 3 + ["work"] * 3
+    assert [what for what, _ in happened] == ["read"] * 3 + ["work"] * 3 + ["after"] * 3
     assert len({task for _, task in happened}) == 1
 
 
