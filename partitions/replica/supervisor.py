@@ -129,13 +129,16 @@ class Supervisor(Generic[M, S]):
         It starts only after the peers have said what it acknowledged to them, since its files may be an older copy.
         """
         host = self._host
-        async with host.recoveries:
-            if self._stopping.is_set():
-                return
-            recovery = Job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
-            with host.clock.move_on_after(_TURN_PAUSES * self._first_pause_s):
-                await recovery.get()
-        opened, damage = await recovery.result()
+        if host.storage.is_unopened(row := host.storage.replicas[self.id]):
+            opened, damage = self._recover(row)
+        else:
+            async with host.recoveries:
+                if self._stopping.is_set():
+                    return
+                recovery = Job(host.disk, partial(self._recover, host.storage.replicas[self.id]))
+                with host.clock.move_on_after(_TURN_PAUSES * self._first_pause_s):
+                    await recovery.get()
+            opened, damage = await recovery.result()
         failures: list[Exception] = []
         try:
             if not host.peer_memory.heard.is_set() and not self._stopping.is_set():

@@ -34,7 +34,7 @@ from .wal import WriteAheadLog
 from .watermarks import Watermark, Watermarks
 
 _WATERMARK_SYNC_INTERVAL_S = 0.08  # with the sync itself, a watermark lags by about 100 ms
-_CREATION_JOBS = 8  # in parallel, since a file system can share one commit among overlapping syncs
+_REPLICAS_PER_JOB = 8  # when making them. Jobs overlap, since a file system can share one commit among their syncs.
 _MIN_FREE_BYTES = 1 * MIB  # with less, optional commits are skipped: a failed commit stops the broker
 
 
@@ -238,6 +238,10 @@ class Storage:
 
         await self._run(f"bring back {copy.path}", job)
 
+    def is_unopened(self, row: ReplicaRow) -> bool:
+        """Whether its files have just been made. `open_journal` then has nothing to recover, and does not block."""
+        return row.slot in self._unopened
+
     def open_journal(
         self,
         row: ReplicaRow,
@@ -249,7 +253,6 @@ class Storage:
         directory, slot = self._replica_store.directory(name_of(row)), self._watermarks.slot(row)
         if (start := self._unopened.pop(row.slot, None)) is None:
             return Recovery(directory, self._sidecars, slot, lost).run(restore, replay)
-        # Its files have just been made, so there is nothing to recover.
         restore(start)
         journal = Journal(directory, self._sidecars, slot, [directory.segment(start.index + 1, 0)], [start.index])
         return journal, Recovered(start.index, start.term, [], start.index, [])
@@ -347,7 +350,7 @@ class Storage:
             self._orphans = []
 
     async def _create_files(self, starts: list[tuple[ReplicaRow, Snapshot]]) -> None:
-        shares = [starts[job::_CREATION_JOBS] for job in range(min(_CREATION_JOBS, len(starts)))]
+        shares = [starts[first : first + _REPLICAS_PER_JOB] for first in range(0, len(starts), _REPLICAS_PER_JOB)]
         with _explaining(f"create replicas in {self._replica_store.path}"):
             # Delete a retired replica's leftovers first. Once a new row replaces its row, they would be orphans.
             if replaced := [name_of(old) for row, _ in starts if (old := self.replicas.get(row.partition))]:
