@@ -8,17 +8,20 @@ from quorumlog.partitions.storage.local_disk import LocalFile
 
 _BYTES_PER_S = 4 * 2**20
 _spindle = threading.Lock()
-_write = LocalFile.write_durably
 
 
-def _write_slowly(file, offset, data):
-    if len(data) > 4096:
-        with _spindle:
-            time.sleep(len(data) / _BYTES_PER_S)
-    _write(file, offset, data)
+def _slowed(write):
+    def write_slowly(file, offset, data):
+        if len(data) > 4096:
+            with _spindle:
+                time.sleep(len(data) / _BYTES_PER_S)
+        write(file, offset, data)
+
+    return write_slowly
 
 
-LocalFile.write_durably = _write_slowly
+LocalFile.write = _slowed(LocalFile.write)
+LocalFile.write_durably = _slowed(LocalFile.write_durably)
 
 
 def accept(batch):
