@@ -3,7 +3,6 @@
 The totals are in a mapped file, so that another process reads them without disturbing this one.
 """
 
-import inspect
 import json
 import mmap
 import os
@@ -40,13 +39,6 @@ def map_slots(directory: Path, pid: int) -> "memoryview[int]":
 
 def calls_file(directory: Path, pid: int) -> Path:
     return directory / f"{pid}.calls"
-
-
-def _is_in_a_task(frame: FrameType | None) -> bool:
-    """A task may poll sockets of its own, within one turn of the loop."""
-    while frame and not frame.f_code.co_flags & inspect.CO_COROUTINE:
-        frame = frame.f_back
-    return frame is not None
 
 
 class SlowClock:
@@ -126,7 +118,7 @@ class Probe:
         elif event == "c_call":
             slots[BUILTIN_CALLS] += 1
             if function.__qualname__ in _POLLS:
-                slots[TURNS] += not _is_in_a_task(frame)
+                slots[TURNS] += 1
             elif self._wakes_another_thread(function):
                 slots[HAND_OFFS] += 1
         elif event == "c_return" and function.__qualname__ in _ACQUIRES:
