@@ -45,6 +45,7 @@ class ReplicaDirectory:
 
     def __init__(self, disk: Disk, files: FileCache, path: PurePath) -> None:
         self.path = path
+        self._name = path.name
         self._disk = disk
         self._files = files
 
@@ -206,11 +207,11 @@ class ReplicaDirectory:
 
     def extend_tail(self, segment: Segment, truncations: int, frames: bytearray) -> Piece | None:
         """See `Tails.extend`. It does not block."""
-        return self._files.tails.extend(self.path.name, segment.file.path.name, truncations, segment.end.offset, frames)
+        return self._files.tails.extend(self._name, segment.file.name, truncations, segment.end.offset, frames)
 
     def write_tail(self) -> None:
         """Move the entries that are in the write-ahead log into their segment."""
-        if tail := self._files.tails.get(self.path.name):
+        if tail := self._files.tails.get(self._name):
             self._write_piece(tail)
             self.drop_tail()
 
@@ -220,7 +221,7 @@ class ReplicaDirectory:
         Recovery may go on to trim these entries, and others may take their place. So this counts as a truncation,
         which keeps a later start from replaying the same pieces over those.
         """
-        if tail := self._files.tails.get(self.path.name):
+        if tail := self._files.tails.get(self._name):
             if self._current_tail():
                 with suppress(FileNotFoundError):  # compacted since, or lost, which the watermark will show
                     self._write_piece(tail)
@@ -229,7 +230,7 @@ class ReplicaDirectory:
             self.drop_tail()
 
     def drop_tail(self) -> None:
-        self._files.tails.drop(self.path.name)
+        self._files.tails.drop(self._name)
 
     def remove_before(self, start_index: int) -> None:
         """Remove, oldest first, what a log that starts at `start_index` has no use for."""
@@ -245,7 +246,7 @@ class ReplicaDirectory:
 
     def _current_tail(self) -> Piece | None:
         """None too if the write-ahead log has one from before a truncation."""
-        tail = self._files.tails.get(self.path.name)
+        tail = self._files.tails.get(self._name)
         return tail if tail and tail.truncations == self.truncations() else None
 
     def _write_piece(self, piece: Piece) -> None:

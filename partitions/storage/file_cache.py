@@ -18,6 +18,7 @@ class CachedFile:
 
     def __init__(self, cache: "FileCache", path: PurePath) -> None:
         self.path = path
+        self.name = path.name
         self.closed = False
         self.users = 0
         self.stale = False
