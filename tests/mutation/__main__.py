@@ -16,7 +16,7 @@ from .source import Source
 ROOT = Path(__file__).parents[2]
 EXPLANATIONS = Path(__file__).with_name("equivalent.toml")
 
-_WRITES = ["partitions/storage/test_journal.py", "partitions/storage/test_wal.py"]
+_WRITES = [f"partitions/storage/test_{name}.py" for name in ("journal", "wal", "group_commit")]
 
 # The tests that must notice a change, under tests/.
 SUITES = {
@@ -28,10 +28,10 @@ SUITES = {
     "partitions/records/machine.py": ["partitions/records"],
     "partitions/records/producers.py": ["partitions/records"],
     "partitions/storage/group_commit.py": _WRITES,
-    "partitions/storage/journal.py::Journal.write": _WRITES,
-    "partitions/storage/journal.py::Journal.stage": _WRITES,
-    "partitions/storage/journal.py::Journal.complete": _WRITES,
+    "partitions/storage/journal.py": _WRITES,
 }
+# Of these files, only some functions decide when an append is acknowledged.
+FUNCTIONS = {"partitions/storage/journal.py": ["Journal.write", "Journal.stage", "Journal.complete"]}
 
 _QUIET_PYTEST = ["--capture=no", "--assert=plain", "--timeout=0", "-p", "no:cacheprovider", "-p", "no:terminal"]
 
@@ -41,12 +41,12 @@ class Cache:
         self._directory = directory
         self._fresh = fresh
 
-    def load(self, target):
-        file = self._directory / f"{target}.json"
+    def load(self, path):
+        file = self._directory / f"{path}.json"
         return json.loads(file.read_text()) if file.exists() and not self._fresh else {}
 
-    def save(self, target, verdicts):
-        file = self._directory / f"{target}.json"
+    def save(self, path, verdicts):
+        file = self._directory / f"{path}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(verdicts))
 
@@ -77,7 +77,7 @@ class Tally:
         for function, change in sorted(unused):
             counts["stale"] += 1
             print(f"STALE {source.path} {function}: {change} is explained, but is gone or killed")
-        print(f"{source.target}: {summary(counts)}", flush=True)
+        print(f"{source.path}: {summary(counts)}", flush=True)
         self.counts += counts
 
 
@@ -87,13 +87,12 @@ def summary(counts):
 
 
 def suites():
-    """By target, with each pattern replaced by its files."""
-    found = {}
-    for target, tests in SUITES.items():
-        pattern, *function = target.partition("::")
-        for file in sorted(ROOT.glob(pattern)):
-            found["".join([file.relative_to(ROOT).as_posix(), *function])] = [f"tests/{path}" for path in tests]
-    return found
+    """By file."""
+    return {
+        file.relative_to(ROOT).as_posix(): [f"tests/{path}" for path in tests]
+        for pattern, tests in SUITES.items()
+        for file in sorted(ROOT.glob(pattern))
+    }
 
 
 def main(arguments=None):
@@ -104,16 +103,20 @@ def main(arguments=None):
     parser.add_argument("--cache", type=Path, default=ROOT / "build/mutation", help="where results are kept")
     parser.add_argument("--fresh", action="store_true", help="ignore earlier results")
     options, usual, by_suite = parser.parse_args(arguments), suites(), defaultdict(list)
+    named = defaultdict(list)  # the functions, by file
     for target in options.targets or usual:
-        path = target.partition("::")[0]
+        path, *function = target.split("::", 1)
+        named[path] += function
+    for path, functions in named.items():
         if not (ROOT / path).is_file():
             parser.error(f"there is no file {path}: give its path from the top of the repository")
-        if not (tests := options.tests or usual.get(target) or usual.get(path)):
-            parser.error(f"{target} has no tests of its own: name some with --tests")
-        if (source := Source(target)).mutants:
+        if not (tests := options.tests or usual.get(path)):
+            parser.error(f"{path} has no tests of its own: name some with --tests")
+        source = Source(path, functions or FUNCTIONS.get(path, ()))
+        if unknown := sorted(set(source.only) - {mutant.function for mutant in source.mutants}):
+            parser.error(f"{path} has no function {unknown[0]} that can be mutated: name a method as Class.method")
+        if source.mutants:
             by_suite[tuple(tests)].append(source)
-        elif target != path:
-            parser.error(f"{target} is no function that can be mutated: name a method as Class.method")
 
     tally = Tally(tomllib.loads(EXPLANATIONS.read_text()))
     for tests, sources in by_suite.items():

@@ -42,15 +42,16 @@ class Hunt:
         gc.freeze()  # or each child would copy the whole heap at its first collection
         self._cost_s, reaching = self._survey()
         for source in self._sources:
-            known, fresh = self._cache.load(source.target), {}
+            known, fresh = self._cache.load(source.path), {}
             try:
                 for mutant in source.mutants:
                     name = _name(source, mutant)
                     fresh[name] = verdict = self._judge(source, mutant, reaching[name], known.get(name, {}))
                     self.killers[mutant] = verdict.get("killer")
-                known = {}
+                if not source.only:
+                    known = {}  # what is left there is of mutants that are gone
             finally:
-                self._cache.save(source.target, known | fresh)
+                self._cache.save(source.path, known | fresh)
             self._report(source, self.killers)
         return True
 

@@ -13,12 +13,12 @@ _OPERATORS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 
 
 class Source:
-    """`target` is a file's path. `::` and the name of a function may follow, to leave the rest of the file alone."""
+    """If `only` names any functions, the rest of the file is left alone."""
 
-    def __init__(self, target):
-        self.target = target
-        self.path, _, self._only = target.partition("::")
-        self.module = import_module("quorumlog." + self.path.removesuffix(".py").replace("/", "."))
+    def __init__(self, path, only=()):
+        self.path = path
+        self.only = only
+        self.module = import_module("quorumlog." + path.removesuffix(".py").replace("/", "."))
         with open(filename := self.module.__file__) as file:
             self._tree = ast.parse(file.read())
         self.mutants = [mutant for mutant in mutants_of(self._tree) if self.includes(mutant.function)]
@@ -26,7 +26,7 @@ class Source:
         self._functions = [it for it in gc.get_objects() if isfunction(it) and it.__code__.co_filename == filename]
 
     def includes(self, function):
-        return self._only in ("", function)
+        return not self.only or function in self.only
 
     def mutate(self, mutant):
         self._install(lambda node: mutant.replacement if node is mutant.node else node)

@@ -198,3 +198,17 @@ def test_limit_for_reads_doubles_once_for_each_stepping_down_and_falls_after_a_q
         event(argument)
         limits_s.append(hung.max_wait_s)
     assert limits_s == [5, 10, 10, 5]
+
+
+@pytest.mark.parametrize("why", [None, "it only repeats itself", "it is not quiesced", "it has yet to confirm a goal"])
+def test_follower_that_takes_entries_gets_a_heartbeat_only_for_a_reason(why):
+    a, b, c = group = a_leads(quiescence=why != "it is not quiesced")
+    for beat in (1, 2, 3):
+        hear_from(a, b, c, at_s=beat * BEAT_S)
+    if why == "it has yet to confirm a goal":
+        a.aim_for(MembershipGoal(members(a, b, c), version=1))
+    accept(a, b, 2 if why == "it only repeats itself" else a.propose())
+    a.propose()
+    group.forget_sent()
+    group.run(BEAT_S)
+    assert len(announced(group, b)) == (1 if why else 0)

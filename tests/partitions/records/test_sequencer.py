@@ -92,6 +92,7 @@ def test_source_writes_each_sequence_once_and_sources_are_bounded(monkeypatch):
     outcomes = [leader.send(native(options=Options(source=name, sequence=sequence))) for name, sequence in sent]
     assert outcomes == [WRITTEN, Kind.DUPLICATE, WRITTEN, Kind.DUPLICATE, WRITTEN, Kind.REJECTED]
     assert "source forget" in leader.last.reply.reason
+    assert leader.send(native(options=Options(expected_position=3))) == WRITTEN
 
 
 def at_version(version):
@@ -115,6 +116,8 @@ def test_expected_version_is_rejected_without_an_index(index_keys, kind):
 def test_key_on_the_wrong_partition_is_rejected_only_where_keys_are_indexed(index_keys):
     leader = Leader(index_keys=index_keys, partitions=64)
     assert leader.send(native(key=b"k")) == (Kind.REJECTED if index_keys else WRITTEN)
+    leader.send(separable(b"a", b"skip", key=b"k"))
+    assert leader.sequencer.end_position == (0 if index_keys else 2)
 
 
 def test_partition_that_is_being_restored_takes_only_the_brokers_own_batches_until_it_is_sealed():
@@ -177,7 +180,7 @@ def test_long_sifting_goes_on_where_it_paused_and_is_charged_for_each_part():
     leader, proposal = Leader(), Proposal(separable(b"a", *[b"skip"] * 20), None)
     assert leader.admit(proposal).undecided and leader.last.work_bytes > 21 * 64
     assert leader.admit(proposal, now_ms=2000).reply == Appended(Kind.SKIPPED, 1, Sifted(1, 20).encode())
-    assert Envelope.of(leader.last.batch).append_ms == 2000
+    assert Envelope.of(leader.last.batch).append_ms == 2000 and leader.last.work_bytes > 64
 
 
 def test_sifting_that_was_given_up_does_not_decide_the_next_batch():
@@ -247,6 +250,11 @@ def test_request_to_send_again_lapses_when_the_rejected_batchs_place_is_used():
     assert [leader.send(data) for data in sent] == [Code.REJECTED, Code.UNAVAILABLE] * 2
 
 
+def test_request_to_send_again_outlasts_the_batches_that_were_on_their_way():
+    leader, sent = Leader(), [kafka(2), kafka(0), kafka(1, b"bad"), kafka(2)]
+    assert [leader.send(data) for data in sent] == [Code.UNAVAILABLE, WRITTEN, Code.REJECTED, WRITTEN]
+
+
 def test_only_so_many_producers_are_remembered_as_asked_to_send_again(monkeypatch):
     monkeypatch.setattr(producers, "_MAX_ASKED_TO_RESEND", 2)
     leader = Leader()
@@ -287,4 +295,4 @@ def test_silent_producers_expire_oldest_first_by_a_clock_that_never_goes_back():
     for now_ms in range(0, PRODUCER_MEMORY_MS + 30_001, 30_000):
         assert leader.send(native(producer_id=8, sequence=now_ms // 30_000), now_ms=now_ms) == WRITTEN
     assert leader.send(native(producer_id=7), age_ms=PRODUCER_MEMORY_MS) == Code.FORGOTTEN
-    assert leader.send(native(producer_id=8, sequence=now_ms // 30_000), now_ms=now_ms) == WRITTEN
+    assert leader.send(native(producer_id=8, sequence=now_ms // 30_000 - 1), now_ms=now_ms) == WRITTEN

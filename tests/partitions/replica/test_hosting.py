@@ -275,3 +275,23 @@ async def test_alarm_that_rings_a_rounding_error_early_is_due_all_the_same(rig, 
     await rig.hear(B, Heartbeat(1, 2, 1, 0))
     await trio.sleep(2)
     assert rig.sent(RequestVote) and rig.replica.journal.slot.watermark.commit_index == 2
+
+
+@scripted(leases=True, quiescence=True)
+async def test_leader_that_has_slept_goes_by_the_time_now_and_not_by_that_of_its_last_step(rig):
+    await rig.elect()
+    await rig.accept(C)
+    await trio.sleep(3)
+    rig.links.awake.clear()
+    read = confirm(rig, lease=True)
+    await rig.settle()
+    assert read == []
+
+
+@scripted()
+async def test_messages_that_arrive_together_take_one_step(rig, monkeypatch):
+    steps = []
+    monkeypatch.setattr(rig.host.clock, "call_soon", steps.append)
+    for heartbeat_round in range(3):
+        rig.replica.receive(B, Heartbeat(1, 0, heartbeat_round, 0))
+    assert len(steps) == 1

@@ -110,8 +110,21 @@ async def test_journal_is_closed_only_after_the_write_or_vote_under_way(rig, mes
         await rig.hear(B, message)
         rig.supervisor.stop()
         await rig.settle()
+        await rig.hear(B, message)
         assert len(rig.held_jobs) == 1
     await rig.supervisor.wait_stopped()
+
+
+@scripted()
+async def test_stopped_replica_writes_nothing_whatever_still_reaches_it(rig):
+    await rig.elect()
+    await rig.commit(batch())
+    rig.supervisor.stop()
+    await rig.supervisor.wait_stopped()
+    rig.disk_held = True
+    await trio.sleep(1)
+    await rig.accept(B)
+    assert not rig.held_jobs
 
 
 @scripted()
