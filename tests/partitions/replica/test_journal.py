@@ -18,8 +18,11 @@ from quorumlog.partitions.records.machine import RecordMachine
 from quorumlog.partitions.records.state import Trim, trim_batch
 from quorumlog.partitions.replica.applier import Applier
 from quorumlog.partitions.replica.reader import MAX_RUNNING_READS
+from quorumlog.partitions.storage import group_commit
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.frames import Corruption
+from quorumlog.partitions.storage.metastore import Founding
+from quorumlog.protocol.features import FEATURES
 from tests.partitions.raft.test_throttle import Charges
 
 from .rig import ALL_THREE, A, B, C, batch, entry, scripted
@@ -291,3 +294,14 @@ async def test_stopped_replica_fails_the_reads_and_repairs_that_wait(rig):
     rig.supervisor.stop()
     await rig.settle()
     assert [type(error) for error in (reads[0].error, *repairs)] == [StorageError] * 2
+
+
+@scripted()
+async def test_entries_in_the_write_ahead_log_go_to_their_segment_once_the_partition_is_quiet(rig, monkeypatch):
+    monkeypatch.setattr(group_commit, "MAX_LONE_WRITES", 0)
+    await rig.storage.save_founding(Founding("cluster", ()), features=FEATURES)
+    await rig.hear(B, AppendEntries(1, 1, 0, [entry(2, 1, 0)], commit_index=1))
+    await rig.hear(B, AppendEntries(1, 2, 1, [entry(3, 1, 1)], commit_index=1))
+    assert (rig.sent(AppendAccepted)[-1].match_index, rig.replica.journal.has_tail) == (3, True)
+    await trio.sleep(0.5)
+    assert not rig.replica.journal.has_tail
