@@ -225,7 +225,7 @@ class ReplicaDirectory:
             if self._current_tail():
                 with suppress(FileNotFoundError):  # compacted since, or lost, which the watermark will show
                     self._write_piece(tail)
-            while self.truncations() <= tail.truncations:
+            for _ in range(self.truncations(), tail.truncations + 1):
                 self.count_truncation()
             self.drop_tail()
 

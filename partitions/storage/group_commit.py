@@ -49,18 +49,23 @@ class GroupCommit:
 
     def write(self, journal: Journal, changes: Sequence[LogChange], commit_index: int, done: _Done) -> None:
         """Call `done` once the changes are durable, as after `Journal.write`. One at a time for each journal."""
-        if self._paused_for:
-            self._paused_for -= 1
-        elif (
-            # Alone, a journal that has a tail would need two syncs.
-            (self._sharing or journal.has_tail or self._lone_writes >= MAX_LONE_WRITES)
-            and self._may_share()
-            and (staged := journal.stage(changes, commit_index))
-        ):
+        try:
+            staged = journal.stage(changes, commit_index) if self._should_share(journal) else None
+        except Exception as error:  # the replica waits for `done` before it closes
+            done(Error(error))
+            return
+        if staged:
             self._waiting.append(_Waiting(journal, staged, changes, commit_index, done))
             self._start_shared()
-            return
-        self._write_alone(journal, changes, commit_index, done)
+        else:
+            self._write_alone(journal, changes, commit_index, done)
+
+    def _should_share(self, journal: Journal) -> bool:
+        if self._paused_for:
+            self._paused_for -= 1
+            return False
+        # Alone, a journal that has a tail would need two syncs.
+        return (self._sharing or journal.has_tail or self._lone_writes >= MAX_LONE_WRITES) and self._may_share()
 
     def _write_alone(self, journal: Journal, changes: Sequence[LogChange], commit_index: int, done: _Done) -> None:
         self._lone_writes += 1

@@ -98,7 +98,8 @@ class Recovery:
             self._damage.append(Corruption.of_file(directory.path_of(index, SNAPSHOT_SUFFIX), "is missing"))
 
         # Every check has passed. Finish an interrupted install or compaction, in the order that the journal uses.
-        if start_index != saved.start_index:
+        # Replace a watermark that is in doubt too, since it may start from the unfinished files that go next.
+        if start_index != saved.start_index or self._slot.is_in_doubt:
             self._slot.write_durably(watermark)
         directory.remove_before(start_index)
         self._repair_end(newest.index)

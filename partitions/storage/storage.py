@@ -272,6 +272,7 @@ class Storage:
 
     async def run(self, clock: Clock) -> None:
         """Sync the watermarks as they change. Raises StorageError once that, or a write of the metastore, fails."""
+        removal: Job[None] | None = None  # nothing waits for it, or a write-ahead log that hangs would stop the syncs
         while (failure := self._writer.failure or self._watermarks.failure) is None:
             next_sync_s = clock.now() + _WATERMARK_SYNC_INTERVAL_S
             if self._watermarks.changed:
@@ -280,8 +281,8 @@ class Storage:
                 except StorageError as error:
                     failure = error
                     break
-            if self._wal.is_spent:
-                await run_job(self._disk, self._wal.remove_if_spent)
+            if self._wal.is_spent and (removal is None or removal.given.is_set()):
+                removal = Job(self._disk, self._wal.remove_if_spent)
             await clock.sleep_until(next_sync_s)
         self._writer.fail(failure)
         raise failure

@@ -26,14 +26,22 @@ MAX_FILE_BYTES = 32 * MIB
 _PIECES = msgspec.msgpack.Decoder(list[Piece])
 
 
-class WriteAheadLog:
-    """Methods block. `before_first_write` is for stopping a version that does not know this file from ignoring it."""
+class WalContents(msgspec.Struct, frozen=True):
+    """What can be read of a write-ahead log."""
 
-    def __init__(self, disk: Disk, root: PurePath, tails: Tails, before_first_write: Callable[[], None]) -> None:
+    tails: list[Piece]  # each replica's last
+    end_offset: int  # of the last good frame
+    has_gap: bool  # a bad frame comes before that one
+
+
+class WriteAheadLog:
+    """Methods block. `bar_older_releases` keeps a release that would ignore this file from opening the directory."""
+
+    def __init__(self, disk: Disk, root: PurePath, tails: Tails, bar_older_releases: Callable[[], None]) -> None:
         self._disk = disk
         self._root = root
         self._tails = tails
-        self._before_first_write = before_first_write
+        self._bar_older_releases = bar_older_releases
         self._lock = threading.Lock()
         self._file: File | None = None  # only one that this run began, and to which no write has failed
         self._frames = self._end_offset = 0
@@ -45,20 +53,27 @@ class WriteAheadLog:
         return self._exists and not self._tails
 
     def load(self, directories: Container[str]) -> None:
-        """Take up the tails that the last run left for these replicas. Each one's recovery writes its own out."""
+        """Take up the tails that the last run left for these replicas. Each one's recovery writes its own out.
+
+        Replicas are about to go on without what could not be read. So that is removed, or a later start might read it
+        after all and replay it over newer entries. For a torn write this needs no free space.
+        """
         self._remove(NEXT_WAL_FILE)
         try:
             file = self._disk.open(self._root / WAL_FILE)
         except FileNotFoundError:
             return
         with closing(file):
-            tails, is_whole = read_tails(file, self._root / WAL_FILE)
-        for tail in tails:
+            contents = read_wal(file, self._root / WAL_FILE)
+            if contents.end_offset < file.size():
+                file.truncate(contents.end_offset)
+                file.sync()
+        self._bar_older_releases()
+        for tail in contents.tails:
             if tail.directory in directories:
                 self._tails.put(tail)
         self._exists = True
-        if not is_whole:
-            # Replicas are about to go on without what could not be read, so no later start may find it after all.
+        if contents.has_gap:
             self._begin_file()
 
     def append(self, pieces: Sequence[Piece]) -> None:
@@ -95,7 +110,7 @@ class WriteAheadLog:
     def _begin_file(self) -> None:
         """The rename decides between the old file and the new. Both have all that was acknowledged."""
         self._close_file()
-        self._before_first_write()
+        self._bar_older_releases()
         frames, tails = FileFrameWriter(WAL.header), self._tails.all()
         for number, tail in enumerate(tails):
             frames.add(number, [tail])
@@ -121,44 +136,45 @@ class WriteAheadLog:
             self._disk.remove(self._root / name)
 
 
-def read_tails(file: File, path: PurePath) -> tuple[list[Piece], bool]:
-    """Each replica's last tail, and whether the whole file could be read.
+def read_wal(file: File, path: PurePath) -> WalContents:
+    """Put each replica's last tail together from its pieces.
 
     A replica's earlier tails are in its segments, since it writes one out before it begins the next. A tail ends where
     a piece of it is lost. The replica's watermark then tells whether that was a torn write or needs a repair.
     """
     tails: dict[str, Piece] = {}
-    is_whole = True
-    for pieces in _frames(file, path):
-        is_whole &= pieces is not None
-        for piece in pieces or ():
+    end_offset, has_gap = FILE_HEADER_BYTES, False
+    for start_offset, stop_offset, pieces in _good_frames(file, path):
+        has_gap |= start_offset != end_offset
+        end_offset = stop_offset
+        for piece in pieces:
             tail = tails.get(piece.directory)
             if tail and _place(tail) == _place(piece):
                 if piece.offset <= tail.end_offset:  # it may overlap: a file begins with what was waiting to be logged
                     tail.data[piece.offset - tail.offset : piece.end_offset - tail.offset] = piece.data
             elif piece.offset == piece.tail_offset:
                 tails[piece.directory] = piece
-    return list(tails.values()), is_whole
+    return WalContents(list(tails.values()), end_offset, has_gap)
 
 
 def _place(piece: Piece) -> tuple[str, int, int]:
     return piece.segment, piece.truncations, piece.tail_offset
 
 
-def _frames(file: File, path: PurePath) -> Iterator[list[Piece] | None]:
-    """None stands for bad bytes. A read error is raised, since it may be temporary."""
+def _good_frames(file: File, path: PurePath) -> Iterator[tuple[int, int, list[Piece]]]:
+    """Where each starts and stops, and its pieces. A read error is raised, since it may be temporary."""
     with suppress(BadBytes):  # each frame has a checksum of its own
         WAL.check(path, file.read(0, FILE_HEADER_BYTES))
     size = file.size()
     frames = FileFrameReader(file, path, FILE_HEADER_BYTES, size, MIB)
     for number in count():
-        if frames.offset >= size:
+        if (start_offset := frames.offset) >= size:
             return
         try:
-            yield frames.take(number, _PIECES)
+            pieces = frames.take(number, _PIECES)
+            yield start_offset, frames.offset, pieces
         except BadSector:
             raise
         except Corruption:
-            yield None
             if not frames.skip_damaged(number):
                 return

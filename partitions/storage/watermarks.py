@@ -43,6 +43,7 @@ class WatermarkSlot:
     ) -> None:
         self.watermark = watermark
         self.truncations = 0  # of the log, ever: see `ReplicaDirectory.count_truncation`
+        self.is_in_doubt = False  # its last write failed, and may still reach the disk in place of `watermark`
         self._watermarks = watermarks
         self._number = number
         self._incarnation = incarnation
@@ -60,6 +61,7 @@ class WatermarkSlot:
         """Put the watermark in the file's contents, and return where."""
         self._writing = min(_COPIES - {self._synced, self._syncing})
         self._newest = self._syncing  # a write that fails may leave its copy torn
+        self.is_in_doubt = True
         self._sequence += 1
         offset = _offset(self._number, self._writing)
         contents[offset : offset + _COPY_BYTES] = _encode(
@@ -68,7 +70,7 @@ class WatermarkSlot:
         return offset
 
     def end_write(self, watermark: Watermark) -> None:
-        self._newest, self.watermark = self._writing, watermark
+        self._newest, self.watermark, self.is_in_doubt = self._writing, watermark, False
 
     def begin_sync(self) -> None:
         self._syncing = self._newest

@@ -22,7 +22,7 @@ from quorumlog.partitions.storage.metastore import Identity, ReplicaRow
 from quorumlog.partitions.storage.names import LOCK, MARKS, METASTORE, REPLICAS, WAL_FILE
 from quorumlog.partitions.storage.replica_store import name_of, parse_name
 from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
-from quorumlog.partitions.storage.wal import read_tails
+from quorumlog.partitions.storage.wal import read_wal
 from quorumlog.partitions.storage.watermarks import Watermarks
 from quorumlog.protocol.ids import CATALOG, GROUPS, PartitionId
 
@@ -141,7 +141,7 @@ class DataDirectory:
         tails, path, names = DryTails(), self._root / WAL_FILE, {found.name for found in self.found}
         try:
             with suppress(FileNotFoundError), closing(self._disk.open(path)) as file:
-                for tail in read_tails(file, path)[0]:
+                for tail in read_wal(file, path).tails:
                     if tail.directory in names and tail.truncations == self._directory(tail.directory).truncations():
                         tails.put(tail)
         except StorageError as error:

@@ -1,25 +1,34 @@
 """Replicas that share the write-ahead log lose nothing, and get nothing back that they have dropped."""
 
 import errno
+import sys
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from random import Random
 
 import pytest
+import trio
 from outcome import Error
+from trio.testing import wait_all_tasks_blocked
 
-from quorumlog.partitions.raft.writes import TruncateLog
+from quorumlog.partitions.raft.writes import CompactLog, SaveSnapshot, TruncateLog
 from quorumlog.partitions.storage import group_commit, repair_io, tails, wal
+from quorumlog.partitions.storage.disk import run_job
 from quorumlog.partitions.storage.errors import LostState, StorageError
-from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES, MARKS_WITHOUT_WAL, WAL, FileFormat
+from quorumlog.partitions.storage.formats import FILE_HEADER_BYTES, MARKS, MARKS_WITHOUT_WAL, WAL, FileFormat
+from quorumlog.partitions.storage.local_disk import LocalDisk
 from quorumlog.partitions.storage.metastore import Founding
 from quorumlog.partitions.storage.names import WAL_FILE
 from quorumlog.partitions.storage.recovery import NeedsCopy
 from quorumlog.partitions.storage.replica_store import name_of
+from quorumlog.partitions.storage.sqlite_metastore import SqliteMetastore
 from quorumlog.partitions.storage.storage import Storage
 from quorumlog.protocol.features import FEATURES
+from quorumlog.runtime.clock import Clock
+from quorumlog.runtime.future import Future
 
-from .harness import ROOT, Log, Machine, append, new_replica, on_trio, read_all
+from .harness import ROOT, Log, Machine, append, new_replica, on_trio, read_all, snapshot
 from .test_crashes import after, random_changes
 
 pytestmark = on_trio
@@ -127,6 +136,14 @@ async def test_files_stay_readable_by_the_last_release_until_the_feature_is_on()
         await broker.restart()
 
 
+async def test_marks_whose_header_is_damaged_get_the_version_that_the_log_needs():
+    broker = await Broker.create()
+    broker.write_all([append(2, 2)])
+    broker.flip(ROOT / "marks", 0)
+    assert await broker.restart() == logs(2)
+    assert broker.disk.durable_files(ROOT)["marks"].startswith(MARKS.header)
+
+
 async def test_readers_and_peers_get_entries_that_are_not_in_their_segment_yet():
     broker = await Broker.create()
     before = broker.replica_files()
@@ -209,6 +226,60 @@ async def test_replica_whose_files_fail_keeps_its_entries_and_holds_up_no_other(
     assert broker.open_one(1) == append(1, 59).entries
     broker.disk.observer = None
     assert (await broker.restart())[0] == append(1, 2).entries
+
+
+async def test_watermark_whose_write_failed_does_not_reach_the_disk_with_those_of_its_neighbours():
+    broker = await Broker.create()
+    broker.journals[1].write([append(2, 6, opens=[5]), SaveSnapshot(snapshot(4))], 6)
+
+    def refuse(kind, path):
+        if (kind, path.name) == ("write", "marks"):
+            raise OSError(errno.EIO, "Input/output error")
+
+    broker.disk.observer = refuse
+    broker.journals[1].plan_cut(snapshot(2))
+    assert broker.write({1: ([CompactLog(2)], 6)}) == {1}
+    broker.disk.observer = None
+    broker.journals[1].close()
+    entries = broker.open_one(1)  # this deletes the files of the cut, which that watermark would start from
+    broker.write({0: ([append(2, 2)], 0), 2: ([append(2, 2)], 0)})
+    assert (await broker.restart("kill"))[1] == entries
+
+
+async def test_exception_while_an_append_is_staged_is_the_outcome_of_that_write_alone():
+    broker = await Broker.create()
+    broker.journals[0].stage = lambda *_: 1 / 0
+    assert broker.write_all([append(2, 2)]) == {0}
+
+
+async def test_watermarks_are_synced_while_the_removal_of_the_log_hangs():
+    broker = await Broker.create()
+    broker.write_all([append(2, 2)])
+    broker.write_all([], 2)
+    broker.storage._watermarks.sync()
+    hung, at_once = [], broker.disk.scheduler
+    broker.disk.scheduler = lambda *job: at_once(*job) if hung else hung.append(job)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(broker.storage.run, Clock())
+        await wait_all_tasks_blocked()
+        broker.journals[0].write([append(3, 3)], 3)
+        seen = broker.operations()
+        with trio.move_on_after(5):
+            while not seen:
+                await trio.sleep(0.01)
+        nursery.cancel_scope.cancel()
+    assert (len(hung), seen) == (1, [("sync", "marks")])
+
+
+async def test_broker_starts_on_a_full_disk_although_the_last_write_of_the_log_is_torn():
+    broker = await Broker.create()
+    broker.write_all([append(2, 2)])
+    broker.write_all([], 2)
+    whole = broker.disk.files()[WAL_PATH]
+    broker.disk.overwrite(WAL_PATH, whole + whole[FILE_HEADER_BYTES:40])
+    broker.disk.full = True
+    assert await broker.restart() == logs(2)
+    assert broker.disk.durable_files(ROOT)[WAL_FILE] == whole
 
 
 async def test_truncated_entries_do_not_come_back():
@@ -339,3 +410,56 @@ async def test_random_histories_with_faults_agree_with_plain_lists(monkeypatch, 
                 models[number] = matches[0]
             log = models[number]
             assert read_all(broker.journals[number], log.start_index + 1, log.last_index) == log.entries
+
+
+@pytest.mark.thorough
+async def test_readers_on_real_threads_see_every_entry_while_tails_grow_and_are_written_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(wal, "MAX_FILE_BYTES", 3000)
+    monkeypatch.setattr(tails, "MAX_TAIL_BYTES", 300)
+    disk, last_index, durable = LocalDisk(), 100, {}
+
+    async def open_storage():
+        return await Storage.open(disk, SqliteMetastore(tmp_path / "metastore.db"), tmp_path, 1, "d" * 32)
+
+    async def write(row, journal):
+        async def one(changes, commit_index):
+            storage.group_commit.write(journal, changes, commit_index, (written := Future()).set)
+            (await written.get()).unwrap()
+
+        for index in range(1, last_index + 1):
+            if index % 7 == row.slot:
+                await one([append(index, index, term=2)], index - 1)
+                await one([TruncateLog(index)], index - 1)
+            await one([append(index, index)], index)
+            durable[row] = index
+
+    async def read(row, journal):
+        while (last := durable.get(row, 0)) < last_index:
+            first = max(1, last - 10)
+            assert await run_job(disk, partial(read_all, journal, first, last)) == append(first, last).entries
+            directory, watermark = storage.files_of(row)
+            wanted = repair_io.RepairRequest(repair_io.FrameLocation(1, 1, 0), last)
+            assert len((await run_job(disk, partial(repair_io.read_copy, directory, watermark, wanted))).frames) == last
+
+    storage = await open_storage()
+    await storage.save_founding(Founding("cluster", ()), features=FEATURES)
+    rows = await storage.create_replicas([new_replica(number) for number in range(6)])
+    journals = [storage.open_journal(row, id, id)[0] for row in rows]
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        async with trio.open_nursery() as background:
+            background.start_soon(storage.run, Clock())
+            async with trio.open_nursery() as tasks:
+                for pair in zip(rows, journals, strict=True):
+                    tasks.start_soon(write, *pair)
+                    tasks.start_soon(read, *pair)
+            background.cancel_scope.cancel()
+    finally:
+        sys.setswitchinterval(interval_s)
+    assert any(journal.has_tail for journal in journals)
+    storage.close()  # and not the journals, so their tails are only in the log
+    storage = await open_storage()
+    for row in rows:
+        assert read_all(storage.open_journal(row, id, id)[0], 1, last_index) == append(1, last_index).entries
+    storage.close()

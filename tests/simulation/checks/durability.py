@@ -8,7 +8,7 @@ import msgspec
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX
 from quorumlog.partitions.storage.frames import InMemory
 from quorumlog.partitions.storage.names import WAL_FILE
-from quorumlog.partitions.storage.wal import read_tails
+from quorumlog.partitions.storage.wal import read_wal
 
 from .violation import Violation
 
@@ -56,7 +56,7 @@ def _logged_tails(machine, directory):
     """What the write-ahead log would give the replica after a power cut."""
     root = PurePath(machine.settings.data)
     contents = bytes(machine.disk.durable_files(root).get(WAL_FILE, b""))
-    tails, _ = read_tails(SimpleNamespace(read=InMemory(contents).read, size=contents.__len__), root / WAL_FILE)
+    tails = read_wal(SimpleNamespace(read=InMemory(contents).read, size=contents.__len__), root / WAL_FILE).tails
     counts = [int(name[:20]) for name in machine.disk.durable_files(directory) if name.endswith(".truncations")]
     return [it for it in tails if (it.directory, it.truncations) == (directory.name, max(counts, default=0))]
 
