@@ -29,11 +29,11 @@ COLUMNS = (CALLS, TURNS, HAND_OFFS, SYSTEM_CALLS, KERNEL_BYTES, ALLOCATED_BYTES)
 # A little above the usual sample. Lower a budget with the change that earns it.
 BUDGETS = {
     ("append", "client"): (105, 4, 0, 6, 450, 4100),
-    ("append", "leader"): (920, 9, 3, 26, 2100, 4100),
-    ("append", "follower"): (410, 6, 3, 17, 1100, 4100),
+    ("append", "leader"): (550, 9, 3, 23, 2100, 4100),
+    ("append", "follower"): (280, 6, 3, 17, 1100, 4100),
     ("batch", "client"): (160, 5, 0, 7, 970_000, 5_200_000),
-    ("batch", "leader"): (1200, 12, 3, 30, 3_900_000, 13_000_000),
-    ("batch", "follower"): (410, 6, 3, 18, 2_000_000, 3_300_000),
+    ("batch", "leader"): (660, 12, 3, 30, 3_900_000, 11_000_000),
+    ("batch", "follower"): (310, 6, 3, 18, 2_000_000, 3_300_000),
 }
 
 

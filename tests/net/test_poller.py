@@ -1,6 +1,7 @@
 """The broker's side of real sockets: the poller, and the sender of frames."""
 
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, closing
 from functools import partial, wraps
@@ -9,6 +10,7 @@ from unittest.mock import patch
 import pytest
 import trio
 import trio.testing
+import trustme
 from msgspec.msgpack import Decoder
 
 from quorumlog.net import poller
@@ -16,6 +18,7 @@ from quorumlog.net.frame_sender import FrameSender
 from quorumlog.net.framing import FrameReader, encode_frame
 from quorumlog.net.poller import PolledStream, Poller
 from quorumlog.net.stream import receive_into
+from quorumlog.net.tls import TlsStream
 from quorumlog.protocol.limits import KIB, MIB
 from quorumlog.runtime.clock import SystemClock
 
@@ -89,6 +92,24 @@ async def test_receiver_gets_no_more_than_it_asks_for_and_nothing_once_it_stops(
     await trio.testing.wait_all_tasks_blocked()
     assert pieces == [b"a", b"bc"]
     assert await stream.receive(KIB) == b"def"
+
+
+@on_a_loop
+async def test_tls_keeps_what_one_receiver_left_for_the_next(loop):
+    authority, (near, far), pieces = trustme.CA(), loop.pair(), []
+    listening, dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("127.0.0.1").configure_cert(listening)
+    authority.configure_trust(dialling)
+    server, client = TlsStream(near, listening), TlsStream(PolledStream(far, loop.poller), dialling, "127.0.0.1")
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(server.shake_hands)
+        tasks.start_soon(client.shake_hands)
+    await client.send(b"abcdef")
+    await receive_into(server, lambda data: pieces.append(data) or 0, 2)
+    await receive_into(server, lambda data: pieces.append(data) or {b"cde": 3, b"f": 0}[data], 3)
+    far.shutdown(socket.SHUT_WR)
+    await receive_into(server, lambda data: pieces.append(data) or 0, KIB)
+    assert pieces == [b"ab", b"cde", b"f", b""]
 
 
 @on_a_loop
