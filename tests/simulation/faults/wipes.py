@@ -102,13 +102,15 @@ def lose_tail(cluster, machine, partition):
 
 
 def lose_wal(cluster, machine):
-    """The second half of the write-ahead log, and so the ends of the logs of any number of replicas."""
+    """The second half of the write-ahead log, or a bit in its middle. Any replica may lose the end of its log."""
     for row in machine.metastore._rows.values():
         if not row.retired:
             suspect_log(cluster, machine, row.partition)
     begin_loss(cluster, machine, "write-ahead log")
     if data := machine.disk.files().get(path := PurePath(machine.settings.data, WAL_FILE)):
-        machine.disk.overwrite(path, data[: len(data) // 2])
+        middle = len(data) // 2
+        rest = bytes([data[middle] ^ 1]) + data[middle + 1 :] if len(data) % 2 else b""
+        machine.disk.overwrite(path, data[:middle] + rest)
 
 
 def lose_unmarked_tail(cluster, machine, partition, entries):
