@@ -18,7 +18,7 @@ from quorumlog import AsyncClient
 from .trial import Trial, check_length
 
 _PROBE_PAUSE_S = 0.1
-_TASKS = 64
+_CLIENTS, _TASKS = 8, 8  # each append is a batch of its own, and a client has few of those in flight
 _SEGMENTS = 20  # in the retention
 
 
@@ -111,9 +111,13 @@ async def many_sources(trial: Trial) -> list[Measurement]:
 async def _fill(trial: Trial, topic: QuorumlogTopic, client: AsyncClient, sources: int) -> int:
     """Returns the most that one replica's files were seen to take."""
 
-    async def append_some() -> None:
+    async def append_some(client: AsyncClient) -> None:
         for number in numbers:
             await client.append(topic.name, records_of().at(number), source=_source(number % sources), sequence=number)
+
+    async def run_client() -> None:
+        async with topic.client() as own:
+            await asyncio.gather(*(append_some(own) for _ in range(_TASKS)))
 
     retention_bytes, brokers = trial.scale.source_retention_bytes, trial.quorumlog.brokers
     created = await client.create_topic(
@@ -126,7 +130,7 @@ async def _fill(trial: Trial, topic: QuorumlogTopic, client: AsyncClient, source
     await topic.settle()
     count = sources + retention_bytes // RECORD_BYTES
     numbers, most_bytes = iter(range(count)), 0
-    appending = asyncio.gather(*(append_some() for _ in range(_TASKS)))
+    appending = asyncio.gather(*(run_client() for _ in range(_CLIENTS)))
     while not appending.done():
         await asyncio.wait([appending], timeout=_PROBE_PAUSE_S)
         sizes = (_size_bytes(brokers.directory(broker).glob(f"replicas/{created.id}-*/*")) for broker in brokers.ids)

@@ -43,6 +43,7 @@ RARE_PATHS = [
     "group reached the end",
     "hand-over",
     "key index set back",
+    "key runs merged",
     "keyed read",
     "later state lost",
     "later state of a replica lost",

@@ -23,6 +23,8 @@ _SHRUNK = {
     "partitions.records.indexer._SAVE_BYTES": [1, 1, 3000],
     "partitions.storage.key_files._MIN_BLOCK_ROWS": [2],
     "partitions.storage.key_index._MERGE_STEP_ROWS": [4],
+    "partitions.records.thinning._MIN_SOURCES": [0],
+    "partitions.storage.snapshot_deltas._MAX_SHARE": [100],
     "partitions.storage.group_commit.MAX_LONE_WRITES": [0, 0, 1],
     "partitions.storage.group_commit.PAUSE_WRITES": [2],
     "partitions.storage.tails.MAX_TAIL_BYTES": [1000],
