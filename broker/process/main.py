@@ -30,7 +30,7 @@ from quorumlog.protocol.errors import QuorumlogError
 from quorumlog.protocol.limits import MIB
 from quorumlog.protocol.validation import EntryValidator
 from quorumlog.runtime.clock import SystemClock
-from quorumlog.runtime.heap import reuse_large_buffers
+from quorumlog.runtime.heap import reuse_large_buffers, share_one_heap
 
 from .broker import Broker, raft_settings
 from .kafka import Listen, kafka_listener
@@ -102,6 +102,7 @@ def _tune_interpreter() -> None:
     gc.freeze()  # what has been imported is never garbage, so full collections need not walk it
     gc.set_threshold(_YOUNG_OBJECTS)
     reuse_large_buffers()
+    share_one_heap()
 
 
 def _http_socket(settings: ListenerSettings) -> AbstractContextManager[socket.socket | None]:

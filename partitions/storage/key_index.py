@@ -17,7 +17,7 @@ from .key_runs import ROW, IndexView, MemoryRun, Run, due_for_merge, merged, nex
 
 PREFIX = "keys"  # of the names of all its files, and of those of earlier versions
 _NAME = re.compile(rf"{PREFIX}-([0-9]{{20}})-([0-9]{{20}})\.run")
-_MERGE_STEP_ROWS = 16_384  # the allocator keeps each thread's largest buffers, so they must stay small
+_MERGE_STEP_ROWS = 16_384
 
 
 class _Merge:

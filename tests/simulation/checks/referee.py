@@ -1,6 +1,5 @@
 """Puts a watch on each replica that opens in a cluster, and keeps the ledgers that they share."""
 
-import sqlite3
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -78,7 +77,7 @@ class Referee:
         return promises is not None and promises.acknowledged_index >= index
 
     def check_job_error(self, machine, error):
-        if not isinstance(error, OSError | StorageError | sqlite3.OperationalError):
+        if not isinstance(error, OSError | StorageError):
             raise error
         if isinstance(error, StorageError) and (machine.disk.rotted or machine.wiped):
             return
