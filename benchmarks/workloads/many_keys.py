@@ -111,13 +111,15 @@ async def many_sources(trial: Trial) -> list[Measurement]:
 async def _fill(trial: Trial, topic: QuorumlogTopic, client: AsyncClient, sources: int) -> int:
     """Returns the most that one replica's files were seen to take."""
 
-    async def append_some(client: AsyncClient) -> None:
-        for number in numbers:
-            await client.append(topic.name, records_of().at(number), source=_source(number % sources), sequence=number)
+    async def append_some(own: AsyncClient, task: int) -> None:
+        """Each source belongs to one task, since a sequence that came late would be a duplicate."""
+        for lap in range(0, count, sources):
+            for number in range(lap + task, min(lap + sources, count), _CLIENTS * _TASKS):
+                await own.append(topic.name, records_of().at(number), source=_source(number - lap), sequence=number)
 
-    async def run_client() -> None:
+    async def run_client(first_task: int) -> None:
         async with topic.client() as own:
-            await asyncio.gather(*(append_some(own) for _ in range(_TASKS)))
+            await asyncio.gather(*(append_some(own, first_task + task) for task in range(_TASKS)))
 
     retention_bytes, brokers = trial.scale.source_retention_bytes, trial.quorumlog.brokers
     created = await client.create_topic(
@@ -129,8 +131,8 @@ async def _fill(trial: Trial, topic: QuorumlogTopic, client: AsyncClient, source
     )
     await topic.settle()
     count = sources + retention_bytes // RECORD_BYTES
-    numbers, most_bytes = iter(range(count)), 0
-    appending = asyncio.gather(*(run_client() for _ in range(_CLIENTS)))
+    most_bytes = 0
+    appending = asyncio.gather(*(run_client(number * _TASKS) for number in range(_CLIENTS)))
     while not appending.done():
         await asyncio.wait([appending], timeout=_PROBE_PAUSE_S)
         sizes = (_size_bytes(brokers.directory(broker).glob(f"replicas/{created.id}-*/*")) for broker in brokers.ids)
