@@ -75,6 +75,7 @@ RARE_PATHS = [
     "rebalance begun",
     "record handled again",
     "removed broker refused",
+    "repeat after a stall",
     "repeat before the first answer",
     "repeat recognised",
     "rollback detected",
