@@ -5,7 +5,9 @@ heartbeats and votes would come so late that elections timed out and made more w
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterable
+from itertools import count
 
 from quorumlog.partitions.raft.settings import RaftSettings
 from quorumlog.protocol.ids import PartitionId
@@ -19,7 +21,7 @@ class Pacer:
     """Calls `begin` with the partitions whose turn has come. Each keeps its place for as long as `is_under_way` says.
 
     Lower partition numbers go first. So a small topic does not wait for a large one, and all brokers work on the same
-    partitions at about the same time.
+    partitions at about the same time. With `by_arrival` none overtakes another, for work that may recur without end.
     """
 
     def __init__(
@@ -28,15 +30,25 @@ class Pacer:
         settings: RaftSettings,
         begin: Callable[[list[PartitionId]], None],
         is_under_way: Callable[[PartitionId], bool],
+        *,
+        by_arrival: bool = False,
     ) -> None:
         self.waiting: set[PartitionId] = set()
         self._clock = clock
         self._settings = settings
         self._begin = begin
         self._is_under_way = is_under_way
+        self._arrivals = count() if by_arrival else None
         self._queue: list[tuple[int, PartitionId]] = []  # a heap of those that wait
         self._places: dict[PartitionId, float] = {}  # when each must be given up
-        self._timer = Timer(clock, lambda _: self.add(()))
+        self._check_at_s = -math.inf  # when to look again for places that have come free
+        self._timer = Timer(clock, self._check)
+
+    def ask(self, partition: PartitionId) -> bool:
+        """Whether it has a place, or can have one now. If not, it waits for `begin`."""
+        if partition not in self._places and partition not in self.waiting:
+            self.add([partition])
+        return partition in self._places
 
     def add(self, partitions: Iterable[PartitionId]) -> None:
         """One that has a place already is begun again at once."""
@@ -46,9 +58,9 @@ class Pacer:
                 due.append(partition)
             elif partition not in self.waiting:
                 self.waiting.add(partition)
-                heapq.heappush(self._queue, (partition.number, partition))
-        if len(places) + len(self.waiting) > MAX_UNDER_WAY:
-            self._timer.fire_by(now_s + self._settings.heartbeat_interval_s / 10)
+                heapq.heappush(self._queue, (next(self._arrivals) if self._arrivals else partition.number, partition))
+        if len(places) + len(self.waiting) > MAX_UNDER_WAY and now_s >= self._check_at_s:
+            self._check_at_s = now_s + self._settings.heartbeat_interval_s / 10
             for partition, until_s in list(places.items()):
                 if now_s >= until_s or not self._is_under_way(partition):
                     del places[partition]
@@ -57,5 +69,11 @@ class Pacer:
             self.waiting.remove(partition)
             places[partition] = now_s + _PATIENCE_TIMEOUTS * self._settings.election_timeout_s
             due.append(partition)
+        if self.waiting:
+            self._timer.fire_by(self._check_at_s)
         if due:
             self._begin(due)
+
+    def _check(self, _: float) -> None:
+        self._check_at_s = -math.inf
+        self.add(())

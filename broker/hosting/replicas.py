@@ -72,6 +72,8 @@ class HostedReplicas:
         self._openings = Pacer(self._host.clock, self._settings, self._open, self._is_opening)
         self._retry = Timer(self._host.clock, lambda _: self._review_all())
         self._step = partial(self._host.error_boundary.step, on_failure=self._retry_later)
+        # Thousands of elections at once would delay each other's votes past the timeout, and none would ever end.
+        self._campaigns = Pacer(self._host.clock, self._settings, self._wake, self._is_campaigning, by_arrival=True)
         self._frozen = False
         self._closing: set[PartitionId] = set()  # being deleted, set aside or reinstated
         self._deletions = Pacer(self._host.clock, self._settings, self._delete, self._closing.__contains__)
@@ -192,11 +194,19 @@ class HostedReplicas:
 
     def _is_opening(self, partition: PartitionId) -> bool:
         """A candidate's opening lasts until there is a leader, which keeps this broker from outrunning its voters."""
-        if (replica := self.running(partition)) is None:
+        if self.running(partition) is None:
             return self._catalog.state.placement(partition) is not None
-        if self._cluster_view.leader_of(partition) is not None or replica.status().following:
+        return self._cluster_view.leader_of(partition) is None and self._is_campaigning(partition)
+
+    def _is_campaigning(self, partition: PartitionId) -> bool:
+        """With a majority in touch. Without one it waits for no answers, and so adds no load."""
+        if (replica := self.running(partition)) is None or replica.leading or replica.status().following:
             return False
         return replica.configuration.has_quorum(lambda voter: voter.broker in self._cluster_view.claims)
+
+    def _wake(self, partitions: list[PartitionId]) -> None:
+        for replica in filter(None, map(self.running, partitions)):
+            replica.wake()
 
     def _start(self, partition: PartitionId) -> None:
         topic, label = self._catalog.state.topics[partition.topic_id], self._label(partition)
@@ -222,6 +232,7 @@ class HostedReplicas:
         records = RecordService(replica, self._confirm_settings)
         replica.hooks.changed.append(partial(self.on_change, replica.id))
         replica.throttle_catch_up(self._throttle)
+        replica.pace_campaigns(partial(self._campaigns.ask, replica.id))
         records.write_guard.refuse_appends(self.append_refusal)
         self._configure(records)
         return records

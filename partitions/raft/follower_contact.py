@@ -22,6 +22,7 @@ class FollowerContact:
         self.announced_commit_index = 0
         self._context = context
         self._heard_at_s = context.now_s
+        self._unanswered_since_s = math.inf  # when we sent the first heartbeat after which we have heard nothing
         self._last_stale_round = last_round  # the last round that was sent before quiescence last ended
 
     @property
@@ -38,8 +39,21 @@ class FollowerContact:
         """Whether it has yet to answer a round after `confirm_after_round`. Until then it may have lost its disk."""
         return self.answered_round <= self.confirm_after_round
 
+    @property
+    def backoff_s(self) -> float:
+        """How long an idle leader may put off its next heartbeat, which grows while the follower answers none.
+
+        A broker that has restarted is in touch long before it has opened thousands of replicas. Heartbeats for all of
+        them in each interval would keep their leaders' brokers busy, and slow the opening. A voter that
+        has opened will campaign, which ends the backoff. A learner would only wait, so it gets none.
+        """
+        if not self._context.log.configuration.is_voter(self.follower):
+            return 0
+        settings, silence_s = self._context.settings, self._context.now_s - self._unanswered_since_s
+        return min(silence_s, settings.stall_s) if silence_s >= settings.election_timeout_s else 0
+
     def heard(self) -> None:
-        self._heard_at_s = self._context.now_s
+        self._heard_at_s, self._unanswered_since_s = self._context.now_s, math.inf
 
     def send_heartbeat(self, heartbeat_round: int, match_index: int) -> None:
         context = self._context
@@ -48,6 +62,7 @@ class FollowerContact:
         self.announced_commit_index = commit_index = min(context.log.commit_index, match_index)
         heartbeat = Heartbeat(context.term, commit_index, heartbeat_round, context.now_s, context.settings.quiescence)
         context.send(self.follower, heartbeat)
+        self._unanswered_since_s = min(self._unanswered_since_s, context.now_s)
 
     def on_reply(self, reply: HeartbeatReply) -> None:
         self.answered_round = max(self.answered_round, reply.round)
@@ -62,4 +77,5 @@ class FollowerContact:
         if self.quiesced:
             self._heard_at_s = max(self._heard_at_s, heard_at_s)
         self.quiesced = self.willing = False
+        self._unanswered_since_s = math.inf
         self._last_stale_round = self.confirm_after_round = last_round

@@ -215,3 +215,20 @@ async def test_news_of_a_peer_reaches_every_replica_but_few_in_one_turn_of_the_l
     cluster[3].kill()
     await cluster.until(lambda: told.total() == 20)
     assert max(told.values()) <= WINDOW
+
+
+@simulated(refereed=False, constants=SMALL_WINDOW)
+async def test_few_elections_are_under_way_at_once_when_a_broker_dies(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=60)
+    await cluster.until(lambda: led(cluster) == 60)
+    await trio.sleep(0.3)
+    cluster[1].disk_latency_s = cluster[2].disk_latency_s = 0.02
+    cluster[3].kill()
+    candidates = []
+    with trio.fail_after(2):
+        while led(cluster) < 60:
+            await trio.sleep(0.01)
+            replicas = cluster[1].node.replicas.all_running()
+            candidates.append(sum(not it.leading and not it.status().following for it in replicas))
+    assert max(candidates) == WINDOW

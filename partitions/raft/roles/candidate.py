@@ -51,7 +51,7 @@ class CandidateRole(Role):
         if self._won:
             return Become.CANDIDATE if self.pre_vote else Become.LEADER
         if context.now_s >= self._give_up_at_s:
-            return Become.PRE_CANDIDATE
+            return Become.PRE_CANDIDATE if context.ask_for_turn() else Become.FOLLOWER
         if context.now_s >= self._ask_at_s and context.vote_is_durable:
             self._ask()
         return None

@@ -41,6 +41,7 @@ class LeaderRole(Role):
         self._round = 0  # numbers the batches of heartbeats, so that a reply says which one it answers
         self._read_round = 0  # the latest that was started for reads, and so went to every follower
         self._heartbeat_at_s = context.now_s
+        self._sleep_s = 0.0  # by how much the next heartbeat has been put off
         self._initial_index = context.log.last_index + 1
         # The commit index as of the latest heartbeat. A follower that has this much is keeping up.
         self._recent_commit_index = self._initial_index
@@ -161,8 +162,8 @@ class LeaderRole(Role):
         self._serve_reads()
         self._advance_transfer()
         self._replicate()
-        if self._heartbeat_at_s == math.inf and not self._may_sleep():
-            self._schedule_heartbeat()
+        if self._sleep_s and self._allowed_sleep_s() < self._sleep_s:
+            self._schedule_heartbeat(0)
         return None
 
     def read(self, read_id: int, lease: bool, follower: Member | None = None) -> None:
@@ -343,17 +344,17 @@ class LeaderRole(Role):
         # Reads must not wait for ever, and the InitialEntry that they wait for may never commit.
         self._reads.fail(self.context.now_s - self.context.settings.stall_s)
         self._recent_commit_index = max(self._initial_index, log.commit_index)
-        if self._may_sleep():
-            self._heartbeat_at_s = math.inf
+        self._schedule_heartbeat(self._allowed_sleep_s())
+        if self._sleep_s == math.inf:
             log.evict(keep_bytes=0)
         else:
             self._send_heartbeats([f for f in self._contacts if self._reads or self._needs_heartbeat(f)])
-            self._schedule_heartbeat()
         for contact in self._contacts.values():
             contact.progressed = False
 
-    def _schedule_heartbeat(self) -> None:
-        self._heartbeat_at_s = self.context.settings.tick_after(self.context.now_s)
+    def _schedule_heartbeat(self, sleep_s: float) -> None:
+        self._sleep_s = sleep_s
+        self._heartbeat_at_s = self.context.settings.tick_after(self.context.now_s) + sleep_s
 
     def _send_heartbeats(self, followers: list[Member]) -> None:
         self._round += 1
@@ -374,15 +375,17 @@ class LeaderRole(Role):
         caught_up = appender.match_index == contact.announced_commit_index == self.context.log.last_index
         return not contact.reachable or (contact.quiesced and caught_up and not contact.unconfirmed)
 
-    def _may_sleep(self) -> bool:
-        """With nothing to do and a majority quiesced, a leader needs no timer at all."""
+    def _allowed_sleep_s(self) -> float:
+        """With nothing to do and a majority quiesced, a leader needs a timer only for followers that lack something."""
         context, log = self.context, self.context.log
-        return (
+        idle = (
             log.commit_index == log.last_index
             and not log.writing
             and not self._reads
             and self.leadership_transfer.target is None
-            and all(map(self._needs_nothing, self._contacts))
             and context.quorum_configuration.has_quorum(lambda it: it == context.me or self._contacts[it].quiesced)
             and self.successor() is None
         )
+        if not idle:
+            return 0
+        return min((it.backoff_s for f, it in self._contacts.items() if not self._needs_nothing(f)), default=math.inf)

@@ -271,3 +271,23 @@ def test_reply_that_waits_for_the_disk_does_not_follow_the_end_of_quiescence():
     b.do(b.raft.peer_returned, others[0].broker)
     b.finish_vote()
     assert group.sent() == [Unquiesce(1)]
+
+
+@pytest.mark.parametrize("news", ["campaign", "proposal", "none"])
+def test_idle_leader_backs_off_from_a_follower_that_answers_nothing(news):
+    a, _, c = group = idle_group()
+    group.crash(c)
+    with group.intercept(to=c), group.intercept(sender=c):
+        group.restart(c)
+        group.run(20)
+        assert 10 < len(group.sent(Heartbeat, to=c)) < 20
+        group.forget_sent()
+        if news == "campaign":
+            a.receive(c, RequestVote(a.term + 1, 0, 0, True, False))
+        elif news == "proposal":
+            a.propose()
+        group.run(5.2 if news == "none" else 0.11)
+        assert group.sent(Heartbeat, to=c)
+    group.run(6)
+    assert c.leader is a
+    assert_idle(group)
