@@ -33,6 +33,7 @@ from quorumlog.runtime.clock import SystemClock
 from quorumlog.runtime.heap import reuse_large_buffers, share_one_heap
 
 from .broker import Broker, raft_settings
+from .collector import freezing_replicas
 from .kafka import Listen, kafka_listener
 from .node import Seams
 from .open_files import allow_open_files, with_room_for_clients
@@ -71,7 +72,10 @@ def _run_broker(settings: Settings, validator: EntryValidator | None) -> Broker:
         seams = Seams(clock, LocalDisk(poller), metastore, network, Random(), credentials)
         broker = Broker(settings, raft_settings(settings), seams, validator)
         monitor = Monitor(broker.objection, broker.samples, settings.data)
-        with kafka_listener(settings, broker, clock, poller, credentials) as kafka:
+        with (
+            freezing_replicas(lambda: len(broker.node.registry) if broker.node else 0),
+            kafka_listener(settings, broker, clock, poller, credentials) as kafka,
+        ):
             http = _http_listener(http_socket, settings, [settings.local_address], monitor, credentials)
             _run(broker, poller, monitor, kafka, http)
     return broker

@@ -29,6 +29,7 @@ _SHRUNK = {
     "partitions.storage.group_commit.PAUSE_WRITES": [2],
     "partitions.storage.tails.MAX_TAIL_BYTES": [1000],
     "partitions.storage.wal.MAX_FILE_BYTES": [500, 3000],
+    "broker.hosting.pacer.MAX_UNDER_WAY": [1, 2],
 }
 
 
