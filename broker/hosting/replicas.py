@@ -73,7 +73,7 @@ class HostedReplicas:
         self._retry = Timer(self._host.clock, lambda _: self._review_all())
         self._step = partial(self._host.error_boundary.step, on_failure=self._retry_later)
         # Thousands of elections at once would delay each other's votes past the timeout, and none would ever end.
-        self._campaigns = Pacer(self._host.clock, self._settings, self._wake, self._is_campaigning, by_arrival=True)
+        self._elections = Pacer(self._host.clock, self._settings, self._wake, self._is_electing, by_arrival=True)
         self._frozen = False
         self._closing: set[PartitionId] = set()  # being deleted, set aside or reinstated
         self._deletions = Pacer(self._host.clock, self._settings, self._delete, self._closing.__contains__)
@@ -194,14 +194,19 @@ class HostedReplicas:
 
     def _is_opening(self, partition: PartitionId) -> bool:
         """A candidate's opening lasts until there is a leader, which keeps this broker from outrunning its voters."""
-        if self.running(partition) is None:
+        if (replica := self.running(partition)) is None:
             return self._catalog.state.placement(partition) is not None
-        return self._cluster_view.leader_of(partition) is None and self._is_campaigning(partition)
+        return (
+            self._cluster_view.leader_of(partition) is None and replica.status().electing and self._can_elect(replica)
+        )
 
-    def _is_campaigning(self, partition: PartitionId) -> bool:
-        """With a majority in touch. Without one it waits for no answers, and so adds no load."""
-        if (replica := self.running(partition)) is None or replica.leading or replica.status().following:
+    def _is_electing(self, partition: PartitionId) -> bool:
+        if (replica := self.running(partition)) is None or not self._can_elect(replica):
             return False
+        return self._cluster_view.leader_of(partition) is None or replica.status().electing
+
+    def _can_elect(self, replica: Replica[RecordMachine]) -> bool:
+        """Without a majority in touch there is no end to wait for, and hardly any load."""
         return replica.configuration.has_quorum(lambda voter: voter.broker in self._cluster_view.claims)
 
     def _wake(self, partitions: list[PartitionId]) -> None:
@@ -232,7 +237,7 @@ class HostedReplicas:
         records = RecordService(replica, self._confirm_settings)
         replica.hooks.changed.append(partial(self.on_change, replica.id))
         replica.throttle_catch_up(self._throttle)
-        replica.pace_campaigns(partial(self._campaigns.ask, replica.id))
+        replica.pace_elections(partial(self._elections.ask, replica.id))
         records.write_guard.refuse_appends(self.append_refusal)
         self._configure(records)
         return records

@@ -45,7 +45,7 @@ class RaftContext:
         self.peer_logs: dict[int, tuple[int, int]] = {}  # by broker: its last term and index. See `Raft.note_peer_log`.
         self.peer_logs_until_s = -math.inf
         self.throttle = CatchUpThrottle()
-        # Asks the host for a turn to campaign. After a refusal, the host steps this replica when its turn has come.
+        # Asks the host for a turn to set off an election. After a refusal, the host steps this replica at its turn.
         self.ask_for_turn: Callable[[], bool] = lambda: True
         self.catch_up_at_s = math.inf  # when the first follower that waits for the throttle may go on
         self.live_leader_until_s = -math.inf  # one election timeout after a leader was last heard from

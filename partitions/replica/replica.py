@@ -205,8 +205,8 @@ class Replica(Generic[M]):
     def throttle_catch_up(self, throttle: CatchUpThrottle) -> None:
         self.raft.context.throttle = throttle
 
-    def pace_campaigns(self, ask_for_turn: Callable[[], bool]) -> None:
-        """Campaign only when it says so. After a refusal, call `wake` once the turn has come."""
+    def pace_elections(self, ask_for_turn: Callable[[], bool]) -> None:
+        """Campaign or transfer only when it says so. After a refusal, call `wake` once the turn has come."""
         self.raft.context.ask_for_turn = ask_for_turn
 
     def reconfigure(self, goal: MembershipGoal) -> None:

@@ -22,7 +22,7 @@ class RaftStatus(Struct, frozen=True, kw_only=True):
     disk_busy_s: float  # how long the write under way has taken; negative if there is none
     disk_stalled: bool  # a write has been under way for `stall_s` or longer
     may_campaign: bool
-    following: bool  # it has started, and neither leads nor campaigns
+    electing: bool  # it has yet to start, or it campaigns or transfers its leadership, or awaits its turn to
     lost: frozenset[Member]  # members whose own brokers have reported that their state is gone
     # Only a leader knows the rest.
     in_sync: frozenset[Member]  # the leader itself, and each follower that keeps up
@@ -33,6 +33,7 @@ class RaftStatus(Struct, frozen=True, kw_only=True):
 def status_of(raft: Raft, committed_configuration: Configuration, now_s: float) -> RaftStatus:
     context, log, leader = raft.context, raft.log, raft.leading
     appenders = leader.appenders if leader else {}
+    transferring = leader is not None and leader.leadership_transfer.target is not None
     ends = (entry.highest_position + 1 for entry in reversed(log.cached) if isinstance(entry, ApplicationEntry))
     return RaftStatus(
         term=context.term,
@@ -46,9 +47,9 @@ def status_of(raft: Raft, committed_configuration: Configuration, now_s: float) 
         disk_busy_s=now_s - context.disk_busy_since_s,
         disk_stalled=now_s - context.disk_busy_since_s >= context.settings.stall_s,
         may_campaign=may_campaign(context),
-        following=isinstance(raft.role, FollowerRole),
+        electing=transferring or raft.role.awaits_turn or not (leader or isinstance(raft.role, FollowerRole)),
         lost=frozenset(context.lost),
         in_sync=frozenset(filter(leader.keeps_up, (context.me, *appenders)) if leader else ()),
         match_indexes={member: appender.match_index for member, appender in appenders.items()},
-        transferring=leader is not None and leader.leadership_transfer.target is not None,
+        transferring=transferring,
     )

@@ -12,6 +12,7 @@ import trio
 from quorumlog.broker.catalog import model
 from quorumlog.broker.peers.wire import RaftEnvelope
 from quorumlog.partitions.raft.messages import RequestVote
+from quorumlog.partitions.raft.roles.candidate import CandidateRole
 from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol.cluster import TopicSettings
 from tests.broker.catalog.test_state import catalog
@@ -217,18 +218,30 @@ async def test_news_of_a_peer_reaches_every_replica_but_few_in_one_turn_of_the_l
     assert max(told.values()) <= WINDOW
 
 
+@pytest.mark.thorough
 @simulated(refereed=False, constants=SMALL_WINDOW)
-async def test_few_elections_are_under_way_at_once_when_a_broker_dies(cluster):
+async def test_few_elections_are_under_way_at_once_when_a_broker_dies_and_returns(cluster):
+    async def most_on_broker_1(is_busy, until):
+        counts = []
+        with trio.fail_after(5):
+            while not until():
+                counts.append(sum(map(is_busy, cluster[1].node.replicas.all_running())))
+                await trio.sleep(0.01)
+        return max(counts)
+
+    def is_led_by_3_again():
+        return sum(replica.leading for replica in cluster[3].node.replicas.all_running()) == 20
+
     async with cluster.client() as log:
         await log.create_topic("t", partitions=60)
     await cluster.until(lambda: led(cluster) == 60)
     await trio.sleep(0.3)
-    cluster[1].disk_latency_s = cluster[2].disk_latency_s = 0.02
+    for machine in cluster.machines:
+        machine.disk_latency_s = 0.02
     cluster[3].kill()
-    candidates = []
-    with trio.fail_after(2):
-        while led(cluster) < 60:
-            await trio.sleep(0.01)
-            replicas = cluster[1].node.replicas.all_running()
-            candidates.append(sum(not it.leading and not it.status().following for it in replicas))
-    assert max(candidates) == WINDOW
+    campaigns = await most_on_broker_1(lambda it: isinstance(it.raft.role, CandidateRole), lambda: led(cluster) == 60)
+    with cluster.isolating(3):  # so that all its replicas are open when the others hear from it
+        cluster[3].start()
+        await trio.sleep(5)
+    transfers = await most_on_broker_1(lambda it: it.status().transferring, is_led_by_3_again)
+    assert (campaigns, transfers) == (WINDOW, WINDOW)

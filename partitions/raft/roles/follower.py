@@ -37,7 +37,6 @@ class FollowerRole(Role):
         super().__init__(context)
         self._timeout_s = election_timeout_s(context)
         self._campaign_at_s = context.now_s + self._timeout_s
-        self._awaits_turn = False  # the election timer has run out, and the host has too many campaigns under way
         self._timer_shortened = False  # by `_lose_leader`
         self._quiesced = False  # the election timer is off while the leader's broker is in touch
         self._declined_transfer = False  # in the latest reply to a heartbeat
@@ -49,7 +48,7 @@ class FollowerRole(Role):
 
     @property
     def deadline_s(self) -> float:
-        return min(math.inf if self._quiesced or self._awaits_turn else self._campaign_at_s, self._reads.deadline_s)
+        return min(math.inf if self._quiesced or self.awaits_turn else self._campaign_at_s, self._reads.deadline_s)
 
     @property
     def has_live_leader(self) -> bool:
@@ -90,12 +89,12 @@ class FollowerRole(Role):
         if self._declined_transfer and self._quiesced and self.leader is not None and can_take_over(context):
             self._declined_transfer = False
             context.unquiesce(self.leader)
-        self._awaits_turn = False
+        self.awaits_turn = False
         if self._quiesced or context.now_s < self._campaign_at_s:
             return None
         if may_campaign(context) and context.willing_to_lead:
-            self.leader, self._awaits_turn = None, not context.ask_for_turn()
-            return None if self._awaits_turn else Become.PRE_CANDIDATE
+            self.leader, self.awaits_turn = None, not context.ask_for_turn()
+            return None if self.awaits_turn else Become.PRE_CANDIDATE
         self.leader = None
         self._campaign_at_s = context.now_s + self._timeout_s if may_campaign(context) else math.inf
         return None

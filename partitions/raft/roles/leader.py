@@ -329,8 +329,12 @@ class LeaderRole(Role):
 
     def _advance_transfer(self) -> None:
         transfer, log = self.leadership_transfer, self.context.log
+        self.awaits_turn = False
         if transfer.due and (successor := self.successor()):
-            self.transfer(successor)
+            if self.context.shutting_down or self.context.ask_for_turn():
+                self.transfer(successor)
+            else:
+                self.awaits_turn = True
         if transfer.target is not None:
             # The target must hold our whole log, or voters may refuse it (thesis §3.10). We also wait for the log to
             # commit, so that every proposal is answered before the term ends.
@@ -384,7 +388,7 @@ class LeaderRole(Role):
             and not self._reads
             and self.leadership_transfer.target is None
             and context.quorum_configuration.has_quorum(lambda it: it == context.me or self._contacts[it].quiesced)
-            and self.successor() is None
+            and (self.awaits_turn or self.successor() is None)
         )
         if not idle:
             return 0

@@ -23,6 +23,7 @@ class Role:
     """The base of all roles. It holds no protocol logic, only the defaults."""
 
     leader: Member | None = None
+    awaits_turn = False  # it would set off an election, and the host has too many under way
 
     def __init__(self, context: RaftContext) -> None:
         self.context = context
