@@ -72,10 +72,13 @@ class SocketStream:
 
     async def push(self, receiver: Receiver, max_bytes: int, /) -> None:
         """Under asyncio the socket stays registered with the loop, and no task wakes to read it."""
-        if sniffio.current_async_library() != "asyncio":
-            while max_bytes:
-                max_bytes = receiver(await self.receive(max_bytes))
+        if sniffio.current_async_library() == "asyncio" and await self._push_from_loop(receiver, max_bytes):
             return
+        while max_bytes:
+            max_bytes = receiver(await self.receive(max_bytes))
+
+    async def _push_from_loop(self, receiver: Receiver, max_bytes: int) -> bool:
+        """False at once if this asyncio loop cannot watch a socket, as Windows's cannot."""
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         stopped: asyncio.Future[BaseException | None] = loop.create_future()
 
@@ -91,12 +94,16 @@ class SocketStream:
 
         context = contextvars.copy_context()
         context.run(sniffio.current_async_library_cvar.set, "asyncio")  # lets anyio find its loop outside a task
-        context.run(loop.add_reader, descriptor, on_readable)
+        try:
+            context.run(loop.add_reader, descriptor, on_readable)
+        except NotImplementedError:
+            return False
         try:
             if (error := await stopped) is not None:
                 raise error
         finally:
             loop.remove_reader(descriptor)
+        return True
 
     def remote_host(self) -> str:
         try:

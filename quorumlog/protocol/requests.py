@@ -74,7 +74,7 @@ class Positions(PartitionRequest, tag=2):
 
 
 class Fetch(PartitionRequest, tag=3):
-    """Answered by Fetched, with whole batches from the one that holds `position`.
+    """Answered by Fetched, with batches from the one that holds `position`. They are whole but for `key` or `limit`.
 
     Without `wait`, the reply has at least one batch if the replica has any, and may pass `max_bytes` by one entry.
     With it, the request waits until the position commits. That reply is pushed whether or not the client is reading,

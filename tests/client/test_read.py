@@ -285,6 +285,16 @@ async def test_fetches_of_one_partition_grow_unless_they_are_slow(cluster, log, 
 
 
 @virtual
+async def test_quick_answer_of_a_few_bytes_does_not_make_fetches_grow(cluster, log):
+    await log.append("t", b"small")
+    await log.append("t", Random(0).randbytes(FETCH_BYTES))
+    async with trio.open_nursery() as nursery:
+        cluster.scripts[Fetch] = lambda asked: nursery.start_soon(serve_after, 0.01, asked)
+        assert await positions_of(log.read("t")) == [0, 1]
+    assert [asked.request.max_bytes for asked in cluster.seen(Fetch)] == [FETCH_BYTES, FETCH_BYTES]
+
+
+@virtual
 async def test_short_read_takes_no_range_from_a_broker_that_has_not_confirmed_it(cluster, log):
     await fill(log)
     cluster.script(Fetch, lambda asked: asked.reply(Fetched(cluster.log().batches[:1], 0, 3)))  # as of 0.1.0, and stale

@@ -84,6 +84,19 @@ def test_lone_append_is_sent_at_once_and_those_beside_it_share_a_send(broker, ba
     assert sends == ["try_send", "send"]
 
 
+@pytest.mark.thorough
+def test_loop_that_watches_no_sockets_will_do(broker):
+    """As Windows's is. The program has its own process, since anyio then keeps a thread to watch them."""
+    code = """
+import asyncio, sys, quorumlog
+asyncio.SelectorEventLoop.add_reader = asyncio.AbstractEventLoop.add_reader
+asyncio.SelectorEventLoop.add_writer = asyncio.AbstractEventLoop.add_writer
+with quorumlog.Client(sys.argv[1]) as log:
+    print(log.append("t", b"a").position)
+"""
+    assert run_python(code, broker.address).stdout == "0\n"
+
+
 def test_asyncio_timeouts_work_inside_and_around_the_client(broker):
     async def main():
         with pytest.raises(TimeoutError):

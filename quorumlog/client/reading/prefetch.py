@@ -31,7 +31,7 @@ PREFETCH_BYTES = 8 * MIB
 FETCH_BYTES = 1 * MIB
 MAX_FETCHES = 4  # not counting long polls, whose replies are small
 
-_QUICK_FETCH_S = 0.05
+_FAST_BYTES_PER_S = 20 * MIB
 _PUSH_BYTES = 64 * KIB
 _BYTES_PER_WANTED = 16 * KIB  # a guess at a record's size; too low a guess costs only round trips
 
@@ -172,7 +172,9 @@ class Fetcher(ABC, Generic[C]):
             max_bytes = min(_PUSH_BYTES, PREFETCH_BYTES // len(self._cursors))
         else:  # the first record comes whatever its size
             max_bytes = min(self._fetch_bytes(), max(self._wanted - 1, 0) * _BYTES_PER_WANTED)
-        return Fetch(partition, position, max_bytes, wait, self._consistency, self._key, False, epoch, self._wanted)
+        return Fetch(
+            partition, position, max_bytes, wait, self._consistency, self._key, epoch=epoch, limit=self._wanted
+        )
 
     def _fetch_bytes(self) -> int:
         """A partition has one fetch under way at a time, so a reader of few partitions has room for larger ones.
@@ -196,7 +198,8 @@ class Fetcher(ABC, Generic[C]):
 
     def _answered(self, cursor: C, request: Fetch, outcome: Reply | Exception) -> None:
         if (began_s := self._fetching.pop(cursor, None)) is not None:
-            self._link_is_fast = self._router.scheduler.now() - began_s < _QUICK_FETCH_S
+            size_bytes = sum(map(len, outcome.batches)) if isinstance(outcome, Fetched) else 0
+            self._link_is_fast = size_bytes > (self._router.scheduler.now() - began_s) * _FAST_BYTES_PER_S
         if isinstance(outcome, Exception):
             self.stop(outcome)
         elif isinstance(outcome, Fetched):

@@ -64,13 +64,14 @@ class Selection(Struct, frozen=True):
         position = 0 if self.start == "earliest" else self.start
         if self.follow or self.last is not None or not isinstance(position, int) or route.gone:
             return None
+        partitions = route.topic.partitions
         if self.key is None:
             number = self.partition if self.limit else None  # only a Locate could tell which partitions are "all"
         elif route.topic.index_keys:  # such a topic never grows
-            number = self.partition if self.partition is not None else partition_for_key(self.key, len(route.leaders))
+            number = self.partition if self.partition is not None else partition_for_key(self.key, partitions)
         else:
             return None
-        return (number, position) if number is not None and number < route.topic.partitions else None
+        return (number, position) if number is not None and number < partitions else None
 
     def positions_request(self, partition: PartitionId) -> Positions:
         if isinstance(self.start, datetime):
