@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -147,6 +148,11 @@ class Indexer:
     def _lag(self) -> int:
         return self._replica.machine.state.end_position - self.view.end_position
 
+    @property
+    def _over_share(self) -> bool:
+        budget = self._replica.host.budget
+        return self._index.unsaved_rows * _ROW_MEMORY_BYTES * budget.key_indexes >= budget.key_index_bytes
+
     async def _close(self) -> None:
         host = self._replica.host
         while self._busy:
@@ -161,22 +167,27 @@ class Indexer:
         try:
             index.open()
             index.merge(self._add(committed, end_position) if index.view.end_position < end_position else 0)
+            if self._over_share:  # no further step may come for a long time
+                with suppress(OSError):  # reads go on when a disk is full, and `_add` tries again
+                    self._save()
             return [query(index) for query, _ in queries]
         except IndexDamaged as damage:
             index.discard(damage.position)
             raise
 
     def _add(self, committed: Committed, end_position: int) -> int:
-        """Index the next records, and return the number of rows. It saves first, so reads go on when a disk is full."""
-        index, budget = self._index, self._replica.host.budget
-        share_bytes = budget.key_index_bytes // max(budget.key_indexes, 1)
-        if self._unsaved_bytes >= _SAVE_BYTES or index.unsaved_rows * _ROW_MEMORY_BYTES >= share_bytes:
-            index.save()
-            self._unsaved_bytes = 0
+        """Index the next records, and return the number of rows. An index that cannot be saved does not grow."""
+        index = self._index
+        if self._unsaved_bytes >= _SAVE_BYTES or self._over_share:
+            self._save()
         rows, position, cost_bytes = rows_from(committed, index.view.end_position, end_position, _STEP_BYTES)
         index.add(rows, position)
         self._unsaved_bytes += cost_bytes
         return len(rows)
+
+    def _save(self) -> None:
+        self._index.save()
+        self._unsaved_bytes = 0
 
     def _finished(self, wanted_position: int, result: Outcome[list[Any]]) -> None:
         queries, self._asked = self._asked, []

@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from quorumlog import PositionConflict
+from quorumlog.partitions.records.indexer import _ROW_MEMORY_BYTES
 from tests.simulation.cluster import simulated
 
 
@@ -104,4 +105,38 @@ async def test_partition_whose_every_index_fails_still_elects_a_leader_and_takes
             await trio.sleep(20)
             cluster[cluster.leader(partition)].kill()
             await log.append("t", b"2", key="k")
+        await log.append("t", b"3", key="k", expected_version=3)
+
+
+@simulated(brokers=1)
+async def test_idle_index_keeps_no_more_than_its_share_of_memory(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", index_keys=True)
+        await log.append("t", b"first", key="k", expected_version=0)
+        records = cluster.records(cluster.partition_id("t"), 1)
+        indexer, budget = records.indexer, records.replica.host.budget
+        budget.key_index_bytes = 50 * _ROW_MEMORY_BYTES
+        for count, unsaved_rows in (100, 0), (40, 40):
+            await log.append_batch("t", [b"%d of %d" % (n, count) for n in range(count)], key="k")
+            await cluster.until(lambda: not indexer._lag)
+            assert indexer._index.unsaved_rows == unsaved_rows
+        await log.create_topic("halves-the-share", index_keys=True)
+        await cluster.until(lambda: not indexer._index.unsaved_rows)  # when the scrub comes by
+
+
+@simulated(brokers=1)
+async def test_index_that_cannot_be_saved_still_answers_and_does_not_grow(cluster):
+    async with cluster.client() as log:
+        records = cluster.records(await make_stream(cluster, log), 1)
+        records.replica.host.budget.key_index_bytes = 2 * _ROW_MEMORY_BYTES
+        with (
+            patch.object(records.indexer._index, "_create", side_effect=OSError(errno.ENOSPC, "No space left")),
+            patch.object(cluster.referee, "check_job_error"),
+        ):
+            await log.append("t", b"1", key="k")
+            with trio.fail_after(cluster.timeout_s / 2):
+                assert [record.value async for record in log.read("t", key="k")] == [b"0", b"1"]
+            await log.append("t", b"2", key="k")
+            await trio.sleep(3 * cluster.timeout_s)
+            assert records.indexer._index.unsaved_rows == 2
         await log.append("t", b"3", key="k", expected_version=3)
