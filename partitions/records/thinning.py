@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 from quorumlog.partitions.replica.replica import Replica
-from quorumlog.partitions.storage.disk import run_job
+from quorumlog.partitions.storage.disk import Job
 from quorumlog.partitions.storage.errors import StorageError
 from quorumlog.partitions.storage.journal import Journal
 from quorumlog.partitions.storage.snapshot_deltas import SnapshotDelta, delta_of
@@ -65,12 +65,12 @@ class Thinner:
     async def _thin(self, index: int, base_index: int) -> None:
         replica, journal, host = self._replica, self._journal, self._replica.host
         log_bytes = sum(it.size_bytes for it in journal.segments if self._whole_index < it.first_index - 1 <= index)
-        delta = None
         # A broker's replicas take turns, since the memory budget does not count this work. One that hangs gives way.
         async with host.cuts:
+            job = Job(host.disk, partial(_delta, journal, index, base_index, log_bytes))
             with host.clock.move_on_after(replica.settings.stall_s):
-                delta = await run_job(host.disk, partial(_delta, journal, index, base_index, log_bytes))
-        if delta is None:
+                await job.given.wait()
+        if (delta := await job.result()) is None:
             self._whole_index = index
         else:
             await replica.between_writes(partial(_save, journal, delta))

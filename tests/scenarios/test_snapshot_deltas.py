@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import trio
 
+from quorumlog.partitions.records import thinning
 from quorumlog.partitions.storage.formats import SNAPSHOT_DELTA
 from quorumlog.protocol.features import Feature
 from tests.simulation.cluster import simulated
@@ -95,3 +96,44 @@ async def test_no_delta_is_stored_until_the_feature_is_on(cluster):
         async with cluster.client() as log:
             partition = await fill(cluster, log, 20)
     assert not any(snapshots(cluster[1], partition).values())
+
+
+@simulated(brokers=1, raft=QUICK, constants=FEW)
+async def test_snapshot_that_hangs_ties_up_one_thread_and_not_the_brokers_turn(cluster):
+    async with cluster.client() as log:
+        partition = await fill(cluster, log, 1)
+        host, hung = cluster.replicas(partition)[1].host, []
+        submit = host.disk.submit
+
+        def hang_deltas(job, done):
+            if getattr(job, "func", None) is thinning._delta:
+                hung.append((job, done))
+            else:
+                submit(job, done)
+
+        with patch.object(host.disk, "submit", hang_deltas):
+            for number in range(1, 20):
+                await log.append("t", value(number), source=source(number), sequence=number)
+            await trio.sleep(20 * cluster.timeout_s)
+        assert len(hung) == 1
+        with trio.fail_after(cluster.timeout_s):
+            async with host.cuts:
+                submit(*hung[0])
+        await cluster.until(lambda: any(snapshots(cluster[1], partition).values()))
+
+
+@pytest.mark.thorough
+@simulated(brokers=1, raft=QUICK, constants=FEW)
+async def test_lone_replica_that_loses_every_whole_snapshot_waits_until_one_is_put_back(cluster):
+    async with cluster.client() as log:
+        partition = await fill(cluster, log, 100, retention_bytes=RETENTION_BYTES)
+        cluster[1].kill()
+        paths = list(snapshots(cluster[1], partition))[-2:]
+        for path in paths:
+            flip(cluster[1], path, 60)
+        cluster[1].start()
+        await trio.sleep(20 * cluster.timeout_s)
+        assert not cluster.replicas(partition)
+        flip(cluster[1], paths[0], 60)
+        await cluster.until(lambda: cluster.replicas(partition))
+        await assert_whole(cluster, log, 100)
