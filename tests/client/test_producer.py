@@ -137,6 +137,28 @@ async def test_burst_goes_out_without_a_flush_and_a_slow_sender_is_not_backdated
 
 
 @virtual
+async def test_signal_handler_that_raises_in_a_send_leaves_no_hole(cluster, log, monkeypatch):
+    def interrupted(key, partitions):
+        if key == b"third":
+            monkeypatch.undo()
+            raise SystemExit
+        return partition_for_key(key, partitions)
+
+    cluster.create("wide", 2)
+    keys = [b"first", b"second", None, b"third", None, b"fourth"]
+    async with log.producer("wide") as producer:
+        for key in keys:
+            await producer.send(b"a", key=key)
+        monkeypatch.setattr(outbox, "partition_for_key", interrupted)
+        with pytest.raises(SystemExit):
+            await producer.send("not taken")
+        await producer.send(b"last", key=b"third")
+    stored = [(record.key, record.value) for n in range(2) for record in cluster.records("wide", n)]
+    assert [value for key, value in stored if key == b"third"] == [b"a", b"last"]
+    assert len(stored) == producer.acknowledged == len(keys) + 1
+
+
+@virtual
 async def test_burst_of_small_records_stays_within_the_buffer(cluster, log, monkeypatch):
     monkeypatch.setattr(outbox, "BUFFER_BYTES", 2 * BATCH_BYTES + 10_000)
     held, sent = cluster.hold(Append), 0

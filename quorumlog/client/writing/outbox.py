@@ -11,7 +11,6 @@ from _thread import RLock  # `threading.RLock` gets patched by gevent and eventl
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 from quorumlog.client import arguments
 from quorumlog.client.arguments import NO_HEADERS, HeadersLike
@@ -100,7 +99,7 @@ class Outbox:
         self, value: Data | Event, key: Data, partition: int | None, headers: HeadersLike, timestamp: int | None
     ) -> bool:
         """False if the record was not taken: wait for `room`, and try again."""
-        if self._run_bytes:
+        if self._run_bytes or self.run.values:
             self._end_run()
         if (stamp := self._wall_ns() // NS_PER_MS) != self.added_ms:
             self.added_ms = stamp
@@ -200,25 +199,30 @@ class Outbox:
         return queue
 
     def _end_run(self) -> None:
+        """A signal handler may raise at any call. So what is not queued by then stays in the run, for the next time."""
         run, size_bytes = self.run, self._run_bytes - self.run.room_bytes
         run.room_bytes = self._run_bytes = 0
         if not run.values:
             return
-        keys, values, run.keys, run.values = run.keys, run.values, [], []
-        first, stamp = self._added, self.added_ms
         self._added_bytes += size_bytes
-        self._added += len(values)
-        if keys[0] is None and keys.count(None) == len(keys):
-            self._keyless.add_run(values, stamp, first, size_bytes)
-            if self._keyless.added_bytes >= self._keyless.notify_at:
-                self._notify(self._keyless)
-            return
-        for index, key, value, known in zip(count(first), keys, values, list(map(self._by_key.get, keys))):
-            queue = known or self._queue_for(key)
-            queue.added_bytes = end = queue.added_bytes + len(value) + len(key or b"") + RECORD_OVERHEAD_BYTES
-            queue.fields += value, key, NO_HEADERS, stamp, end, index
-            if end >= queue.notify_at:
-                self._notify(queue)
+        keys, values, stamp, index = run.keys, run.values, self.added_ms, self._added
+        try:
+            if size_bytes and keys[0] is None and keys.count(None) == (count := len(values)):
+                self._keyless.add_run(values, stamp, index, size_bytes)
+                index += count
+                if self._keyless.added_bytes >= self._keyless.notify_at:
+                    self._notify(self._keyless)
+                return
+            for key, value, known in zip(keys, values, list(map(self._by_key.get, keys)), strict=False):
+                queue = known or self._queue_for(key)
+                queue.added_bytes = end = queue.added_bytes + len(value) + len(key or b"") + RECORD_OVERHEAD_BYTES
+                queue.fields += value, key, NO_HEADERS, stamp, end, index
+                index += 1
+                if end >= queue.notify_at:
+                    self._notify(queue)
+        finally:
+            queued, self._added = index - self._added, index
+            run.keys, run.values = keys[queued:], values[queued:]
 
     def _notify(self, queue: Queue) -> None:
         """Ask the event loop to look at this queue. It runs on the sender's thread."""
