@@ -21,7 +21,8 @@ class Pacer:
     """Calls `begin` with the partitions whose turn has come. Each keeps its place for as long as `is_under_way` says.
 
     Lower partition numbers go first. So a small topic does not wait for a large one, and all brokers work on the same
-    partitions at about the same time. With `by_arrival` none overtakes another, for work that may recur without end.
+    partitions at about the same time. With `by_arrival` they go in the order of their asking instead. Either way, one
+    whose last turn ran out goes after the others, so that those which are stuck cannot keep all the places for ever.
     """
 
     def __init__(
@@ -39,7 +40,8 @@ class Pacer:
         self._begin = begin
         self._is_under_way = is_under_way
         self._arrivals = count() if by_arrival else None
-        self._queue: list[tuple[int, PartitionId]] = []  # a heap of those that wait
+        self._queue: list[tuple[bool, int, PartitionId]] = []  # a heap of those that wait
+        self._stuck: set[PartitionId] = set()  # whose turn ran out while others waited
         self._places: dict[PartitionId, float] = {}  # when each must be given up
         self._check_at_s = -math.inf  # when to look again for places that have come free
         self._timer = Timer(clock, self._check)
@@ -58,19 +60,26 @@ class Pacer:
                 due.append(partition)
             elif partition not in self.waiting:
                 self.waiting.add(partition)
-                heapq.heappush(self._queue, (next(self._arrivals) if self._arrivals else partition.number, partition))
+                order = next(self._arrivals) if self._arrivals else partition.number
+                heapq.heappush(self._queue, (partition in self._stuck, order, partition))
         if len(places) + len(self.waiting) > MAX_UNDER_WAY and now_s >= self._check_at_s:
             self._check_at_s = now_s + self._settings.heartbeat_interval_s / 10
             for partition, until_s in list(places.items()):
-                if now_s >= until_s or not self._is_under_way(partition):
+                if not self._is_under_way(partition):
                     del places[partition]
+                elif now_s >= until_s:
+                    del places[partition]
+                    self._stuck.add(partition)
         while self._queue and len(places) < MAX_UNDER_WAY:
-            _, partition = heapq.heappop(self._queue)
+            *_, partition = heapq.heappop(self._queue)
             self.waiting.remove(partition)
+            self._stuck.discard(partition)
             places[partition] = now_s + _PATIENCE_TIMEOUTS * self._settings.election_timeout_s
             due.append(partition)
         if self.waiting:
             self._timer.fire_by(self._check_at_s)
+        else:
+            self._stuck.clear()
         if due:
             self._begin(due)
 

@@ -70,6 +70,8 @@ class HostedReplicas:
         self._to_create: dict[PartitionId, None] = {}  # those that may be missing
         self._unplaced: set[PartitionId] = set()  # replicas that the catalog here does not know
         self._openings = Pacer(self._host.clock, self._settings, self._open, self._is_opening)
+        # These have places of their own, so that a full disk keeps no stored replica from starting.
+        self._creations = Pacer(self._host.clock, self._settings, self._open, self._is_opening)
         self._retry = Timer(self._host.clock, lambda _: self._review_all())
         self._step = partial(self._host.error_boundary.step, on_failure=self._retry_later)
         # Thousands of elections at once would delay each other's votes past the timeout, and none would ever end.
@@ -133,7 +135,7 @@ class HostedReplicas:
                 self._follow_catalog()
 
     def _follow_catalog(self) -> None:
-        due, to_open = self._take_due(), []
+        due, stored, missing = self._take_due(), [], []
         self.on_review(due)
         with self._step("closing replicas"):
             self._close_unwanted(due)
@@ -141,9 +143,12 @@ class HostedReplicas:
             with self._step(f"opening or configuring {self._label(partition)}"):
                 if records := self.records(partition):
                     self._configure(records)
-                elif self._may_start(partition, placement) or self._missing(partition, placement):
-                    to_open.append(partition)
-        self._openings.add(to_open)
+                elif self._may_start(partition, placement):
+                    stored.append(partition)
+                elif self._missing(partition, placement):
+                    missing.append(partition)
+        self._openings.add(stored)
+        self._creations.add(missing)
 
     def _take_due(self) -> list[PartitionId]:
         """The next partitions to review. The catalog names those that it changes, so no other is looked at."""
@@ -207,7 +212,8 @@ class HostedReplicas:
 
     def _can_elect(self, replica: Replica[RecordMachine]) -> bool:
         """Without a majority in touch there is no end to wait for, and hardly any load."""
-        return replica.configuration.has_quorum(lambda voter: voter.broker in self._cluster_view.claims)
+        in_touch, lost = self._cluster_view.claims, replica.status().lost
+        return replica.configuration.has_quorum(lambda voter: voter.broker in in_touch and voter not in lost)
 
     def _wake(self, partitions: list[PartitionId]) -> None:
         for replica in filter(None, map(self.running, partitions)):

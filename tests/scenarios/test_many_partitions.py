@@ -1,5 +1,6 @@
 """The work for each partition or topic does not grow with their number, and bulk work comes a little at a time."""
 
+import errno
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from quorumlog.partitions.replica.replica import Replica
 from quorumlog.protocol.cluster import TopicSettings
 from tests.broker.catalog.test_state import catalog
 from tests.simulation.cluster import simulated
+from tests.simulation.faults.wipes import lose_disk
 
 WINDOW = 4
 SMALL_WINDOW = (("broker.hosting.pacer.MAX_UNDER_WAY", WINDOW),)
@@ -176,6 +178,64 @@ async def test_replicas_that_hang_give_up_their_places(cluster):
 
     with patch.object(Replica, "run", run_or_hang):
         await restart(cluster, 2 * WINDOW)
+
+
+@pytest.mark.thorough
+@simulated(refereed=False, constants=SMALL_WINDOW)
+async def test_replicas_that_cannot_be_made_keep_none_from_starting(cluster):
+    def refuse_directories(kind, path):
+        if kind == "make_directory" and path.name.startswith(unmade):
+            cluster[3].disk.fail_at(1, code=errno.ENOSPC)
+
+    async with cluster.client() as log:
+        await log.create_topic("stored", partitions=5 * WINDOW)
+        await cluster.until(lambda: hosted(cluster) == 3 * 5 * WINDOW)
+        cluster[3].kill()
+        await log.create_topic("unmade", partitions=3 * WINDOW, replicas=3)
+    unmade, cluster[3].disk.observer = cluster.partition_id("unmade").topic_id, refuse_directories
+    await cluster.start()
+    await cluster.until(lambda: "unmade" in cluster[3].node.catalog.state.named)
+    await trio.sleep(1)  # its catalog is saved, so both topics are known from the start
+    cluster[3].kill()
+    await cluster.start()
+    await trio.sleep(1.5)
+    assert Counter(it.machine.topic for it in cluster[3].node.replicas.all_running()) == {"stored": 5 * WINDOW}
+
+
+@pytest.mark.thorough
+@simulated(refereed=False, constants=SMALL_WINDOW)
+async def test_stranded_partitions_wait_for_no_leader_when_they_start(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("t", partitions=15 * WINDOW)
+    await cluster.until(lambda: led(cluster) == 15 * WINDOW)
+    await trio.sleep(1)
+    for machine in cluster.machines:
+        machine.kill()
+    for machine in cluster.machines[1:]:
+        lose_disk(cluster, machine)
+    for machine in cluster.machines:
+        machine.start()
+    await cluster.until(lambda: cluster[1].node and len(cluster[1].node.cluster_view.alive()) == 3)
+    await cluster.until(lambda: len(cluster[1].node.replicas.all_running()) == 15 * WINDOW, within_s=3)
+
+
+@pytest.mark.thorough
+@simulated(refereed=False, constants=SMALL_WINDOW)
+async def test_elections_that_keep_failing_do_not_hold_up_a_failover(cluster):
+    async with cluster.client() as log:
+        await log.create_topic("deaf", partitions=60)
+        await log.create_topic("t", partitions=3)
+    await cluster.until(lambda: led(cluster) == 63)
+    await trio.sleep(1.5)
+    for replica in (it for node in nodes(cluster) for it in node.replicas.all_running() if it.machine.topic == "deaf"):
+        replica.hooks.admit_message.append(lambda _: False)
+    with cluster.isolating(3):
+        await trio.sleep(3)
+    await trio.sleep(30)
+    partitions = [cluster.partition_id("t", number) for number in range(3)]
+    assert sorted(map(cluster.leader, partitions)) == [1, 2, 3]
+    cluster[3].kill()
+    await cluster.until(lambda: all(map(cluster.leader, partitions)), within_s=2.5)
 
 
 @pytest.mark.thorough
