@@ -14,23 +14,24 @@ _MIN_NEW_REPLICAS = 500  # walking fewer takes too little time to matter
 
 @contextmanager
 def freezing_replicas(count_replicas: Callable[[], int]) -> Iterator[None]:
-    """After a full collection that has met many new replicas, exempt all its survivors from later ones.
+    """After a collection, if there are many new replicas, exempt all that is left from later collections.
 
     A frozen replica that is deleted stays in memory, so everything is thawed once the number has fallen by half.
+    Nothing is frozen again until a full collection has then freed them.
     """
-    frozen = 0
+    frozen, thawed = 0, False
 
     def on_collection(phase: str, details: dict[str, int]) -> None:
-        nonlocal frozen
-        if details["generation"] != _OLDEST_GENERATION:
-            return
+        nonlocal frozen, thawed
         replicas = count_replicas()
         if phase == "start" and 2 * replicas < frozen:
             gc.unfreeze()
-            frozen = 0
-        elif phase == "stop" and replicas >= frozen + _MIN_NEW_REPLICAS:
-            gc.freeze()
-            frozen = replicas
+            frozen, thawed = 0, True
+        elif phase == "stop":
+            thawed &= details["generation"] != _OLDEST_GENERATION
+            if not thawed and replicas >= frozen + _MIN_NEW_REPLICAS:
+                gc.freeze()
+                frozen = replicas
 
     gc.callbacks.append(on_collection)
     try:

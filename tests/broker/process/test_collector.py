@@ -22,3 +22,16 @@ def test_many_replicas_are_frozen_until_half_of_them_are_gone(before, after, col
         assert (last() is None) == collected
     gc.collect()
     assert last() is None
+
+
+def test_deleted_replicas_are_not_frozen_again_with_their_successors():
+    replicas = [Cycle() for _ in range(600)]
+    deleted = weakref.ref(replicas[0])
+    with freezing_replicas(replicas.__len__):
+        gc.collect(0)
+        replicas.clear()
+        gc.collect(0)
+        replicas += [Cycle() for _ in range(600)]
+        gc.collect(0)
+        gc.collect()
+        assert deleted() is None
