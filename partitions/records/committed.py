@@ -7,11 +7,13 @@ from itertools import groupby
 from quorumlog.partitions.raft.entries import ApplicationEntry
 from quorumlog.partitions.raft.log import RaftLog
 from quorumlog.partitions.storage.journal import Journal
+from quorumlog.partitions.storage.segment import POINT_SPACING_BYTES
 from quorumlog.protocol.batch import NATIVE_FORMAT, Envelope, Kind, kind_of, pack_batch, read_columns
 from quorumlog.protocol.limits import KIB
 
 MIN_CUT_BYTES = 16 * KIB  # a smaller batch costs less to send whole than to pack again
 _MAX_CUT_SHARE = 1 / 4  # and so does one of which more than this is wanted
+_NEAR_POSITIONS = 256  # small records this close are likely to follow the same point of the sparse index
 
 
 class Committed:
@@ -57,12 +59,15 @@ class Committed:
         picked: list[bytes] = []
         count = 0
         while count < len(positions) and (not picked or (max_bytes > 0 and max_read_bytes > 0)):
-            entries = self.entries(positions[count], 1)[:1]
+            # Each read goes through the entries from a point of the sparse index on, so near records share one.
+            near = count + 1 < len(positions) and positions[count + 1] - positions[count] <= _NEAR_POSITIONS
+            entries = self.entries(positions[count], POINT_SPACING_BYTES if near else 1)
             if not entries:
                 break
-            for envelope, batch in with_envelopes(entries, positions[count]):
+            max_read_bytes -= POINT_SPACING_BYTES
+            for envelope, batch in with_envelopes(entries if near else entries[:1], positions[count]):
                 # Records that were compressed together grow apart, so one entry's can be many times a frame.
-                if picked and max_bytes <= 0:
+                if count == len(positions) or (picked and max_bytes <= 0):
                     break
                 max_read_bytes -= envelope.uncompressed_bytes
                 first, count = count, bisect_left(positions, envelope.end_position, count)
