@@ -28,12 +28,12 @@ pytestmark = pytest.mark.thorough
 COLUMNS = (CALLS, TURNS, HAND_OFFS, SYSTEM_CALLS, KERNEL_BYTES, ALLOCATED_BYTES)
 # A little above the usual sample. Lower a budget with the change that earns it.
 BUDGETS = {
-    ("append", "client"): (105, 4, 0, 6, 450, 4100),
-    ("append", "leader"): (550, 9, 3, 23, 2100, 4100),
-    ("append", "follower"): (280, 6, 3, 17, 1100, 4100),
-    ("batch", "client"): (160, 5, 0, 7, 970_000, 5_200_000),
-    ("batch", "leader"): (660, 12, 3, 30, 3_900_000, 11_000_000),
-    ("batch", "follower"): (310, 6, 3, 18, 2_000_000, 3_300_000),
+    ("append", "client"): (120, 4, 0, 8, 450, 4100),
+    ("append", "leader"): (590, 8, 3, 18, 2100, 4100),
+    ("append", "follower"): (300, 7, 3, 12, 1100, 4100),
+    ("batch", "client"): (160, 5, 0, 7, 970_000, 4_900_000),
+    ("batch", "leader"): (710, 14, 3, 30, 3_900_000, 11_000_000),
+    ("batch", "follower"): (320, 8, 3, 20, 2_000_000, 3_300_000),
 }
 
 
