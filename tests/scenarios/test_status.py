@@ -2,6 +2,7 @@
 
 from quorumlog.cli.status import faults_of
 from quorumlog.client.internal import send_request
+from quorumlog.partitions.raft.messages import AppendEntries
 from quorumlog.protocol.addresses import Address
 from quorumlog.protocol.cluster import Problem
 from quorumlog.protocol.requests import RemoveBroker
@@ -79,7 +80,8 @@ async def test_lag_counts_the_records_that_a_replica_lacks(cluster):
         await log.create_topic("t")
         await log.append("t", b"first")
         await status_when(log, lambda it: it.partitions[0].lag == {1: 0, 2: 0, 3: 0})
-        cluster[3].disk_latency_s = 1e9
+        third = cluster[3].node.registry.find_running(cluster.partition_id("t"))
+        third.hooks.admit_message.append(lambda message: not isinstance(message, AppendEntries))
         await log.append_batch("t", [b"a", b"b", b"c"])
         await status_when(log, lambda it: it.partitions[0].lag == {1: 0, 2: 0, 3: 3})
 
