@@ -6,6 +6,7 @@ from functools import partial
 
 import trio
 
+from quorumlog.partitions.raft.entries import Entry
 from quorumlog.partitions.storage import repair_io
 from quorumlog.partitions.storage.directory import SEGMENT_SUFFIX, StoredSnapshot
 from quorumlog.partitions.storage.disk import run_job
@@ -94,9 +95,20 @@ class ClosedRepair:
         elif copy.snapshot:
             await run_job(disk, partial(repair_io.reset_to_snapshot, directory, self._need.slot, copy.snapshot))
         elif copy.frames:
-            # Terms are unknown from the damage on, but two entries that have committed at one index are the same.
-            commit_index = min(copy.commit_index, self._need.watermark.commit_index)
-            place = FrameLocation.of(corruption)
-            job = partial(repair_io.write_copy, directory, place, copy, lambda entry: entry.index <= commit_index)
+            place, is_ours = FrameLocation.of(corruption), partial(self._is_ours, copy.commit_index)
+            job = partial(repair_io.write_copy, directory, place, copy, is_ours)
             self._next = await run_job(disk, job)
         return bool(copy.snapshot or self._next)
+
+    def _is_ours(self, their_commit_index: int, entry: Entry) -> bool:
+        """Whether another replica's entry is the committed one that this log had there, whose own term is unknown.
+
+        It is if that replica knows it to have committed too. If only this one knew, the group may be unable to elect
+        a leader who would tell it. But an entry in the term of this log's last is from the same leader's log, and so
+        is also the same (paper §5.3).
+        """
+        saved = self._need.slot.watermark
+        from_our_leader = entry.term == saved.last_term and entry.index <= saved.last_index
+        return entry.index <= self._need.watermark.commit_index and (
+            entry.index <= their_commit_index or from_our_leader
+        )

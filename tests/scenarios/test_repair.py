@@ -190,6 +190,22 @@ async def test_flipped_bit_in_an_entry_that_is_acknowledged_and_not_known_to_be_
     assert await read_own_copy(cluster, 3) == [*values, value(2)]
 
 
+@simulated(brokers=2, raft=QUICK, constants=NO_SCRUB)
+async def test_lost_entry_is_repaired_though_only_its_loser_knew_that_it_had_committed(cluster):
+    async with cluster.client() as log:
+        values = await fill(cluster, log, 1, replicas=2)
+        partition = cluster.partition_id("t")
+        leader = cluster[cluster.leader(partition)]
+        [(path, before)] = files(leader, partition, ".log").items()
+        await log.append("t", value(1))
+        cluster[3 - leader.id].kill()
+        await trio.sleep(cluster.timeout_s)
+        leader.kill()
+        leader.disk.overwrite(path, before)
+        await cluster.start()
+        assert await read(log) == [*values, value(1)]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("nth", range(1, 60, 2))
 @simulated(raft=QUICK)
