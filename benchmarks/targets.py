@@ -60,6 +60,8 @@ class Target:
         if self._holds(stripped / base) or reaches_floor(stripped):
             return verdict("missed, and the stripped log meets it")
         factor = stripped / ours if self.sense == AT_LEAST else ours / stripped
+        if factor < 1:  # so it is not the most that this machine can do
+            return verdict("missed: the stripped log is slower still, and so excuses nothing")
         outcome = "met" if factor <= STRIPPED_FACTOR else "missed"
         return verdict(f"{outcome}: the stripped log is short too, and is {factor:.2f} times as fast")
 

@@ -69,6 +69,7 @@ def test_target_is_judged_on_a_ratio_of_medians_or_not_at_all(run, row):
         ("append_256", {"quorumlog": 89, "kafka": 100, "floor": 100, "stripped": 90}, "missed, and the stripped"),
         ("append_256", {"quorumlog": 80, "kafka": 100, "floor": 100, "stripped": 89}, "met: the stripped log is short"),
         ("append_256", {"quorumlog": 80, "kafka": 100, "stripped": 89}, "missed"),
+        ("append_256", {"quorumlog": 80, "kafka": 100, "floor": 100, "stripped": 79}, "missed: the stripped log is sl"),
         ("tasks", {"quorumlog": 200, "kafka": 100, "nats": 50}, "met"),
         ("tasks", {"quorumlog": 200, "kafka": 100, "nats": 101}, "missed"),
         ("tasks", {"quorumlog": 200, "kafka": 100}, "not run"),
