@@ -39,6 +39,7 @@ def test_file_comes_back_in_order_per_key_also_after_every_broker_is_killed(clus
     assert len({partition for _, partition in homes}) > 1
 
 
+@pytest.mark.thorough
 def test_killing_leaders_under_load_loses_and_doubles_nothing(cluster, client):
     topic = client.create_topic(new_name(), partitions=6)
     before = wait_until_settled(client, topic.name)
@@ -95,6 +96,7 @@ def test_following_reader_misses_nothing_across_a_failover(cluster, client, topi
         assert next(reader).value == b"after"
 
 
+@pytest.mark.thorough
 def test_append_without_a_majority_fails_with_the_reason_and_works_once_one_returns(cluster, client, topic):
     client.append(topic, "before")
     survivor, *others = wait_until_settled(client, topic)[0].replicas

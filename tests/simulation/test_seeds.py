@@ -14,7 +14,7 @@ from .__main__ import main
 from .runner import RARE_PATHS, run_seed
 
 SEEDS = range(120)
-QUICK = 30  # the rest are thorough
+QUICK = 12  # the rest are thorough
 
 result_of = cache(run_seed)
 
@@ -35,6 +35,7 @@ def test_seeds_differ_from_each_other():
     assert len({result_of(seed).digest for seed in range(QUICK)}) == QUICK
 
 
+@pytest.mark.thorough
 def test_seeds_give_the_same_trace_in_two_processes():
     def output(hash_seed):
         command = [sys.executable, "-m", "tests.simulation", "0-3", "--trace"]

@@ -74,6 +74,7 @@ async def assert_stays(machine, log):
     assert machine.recovered_log() == log.after(following)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stop", ["power_cut", "kill"])
 @pytest.mark.parametrize("name", CHANGES)
 async def test_crash_at_each_operation_leaves_an_allowed_log(name, stop):
