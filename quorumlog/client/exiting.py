@@ -69,7 +69,14 @@ def unwatch(deliveries: Deliveries) -> None:
 
 def when_dropped(owner: object, callback: Callable[..., object], *args: object) -> None:
     """Call back when `owner` is garbage collected, but not at exit, where an atexit hook may still use it."""
-    weakref.finalize(owner, callback, *args).atexit = False
+    _Finalizer(owner, callback, *args).atexit = False
+
+
+class _Finalizer(weakref.finalize):  # type: ignore[type-arg]
+    """Python ignores an exception from a finalizer, even Ctrl-C. As the client's code, this is protected under trio."""
+
+    def __call__(self, _: object = None) -> None:
+        super().__call__()
 
 
 class _LastHook:

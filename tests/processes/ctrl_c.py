@@ -38,13 +38,14 @@ def interrupted_at(call, group):
     try:
         trio.run(program, group, lambda: sys.setprofile(count))
     except KeyboardInterrupt:
-        gc.collect(1)
+        gc.collect(0)
         return True
     assert next(calls) <= call, f"Ctrl-C at call {call} was lost"
     return False
 
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.disable()  # or it would finalize an earlier run's objects in a later one, where Python drops any exception
 with Client(server) as observer:
     for call in itertools.count(0, int(stride)):
         if not interrupted_at(call, group := f"{topic}-{call}"):
