@@ -20,10 +20,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_SERVERS = dev.dev, serve.serve, gateway.gateway
-_RECORDS = append.append, read.read, export.export, backup.backup, backup.restore
-for command in (*_SERVERS, *_RECORDS, inspect.inspect, status.status, bench.bench):
-    app.command()(command)
+app.command()(dev.dev)
+app.command()(serve.serve)
+app.command()(gateway.gateway)
+app.command()(append.append)
+app.command()(read.read)
+app.command()(export.export)
+app.command()(backup.backup)
+app.command()(backup.restore)
+app.command()(inspect.inspect)
+app.command()(status.status)
+app.command()(bench.bench)
 app.add_typer(topic.app, name="topic")
 app.add_typer(group.app, name="group")
 app.add_typer(sources.app, name="source")
