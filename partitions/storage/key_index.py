@@ -13,7 +13,7 @@ from pathlib import PurePath
 from .disk import Disk
 from .file_cache import CachedFile, FileCache
 from .key_files import IndexDamaged, RunWriter, StoredRun
-from .key_runs import ROW, IndexView, MemoryRun, Run, due_for_merge, merged, next_rows
+from .key_runs import ROW, IndexView, KeyRun, MemoryRun, due_for_merge, merged, next_rows
 
 PREFIX = "keys"  # of the names of all its files, and of those of earlier versions
 _NAME = re.compile(rf"{PREFIX}-([0-9]{{20}})-([0-9]{{20}})\.run")
@@ -23,7 +23,7 @@ _MERGE_STEP_ROWS = 16_384
 class _Merge:
     """Writes the rows of adjacent runs to a new file, a step at a time. Meanwhile those runs serve the look-ups."""
 
-    def __init__(self, runs: Sequence[Run], file: CachedFile) -> None:
+    def __init__(self, runs: Sequence[KeyRun], file: CachedFile) -> None:
         self.runs = runs
         self.writer = RunWriter(file, runs[0].start_position, runs[-1].end_position, sum(run.count for run in runs))
         self._next_row: bytes | None = b""
@@ -53,7 +53,7 @@ class KeyIndex:
         self._trusted_position = committed_position
         self._opened = False
         self._stored: list[StoredRun] = []
-        self._in_memory: list[Run] = []
+        self._in_memory: list[KeyRun] = []
         self._merges: list[_Merge] = []  # of older runs first
 
     @property
@@ -155,7 +155,7 @@ class KeyIndex:
             if self._disk.space(self._directory)[0] > 2 * ROW.size * sum(run.count for run in runs):
                 self._merges.append(_Merge(runs, self._create(runs)))
 
-    def _create(self, runs: Sequence[Run]) -> CachedFile:
+    def _create(self, runs: Sequence[KeyRun]) -> CachedFile:
         path = self._path(runs[0].start_position, runs[-1].end_position).with_suffix(".unfinished")
         self._disk.open(path, create=True).close()
         return CachedFile(self._files, path)

@@ -24,7 +24,7 @@ def rows_of(keys: Sequence[bytes | None], first_position: int) -> list[bytes]:
     return [ROW.pack(blake2s(key).digest(), position) for position, key in numbered if key is not None]
 
 
-class Run(Protocol):
+class KeyRun(Protocol):
     """The rows of the records from `start_position` up to `end_position`."""
 
     start_position: int
@@ -53,12 +53,12 @@ class MemoryRun:
         return self._rows[start_rank:end_rank]
 
 
-def merged(runs: Sequence[Run]) -> MemoryRun:
+def merged(runs: Sequence[KeyRun]) -> MemoryRun:
     rows = list(chain.from_iterable(run.rows(0, run.count) for run in runs))
     return MemoryRun(rows, runs[0].start_position, runs[-1].end_position)
 
 
-def due_for_merge(runs: Sequence[Run]) -> int:
+def due_for_merge(runs: Sequence[KeyRun]) -> int:
     """How many of the newest runs to merge: all from the oldest that is at most a quarter of what they would make.
 
     So a row is written again only when its run grows about fourfold, and there are some three runs of each size.
@@ -71,7 +71,7 @@ def due_for_merge(runs: Sequence[Run]) -> int:
     return due
 
 
-def next_rows(runs: Sequence[Run], start_row: bytes, rows_per_run: int) -> tuple[list[bytes], bytes | None]:
+def next_rows(runs: Sequence[KeyRun], start_row: bytes, rows_per_run: int) -> tuple[list[bytes], bytes | None]:
     """The first rows of these runs from `start_row` on, unsorted, and the row to go on from. None at the end."""
     starts = [(run, run.rank(start_row)) for run in runs]
     limits = chain.from_iterable(run.rows(rank + rows_per_run, rank + rows_per_run + 1) for run, rank in starts)
@@ -83,7 +83,7 @@ def next_rows(runs: Sequence[Run], start_row: bytes, rows_per_run: int) -> tuple
 class IndexView(Struct, frozen=True):
     """An index as of one moment: runs that follow each other, oldest first. Any thread may search it."""
 
-    runs: tuple[Run, ...] = ()
+    runs: tuple[KeyRun, ...] = ()
 
     @property
     def end_position(self) -> int:
@@ -113,7 +113,7 @@ class IndexView(Struct, frozen=True):
         return first
 
     @staticmethod
-    def _ranks(runs: Sequence[Run], key: bytes, start: int, end: int) -> Iterator[tuple[Run, int, int]]:
+    def _ranks(runs: Sequence[KeyRun], key: bytes, start: int, end: int) -> Iterator[tuple[KeyRun, int, int]]:
         """Each run that has records of the key between these positions, and the ranks at which they start and end."""
         digest = blake2s(key).digest()
         start_row, end_row = ROW.pack(digest, start), ROW.pack(digest, end)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _Done = Callable[[Outcome[Any]], None]
 
 
-class Poller(Protocol):
+class TurnScheduler(Protocol):
     """What disk threads need of a broker's poller."""
 
     def after_turn(self, callback: Callable[[], object], /) -> None: ...
@@ -36,7 +36,7 @@ class Workers:
     A broker gives its `poller`, which is a faster way back to the event loop than trio's own.
     """
 
-    def __init__(self, poller: Poller | None = None) -> None:
+    def __init__(self, poller: TurnScheduler | None = None) -> None:
         self._poller = poller
         self._lock = threading.Lock()
         self._queued: deque[tuple[Callable[[], Any], _Done]] = deque()

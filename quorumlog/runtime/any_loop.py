@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import anyio
 
 
-class Future(Protocol):
+class LoopFuture(Protocol):
     """The part of asyncio's Future that is used here. Awaiting one that is done does not yield to the loop."""
 
     def done(self) -> bool: ...
@@ -18,7 +18,7 @@ class Future(Protocol):
 
 
 class _EventFuture:
-    """A Future for trio, which has none."""
+    """A LoopFuture for trio, which has none."""
 
     def __init__(self, new_event: Callable[[], anyio.Event]) -> None:
         self._event = new_event()
@@ -36,13 +36,13 @@ class _EventFuture:
         return self._result
 
 
-def future_maker() -> Callable[[], Future]:
+def future_maker() -> Callable[[], LoopFuture]:
     """A function that makes futures for the running event loop."""
     token = anyio.lowlevel.current_token()
     return getattr(token.native_token, "create_future", None) or partial(_EventFuture, token.backend_class.create_event)
 
 
-def resolve(future: Future, outcome: object) -> None:
+def resolve(future: LoopFuture, outcome: object) -> None:
     if not future.done():  # asyncio cancels it before the waiter can give up
         future.set_result(outcome)
 
@@ -52,9 +52,9 @@ class Parking:
 
     def __init__(self) -> None:
         self._new_future = future_maker()
-        self._future: Future | None = None
+        self._future: LoopFuture | None = None
 
-    def park(self) -> Future:
+    def park(self) -> LoopFuture:
         self._future = self._new_future()
         return self._future
 

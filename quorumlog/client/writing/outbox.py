@@ -3,7 +3,8 @@
 A signal handler may interrupt a sender in order to flush, so the loop must never wait for a sender, and they share no
 lock. Senders append to a queue and count what they add. The loop takes from its front and counts what it removes.
 
-A sender on the loop itself has a quicker way, the `Run`. Whatever looks at the queues or the counts ends that first.
+A sender on the loop itself has a quicker way, the `RecordRun`. Whatever looks at the queues or the counts ends that
+first.
 """
 
 import math
@@ -27,7 +28,7 @@ from quorumlog.protocol.records import Ack, Data, Event
 from .appends import Appender
 from .batches import PartlyRejected, Submission
 from .pipeline import BATCH_BYTES
-from .queues import Indexes, Queue, Run
+from .queues import Indexes, Queue, RecordRun
 
 BUFFER_BYTES = 32 * MIB  # of records that are not yet acknowledged
 PRODUCER_CLOSED = "the producer is closed"
@@ -57,7 +58,7 @@ class Outbox:
         self.skipped = 0
         self.added_ms = 0
         self.limit_bytes = BUFFER_BYTES  # 0 once nothing more may be added
-        self.run = Run()
+        self.run = RecordRun()
         self._run_bytes = 0  # the room that it began with
         self._appender = appender
         self._scheduler = appender.router.scheduler

@@ -22,7 +22,7 @@ _STRIDE = 6
 _END, _INDEX = 4, 5
 
 
-class Run:
+class RecordRun:
     """Records of only a value and perhaps a key, sent in a row within one millisecond. They are queued in one go.
 
     A sender on the event loop may add to it directly, while the date is before `until_ns` and `room_bytes` lasts.
